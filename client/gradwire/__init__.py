@@ -1,0 +1,1 @@
+"""The Python client of Gradwire, an optimizer as a service."""

@@ -1,0 +1,1 @@
+"""What client and service must agree on: layouts, tensor encodings and errors."""
