@@ -1,0 +1,76 @@
+"""The three encodings of a body, and how the fields beside a binary body are written."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote, unquote
+
+import numpy as np
+
+from gradwire.protocol.errors import Invalid, quoted
+from gradwire.protocol.layout import Layout, Selection
+
+JSON = "application/json"
+RAW = "application/octet-stream"
+SAFETENSORS = "application/x-safetensors"
+
+_PREFIX = "gradwire-"
+_FLAGS = {"applied", "restarted"}
+_COUNTS = {"step", "staleness"}
+_NUMBERS = {"lr", "grad_norm", "damping"}
+
+
+def to_headers(fields: Mapping[str, Any]) -> list[tuple[bytes, bytes]]:
+    """`grad_norm` becomes `gradwire-grad-norm`, and so on."""
+    return [
+        ((_PREFIX + name.replace("_", "-")).encode(), _header_text(name, value).encode())
+        for name, value in fields.items()
+    ]
+
+
+def from_headers(headers: Mapping[str, str]) -> dict[str, Any]:
+    """The fields in headers whose names are in lower case."""
+    fields: dict[str, Any] = {}
+    for header, text in headers.items():
+        if header.startswith(_PREFIX):
+            name = header[len(_PREFIX) :].replace("-", "_")
+            fields[name] = _header_value(name, text)
+    return fields
+
+
+def _header_text(name: str, value: Any) -> str:
+    if name == "reason":
+        return quote(value, safe=" ',:;()")
+    return str(value).lower() if name in _FLAGS else str(value)
+
+
+def _header_value(name: str, text: str) -> Any:
+    if name in _FLAGS:
+        return text == "true"
+    return int(text) if name in _COUNTS else float(text) if name in _NUMBERS else unquote(text)
+
+
+def to_skip(selection: Selection) -> str:
+    """The tensors that a selection leaves out, by place in the layout: `0,4-7`."""
+    if len(selection.tensors) == len(selection.layout):
+        return ""
+    fences = np.concatenate([[-1], selection.tensors, [len(selection.layout)]])
+    gaps = np.flatnonzero(np.diff(fences) > 1)
+    spans = zip((fences[gaps] + 1).tolist(), (fences[gaps + 1] - 1).tolist(), strict=True)
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in spans)
+
+
+def from_skip(layout: Layout, skip: str) -> Selection:
+    if not skip:
+        return layout.everything
+    kept = np.ones(len(layout), bool)
+    for span in skip.split(","):
+        match = re.fullmatch(r"\s*([0-9]{1,9})(?:-([0-9]{1,9}))?\s*", span)
+        first, last = (int(match[1]), int(match[2] or match[1])) if match else (1, 0)
+        if not first <= last < len(layout):
+            raise Invalid(
+                f"skip: {quoted(span)} is not a place in the layout, or a range of places, "
+                f"from 0 to {len(layout) - 1}. Write it as in skip=0,4-7."
+            )
+        kept[first : last + 1] = False
+    return Selection(layout, np.flatnonzero(kept))

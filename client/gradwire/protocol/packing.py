@@ -1,0 +1,80 @@
+"""From named tensors to a packed vector and back."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from gradwire.protocol import buffers
+from gradwire.protocol.errors import Invalid, quoted, suggestion
+from gradwire.protocol.layout import Array, Layout, Packed, Rows, Selection, Shape
+
+
+def pack(layout: Layout, tensors: Mapping[str, Array | Rows]) -> Packed:
+    """Check names and shapes, sum repeated rows, and copy the values into the layout's dtype."""
+    arrays: dict[int, Array] = {}
+    rows = {}
+    for name, given in tensors.items():
+        if (tensor := layout.index.get(name)) is None:
+            raise Invalid(f"There is no tensor {quoted(name)}; {suggestion(name, layout.names)}")
+        if isinstance(given, Rows):
+            rows[tensor], arrays[tensor] = _distinct_rows(name, given, layout.shapes[tensor])
+        else:
+            check_shape(name, given, layout.shapes[tensor])
+            arrays[tensor] = given
+    order = sorted(arrays)
+    selection = layout.everything
+    if rows or len(order) < len(layout):
+        selection = Selection(layout, np.array(order, np.int64), rows)
+    values = buffers.empty(selection.size, layout.dtype)
+    with np.errstate(over="ignore", invalid="ignore"):  # Infinity is refused, by name, later.
+        for tensor, start in zip(order, selection.starts.tolist(), strict=True):
+            array = arrays[tensor]
+            values[start : start + array.size].reshape(array.shape)[...] = array
+    return Packed(selection, values)
+
+
+def unpack(packed: Packed) -> dict[str, Array | Rows]:
+    """Views of the packed values, by name."""
+    selection = packed.selection
+    names, rows = selection.layout.names, selection.rows
+    return {
+        names[tensor]: Rows(rows[tensor], view) if tensor in rows else view
+        for tensor, view in selection.split(packed.values)
+    }
+
+
+def check_shape(name: str, array: Array, shape: Shape) -> None:
+    """Pass real numbers in this shape, or flat. A single value may be boxed or not."""
+    if array.dtype.kind not in "fiuV":  # V is how NumPy sees bfloat16 and its kin.
+        raise Invalid(f"{quoted(name)} holds {array.dtype.name} values; send real numbers.")
+    size = math.prod(shape)
+    if array.shape == shape or (array.size == size and (array.ndim <= 1 or size <= 1)):
+        return
+    fix = f"Send that shape, or its {size} values flat in row-major order."
+    if array.shape == shape[::-1]:
+        fix = f"It looks transposed, as Julia nests matrices by column. {fix}"
+    raise Invalid(f"{quoted(name)} has shape {list(array.shape)}, not {list(shape)}. {fix}")
+
+
+def _distinct_rows(name: str, given: Rows, shape: Shape) -> Rows:
+    indices = given.indices.reshape(-1)
+    if not shape:
+        raise Invalid(f"{quoted(name)} is a scalar and has no rows; send its value.")
+    if indices.size and indices.dtype.kind not in "iu":
+        raise Invalid(f"The indices of {quoted(name)} must be whole numbers.")
+    if indices.size and not 0 <= indices.min() <= indices.max() < shape[0]:
+        stray = indices[(indices < 0) | (indices >= shape[0])][0]
+        raise Invalid(
+            f"{quoted(name)} has no row {stray}: its indices count from 0 to {shape[0] - 1}."
+        )
+    check_shape(name, given.values, (len(indices), *shape[1:]))
+    indices, values = indices.astype(np.int64), given.values.reshape(len(indices), *shape[1:])
+    if (indices[1:] > indices[:-1]).all():
+        return Rows(indices, values)
+    order = np.argsort(indices, kind="stable")
+    distinct, firsts = np.unique(indices[order], return_index=True)
+    if len(distinct) == len(indices):
+        return Rows(distinct, values[order])
+    with np.errstate(all="ignore"):
+        return Rows(distinct, np.add.reduceat(values[order].astype(np.float64), firsts))

@@ -1,0 +1,138 @@
+"""The safetensors format, without copies: a length, a JSON header, then the tensors' bytes.
+
+The format's own library copies on load, lacks bfloat16 for NumPy and scrambles strided arrays.
+"""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from gradwire.protocol.buffers import as_bytes
+from gradwire.protocol.errors import Refused, quoted
+from gradwire.protocol.layout import Array, Rows
+
+METADATA = "__metadata__"
+HESSIAN = "__hessian__"
+INDICES = "__indices__."
+MAX_HEADER_BYTES = 100_000_000
+
+_DTYPES: dict[str, np.dtype[Any]] = {
+    "BOOL": np.dtype(bool),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
+    **{
+        f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}")
+        for kind in "iu"
+        for size in (1, 2, 4, 8)
+    },
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+
+
+def dump(
+    tensors: Mapping[str, Array | Rows], metadata: Mapping[str, str] | None = None
+) -> list[memoryview]:
+    """The file, in pieces that share the memory of arrays that are already contiguous."""
+    arrays: dict[str, Array] = {}
+    for name, tensor in tensors.items():
+        if isinstance(tensor, Rows):
+            arrays[INDICES + name], arrays[name] = tensor
+        else:
+            arrays[name] = tensor
+    header: dict[str, Any] = {METADATA: dict(metadata)} if metadata else {}
+    pieces, offset = [], 0
+    # Widest first, so that every tensor is aligned.
+    for name, array in sorted(arrays.items(), key=lambda item: -item[1].itemsize):
+        array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
+        span = [offset, offset := offset + array.nbytes]
+        header[name] = {"dtype": _CODES[array.dtype], "shape": array.shape, "data_offsets": span}
+        pieces.append(as_bytes(array))
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return [memoryview(len(text).to_bytes(8, "little") + text), *pieces]
+
+
+def header_size(file: bytes | memoryview) -> int:
+    return int.from_bytes(file[:8], "little")
+
+
+def load(file: bytes | memoryview) -> tuple[dict[str, Array], dict[str, str]]:
+    """Views of `file` by name, and its metadata."""
+    data_start = 8 + header_size(file)
+    if data_start > min(len(file), MAX_HEADER_BYTES):
+        raise _broken("it is truncated, or does not start with its header's length")
+    header = _parse_header(bytes(file[8:data_start]))
+    metadata = header.pop(METADATA, None) or {}
+    if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
+        raise _broken("its metadata must map text to text")
+    entries = {name: _parse_entry(name, entry) for name, entry in header.items()}
+    _check_spans(sorted(span for _, _, span in entries.values()), len(file) - data_start)
+    try:
+        return {
+            name: np.frombuffer(file, dtype, math.prod(shape), data_start + span[0]).reshape(shape)
+            for name, (dtype, shape, span) in entries.items()
+        }, metadata
+    except ValueError as error:
+        raise _broken(str(error)) from None
+
+
+def with_rows(arrays: Mapping[str, Array]) -> dict[str, Array | Rows]:
+    """Pair each `__indices__.<name>` with the rows in `<name>`."""
+    tensors: dict[str, Array | Rows] = dict(arrays)
+    for key in [key for key in arrays if key.startswith(INDICES)]:
+        name = key.removeprefix(INDICES)
+        if name not in arrays or name.startswith(INDICES):
+            raise _broken(f"{quoted(key)} comes without its rows in {quoted(name)}")
+        del tensors[key]
+        tensors[name] = Rows(arrays[key], arrays[name])
+    return tensors
+
+
+def _parse_header(text: bytes) -> dict[str, Any]:
+    try:
+        header = json.loads(text.decode(), object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise _broken(f"its header is not JSON ({error})") from None
+    if not isinstance(header, dict):
+        raise _broken("its header is not a JSON object")
+    return header
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(unique := dict(pairs)) < len(pairs):
+        raise _broken("its header has the same name twice")
+    return unique
+
+
+def _parse_entry(name: str, entry: Any) -> tuple[np.dtype[Any], list[int], list[int]]:
+    match entry:
+        case {"dtype": str(code), "shape": list(shape), "data_offsets": [start, stop]} if len(
+            shape
+        ) <= 32 and all(type(n) is int and 0 <= n < 2**62 for n in (*shape, start, stop)):
+            if code not in _DTYPES:
+                raise _broken(f"{quoted(name)} has the unknown dtype {quoted(code)}")
+            if math.prod(shape) * _DTYPES[code].itemsize != stop - start:
+                raise _broken(f"the offsets of {quoted(name)} do not fit its shape and dtype")
+            return _DTYPES[code], shape, [start, stop]
+    raise _broken(f"{quoted(name)} needs a dtype, a shape and two data_offsets")
+
+
+def _check_spans(spans: list[list[int]], data_size: int) -> None:
+    end = 0
+    for start, stop in spans:
+        if start != end:
+            raise _broken("its tensors overlap or leave a gap")
+        end = stop
+    if end != data_size:
+        cause = "is truncated" if end > data_size else "is too long"
+        raise _broken(f"it {cause}: the header describes {end} bytes of data, not {data_size}")
+
+
+def _broken(cause: str) -> Refused:
+    return Refused(f"This is not a valid safetensors file: {cause}.")
