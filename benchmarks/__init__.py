@@ -1,0 +1,1 @@
+"""Gradwire timed beside what a user would pick instead."""
