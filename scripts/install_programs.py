@@ -48,10 +48,9 @@ RECIPES = {
         conda="r-base r-curl r-jsonlite",
         probe=("-e", "library(curl); library(jsonlite)"),
     ),
-    # The oldest Python that we claim, the one in the image, and the newest.
+    # The oldest and newest Python that we claim.
     "python3.11": Recipe(homebrew="python@3.11", conda="python=3.11", probe=MAKES_VENVS),
     "python3.14": Recipe(homebrew="python@3.14", conda="python=3.14", probe=MAKES_VENVS),
-    "python3.15": Recipe(homebrew="python@3.15", conda="python=3.15", probe=MAKES_VENVS),
     # It needs an older httpx than ours, so it cannot share our environment.
     "openapi-python-client": Recipe(pypi="openapi-python-client==0.29.1"),
 }
