@@ -1,0 +1,35 @@
+"""Where sessions are kept: one interface, `Journal`, over Redis or SQLite."""
+
+from pathlib import Path
+
+from .journal import (
+    CHUNK_BYTES,
+    INLINE_BYTES,
+    Chunk,
+    ChunkMissing,
+    Journal,
+    Listing,
+    Record,
+    SessionKey,
+    Tail,
+)
+from .redis import RedisJournal
+from .sqlite import SqliteJournal
+
+__all__ = [
+    "CHUNK_BYTES",
+    "INLINE_BYTES",
+    "Chunk",
+    "ChunkMissing",
+    "Journal",
+    "Listing",
+    "Record",
+    "SessionKey",
+    "Tail",
+    "journal_at",
+]
+
+
+def journal_at(redis_url: str | None, data_dir: Path) -> Journal:
+    """The Redis that the URL names or, without one, SQLite in the folder. Not yet opened."""
+    return RedisJournal(redis_url) if redis_url else SqliteJournal(data_dir)

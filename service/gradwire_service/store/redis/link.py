@@ -1,0 +1,129 @@
+"""One pipelined connection to Redis.
+
+A command through redis-py's asyncio client costs several times the round trip itself, and a step
+is little more than one command. So data takes this way: hiredis, a queue of futures, a watchdog.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, Self, cast
+
+import hiredis
+
+from .url import Address, RedisUrl
+
+Command = tuple[str | int | bytes | memoryview, ...]
+
+_TICKS_TO_TIME_OUT = 5
+
+
+class Link(asyncio.Protocol):
+    """Replies fail with `hiredis.ReplyError`, `ConnectionError` or `TimeoutError`."""
+
+    def __init__(self, timeout: float) -> None:
+        self.closed = False
+        self._loop = asyncio.get_running_loop()
+        self._reader = hiredis.Reader(notEnoughData=...)
+        self._reader.setmaxbuf(0)  # Otherwise each large reply is read into fresh pages.
+        self._replies: deque[asyncio.Future[Any]] = deque()
+        self._tick_seconds = timeout / _TICKS_TO_TIME_OUT
+        self._silent_ticks = 0
+        self._unsent = 0
+
+    @classmethod
+    async def connect(cls, url: RedisUrl, address: Address) -> Self:
+        loop, (host, port) = asyncio.get_running_loop(), address
+        link = cls(url.timeout)
+        async with asyncio.timeout(url.timeout):
+            if port:
+                await loop.create_connection(lambda: link, host, port, ssl=url.ssl_context)
+            else:
+                await loop.create_unix_connection(lambda: link, host)
+        try:
+            await link._log_in(url)
+        except BaseException:
+            link.close()
+            raise
+        return link
+
+    def send(self, command: Command, asking: bool = False) -> asyncio.Future[Any]:
+        """`asking` follows a Cluster's ASK redirection."""
+        reply = self._expect(asking)
+        self._transport.write(hiredis.pack_command(command))  # type: ignore[arg-type]
+        return reply
+
+    def send_without_copying(self, command: Command, asking: bool) -> asyncio.Future[Any]:
+        """The command's memoryviews stay in use until the reply comes or the link is closed."""
+        reply = self._expect(asking)
+        self._transport.writelines(_frames(command))
+        return reply
+
+    def close(self, error: OSError | None = None) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        self._watchdog.cancel()
+        self._transport.abort()
+        while self._replies:
+            if not (reply := self._replies.popleft()).cancelled():
+                reply.set_exception(error or ConnectionError("the connection was closed"))
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._watchdog = self._loop.call_later(self._tick_seconds, self._watch)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.close(exc if isinstance(exc, OSError) else None)
+
+    def data_received(self, data: bytes) -> None:
+        self._silent_ticks = 0
+        self._reader.feed(data)
+        while self._replies and (value := self._reader.gets()) is not ...:
+            reply = self._replies.popleft()
+            if reply.cancelled():
+                continue
+            if isinstance(value, hiredis.ReplyError):
+                reply.set_exception(value)
+            else:
+                reply.set_result(value)
+
+    async def _log_in(self, url: RedisUrl) -> None:
+        username, password = url.options.get("username"), url.options.get("password")
+        if username or password:
+            await self.send(("AUTH", username or "default", password or ""))
+        if url.db:
+            await self.send(("SELECT", url.db))
+
+    def _expect(self, asking: bool) -> asyncio.Future[Any]:
+        if self._transport.is_closing():
+            self.close()
+            raise ConnectionError("the connection was closed")
+        if asking:
+            self.send(("ASKING",)).cancel()
+        reply = self._loop.create_future()
+        self._replies.append(reply)
+        return reply
+
+    def _watch(self) -> None:
+        """Count ticks rather than seconds, so that a stall of this process is not Redis's fault."""
+        unsent = self._transport.get_write_buffer_size()
+        silent = self._replies and unsent >= self._unsent
+        self._silent_ticks = self._silent_ticks + 1 if silent else 0
+        self._unsent = unsent
+        self._watchdog = self._loop.call_later(self._tick_seconds, self._watch)
+        if self._silent_ticks > _TICKS_TO_TIME_OUT:
+            self.close(TimeoutError())
+
+
+def _frames(command: Command) -> Iterator[bytes | memoryview]:
+    text = b"*%d\r\n" % len(command)
+    for argument in command:
+        if isinstance(argument, memoryview):
+            yield text + b"$%d\r\n" % argument.nbytes
+            yield argument.cast("B")
+            text = b"\r\n"
+        else:
+            data = argument if isinstance(argument, bytes) else str(argument).encode()
+            text += b"$%d\r\n%b\r\n" % (len(data), data)
+    yield text

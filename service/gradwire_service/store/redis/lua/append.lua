@@ -1,0 +1,17 @@
+-- Returns 1 if the record is in the journal, 0 if it cannot be, and -1 if it would change the
+-- time to live, which the index must hear of first.
+local number, commit, record, summary, new_ttl, parent, channel, news, indexed = unpack(ARGV, 1, 9)
+if not live then return 0 end
+if head ~= parent then
+  return redis.call('HGET', session, 'commit:' .. number) == commit and 1 or 0
+end
+if new_ttl ~= ttl and indexed == '' then return -1 end
+local refusal = missing_chunk()
+if refusal then return refusal end
+
+redis.call('HSET', session, 'record:' .. number, record,
+  'number', number, 'commit', commit, 'commit:' .. number, commit,
+  'summary', summary, 'ttl', new_ttl, 'expires', new_ttl == '' and '' or now() + new_ttl)
+keep_chunks(number)
+if news ~= '' then redis.call('PUBLISH', channel, news) end
+return 1

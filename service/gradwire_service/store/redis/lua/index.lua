@@ -1,0 +1,41 @@
+-- ARGV[1] names one of the operations below. Times are in milliseconds from now.
+local format, sessions, due = unpack(KEYS)
+local time = redis.call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+local operations = {}
+
+local function list(session)
+  redis.call('SET', format, FORMAT, 'NX')
+  redis.call('ZADD', sessions, 0, session)
+end
+
+function operations.announce(session, intent, grace)
+  list(session)
+  redis.call('ZADD', due, now + grace, intent)
+end
+
+function operations.present(session, expires_in)
+  list(session)
+  if expires_in == '' then
+    redis.call('ZREM', due, session)
+  else
+    redis.call('ZADD', due, now + expires_in, session)
+  end
+end
+
+function operations.absent(session)
+  redis.call('ZREM', sessions, session)
+  redis.call('ZREM', due, session)
+  if redis.call('EXISTS', sessions) == 0 then redis.call('DEL', format) end
+end
+
+-- What is taken comes due again later, in case the taker dies.
+function operations.take_due(limit, grace)
+  local taken = redis.call('ZRANGE', due, '-inf', now, 'BYSCORE', 'LIMIT', 0, limit)
+  for _, entry in ipairs(taken) do redis.call('ZADD', due, now + grace, entry) end
+  return taken
+end
+
+local found = redis.call('GET', format)
+if found and tonumber(found) > FORMAT then return redis.error_reply('FORMAT ' .. found) end
+return operations[ARGV[1]](unpack(ARGV, 2))

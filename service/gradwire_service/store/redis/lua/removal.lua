@@ -1,0 +1,24 @@
+-- The committed chunks that nothing after `number` needs, or an error while a migrating slot has
+-- them on two nodes. They are not among KEYS, so the Cluster has not checked that for us.
+local function chunks_up_to(number)
+  local chunks = {}
+  for _, field in ipairs(redis.call('HKEYS', session)) do
+    if field:sub(1, #session) == session
+      and tonumber(redis.call('HGET', session, field)) <= number then
+      if type(redis.pcall('EXISTS', session, field)) ~= 'number' then
+        return redis.error_reply('TRYAGAIN The session is moving between nodes')
+      end
+      chunks[#chunks + 1] = field
+    end
+  end
+  return chunks
+end
+
+-- Returns an error if it removed nothing.
+local function remove_session()
+  local chunks = chunks_up_to(math.huge)
+  if chunks.err then return chunks end
+  for _, chunk in ipairs(chunks) do redis.call('UNLINK', chunk) end
+  redis.call('UNLINK', session)
+end
+

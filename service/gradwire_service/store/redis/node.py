@@ -1,0 +1,64 @@
+"""The connections to one Redis server: one that small commands share, and a pool for chunks."""
+
+import asyncio
+from typing import Any
+
+from .link import Command, Link
+from .url import Address, RedisUrl
+
+BULK_LINKS = 16
+
+
+class Node:
+    """Once a connection fails, all are suspect: the node is closed and a new one takes over."""
+
+    def __init__(self, url: RedisUrl, address: Address) -> None:
+        self._url, self._address = url, address
+        self._shared: Link | None = None
+        self._connecting = asyncio.Lock()
+        self._turns = asyncio.Semaphore(BULK_LINKS)
+        self._idle: list[Link] = []
+        self._links: set[Link] = set()
+        self._failure: OSError | None = None
+
+    async def call(self, command: Command, asking: bool) -> Any:
+        """Commands of all sessions are pipelined, so that one fsync serves many."""
+        if self._shared is None or self._shared.closed:
+            async with self._connecting:
+                if self._shared is None or self._shared.closed:
+                    self._shared = await self._connect()
+        return await self._shared.send(command, asking)
+
+    async def transfer(self, command: Command, asking: bool) -> Any:
+        """A command that moves a chunk has a connection to itself, so nothing queues behind it."""
+        async with self._turns:
+            link = self._take_idle() or await self._connect()
+            try:
+                return await link.send_without_copying(command, asking)
+            except asyncio.CancelledError:
+                link.close()  # The caller may now reuse memory that is still waiting to be sent.
+                raise
+            finally:
+                self._idle.append(link)
+
+    def close(self, failure: OSError) -> None:
+        """Fail all that are in flight or waiting, so that they do not time out one by one."""
+        self._failure = failure
+        for link in self._links:
+            link.close(failure)
+
+    def _take_idle(self) -> Link | None:
+        while self._idle:
+            if not (link := self._idle.pop()).closed:
+                return link
+        return None
+
+    async def _connect(self) -> Link:
+        if self._failure:
+            raise self._failure
+        link = await Link.connect(self._url, self._address)
+        if self._failure:
+            link.close()
+            raise self._failure
+        self._links = {link, *(other for other in self._links if not other.closed)}
+        return link

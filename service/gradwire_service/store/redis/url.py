@@ -1,0 +1,116 @@
+"""Redis URLs. redis-py reads those of one server; Sentinel and Cluster URLs build on them."""
+
+import ssl
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+from urllib.parse import SplitResult, unquote, urlsplit
+
+from redis.asyncio.connection import SSLConnection, parse_url
+
+from gradwire.protocol.errors import GradwireError
+
+Address = tuple[str, int]
+"""A host and port, or the path of a Unix socket and 0."""
+
+_SCHEMES = [
+    "redis",
+    "rediss",
+    "unix",
+    "redis+sentinel",
+    "rediss+sentinel",
+    "redis+cluster",
+    "rediss+cluster",
+]
+_LOGIN_OPTIONS = ["username", "password", "sentinel_username", "sentinel_password"]
+_TLS_OPTIONS = ["ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_check_hostname"]
+_OPTIONS = ["db", "socket_timeout", *_LOGIN_OPTIONS, *_TLS_OPTIONS]
+
+
+@dataclass(frozen=True)
+class RedisUrl:
+    shown: str
+    """Without user, password or options."""
+    kind: str
+    """'sentinel', 'cluster', or empty for one server."""
+    tls: bool
+    addresses: list[Address]
+    service: str
+    options: dict[str, Any] = field(repr=False)
+
+    @property
+    def db(self) -> int:
+        return int(self.options.get("db", 0))
+
+    @property
+    def timeout(self) -> float:
+        return float(self.options.get("socket_timeout", 5))
+
+    @cached_property
+    def ssl_context(self) -> ssl.SSLContext | None:
+        return SSLConnection(**self.settings()).ssl_context.get() if self.tls else None
+
+    def settings(self, prefix: str = "") -> dict[str, Any]:
+        """Arguments for redis-py. With the prefix 'sentinel_', the login is the sentinels' own."""
+        return {
+            "username": self.options.get(prefix + "username"),
+            "password": self.options.get(prefix + "password"),
+            "socket_timeout": self.timeout,
+            "socket_connect_timeout": self.timeout,
+            "protocol": 2,
+            **{name: self.options[name] for name in _TLS_OPTIONS if name in self.options},
+        }
+
+
+def parse(url: str) -> RedisUrl:
+    """No message here quotes the URL: in a mistyped one, any part may be the password."""
+    try:
+        return _parse(urlsplit(url.strip()))
+    except ValueError:
+        raise _bad("has a host, port, database or option value that cannot be read") from None
+
+
+def _parse(parts: SplitResult) -> RedisUrl:
+    if parts.scheme not in _SCHEMES:
+        raise _bad(f"must start with one of {', '.join(s + '://' for s in _SCHEMES)}")
+    if parts.scheme != "unix" and "@" in parts.path + parts.query + parts.fragment:
+        raise _bad("has a stray '@'; percent-encode any / ? # or @ in a password")
+    scheme, _, kind = parts.scheme.partition("+")
+    login, _, hosts = parts.netloc.rpartition("@")
+    service, path = "", parts.path
+    if kind == "sentinel":
+        service, _, path = path.strip("/").partition("/")
+        if not service:
+            raise _bad("must name the service, as in redis+sentinel://host:26379/mymaster")
+    if scheme == "unix":
+        addresses, db = [(unquote(path), 0)], 0
+    else:
+        port = 26379 if kind == "sentinel" else 6379
+        addresses = [_address(host, port) for host in hosts.split(",")]
+        db = int(path.strip("/") or 0)
+    options: dict[str, Any] = {"db": db, **parse_url(f"redis://{login}@?{parts.query}")}
+    shown = f"{parts.scheme}://{hosts}{parts.path}"
+    return _checked(RedisUrl(shown, kind, scheme == "rediss", addresses, unquote(service), options))
+
+
+def _address(host: str, default_port: int) -> Address:
+    parts = urlsplit("//" + host)
+    return parts.hostname or "localhost", parts.port or default_port
+
+
+def _checked(url: RedisUrl) -> RedisUrl:
+    if url.options.keys() - _OPTIONS:
+        raise _bad(f"has an unknown option; use {', '.join(_OPTIONS)}")
+    if url.options.keys() & _TLS_OPTIONS and not url.tls:
+        raise _bad("has TLS options, so it must start with rediss")
+    if len(url.addresses) > 1 and not url.kind:
+        raise _bad("names several hosts, so it must start with redis+sentinel or redis+cluster")
+    if url.db and url.kind == "cluster":
+        raise _bad("names a database, and a Cluster has only database 0")
+    if not url.timeout > 0:
+        raise _bad("needs a socket_timeout above 0")
+    return url
+
+
+def _bad(fault: str) -> GradwireError:
+    return GradwireError(f"The Redis URL {fault}.")

@@ -1,0 +1,88 @@
+"""News of other processes' commits, over one pub/sub connection that mends itself."""
+
+import asyncio
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+
+from redis.asyncio.connection import (
+    AbstractConnection,
+    Connection,
+    SSLConnection,
+    UnixDomainSocketConnection,
+)
+
+from ..journal import SessionKey
+from ..stored import key_text, parse_key
+from . import keys
+from .client import Client
+from .topology import REDIS_PY_ERRORS
+from .url import Address
+
+_HEARTBEAT_SECONDS = 1
+_RECONNECT_SECONDS = 0.2
+
+
+class Wakeups:
+    def __init__(self, client: Client) -> None:
+        self.channel = keys.channel(client.url.db)
+        self._client = client
+        self._sender = secrets.token_hex(8)
+        self._listening: asyncio.Task[None] | None = None
+
+    def news(self, key: SessionKey) -> str:
+        """The message that a script publishes to wake the others."""
+        return f"{self._sender} {key_text(key)}"
+
+    async def start(self, on_wake: Callable[[SessionKey | None], None]) -> None:
+        self._on_wake = on_wake
+        await self._subscribe()
+        self._listening = asyncio.create_task(self._keep_listening())
+
+    async def stop(self) -> None:
+        if self._listening:
+            self._listening.cancel()
+            await asyncio.wait([self._listening])
+            await self._connection.disconnect(nowait=True)
+
+    async def _keep_listening(self) -> None:
+        while True:
+            with suppress(*REDIS_PY_ERRORS):
+                if not self._connection.is_connected:
+                    await asyncio.shield(self._client.refresh())
+                    await self._subscribe()
+                    self._wake(None)
+                await self._listen()
+            await self._connection.disconnect(nowait=True)
+            await asyncio.sleep(_RECONNECT_SECONDS)
+
+    async def _subscribe(self) -> None:
+        self._address = self._client.topology.address_of(self.channel)
+        self._connection = self._connection_to(self._address)
+        try:
+            await self._connection.send_command("SUBSCRIBE", self.channel)
+            await self._connection.read_response()
+        except BaseException:
+            await self._connection.disconnect(nowait=True)
+            raise
+
+    async def _listen(self) -> None:
+        """Until the server is no longer a primary. One that ignores a PING times the read out."""
+        while self._address in self._client.topology.primaries():
+            message = await self._connection.read_response(timeout=_HEARTBEAT_SECONDS)
+            if message is None:
+                await self._connection.send_command("PING")
+                message = await self._connection.read_response()
+            if message[0] == b"message":
+                sender, _, session = message[2].decode().partition(" ")
+                if sender != self._sender:
+                    self._wake(parse_key(session))
+
+    def _wake(self, key: SessionKey | None) -> None:
+        asyncio.get_running_loop().call_soon(self._on_wake, key)  # Its failure must not end us.
+
+    def _connection_to(self, address: Address) -> AbstractConnection:
+        url, (host, port) = self._client.url, address
+        if not port:
+            return UnixDomainSocketConnection(path=host, **url.settings())
+        return (SSLConnection if url.tls else Connection)(host=host, port=port, **url.settings())

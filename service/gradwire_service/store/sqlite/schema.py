@@ -1,0 +1,39 @@
+"""The tables. The file's `user_version` is the format."""
+
+from sqlite3 import Connection
+
+from ..stored import FORMAT
+
+_SCHEMA = (
+    """CREATE TABLE sessions (
+        owner TEXT, id TEXT,
+        number INTEGER NOT NULL, head TEXT NOT NULL,
+        base INTEGER NOT NULL,  -- The number of the record that is the snapshot.
+        summary BLOB NOT NULL, expires REAL,
+        PRIMARY KEY (owner, id)
+    )""",
+    "CREATE INDEX expiring_sessions ON sessions (expires) WHERE expires IS NOT NULL",
+    """CREATE TABLE records (
+        owner TEXT, id TEXT, number INTEGER, commit_id TEXT NOT NULL, data BLOB NOT NULL,
+        PRIMARY KEY (owner, id, number)
+    )""",
+    """CREATE TABLE chunks (
+        serial INTEGER PRIMARY KEY,
+        owner TEXT, id TEXT, name TEXT, size INTEGER NOT NULL,
+        expires REAL,  -- While it is staged.
+        needed_by INTEGER,  -- Once it is committed: the last number that needs it.
+        UNIQUE (owner, id, name)
+    )""",
+    "CREATE INDEX staged_chunks ON chunks (expires) WHERE expires IS NOT NULL",
+    # Apart from `chunks`, since changing any column of a row writes the whole row again.
+    """CREATE TABLE contents (
+        serial INTEGER PRIMARY KEY REFERENCES chunks ON DELETE CASCADE, data BLOB NOT NULL
+    )""",
+    f"PRAGMA user_version = {FORMAT}",
+)
+
+
+def prepare(db: Connection) -> None:
+    if db.execute("PRAGMA user_version").fetchone() == (0,):
+        for statement in _SCHEMA:
+            db.execute(statement)
