@@ -116,16 +116,16 @@ class _Group:
         self._config_args, self._options = config_args, options
 
     def __enter__(self):
-        with ExitStack() as self._starting:
+        with ExitStack() as self._running:
             self._form()
-            self._running = self._starting.pop_all()
+            self._running = self._running.pop_all()
         return self
 
     def __exit__(self, *_):
         self._running.close()
 
     def _start(self, *args, **options):
-        return self._starting.enter_context(RedisServer(*args, **self._options, **options))
+        return self._running.enter_context(RedisServer(*args, **self._options, **options))
 
 
 class SentinelGroup(_Group):
@@ -186,8 +186,7 @@ class Cluster(_Group):
 
     def _form(self):
         bus_ports = [free_port() for _ in range(3)]
-        args = [*self._config_args, "--cluster-enabled", "yes", "--cluster-port"]
-        self.nodes = [self._start(*args, port) for port in bus_ports]
+        self.nodes = [self._start_node(port) for port in bus_ports]
         shares = [(0, 5460), (5461, 10922), (10923, 16383)]
         for epoch, (node, share) in enumerate(zip(self.nodes, shares, strict=True), 1):
             _cluster(node, "SET-CONFIG-EPOCH", epoch)
@@ -196,6 +195,19 @@ class Cluster(_Group):
             _cluster(self.nodes[0], "MEET", HOST, node.port, bus_port)
         self.wait_until_whole()
         self.url = _url("+cluster", self.nodes)
+
+    def _start_node(self, bus_port):
+        args = ["--cluster-enabled", "yes", "--cluster-port", bus_port]
+        return self._start(*self._config_args, *args, "--repl-diskless-sync-delay", 0)
+
+    def add_replica(self, primary):
+        bus_port, primary_id = free_port(), _cluster(primary, "MYID")
+        replica = self._start_node(bus_port)
+        for node in self.nodes:
+            _cluster(node, "MEET", HOST, replica.port, bus_port)
+        wait_until(lambda: b"cluster_state:ok" in _cluster(replica, "INFO"), "it knows the others")
+        _cluster(replica, "REPLICATE", primary_id)
+        return replica
 
     def wait_until_whole(self):
         wait_until(

@@ -2,7 +2,7 @@
 
 from redis.asyncio.cluster import ClusterNode, RedisCluster
 from redis.asyncio.retry import Retry
-from redis.asyncio.sentinel import Sentinel
+from redis.asyncio.sentinel import MasterNotFoundError, Sentinel
 from redis.backoff import NoBackoff
 from redis.crc import key_slot
 from redis.exceptions import RedisClusterException, RedisError
@@ -39,7 +39,15 @@ class SentinelTopology(Topology):
         self._sentinels = Sentinel(url.addresses, sentinel_kwargs=settings)
 
     async def refresh(self) -> None:
-        self._primary = await self._sentinels.discover_master(self._url.service)
+        try:
+            self._primary = await self._sentinels.discover_master(self._url.service)
+        except MasterNotFoundError as error:
+            # redis-py's message holds the repr of each client, then " - " and what went wrong.
+            _, failed, cause = str(error).rpartition("> - ")
+            if "AuthenticationError" in cause:
+                cause = "they refused the login; check sentinel_password in the URL"
+            unknown = f"no sentinel knows a live primary named {self._url.service!r}"
+            raise MasterNotFoundError(f"{unknown} ({cause})" if failed else unknown) from None
 
     async def close(self) -> None:
         await self._sentinels.aclose()

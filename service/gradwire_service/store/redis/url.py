@@ -1,8 +1,7 @@
 """Redis URLs. redis-py reads those of one server; Sentinel and Cluster URLs build on them."""
 
 import ssl
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
@@ -37,6 +36,7 @@ class RedisUrl:
     addresses: list[Address]
     service: str
     options: dict[str, Any] = field(repr=False)
+    ssl_context: ssl.SSLContext | None = None
 
     @property
     def db(self) -> int:
@@ -45,10 +45,6 @@ class RedisUrl:
     @property
     def timeout(self) -> float:
         return float(self.options.get("socket_timeout", 5))
-
-    @cached_property
-    def ssl_context(self) -> ssl.SSLContext | None:
-        return SSLConnection(**self.settings()).ssl_context.get() if self.tls else None
 
     def settings(self, prefix: str = "") -> dict[str, Any]:
         """Arguments for redis-py. With the prefix 'sentinel_', the login is the sentinels' own."""
@@ -109,7 +105,16 @@ def _checked(url: RedisUrl) -> RedisUrl:
         raise _bad("names a database, and a Cluster has only database 0")
     if not url.timeout > 0:
         raise _bad("needs a socket_timeout above 0")
-    return url
+    return replace(url, ssl_context=_ssl_context(url)) if url.tls else url
+
+
+def _ssl_context(url: RedisUrl) -> ssl.SSLContext:
+    try:
+        return SSLConnection(**url.settings()).ssl_context.get()
+    except (OSError, TypeError) as error:
+        raise _bad(
+            f"has an ssl_ca_certs, ssl_certfile or ssl_keyfile that fails: {error}"
+        ) from None
 
 
 def _bad(fault: str) -> GradwireError:
