@@ -1,0 +1,140 @@
+"""Private networks to benchmark in: two hosts on a link of a given rate, or loopback alone.
+
+    python -m benchmarks.two_hosts 1gbit COMMAND...
+    python -m benchmarks.two_hosts loopback COMMAND...
+
+COMMAND runs on the callers' host, where `Network.current()` tells it how to reach the server's.
+Neither host has a route anywhere else, and every process in them ends with COMMAND.
+This needs Linux, util-linux and iproute2, and either root or unprivileged user namespaces.
+"""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+LOOPBACK = "loopback"
+ROOT = Path(__file__).resolve().parents[1]
+_VARIABLE = "BENCHMARK_NETWORK"
+_UNWIRED = "{}"  # Its value in namespaces that are new and have no addresses yet.
+
+
+@dataclass(frozen=True)
+class Network:
+    """Where this process runs. `link` is a rate, "loopback", or None outside a private network."""
+
+    link: str | None = None
+    interface: str = "lo"
+    caller_ip: str = "127.0.0.1"
+    server_ip: str = "127.0.0.1"
+    server_namespace: str | None = None
+
+    @classmethod
+    def current(cls) -> "Network":
+        return cls(**json.loads(os.environ.get(_VARIABLE, "{}")))
+
+    @property
+    def has_two_hosts(self) -> bool:
+        return self.server_namespace is not None
+
+    def on_server(self, command: Sequence[str]) -> list[str]:
+        """`command`, changed to run on the server's host. It keeps its process id."""
+        enter = ["nsenter", f"--net={self.server_namespace}"] if self.has_two_hosts else []
+        return [*enter, *command]
+
+    @contextmanager
+    def serving(self, command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+        """Run `command` on the server's host for the length of a `with` block."""
+        options.setdefault("stdout", sys.stderr)  # Standard output is kept for results.
+        with subprocess.Popen(self.on_server(command), **options) as process:
+            try:
+                yield process
+            finally:
+                process.terminate()
+
+    def connect(self, port: int, patience_seconds: float = 120) -> socket.socket:
+        """Connect to the server's host, as soon as something listens there on `port`."""
+        deadline = time.monotonic() + patience_seconds
+        while True:
+            try:
+                return socket.create_connection((self.server_ip, port))
+            except ConnectionRefusedError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.05)
+
+
+def python_module(name: str, *arguments: object) -> list[str]:
+    return [sys.executable, "-m", name, *map(str, arguments)]
+
+
+def in_private_network(link: str, command: Sequence[str]) -> list[str]:
+    """`command`, changed to run in a new network. Start it in the repository's root."""
+    return python_module("benchmarks.two_hosts", link, *command)
+
+
+def require_no_way_out() -> None:
+    routes = subprocess.check_output(["ip", "route", "show", "default"])
+    if Network.current().link is None or routes:
+        raise RuntimeError("Run this under `python -m benchmarks.two_hosts`, which has no way out.")
+
+
+def _join_second_host(rate: str) -> Network:
+    # A namespace lasts as long as a process is in it. This one says when it has arrived.
+    keeper = subprocess.Popen(
+        ["unshare", "--net", "sh", "-c", "echo; exec sleep infinity"], stdout=subprocess.PIPE
+    )
+    keeper.stdout.readline()
+    # These addresses are reserved for documentation, so no real host has them.
+    network = Network(rate, "link0", "192.0.2.1", "192.0.2.2", f"/proc/{keeper.pid}/ns/net")
+    device = network.interface
+
+    def plug_in(address: str) -> list[list[str]]:
+        return [
+            f"ip address add {address}/30 dev {device}".split(),
+            f"ip link set {device} up".split(),
+            # Each end limits what it sends, so the link is full duplex.
+            f"tc qdisc add dev {device} root tbf rate {rate} burst 128k latency 50ms".split(),
+        ]
+
+    commands = [
+        f"ip link add name {device} type veth peer name {device} netns {keeper.pid}".split(),
+        *plug_in(network.caller_ip),
+        *map(network.on_server, [["ip", "link", "set", "lo", "up"], *plug_in(network.server_ip)]),
+    ]
+    for command in commands:
+        subprocess.run(command, check=True)
+    return network
+
+
+def _enter_namespaces() -> None:
+    """Start this program again as the first process of new ones. When it ends, so do the rest."""
+    user = [] if os.geteuid() == 0 else ["--map-root-user"]
+    unshare = ["unshare", *user, "--net", "--pid", "--mount-proc", "--kill-child"]
+    os.environ["PATH"] += f"{os.pathsep}/usr/sbin"
+    os.environ["PYTHONPATH"] = str(ROOT)
+    os.environ[_VARIABLE] = _UNWIRED
+    os.execvp("unshare", [*unshare, *in_private_network(sys.argv[1], sys.argv[2:])])
+
+
+def main() -> int:
+    if len(sys.argv) < 3:
+        sys.exit(__doc__)
+    if os.environ.get(_VARIABLE) != _UNWIRED:
+        _enter_namespaces()
+    link, *command = sys.argv[1:]
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    network = Network(link) if link == LOOPBACK else _join_second_host(link)
+    os.environ[_VARIABLE] = json.dumps(asdict(network))
+    return subprocess.call(command)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
