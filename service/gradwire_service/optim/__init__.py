@@ -1,0 +1,29 @@
+"""Update rules, schedules and the engine that runs them: maths only."""
+
+from gradwire_service.optim.kernels.library import kernels_loaded, load_kernels, sum_of_squares
+from gradwire_service.optim.optimizer import Optimizer
+from gradwire_service.optim.options import Options
+from gradwire_service.optim.plan import Plan, Solution
+from gradwire_service.optim.rule import Rule
+from gradwire_service.optim.rules import RULES, AnyRule
+from gradwire_service.optim.rules.average import Average
+from gradwire_service.optim.schedule import Progress, Schedule
+from gradwire_service.optim.schedules import SCHEDULES, AnySchedule
+
+__all__ = [
+    "RULES",
+    "SCHEDULES",
+    "AnyRule",
+    "AnySchedule",
+    "Average",
+    "Optimizer",
+    "Options",
+    "Plan",
+    "Progress",
+    "Rule",
+    "Schedule",
+    "Solution",
+    "kernels_loaded",
+    "load_kernels",
+    "sum_of_squares",
+]

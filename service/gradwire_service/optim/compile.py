@@ -1,0 +1,59 @@
+"""`python -m gradwire_service.optim.compile` builds every kernel ahead of time, as for an image.
+
+With `--pipe` it serves a running process instead: labels in, object files out.
+"""
+
+import itertools
+import os
+import sys
+
+import msgspec
+
+from gradwire_service.optim import RULES, Average
+from gradwire_service.optim.kernels import cache, machine
+from gradwire_service.optim.kernels.abi import Variant
+from gradwire_service.optim.kernels.library import variants_for
+
+
+def all_variants() -> dict[str, Variant]:
+    rules = [rule.model_validate({}) for rule in [*RULES.values(), Average]]
+    variants = [
+        default._replace(used_slots=used_slots)
+        for default in variants_for(rules, "float32") | variants_for(rules, "float64")
+        # A slot that is off by default is one that an option turns on.
+        for used_slots in itertools.product(*({used, True} for used in default.used_slots))
+    ]
+    return {variant.label: variant for variant in variants}
+
+
+def build_all() -> None:
+    from gradwire_service.optim.kernels import build
+
+    for label, variant in sorted(all_variants().items()):
+        if missing := [cpu for cpu in machine.CPUS if cache.read(label, cpu) is None]:
+            source = build.translate(variant)
+            for cpu in missing:
+                path = cache.write(label, cpu, build.object_code(source, cpu))
+                if path is None:
+                    sys.exit("No folder can hold the kernels. Name one in GRADWIRE_KERNEL_CACHE.")
+                print(path)
+
+
+def build_for_parent() -> None:
+    from gradwire_service.optim.kernels import build
+
+    fingerprint, cpu, labels = msgspec.msgpack.decode(sys.stdin.buffer.read())
+    if fingerprint != cache.FINGERPRINT:
+        sys.exit("Gradwire's files have changed since this process started. Restart it.")
+    variants = all_variants()
+    codes = [build.object_code(build.translate(variants[label]), cpu) for label in labels]
+    sys.stdout.buffer.write(msgspec.msgpack.encode(codes))
+
+
+if __name__ == "__main__":
+    # numba reads these on import. `build` optimizes each kernel once, whole and for a named CPU.
+    os.environ.update(NUMBA_OPT="0", NUMBA_DISABLE_JIT="0")
+    if "--pipe" in sys.argv:
+        build_for_parent()
+    else:
+        build_all()

@@ -1,0 +1,75 @@
+"""numba's view of `abi.py`. Only the compiling process imports this."""
+
+from collections import namedtuple
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, register_jitable
+
+from gradwire_service.optim.kernels import abi, maths
+from gradwire_service.optim.rule import Rule
+
+Kernel = tuple[Callable[..., Any], Any]  # A function and its signature.
+
+# No fastmath, so no fused or reordered operations; "numpy" spares divisions a check for zero.
+FLAGS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
+_INNER = FLAGS | {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+inline: Callable[[Callable[..., Any]], Any] = numba.njit(**_INNER)
+
+for function in maths.HELPERS:
+    register_jitable(**_INNER)(function)
+
+pointer: Any = types.CPointer
+_repeated: Any = types.UniTuple
+_named: Any = types.BaseTuple.from_types
+INT, DOUBLE = types.int64, types.float64
+INTS, DOUBLES = pointer(INT), pointer(DOUBLE)
+
+_SEGMENT = _named([INT] * 4, abi.Segment)
+_PLACEMENT = _named(
+    [INT, INT, _repeated(INT, abi.MAX_SLOTS), _repeated(INT, abi.MAX_SCALARS)], abi.Placement
+)
+COVERED = pointer(_named([pointer(_SEGMENT), INT, INTS, INT, pointer(types.uint8)], abi.Covered))
+
+
+def memory_type(real: Any) -> Any:
+    fields = [pointer(real), pointer(real), DOUBLES, INTS, pointer(_PLACEMENT)]
+    return pointer(_named(fields, abi.Memory))
+
+
+def averages_type(real: Any) -> Any:
+    return pointer(_named([pointer(real)] * 2 + [INTS] * 4, abi.Averages))
+
+
+def options_type(rule: type[Rule]) -> Any:
+    """What stands in for `self` in a rule's compiled methods."""
+    lengths = abi.numeric_options(rule)
+    fields = [_repeated(DOUBLE, length) if length else DOUBLE for length in lengths.values()]
+    padding = abi.OPTIONS_WIDTH - sum(length or 1 for length in lengths.values())
+    record = namedtuple("record", [*lengths, "padding"])  # type: ignore[misc]
+    return pointer(_named([*fields, _repeated(DOUBLE, padding)], record))
+
+
+def _cast_all(_: Any, numbers: Any, example: Any) -> Any:
+    result = _named([example] * len(numbers))
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return context.cast(builder, arguments[0], numbers, result)
+
+    return result(numbers, example), generate
+
+
+def _stack_doubles(_: Any, count: Any) -> Any:
+    def generate(context: Any, builder: Any, *_: Any) -> Any:
+        allocate: Any = cgutils.alloca_once
+        return allocate(builder, context.get_data_type(DOUBLE), size=count.literal_value)
+
+    return DOUBLES(count), generate
+
+
+cast_all: Any = intrinsic(_cast_all)  # A tuple of numbers, each in the type of the example.
+stack_doubles: Any = intrinsic(prefer_literal=True)(_stack_doubles)

@@ -1,0 +1,108 @@
+"""The kernels that this process has loaded, and how it gets the others."""
+
+import ctypes
+import math
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from ctypes import c_double, c_int64, c_void_p
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gradwire.protocol.layout import Array
+from gradwire_service.optim.kernels import cache, machine
+from gradwire_service.optim.kernels.abi import Variant, address
+from gradwire_service.optim.rule import Rule
+
+_SWEEP = [c_int64, *[c_void_p] * 4, c_double, c_double, c_void_p, c_void_p, *[c_int64] * 4]
+_PASSES: dict[Any, list[Any]] = {
+    "sum_of_squares": [c_double, c_void_p, c_int64, c_int64, c_double],
+    "catch_up": [c_int64, c_void_p, c_void_p, c_double],
+}
+# Getting the GIL back from a busy thread takes milliseconds, so short calls do not let it go.
+_SHORT_CALL = 1 << 15
+
+
+class Kernel(NamedTuple):
+    holding_gil: Callable[..., Any]
+    releasing_gil: Callable[..., Any]
+
+    def for_size(self, size: int) -> Callable[..., Any]:
+        return self.holding_gil if size < _SHORT_CALL else self.releasing_gil
+
+
+_loaded: dict[Variant, Kernel] = {}
+_compiling = threading.Lock()
+
+
+def load_kernels(rules: Iterable[Rule], dtype: DTypeLike) -> None:
+    """Blocks until all that these rules need is loaded. Other threads run meanwhile."""
+    _load(variants_for(rules, dtype))
+
+
+def kernels_loaded(rules: Iterable[Rule], dtype: DTypeLike) -> bool:
+    return _loaded.keys() >= variants_for(rules, dtype)
+
+
+def variants_for(rules: Iterable[Rule], dtype: DTypeLike) -> set[Variant]:
+    dtype = np.dtype(dtype)
+    sweeps = {Variant.of(part, dtype) for rule in rules for part, _ in rule.parts()}
+    return sweeps | {Variant(name, (), dtype.char) for name in _PASSES}
+
+
+def kernel(variant: Variant) -> Kernel:
+    if variant not in _loaded:
+        _load({variant})
+    return _loaded[variant]
+
+
+def sum_of_squares(values: Array, start: int, stop: int, clip_value: float | None = None) -> float:
+    """Of `values[start:stop]` clamped to ±clip_value, in float64, and the same on any CPU.
+
+    It is not finite if a value is not, or if float64 squares overflow.
+    """
+    if start < 0 or values.dtype.char not in "fd" or not values.dtype.isnative:
+        raise ValueError(f"cannot sum {values.dtype} values from {start}")
+    run = kernel(Variant("sum_of_squares", (), values.dtype.char)).for_size(stop - start)
+    limit = math.inf if clip_value is None else clip_value
+    total: float = run(address(values, values.dtype, stop), start, stop, limit)
+    return total
+
+
+def _load(variants: set[Variant]) -> None:
+    cpu = machine.runnable_cpus()[-1]
+    for variant in variants - _loaded.keys():
+        if code := cache.read(variant.label, cpu):
+            _link(variant, code, cpu)
+    if variants - _loaded.keys():
+        with _compiling:
+            missing = list(variants - _loaded.keys())
+            for variant, code in zip(missing, _compile(missing, cpu), strict=True):
+                cache.write(variant.label, cpu, code)
+                _link(variant, code, cpu)
+
+
+def _link(variant: Variant, code: bytes, cpu: str) -> None:
+    entry, types = machine.link(code, cpu), _PASSES.get(variant.source, _SWEEP)
+    _loaded[variant] = Kernel(ctypes.PYFUNCTYPE(*types)(entry), ctypes.CFUNCTYPE(*types)(entry))
+
+
+def _compile(variants: list[Variant], cpu: str) -> list[bytes]:
+    """In a child process, because numba holds the GIL for seconds."""
+    if not variants:
+        return []
+    child = subprocess.run(
+        [sys.executable, "-P", "-m", "gradwire_service.optim.compile", "--pipe"],
+        input=msgspec.msgpack.encode([cache.FINGERPRINT, cpu, [v.label for v in variants]]),
+        capture_output=True,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+        check=False,
+    )
+    if child.returncode:
+        raise RuntimeError(f"compiling a kernel failed:\n{child.stderr.decode(errors='replace')}")
+    return msgspec.msgpack.decode(child.stdout, type=list[bytes])

@@ -1,0 +1,78 @@
+"""Arithmetic for kernels: plain Python, of operations that every CPU rounds alike."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# In float32, so that they take the type of whatever they meet.
+ZERO, ONE, INFINITY = cast(list[float], list(np.array([0, 1, np.inf], np.float32)))
+
+HELPERS: list[Callable[..., Any]] = []
+
+
+def helper(function: _Function) -> _Function:
+    """Lets kernels call this function."""
+    HELPERS.append(function)
+    return function
+
+
+@helper
+def ratio(numerator: float, denominator: float) -> float:
+    """The quotient, or 0 where the denominator is 0 or has underflowed to it."""
+    return numerator / denominator if denominator != ZERO else ZERO
+
+
+@helper
+def larger(a: float, b: float) -> float:
+    return a if a > b else b
+
+
+@helper
+def clamp(x: float, low: float, high: float) -> float:
+    x = low if x < low else x
+    return high if x > high else x
+
+
+@helper
+def sign(x: float) -> float:
+    return ONE if x > ZERO else -ONE if x < ZERO else ZERO
+
+
+@helper
+def lerp(start: float, end: float, weight: float) -> float:
+    return start + weight * (end - start)
+
+
+@helper
+def is_finite(x: float) -> bool:
+    return abs(x) < INFINITY
+
+
+@helper
+def flush(x: float, smallest_normal: float) -> float:
+    """Subnormal numbers slow every operation that reads them, so none is stored."""
+    return ZERO if abs(x) < smallest_normal else x
+
+
+@helper
+def power(base: float, exponent: float) -> float:
+    """`base ** exponent` for both >= 0, by squares and roots, as libm's pow varies by platform."""
+    whole = int(exponent)
+    fraction = exponent - whole
+    result, square, root = 1.0, base, base
+    while whole > 0:
+        if whole & 1:
+            result *= square
+        square *= square
+        whole >>= 1
+    while 0 < fraction < 1 and root != 1:
+        root = math.sqrt(root)
+        fraction *= 2
+        if fraction >= 1:
+            result *= root
+            fraction -= 1
+    return result

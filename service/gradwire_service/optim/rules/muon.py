@@ -1,0 +1,107 @@
+"""Muon: momentum, made orthogonal."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, cast
+
+import ml_dtypes
+import numpy as np
+from pydantic import Field
+
+from gradwire.protocol.layout import Array, Shape
+from gradwire_service.optim.kernels.library import sum_of_squares
+from gradwire_service.optim.kernels.maths import lerp
+from gradwire_service.optim.rule import (
+    Beta,
+    Decoupled,
+    Draft,
+    Floats,
+    MomentumFactor,
+    Rule,
+    Slot,
+    Tick,
+    Update,
+    WeightDecay,
+)
+from gradwire_service.optim.rules.adam import AdamW
+
+
+def _as_bfloat16(values: Array | float) -> Array:
+    """Rounds where torch does, since its iteration runs in bfloat16."""
+    return np.asarray(values, np.float32).astype(ml_dtypes.bfloat16).astype(np.float32)
+
+
+class Muon(Rule):
+    """Momentum with its singular values brought near 1. Tensors that are not matrices get AdamW.
+
+        m = momentum m + (1 - momentum) g
+        X = momentum m + (1 - momentum) g, or m without `nesterov`, over its norm
+        X = a X + (b XXᵀ + c (XXᵀ)²) X, ns_steps times
+        delta = -lr √max(1, rows / columns) X
+
+    Jordan et al. 2024, "Muon: an optimizer for hidden layers in neural networks".
+    """
+
+    name: Literal["muon"] = "muon"
+    weight_decay: WeightDecay = 0.1
+    decoupled_weight_decay: Decoupled = True
+    momentum: MomentumFactor = 0.95
+    nesterov: bool = Field(True, description="Look ahead along the momentum.")
+    ns_coefficients: tuple[float, float, float] = Field(
+        (3.4445, -4.775, 2.0315), description="a, b and c of the Newton-Schulz iteration."
+    )
+    ns_steps: int = Field(5, ge=0, lt=100, description="Rounds of that iteration.")
+    eps: float = Field(1e-7, ge=0, description="The least norm that X is divided by.")
+    adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = Field(
+        None, description="match_rms_adamw scales the rate by 0.2 √max(rows, columns) instead."
+    )
+    adamw_lr_ratio: float = Field(1.0, ge=0, description="AdamW's rate, as a multiple of lr.")
+    adamw_betas: tuple[Beta, Beta] = Field((0.9, 0.999), description="AdamW's betas.")
+    adamw_eps: float = Field(1e-8, ge=0, description="AdamW's eps.")
+
+    elementwise = False
+    solved = True
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        return (Slot("momentum_buffer"),)
+
+    def parts(self) -> Sequence[tuple[Rule, float]]:
+        shared = {option: getattr(self, option) for option in Rule.model_fields if option != "name"}
+        adamw = AdamW(betas=self.adamw_betas, eps=self.adamw_eps, **shared)
+        return [(self, 1.0), (adamw, self.adamw_lr_ratio)]
+
+    def part_for(self, shape: Shape) -> int:
+        return 0 if len(shape) == 2 else 1
+
+    def coefficients(self, at: Tick) -> Floats:
+        return 1 - self.momentum, self.nesterov
+
+    @staticmethod
+    def update(coefficients: Floats, g: float, w: float, state: Floats) -> Update:
+        gain, nesterov = coefficients
+        m = lerp(state[0], g, gain)
+        return lerp(m, g, gain) if nesterov else m, (m,)
+
+    @classmethod
+    def solve(cls, drafts: Sequence[Draft], hessian: Array | None) -> None:
+        for draft in drafts:
+            rule = cast(Muon, draft.rule)
+            draft.values[...] = rule._orthogonal(draft.values)
+            draft.values[...] *= -draft.lr * rule._rate_multiple(*draft.values.shape)
+
+    def _orthogonal(self, matrix: Array) -> Array:
+        a, b, c = self.ns_coefficients
+        rounded = _as_bfloat16(matrix)
+        norm = _as_bfloat16(max(math.sqrt(sum_of_squares(rounded, 0, rounded.size)), self.eps))
+        tall = matrix.shape[0] > matrix.shape[1]
+        x = _as_bfloat16((rounded.T if tall else rounded) / (norm or 1))
+        for _ in range(self.ns_steps):
+            gram = _as_bfloat16(x @ x.T)
+            x = _as_bfloat16(a * x + _as_bfloat16(b * gram + c * (gram @ gram)) @ x)
+        return x.T if tall else x
+
+    def _rate_multiple(self, rows: int, columns: int) -> float:
+        if self.adjust_lr_fn == "match_rms_adamw":
+            return 0.2 * math.sqrt(max(rows, columns))
+        return math.sqrt(max(1, rows / columns))

@@ -1,0 +1,78 @@
+"""What a schedule is: a pure function of the number of updates and of its own `Progress`."""
+
+import sys
+from typing import Annotated, ClassVar
+
+import msgspec
+from pydantic import Field
+
+from gradwire_service.optim.options import Named
+
+MAX_STEPS = 2**53
+
+Steps = Annotated[int, Field(ge=1, le=MAX_STEPS)]
+MinRate = Annotated[float, Field(ge=0, description="The lowest rate. One above lr counts as lr.")]
+
+
+class Progress(msgspec.Struct, frozen=True):
+    """What `plateau` and `hunt` remember. Every value is finite or None."""
+
+    scale: float = 1.0  # The cuts so far, as a multiple of lr.
+    best: float | None = None  # The best metric, or the best probe's loss.
+    count: int = 0  # Updates so far in this window of losses, or in this probe.
+    mean: float | None = 0.0  # Their share of the mean loss; None once one was not finite.
+    stalls: int = 0
+    cooldown: int = 0
+    probes: int = 0
+    first_loss: float | None = None
+    best_scale: float | None = None
+    settled: bool = False
+
+
+class Schedule(Named):
+    """How the rate changes. k counts finished updates, so the first update has k = 0."""
+
+    warmup_steps: int = Field(
+        0, ge=0, le=MAX_STEPS, description="Multiplies the first w rates by (k + 1) / w."
+    )
+
+    default_lr: ClassVar[float | None] = None
+    on_new_lr: ClassVar[str] = "The curve is scaled to the new rate, and k goes on."
+
+    def factor(self, lr: float, updates: int, progress: Progress) -> float:
+        """What every group's rate is multiplied by, where `lr` is the optimizer's own."""
+        return finite(self._curve(lr, updates, progress) * self._warmup(updates))
+
+    def rate(self, lr: float, updates: int, progress: Progress) -> float:
+        return finite(lr * self.factor(lr, updates, progress))
+
+    def after_metric(self, progress: Progress, value: float, lr: float) -> Progress:
+        return progress
+
+    def after_update(
+        self, progress: Progress, loss: float | None, diverged: bool, lr: float
+    ) -> tuple[Progress, bool]:
+        """The new progress, and whether to drop this update and return to the start."""
+        return progress, False
+
+    def needs_loss(self, progress: Progress) -> bool:
+        return False
+
+    def probing(self, progress: Progress) -> bool:
+        """Whether a restart may still come."""
+        return False
+
+    def _curve(self, lr: float, k: int, progress: Progress) -> float:
+        return 1.0
+
+    def _warmup(self, k: int) -> float:
+        return (k + 1) / self.warmup_steps if k < self.warmup_steps else 1.0
+
+
+def finite(value: float) -> float:
+    return max(-sys.float_info.max, min(value, sys.float_info.max))
+
+
+def floor_of(min_lr: float, lr: float) -> float:
+    """`min_lr` as a multiple of `lr`."""
+    return min(min_lr / lr, 1.0) if lr else 0.0

@@ -1,0 +1,110 @@
+"""What the rules remember, in a few flat arrays."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradwire.protocol.layout import Array, Layout, Shape
+from gradwire_service.optim.rule import Rule, Slot
+
+_CACHE_LINE = 64
+
+
+class Piece(NamedTuple):
+    """One tensor's share of a slot."""
+
+    slot: Slot
+    shape: Shape
+    is_scalar: bool
+
+
+def pieces_of(rule: Rule, shape: Shape) -> list[Piece]:
+    return [
+        *(Piece(slot, shape, False) for slot in rule.slots if slot.used),
+        *(Piece(slot, (), True) for slot in rule.scalars),
+        *(Piece(Slot(name), own, False) for name, own in rule.summaries(shape).items()),
+    ]
+
+
+def aligned_zeros(size: int, dtype: np.dtype[Any]) -> Array:
+    """Zeros that start on a cache line, so that vector loads do not straddle two."""
+    raw = np.zeros(size * dtype.itemsize + _CACHE_LINE, np.uint8)
+    return raw[-raw.ctypes.data % _CACHE_LINE :][: size * dtype.itemsize].view(dtype)
+
+
+class State:
+    """Each slot is one run of `moments` or `scalars`: the tensors that have it, in layout order."""
+
+    def __init__(self, layout: Layout, rules: Sequence[Rule], params: Array) -> None:
+        """`rules` has one rule for each tensor."""
+        self._layout = layout
+        self._families = [rule.family for rule in rules]
+        self._pieces: dict[str, dict[int, Piece]] = {}
+        for tensor, (rule, shape) in enumerate(zip(rules, layout.shapes, strict=True)):
+            for piece in pieces_of(rule, shape):
+                self._pieces.setdefault(piece.slot.name, {})[tensor] = piece
+        self.steps = np.zeros(len(layout), np.int64)
+        self.starts: dict[tuple[str, int], int] = {}
+        self.arrays: dict[str, Array] = {"step": self.steps}
+        self.moments = self._allocate(layout.dtype, scalars=False)
+        self.scalars = self._allocate(np.dtype(np.float64), scalars=True)
+        self._params = params
+
+    def _allocate(self, dtype: np.dtype[Any], *, scalars: bool) -> Array:
+        runs, end = {}, 0
+        for name, pieces in sorted(self._pieces.items()):
+            if next(iter(pieces.values())).is_scalar == scalars:
+                end = start = end + -end % (_CACHE_LINE // dtype.itemsize)
+                for tensor, piece in pieces.items():
+                    self.starts[name, tensor] = end
+                    end += math.prod(piece.shape)
+                runs[name] = slice(start, end)
+        memory = aligned_zeros(end, dtype)
+        self.arrays |= {name: memory[run] for name, run in runs.items()}
+        return memory
+
+    def view(self, name: str, tensor: int) -> Array:
+        piece, start = self._pieces[name][tensor], self.starts[name, tensor]
+        memory = self.scalars if piece.is_scalar else self.moments
+        return memory[start : start + math.prod(piece.shape)].reshape(piece.shape)
+
+    def named_arrays(self) -> dict[str, Array]:
+        names = self._layout.names
+        steps = {f"step/{name}": self.steps[tensor, ...] for tensor, name in enumerate(names)}
+        return steps | {f"{slot}/{names[t]}": self.view(slot, t) for slot, t in self.starts}
+
+    def same_shape_as(self, other: "State") -> bool:
+        return self._families == other._families and self.starts == other.starts
+
+    def start_from(self, old: "State | None") -> None:
+        """Keeps what means the same in `old`, and gives the rest its first value."""
+        for name, tensor in self.starts:
+            slot = self._pieces[name][tensor].slot
+            if (
+                old
+                and (name, tensor) in old.starts
+                and old._families[tensor] == self._families[tensor]
+            ):
+                self.view(name, tensor)[...] = old.view(name, tensor)
+                self.steps[tensor] = old.steps[tensor]
+            elif slot.is_point:
+                self.view(name, tensor)[...] = tensor_view(self._layout, self._params, tensor)
+            elif slot.fill:
+                self.view(name, tensor)[...] = slot.fill
+
+    def move_points(self, values: Array) -> None:
+        """Restarts the points of those parameters that `values` is about to change."""
+        for point, tensor in self._points():
+            new = tensor_view(self._layout, values, tensor)
+            np.copyto(point, new, where=new != tensor_view(self._layout, self._params, tensor))
+
+    def _points(self) -> Iterator[tuple[Array, int]]:
+        for name, pieces in self._pieces.items():
+            yield from ((self.view(name, t), t) for t, p in pieces.items() if p.slot.is_point)
+
+
+def tensor_view(layout: Layout, flat: Array, tensor: int) -> Array:
+    start = layout.offsets[tensor]
+    return flat[start : start + layout.sizes[tensor]].reshape(layout.shapes[tensor])
