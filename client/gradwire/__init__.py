@@ -1,1 +1,57 @@
 """The Python client of Gradwire, an optimizer as a service."""
+
+from gradwire.client import AsyncClient, Client
+from gradwire.minimizer import MinimizeResult, minimize
+from gradwire.protocol.errors import (
+    Conflict,
+    Forbidden,
+    GradwireError,
+    Invalid,
+    LostData,
+    NotFound,
+    Overloaded,
+    Refused,
+    StepConflict,
+    StoreFull,
+    TooLarge,
+    Unauthorized,
+    Unavailable,
+    Unreachable,
+    UploadStalled,
+    WorkersMissing,
+)
+from gradwire.protocol.layout import Rows
+from gradwire.rounds import LocalRounds
+from gradwire.session import AsyncSession, Session
+from gradwire.stepping.replies import ParamsReplaced, StepReply
+from gradwire.version import __version__
+
+__all__ = [
+    "AsyncClient",
+    "AsyncSession",
+    "Client",
+    "Conflict",
+    "Forbidden",
+    "GradwireError",
+    "Invalid",
+    "LocalRounds",
+    "LostData",
+    "MinimizeResult",
+    "NotFound",
+    "Overloaded",
+    "ParamsReplaced",
+    "Refused",
+    "Rows",
+    "Session",
+    "StepConflict",
+    "StepReply",
+    "StoreFull",
+    "TooLarge",
+    "Unauthorized",
+    "Unavailable",
+    "Unreachable",
+    "UploadStalled",
+    "WorkersMissing",
+    "__version__",
+    "minimize",
+]

@@ -1,0 +1,187 @@
+"""The way in: `Client`, and its twin for asyncio."""
+
+from __future__ import annotations
+
+import ssl
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Generic, Self, TypeVar
+
+import numpy as np
+
+from gradwire.protocol.errors import GradwireError, Invalid, Refused
+from gradwire.protocol.packing import check_shape
+from gradwire.session import AsyncSession, BaseSession, Document, Session, new_id, session_path
+from gradwire.stepping.query import escape
+from gradwire.transport import files
+from gradwire.transport.effects import Operation, awaitable, blocking
+from gradwire.transport.endpoint import Endpoint
+from gradwire.transport.link import Link, json_request
+from gradwire.trees import Tree, name_leaves, session_dtype, to_array
+
+S = TypeVar("S", bound=BaseSession)
+Shapes = Mapping[str, int | Sequence[int]] | Sequence[Mapping[str, Any]]
+
+
+class BaseClient(Generic[S]):
+    _session_type: type[S]
+
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        *,
+        timeout: float = 60.0,
+        patience: float = 120.0,
+        first_patience: float | None = None,
+        tls: ssl.SSLContext | None = None,
+        parts: bool | None = None,
+    ) -> None:
+        """Nothing is sent until the first call.
+
+        Args:
+            url: Where the service is. By default GRADWIRE_URL, or else this machine's port 8000.
+            token: The bearer token's secret. By default GRADWIRE_TOKEN.
+            timeout: Seconds of silence that count as a lost reply, beyond any wait for workers.
+            patience: Seconds for which a call that keeps failing is sent again.
+            first_patience: The same until the service has answered once; by default 3 at most.
+            tls: For https, in place of the usual certificate authorities.
+            parts: True or False to force steps in parts on or off, where the client would choose.
+        """
+        if first_patience is None:
+            first_patience = min(patience, 3.0)
+        self._link = Link(Endpoint(url, token, tls), timeout, patience, first_patience)
+        self._parts = parts
+        self.url = self._link.endpoint.url
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.url!r})"
+
+    def _create(
+        self,
+        params: Tree = None,
+        *,
+        shapes: Shapes | None = None,
+        id: str | None = None,
+        worker: str | int | None = None,
+        **settings: Any,
+    ) -> Operation[S]:
+        """Create a session, or join the one with this `id` and load its weights into `params`.
+
+        With `shapes` in place of `params`, the service never sees the weights. `settings` have
+        the protocol's names: `optimizer`, `schedule`, `groups`, `clip`, `workers` and so on.
+        """
+        body = {"id": new_id() if id is None else id, **_describe(params, shapes, settings)}
+        reply = yield from self._link.fetch(json_request("POST", "/sessions", body))
+        info = reply.json()
+        session = self._attach(info, worker)
+        if params is None:
+            session.joined = id is not None and reply.status == 200
+            return session
+        try:
+            yield from session._start_from(params, info["has_params"])
+        except Refused:
+            if id is None:  # Nobody else knows of it, so nobody else could ever delete it.
+                with suppress(GradwireError):
+                    yield from session._delete()
+            raise
+        return session
+
+    def _session(self, id: str, *, worker: str | int | None = None) -> Operation[S]:
+        """Attach to an existing session."""
+        return self._attach((yield from self._link.call("GET", session_path(id))), worker)
+
+    def _restore(
+        self,
+        checkpoint: files.Source,
+        *,
+        id: str | None = None,
+        worker: str | int | None = None,
+        replace: bool = False,
+    ) -> Operation[S]:
+        """Make a session from a checkpoint: a path, a file or bytes. `replace` if `id` is taken."""
+        path = session_path(new_id() if id is None else id) + "/checkpoint"
+        path += "?replace=true" * replace
+        return self._attach((yield from files.upload_file(self._link, path, checkpoint)), worker)
+
+    def _sessions(self) -> Operation[list[Document]]:
+        """A summary of every session, in order of id."""
+        page = yield from self._link.call("GET", "/sessions")
+        sessions: list[Document] = page["sessions"]
+        while page.get("next"):
+            page = yield from self._link.call("GET", f"/sessions?after={escape(page['next'])}")
+            sessions += page["sessions"]
+        return sessions
+
+    def _optimizers(self) -> Operation[Document]:
+        """Each optimizer's name, with its description and options."""
+        return self._link.call("GET", "/optimizers")
+
+    def _schedules(self) -> Operation[Document]:
+        """Each schedule's name, with its description and options."""
+        return self._link.call("GET", "/schedules")
+
+    def _close(self) -> Operation[None]:
+        """Close the connections. Sessions stay on the service until they are deleted."""
+        return self._link.close()
+
+    def _attach(self, info: Document, worker: str | int | None) -> S:
+        return self._session_type(self._link, info, worker, self._parts)
+
+
+def _describe(params: Tree, shapes: Shapes | None, settings: Document) -> Document:
+    """The body of a creation. Its shapes are a list, which fixes their order for raw steps."""
+    if (params is None) == (shapes is None):
+        raise Invalid("Give either `params`, or `shapes` to keep the weights from the service.")
+    dtype = settings.get("dtype")
+    if shapes is None:
+        arrays = {name: to_array(name, leaf) for name, leaf in name_leaves(params).items()}
+        for name, array in arrays.items():
+            check_shape(name, array, array.shape)
+        shapes = {name: array.shape for name, array in arrays.items()}
+        dtype = session_dtype(arrays.values()) if dtype is None else dtype
+    if isinstance(shapes, Mapping):
+        shapes = [{"name": name, "shape": shape} for name, shape in shapes.items()]
+    if dtype is not None:
+        settings = {**settings, "dtype": dtype if isinstance(dtype, str) else np.dtype(dtype).name}
+    return {"shapes": shapes, **settings}
+
+
+class Client(BaseClient[Session]):
+    """A connection to a Gradwire service. Threads may share it, each with its own sessions."""
+
+    _session_type = Session
+
+    create = blocking(BaseClient[Session]._create)
+    session = blocking(BaseClient[Session]._session)
+    restore = blocking(BaseClient[Session]._restore)
+    sessions = blocking(BaseClient[Session]._sessions)
+    optimizers = blocking(BaseClient[Session]._optimizers)
+    schedules = blocking(BaseClient[Session]._schedules)
+    close = blocking(BaseClient[Session]._close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient(BaseClient[AsyncSession]):
+    """`Client` for asyncio: the same calls, awaited. It belongs to one event loop."""
+
+    _session_type = AsyncSession
+
+    create = awaitable(BaseClient[AsyncSession]._create)
+    session = awaitable(BaseClient[AsyncSession]._session)
+    restore = awaitable(BaseClient[AsyncSession]._restore)
+    sessions = awaitable(BaseClient[AsyncSession]._sessions)
+    optimizers = awaitable(BaseClient[AsyncSession]._optimizers)
+    schedules = awaitable(BaseClient[AsyncSession]._schedules)
+    close = awaitable(BaseClient[AsyncSession]._close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -1,0 +1,109 @@
+"""`minimize`, in the manner of SciPy's."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gradwire.client import Client
+from gradwire.protocol.errors import Invalid
+from gradwire.protocol.layout import Array, Rows
+from gradwire.session import Session
+from gradwire.transport import progress as bars
+from gradwire.trees import Tree, map_leaves, name_leaves, session_dtype, to_array
+
+_FORGOTTEN_AFTER = 7 * 86_400  # Seconds. A process that is killed cannot delete its session.
+
+
+@dataclass(frozen=True)
+class MinimizeResult:
+    x: Tree
+    fun: float
+    """The loss at `x`."""
+    jac: Tree
+    """The gradient at `x`."""
+    nit: int
+    """How many steps led to `x`."""
+    success: bool = False
+    message: str = "Still running."
+
+
+def minimize(
+    fun: Callable[..., Sequence[Any]],
+    x0: Tree,
+    args: Sequence[Any] = (),
+    *,
+    optimizer: str | dict[str, Any] | None = None,
+    maxiter: int = 10_000,
+    gtol: float = 1e-5,
+    ftol: float | None = None,
+    callback: Callable[[MinimizeResult], object] | None = None,
+    progress: bool = True,
+    client: Client | None = None,
+    url: str | None = None,
+    token: str | None = None,
+    **settings: Any,
+) -> MinimizeResult:
+    """Minimize `fun(x, *args)`, which returns the loss, its gradient and perhaps its Hessian.
+
+    Args:
+        x0: The starting point, an array or a tree of arrays. It is not changed.
+        optimizer: By default `newton` if `fun` gives a Hessian, else `rprop`, which needs no rate.
+        gtol: Succeed once no component of the gradient is larger than this.
+        ftol: Succeed once a step changes the loss by less than this, relative to max(|loss|, 1).
+        callback: Called with the result so far at each point. It may raise StopIteration.
+        client: The client to use, or else one is made from `url` and `token`.
+        settings: For the session, such as `schedule` or `clip`.
+    """
+    arrays = [to_array(name, leaf) for name, leaf in name_leaves(x0).items()]
+    dtype = settings.setdefault("dtype", session_dtype(arrays))
+    settings.setdefault("ttl_seconds", _FORGOTTEN_AFTER)
+    x = map_leaves(lambda leaf: np.array(leaf, dtype), x0)
+    session: Session | None = None
+    earlier_loss, nit = np.inf, 0
+    with ExitStack() as stack:
+        client = client or stack.enter_context(Client(url, token))
+        advance = stack.enter_context(bars.bar("Minimizing", maxiter, progress, unit="step"))
+        while True:
+            loss, jac, hessian, *_ = *fun(map_leaves(np.copy, x), *args), None
+            now = MinimizeResult(map_leaves(np.copy, x), np.asarray(loss).item(), jac, nit)
+            try:
+                if callback:
+                    callback(now)
+            except StopIteration:
+                return replace(now, message="The callback stopped the run.")
+            if message := _converged(now, earlier_loss, gtol, ftol):
+                return replace(now, success=True, message=message)
+            if nit >= maxiter:
+                return replace(now, message=f"Not converged after maxiter={maxiter} steps.")
+            if session is None:
+                optimizer = optimizer or ("rprop" if hessian is None else "newton")
+                session = client.create(x, id=None, optimizer=optimizer, **settings)
+                stack.callback(session.delete)
+            is_used = session.settings["optimizer"]["name"] == "newton"
+            try:
+                reply = session.update(x, jac, loss=loss, hessian=hessian if is_used else None)
+            except Invalid as error:
+                if nit == 0:
+                    raise
+                return replace(now, message=f"The run diverged: {error.detail}")
+            earlier_loss, nit = np.inf if reply.restarted else now.fun, nit + 1
+            advance(1)
+
+
+def _converged(
+    now: MinimizeResult, earlier_loss: float, gtol: float, ftol: float | None
+) -> str | None:
+    if not np.isfinite(now.fun):
+        return None
+    leaves: list[Array] = [
+        np.asarray(leaf.values if isinstance(leaf, Rows) else leaf)
+        for leaf in name_leaves(now.jac).values()
+    ]
+    if leaves and all((np.abs(leaf) <= gtol).all() for leaf in leaves):
+        return f"The gradient is within gtol={gtol:g}."
+    if ftol is not None and abs(earlier_loss - now.fun) <= ftol * max(abs(now.fun), 1):
+        return f"The loss changed by less than ftol={ftol:g}."
+    return None

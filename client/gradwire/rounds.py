@@ -1,0 +1,122 @@
+"""Local training rounds: train alone for a while, send the difference, take the outer step."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, SupportsFloat
+
+import numpy as np
+
+from gradwire.client import Client
+from gradwire.protocol.errors import Invalid, Refused, quoted, suggestion
+from gradwire.protocol.layout import Array
+from gradwire.stepping.replies import StepReply
+from gradwire.trees import Tree, is_float, name_leaves, session_dtype
+
+METHODS: dict[str, dict[str, Any]] = {
+    "fedavg": {"name": "sgd", "lr": 1.0},
+    "fedadam": {"name": "adam", "lr": 0.01, "betas": [0.9, 0.99], "eps": 1e-3},
+    "fedyogi": {"name": "yogi", "lr": 0.01, "betas": [0.9, 0.99], "eps": 1e-3},
+    "diloco": {"name": "sgd", "lr": 0.7, "momentum": 0.9, "nesterov": True},
+}
+# What torch, Keras and Flax call BatchNorm's statistics.
+_STATISTICS = ("*running_mean", "*running_var", "*moving_mean", "*moving_variance", "batch_stats.*")
+
+
+class LocalRounds:
+    """Keeps a model that trains by itself together with the other workers' copies.
+
+    The service's optimizer takes the way back from the trained weights to the round's starting
+    point as its gradient.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        params: Tree,
+        method: str = "fedavg",
+        *,
+        optimizer: Mapping[str, Any] | None = None,
+        buffers: Iterable[str] = (),
+        groups: Sequence[Mapping[str, Any]] = (),
+        **settings: Any,
+    ) -> None:
+        """Create or join the session; a joiner's `params` become the session's.
+
+        Args:
+            params: NumPy arrays that training changes in place, such as views of torch tensors.
+                Those that hold integers or booleans are left alone.
+            method: `fedavg`, `fedadam`, `fedyogi` or `diloco`.
+            optimizer: Options to change in the method's outer optimizer or, with a `name`, another.
+            buffers: Names or patterns of tensors to average and never optimize. BatchNorm's
+                statistics are known by their usual names.
+            settings: As for `Client.create`: `id`, `worker`, `workers` and so on.
+        """
+        if (outer := METHODS.get(method.lower())) is None:
+            raise Invalid(f"There is no method {quoted(method)}; {suggestion(method, METHODS)}")
+        optimizer = optimizer or {}
+        named = name_leaves(params)
+        self._local = _float_arrays(named)
+        dtype = settings.setdefault("dtype", session_dtype(self._local.values()))
+        self._shared = {name: np.array(array, dtype) for name, array in self._local.items()}
+        self._difference: dict[str, Array] | None = None
+        averaged = _averaged(named, self._local, [buffers] if isinstance(buffers, str) else buffers)
+        self.session = client.create(
+            self._shared,
+            optimizer=dict(optimizer) if "name" in optimizer else {**outer, **optimizer},
+            groups=[{"match": averaged, "average": True}, *groups] if averaged else list(groups),
+            **settings,
+        )
+        self._start_round()
+
+    def sync(
+        self, *, weight: SupportsFloat | None = None, loss: SupportsFloat | None = None
+    ) -> StepReply:
+        """End a round, and put the next one's starting point in `params`.
+
+        `weight` is this worker's share, such as its number of examples. After an interruption,
+        the next call ends the same round with the same difference.
+        """
+        if self._difference is None:
+            self._difference = {name: self._way_back(name) for name in self._local}
+        try:
+            reply = self.session.update(self._shared, self._difference, weight=weight, loss=loss)
+        except Refused:
+            self._difference = None
+            raise
+        self._start_round()
+        return reply
+
+    def _way_back(self, name: str) -> Array:
+        local, shared = self._local[name], self._shared[name]
+        start = shared.astype(local.dtype, copy=False)  # A narrower model started from a rounding.
+        return np.asarray(start.astype(shared.dtype, copy=False) - local.astype(shared.dtype))
+
+    def _start_round(self) -> None:
+        for name, array in self._local.items():
+            array[...] = self._shared[name]
+        self._difference = None
+
+
+def _float_arrays(named: Mapping[str, Any]) -> dict[str, Array]:
+    for name, leaf in named.items():
+        if not isinstance(leaf, np.ndarray) or (is_float(leaf) and not leaf.flags.writeable):
+            raise Invalid(
+                f"{quoted(name)} must be a writable NumPy array. "
+                "For a torch tensor, pass tensor.detach().numpy(), which shares its memory."
+            )
+    return {name: array for name, array in named.items() if array.dtype.kind not in "iub"}
+
+
+def _averaged(names: Collection[str], floats: Collection[str], buffers: Iterable[str]) -> list[str]:
+    """The patterns that match a tensor of the session."""
+    patterns = list(buffers)
+    for pattern in patterns:
+        if not _matches(pattern, names):
+            raise Invalid(
+                f"buffers: nothing matches {quoted(pattern)}; {suggestion(pattern, names)}"
+            )
+    return [pattern for pattern in (*patterns, *_STATISTICS) if _matches(pattern, floats)]
+
+
+def _matches(pattern: str, names: Collection[str]) -> bool:
+    return pattern in names or any(fnmatchcase(name, pattern) for name in names)

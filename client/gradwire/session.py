@@ -1,0 +1,302 @@
+"""A session. Each call is written once, as an operation, and run by `Session` or `AsyncSession`."""
+
+from __future__ import annotations
+
+import io
+import math
+import secrets
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Self, SupportsFloat, Unpack
+
+import numpy as np
+
+from gradwire.protocol import buffers, media
+from gradwire.protocol.errors import Invalid, NotFound, quoted
+from gradwire.protocol.layout import Array, Layout
+from gradwire.stepping.bodies import named_body
+from gradwire.stepping.gathering import Gatherer
+from gradwire.stepping.query import StepOptions, escape, number, to_query
+from gradwire.stepping.receivers import Handout, InPlace
+from gradwire.stepping.replies import ParamsReplaced, StepReply
+from gradwire.stepping.sender import Position, Sender
+from gradwire.stepping.stepper import Stepper
+from gradwire.transport import files
+from gradwire.transport.effects import Operation, awaitable, blocking
+from gradwire.transport.link import Link
+from gradwire.transport.messages import Reply, Request
+from gradwire.trees import Structure, Tree, to_array
+
+Document = dict[str, Any]
+
+
+def new_id() -> str:
+    """An id chosen here, so that a creation that is sent twice still makes one session."""
+    return secrets.token_hex(16)
+
+
+def session_path(id: str) -> str:
+    if not id:
+        raise Invalid("A session's id cannot be empty.")
+    return f"/sessions/{escape(id)}"
+
+
+class BaseSession:
+    """Use a session from one thread or task at a time."""
+
+    def __init__(
+        self, link: Link, info: Document, worker: str | int | None, parts: bool | None
+    ) -> None:
+        self.id: str = info["id"]
+        self.worker = None if worker is None else str(worker)
+        self.layout = Layout({t["name"]: t["shape"] for t in info["layout"]}, info["dtype"])
+        self.joined = True
+        """False if this caller's `create` gave the session its parameters, or made it."""
+        self._link = link
+        self._parts = parts
+        self._path = session_path(self.id)
+        self._structure = Structure(self.layout, info["ordered"])
+        self._gatherer = Gatherer(self.layout)
+        self._in_place: InPlace | None = None
+        self._sender = Sender(link, self._path, self.layout, self.worker, parts)
+        position = Position(info["step"], info["stamp"])
+        self._stepper = Stepper(link, self._path, self.layout, self._sender, position)
+        self._stepper.adrift = info["has_params"]
+        self._noted(info)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id!r} at step {self.next_step}>"
+
+    @property
+    def next_step(self) -> int:
+        """The `step` that the next gradient will be sent with."""
+        return self._stepper.position.step
+
+    @property
+    def last(self) -> StepReply | None:
+        """The fields of the latest step's reply."""
+        return self._stepper.last
+
+    def _step(self, grads: Tree, **options: Unpack[StepOptions]) -> Operation[Tree]:
+        """Send a gradient and return new arrays of deltas, to be added to the parameters.
+
+        Raises `ParamsReplaced`, which holds the new parameters, where no deltas can bring the
+        caller up to date. `update` deals with both.
+        """
+        leaves = self._structure.leaves(grads)
+        deltas = Handout(self.layout, partial(self._structure.build, like=grads), leaves)
+        gradient = self._gatherer.gather(leaves)
+        reply = yield from self._stepper.advance(
+            gradient, to_query(options), _hessian(options), deltas
+        )
+        if not reply.replaced:
+            return deltas.tree
+        error = ParamsReplaced(
+            "The service answered with parameters, not deltas. Replace yours with this error's "
+            f"`params`, or call update(params, grads), which does so. {reply.reason or ''}".strip()
+        )
+        error.params, error.reply = deltas.tree, reply
+        raise error
+
+    def _update(
+        self, params: Tree, grads: Tree, **options: Unpack[StepOptions]
+    ) -> Operation[StepReply]:
+        """Send a gradient and change `params` in place, wholly or not at all."""
+        target = self._target(params)
+        gradient = self._gatherer.gather(self._structure.leaves(grads))
+        return self._stepper.advance(gradient, to_query(options), _hessian(options), target)
+
+    def _settle(self, params: Tree) -> Operation[StepReply | None]:
+        """Finish an interrupted `update` now, in place. Returns None if there was none to apply."""
+        return self._stepper.settle(self._target(params))
+
+    def _params(self, view: str | None = None) -> Operation[Tree]:
+        """New arrays of the service's parameters; `view="eval"` for the point to evaluate."""
+        params = Handout(self.layout, self._structure.build)
+        yield from self._stepper.read(params, view, adopt=False)
+        return params.tree
+
+    def _load(self, params: Tree, view: str | None = None) -> Operation[None]:
+        """Copy the service's parameters into `params`. Without `view`, steps go on from them."""
+        target = InPlace(self.layout, self._structure.leaves(params), exact=False)
+        if view is None and not self.settings.get("workers"):
+            # Or an interrupted step might land after the download. A worker's would do no harm.
+            yield from self._stepper.settle(target)
+        yield from self._stepper.read(target, view, adopt=view is None)
+
+    def _set_params(self, params: Tree) -> Operation[None]:
+        """Replace the service's parameters, keeping the optimizer's state."""
+        yield from self._put_params(params, "")
+
+    def _patch(self, **settings: Any) -> Operation[Document]:
+        """Change settings from the next step on, and return the session's description."""
+        return self._noted((yield from self._link.call("PATCH", self._path, settings)))
+
+    def _metric(self, value: SupportsFloat, *, report: int | None = None) -> Operation[Document]:
+        """Report a validation metric, and return `step` and `lr`. A `report` counts only once."""
+        text = number("value", value)
+        body: Document = {"value": float(text) if math.isfinite(float(text)) else text}
+        if report is not None:
+            body["report"] = report
+        return self._link.call("POST", f"{self._path}/metric", body)
+
+    def _info(self) -> Operation[Document]:
+        """The session's settings, layout, progress and workers, as the service now has them."""
+        return self._noted((yield from self._link.call("GET", self._path)))
+
+    def _history(self) -> Operation[list[Document]]:
+        """Loss, metric, rate and norms by step."""
+        return list((yield from self._link.call("GET", f"{self._path}/history"))["points"])
+
+    def _checkpoint(self) -> Operation[bytes]:
+        """The whole session, as the bytes of a safetensors file."""
+        file = io.BytesIO()
+        yield from self._link.fetch(Request("GET", f"{self._path}/checkpoint", {}, sink=file))
+        return file.getvalue()
+
+    def _save(self, path: files.FilePath) -> Operation[None]:
+        """Write a checkpoint to `path`, which keeps its old content unless all goes well."""
+        return files.download_file(self._link, f"{self._path}/checkpoint", path)
+
+    def _restore(self, checkpoint: files.Source) -> Operation[None]:
+        """Put this session back to a checkpoint: a path, a file or bytes. Then call `load`."""
+        path = f"{self._path}/checkpoint?replace=true"
+        info = self._noted((yield from files.upload_file(self._link, path, checkpoint)))
+        self._stepper.move(Position(info["step"], info["stamp"]))
+        self._stepper.adrift = info["has_params"]
+
+    def _fork(
+        self, id: str | None = None, *, worker: str | int | None = None, **settings: Any
+    ) -> Operation[Self]:
+        """A copy of this session, with any settings changed."""
+        body = {"id": new_id() if id is None else id, **settings}
+        info = yield from self._link.call("POST", f"{self._path}/fork", body)
+        if worker is None and info.get("workers"):
+            worker = self.worker
+        copy = type(self)(self._link, info, worker, self._parts)
+        copy._structure.skeleton = self._structure.skeleton
+        copy._stepper.position = Position(info["step"], info["stamp"], self._stepper.position.carry)
+        return copy
+
+    def _leave(self, worker: str | int | None = None) -> Operation[None]:
+        """Stop the others waiting for this worker, or for the one named."""
+        if (name := self.worker if worker is None else str(worker)) is None:
+            raise Invalid("This caller is not a worker. Name the worker that is to leave.")
+        return self._remove(f"{self._path}/workers/{escape(name)}")
+
+    def _delete(self) -> Operation[None]:
+        """Delete the session and all that the service holds for it."""
+        return self._remove(self._path)
+
+    def _start_from(self, params: Tree, has_params: bool) -> Operation[None]:
+        """Give the service its first parameters or, if another caller was first, take theirs."""
+        self.joined = has_params or not (yield from self._put_params(params, "?initial=true"))
+        if not self.joined:
+            return
+        leaves = self._structure.leaves(params)
+        try:
+            target = InPlace(self.layout, leaves, exact=False)
+        except Invalid as error:
+            theirs = Handout(self.layout, list)
+            yield from self._stepper.read(theirs, None, adopt=True)
+            if not all(map(np.array_equal, theirs.tree, leaves)):
+                raise Invalid(
+                    f"The session {quoted(self.id)} exists with other values, which must replace "
+                    f"yours. {error.detail} Or attach with session(id) and take its params()."
+                ) from None
+        else:
+            yield from self._stepper.read(target, None, adopt=True)
+
+    def _put_params(self, params: Tree, query: str) -> Operation[bool]:
+        leaves = self._structure.leaves(params)
+        gathered = self._gatherer.gather(leaves)
+        if not gathered.selection.is_everything:
+            whole = set(gathered.selection.tensors.tolist()) - gathered.selection.rows.keys()
+            name = next(n for tensor, n in enumerate(self.layout.names) if tensor not in whole)
+            raise Invalid(f"The parameters need every tensor whole, and {quoted(name)} is not.")
+        kind, pieces = media.RAW, list(map(buffers.as_bytes, gathered.pieces))
+        if not self._sender.ordered:
+            kind, pieces = media.SAFETENSORS, named_body(gathered)
+        path = f"{self._path}/params{query}"
+        reply = yield from files.upload_pieces(self._link, path, kind, pieces)
+        if reply["applied"] or not query:
+            carry = self._stepper.position.carry
+            self._stepper.move(Position(reply["step"], reply["stamp"], carry))
+        return bool(reply["applied"])
+
+    def _remove(self, path: str) -> Operation[None]:
+        attempts = 0
+
+        def attempt() -> Operation[Reply]:
+            nonlocal attempts
+            attempts += 1
+            return self._link.send(Request("DELETE", path, {}))
+
+        try:
+            yield from self._link.resend(attempt)
+        except NotFound:
+            if attempts == 1:  # Otherwise an earlier attempt did it, and its reply was lost.
+                raise
+
+    def _target(self, params: Tree) -> InPlace:
+        leaves = self._structure.leaves(params)
+        if self._in_place is None or not self._in_place.holds(leaves):
+            self._in_place = InPlace(self.layout, leaves)
+        return self._in_place
+
+    def _noted(self, info: Document) -> Document:
+        self.settings = info
+        """The session's description, as of the last call that returned it."""
+        self._sender.configure(info)
+        return info
+
+
+def _hessian(options: Mapping[str, Any]) -> Array | None:
+    if (given := options.get("hessian")) is None:
+        return None
+    hessian = to_array("hessian", given)
+    if hessian.dtype.kind not in "fiuV":
+        raise Invalid(f"The Hessian holds {hessian.dtype.name} values; send real numbers.")
+    return np.array(hessian, np.float64, ndmin=2)
+
+
+class Session(BaseSession):
+    """A session whose calls block. Get one from `Client`."""
+
+    step = blocking(BaseSession._step)
+    update = blocking(BaseSession._update)
+    settle = blocking(BaseSession._settle)
+    params = blocking(BaseSession._params)
+    load = blocking(BaseSession._load)
+    set_params = blocking(BaseSession._set_params)
+    patch = blocking(BaseSession._patch)
+    metric = blocking(BaseSession._metric)
+    info = blocking(BaseSession._info)
+    history = blocking(BaseSession._history)
+    checkpoint = blocking(BaseSession._checkpoint)
+    save = blocking(BaseSession._save)
+    restore = blocking(BaseSession._restore)
+    fork = blocking(BaseSession._fork)
+    leave = blocking(BaseSession._leave)
+    delete = blocking(BaseSession._delete)
+
+
+class AsyncSession(BaseSession):
+    """A session whose calls are awaited. Get one from `AsyncClient`."""
+
+    step = awaitable(BaseSession._step)
+    update = awaitable(BaseSession._update)
+    settle = awaitable(BaseSession._settle)
+    params = awaitable(BaseSession._params)
+    load = awaitable(BaseSession._load)
+    set_params = awaitable(BaseSession._set_params)
+    patch = awaitable(BaseSession._patch)
+    metric = awaitable(BaseSession._metric)
+    info = awaitable(BaseSession._info)
+    history = awaitable(BaseSession._history)
+    checkpoint = awaitable(BaseSession._checkpoint)
+    save = awaitable(BaseSession._save)
+    restore = awaitable(BaseSession._restore)
+    fork = awaitable(BaseSession._fork)
+    leave = awaitable(BaseSession._leave)
+    delete = awaitable(BaseSession._delete)

@@ -1,0 +1,1 @@
+"""A step, from the caller's gradient arrays to its updated parameters."""

@@ -1,0 +1,72 @@
+"""Whether a step goes as one request or in parts, and how large the parts are."""
+
+import math
+from collections import deque
+
+from gradwire.protocol.wire import BLOCK
+
+_SMALLEST_IN_PARTS = 1 << 16
+_LARGEST_PART = 1 << 20
+_SMALLEST_LIMIT = 1 << 12
+_MOST_PARTS = 4096
+# More parts shorten the tail, which is the last one's download, and each costs the service about
+# as long as a link takes for this many bytes. The two balance at their geometric mean.
+_PART_COST = 1 << 13
+
+_FIRST_TRIAL, _RAREST_TRIAL, _TRIAL_STEPS = 8, 512, 2
+_WORTH_SWITCHING = 0.93
+
+
+class Chooser:
+    """Keeps to the quicker way, and tries the other for two steps at ever longer intervals."""
+
+    def __init__(self, forced: bool | None, is_local: bool) -> None:
+        self._forced = forced
+        self._parts = not is_local
+        self._refused_bytes = math.inf
+        self._usual: deque[float] = deque(maxlen=_TRIAL_STEPS + 1)
+        self._trial: list[float] = []
+        self._interval = self._until_trial = _FIRST_TRIAL
+
+    def in_parts(self, nbytes: int, overlaps: bool) -> bool:
+        """`overlaps` is whether deltas would come down while the gradient goes up."""
+        if self._forced is not None:
+            return self._forced
+        if nbytes >= self._refused_bytes:
+            return True
+        return overlaps and nbytes >= _SMALLEST_IN_PARTS and self._parts != (self._until_trial == 0)
+
+    def record(self, in_parts: bool, nbytes: int, seconds: float) -> None:
+        if not _SMALLEST_IN_PARTS <= nbytes < self._refused_bytes:
+            return
+        if in_parts == self._parts:
+            self._usual.append(seconds / nbytes)
+            self._until_trial = max(self._until_trial - 1, 0)
+        elif self._until_trial == 0:
+            self._trial.append(seconds / nbytes)
+            if len(self._trial) == _TRIAL_STEPS:
+                self._decide()
+
+    def refused(self, nbytes: int) -> bool:
+        """Note that a proxy found a body too large, and say whether smaller ones can be tried."""
+        if self._forced is False or not _SMALLEST_LIMIT < nbytes < self._refused_bytes:
+            return False
+        self._refused_bytes = nbytes
+        return True
+
+    def part_size(self, size: int, nbytes: int) -> int:
+        """In values, for a body of `size` values in `nbytes` bytes."""
+        limit = min(_LARGEST_PART, self._refused_bytes / 2)
+        count = max(round(math.sqrt(nbytes / _PART_COST)), 2)
+        even = math.ceil(size / count / BLOCK)
+        allowed = int(limit * size / nbytes / BLOCK)
+        return BLOCK * max(min(even, allowed), math.ceil(size / _MOST_PARTS / BLOCK))
+
+    def _decide(self) -> None:
+        # The least of a few steps, since noise only ever adds time.
+        if min(self._trial) < _WORTH_SWITCHING * min(self._usual):
+            self._parts, self._interval = not self._parts, _FIRST_TRIAL
+        else:
+            self._interval = min(4 * self._interval, _RAREST_TRIAL)
+        self._until_trial = self._interval
+        self._trial.clear()

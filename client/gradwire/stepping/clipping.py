@@ -1,0 +1,47 @@
+"""The gradient's norm, which the service needs before it can preview a clipped step."""
+
+import math
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gradwire.protocol.layout import Array, Layout
+from gradwire.stepping.gathering import Gathered
+
+_CHUNK = 1 << 13  # Small enough that BLAS starts no threads.
+
+
+class NormClip:
+    def __init__(self, layout: Layout, settings: Mapping[str, Any]) -> None:
+        self._layout = layout
+        self._groups = settings.get("groups") or []
+        self._bound = settings["clip"].get("value")
+
+    def norm(self, gradient: Gathered) -> float:
+        """After `clip.value`, summed in float64, without averaged buffers."""
+        selection = gradient.selection
+        edges = np.diff(self._counted[selection.tensors], prepend=False, append=False)
+        spans = np.append(selection.starts, selection.size)[edges].reshape(-1, 2).tolist()
+        total = 0.0
+        with np.errstate(all="ignore"):
+            for piece in (piece for span in spans for piece in gradient.span(*span)):
+                for start in range(0, len(piece), _CHUNK):
+                    chunk = piece[start : start + _CHUNK]
+                    if self._bound is not None:
+                        chunk = chunk.clip(-self._bound, self._bound)
+                    chunk = chunk.astype(np.float64, copy=False)
+                    total += chunk @ chunk
+        return math.sqrt(total)
+
+    @cached_property
+    def _counted(self) -> Array:
+        return np.array([not self._is_averaged(name) for name in self._layout.names])
+
+    def _is_averaged(self, name: str) -> bool:
+        for group in self._groups:
+            if name in group["match"] or any(fnmatchcase(name, each) for each in group["match"]):
+                return bool(group.get("average"))
+        return False

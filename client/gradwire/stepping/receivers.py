@@ -1,0 +1,132 @@
+"""Where a reply's tensors go: into the caller's arrays, or into new ones for it to keep."""
+
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from itertools import chain, repeat
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from gradwire.protocol import buffers
+from gradwire.protocol.errors import Invalid, quoted
+from gradwire.protocol.layout import Array, Layout, Packed, Rows, Selection
+from gradwire.trees import Tree, is_float
+
+
+class Receiver(Protocol):
+    def room(self, selection: Selection) -> Array:
+        """Memory for the deltas of these tensors."""
+
+    def writes(self, packed: Packed, replace: bool) -> Iterable[Any]:
+        """Changes to the caller's arrays, made as this is iterated and with no Python code.
+
+        Python looks for Ctrl-C only between its own instructions, so none can land halfway.
+        """
+
+
+class InPlace:
+    """The caller's parameter arrays, checked once and then recognized by identity."""
+
+    def __init__(self, layout: Layout, leaves: Sequence[Any], exact: bool = True) -> None:
+        """Without `exact`, the arrays are only fit to be loaded into, rounding if need be."""
+        self._layout = layout
+        self._arrays = list(leaves)
+        for name, shape, leaf in zip(layout.names, layout.shapes, leaves, strict=True):
+            if fault := _fault(leaf, shape, layout.dtype if exact else None):
+                raise Invalid(f"The parameter {quoted(name)} cannot be changed in place: {fault}.")
+        if exact:
+            self._refuse_overlaps()
+
+    def holds(self, leaves: Sequence[Any]) -> bool:
+        return all(map(operator.is_, leaves, self._arrays)) and all(map(_is_writable, leaves))
+
+    def room(self, selection: Selection) -> Array:
+        return self._inbox if selection.is_everything else self._inbox[: selection.size]
+
+    def writes(self, packed: Packed, replace: bool) -> Iterable[Any]:
+        selection, values = packed
+        if selection.is_everything and not replace and values is self.__dict__.get("_inbox"):
+            return map(operator.iadd, self._arrays, self._inbox_views)
+        views = dict(selection.split(values))
+        sparse = [self._arrays[tensor] for tensor in selection.rows]
+        rows = [self._arrays[t][indices] + views.pop(t) for t, indices in selection.rows.items()]
+        dense = [self._arrays[tensor] for tensor in views]
+        return chain(
+            map(operator.setitem, sparse, selection.rows.values(), rows),
+            map(operator.setitem, dense, repeat(...), views.values())
+            if replace
+            else map(operator.iadd, dense, views.values()),
+        )
+
+    @cached_property
+    def _inbox(self) -> Array:
+        return np.empty(self._layout.size, self._layout.dtype)
+
+    @cached_property
+    def _inbox_views(self) -> list[Array]:
+        return list(self._layout.split(self._inbox).values())
+
+    def _refuse_overlaps(self) -> None:
+        """Tied arrays would each get the other's delta too, which the service's copy does not."""
+        reaching: list[tuple[int, int]] = []
+        spans = [(*byte_bounds(array), t) for t, array in enumerate(self._arrays) if array.size]
+        for start, stop, tensor in sorted(spans):
+            reaching = [(end, other) for end, other in reaching if end > start]
+            for _, other in reaching:
+                if np.shares_memory(self._arrays[other], self._arrays[tensor]):
+                    first, second = (quoted(self._layout.names[t]) for t in (other, tensor))
+                    raise Invalid(
+                        f"The parameters {first} and {second} share memory. "
+                        "List a tied tensor once, with the sum of its gradients."
+                    )
+            reaching.append((stop, tensor))
+
+
+class Handout:
+    """New arrays, which nothing writes to again. A skipped tensor's delta is zeros."""
+
+    def __init__(
+        self, layout: Layout, build: Callable[[list[Any]], Tree], given: Sequence[Any] = ()
+    ) -> None:
+        """Rows come back as a dict where that is how they are in `given`."""
+        self._layout = layout
+        self._build = build
+        self._given = given
+        self.tree: Tree = None
+
+    def room(self, selection: Selection) -> Array:
+        return buffers.empty(selection.size, self._layout.dtype)
+
+    def writes(self, packed: Packed, replace: bool) -> Iterable[Any]:
+        views: dict[int, Any] = dict(packed.selection.split(packed.values))
+        for tensor, indices in packed.selection.rows.items():
+            rows = Rows(indices, views[tensor])
+            views[tensor] = rows._asdict() if isinstance(self._given[tensor], Mapping) else rows
+        self.tree = self._build(
+            [
+                views[tensor] if tensor in views else np.zeros(shape, self._layout.dtype)
+                for tensor, shape in enumerate(self._layout.shapes)
+            ]
+        )
+        return ()
+
+
+_is_writable = operator.attrgetter("flags.writeable")
+
+
+def _fault(leaf: Any, shape: tuple[int, ...], dtype: np.dtype[Any] | None) -> str | None:
+    if leaf is None:
+        return "it is missing"
+    if not isinstance(leaf, np.ndarray):
+        return f"it is a {type(leaf).__name__}, not a NumPy array"
+    if leaf.shape != shape:
+        return f"its shape is {list(leaf.shape)}, not {list(shape)}"
+    if not leaf.flags.writeable:
+        return "it is read-only"
+    if leaf.size and any(n > 1 and not by for n, by in zip(shape, leaf.strides, strict=True)):
+        return "it is a broadcast view, so copy it first"
+    if dtype is not None and leaf.dtype.newbyteorder("=") != dtype:
+        return f"it is {leaf.dtype.name} and the session is {dtype.name}, so convert it first"
+    return None if is_float(leaf) else f"it is {leaf.dtype.name}, not a float type"

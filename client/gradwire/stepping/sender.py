@@ -1,0 +1,171 @@
+"""One attempt at a step: as safetensors, as one raw request, or in parts."""
+
+import secrets
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradwire.protocol import media
+from gradwire.protocol.errors import PartsMissing, TooLarge, Unavailable
+from gradwire.protocol.layout import Array, Layout, Packed
+from gradwire.protocol.wire import BLOCK, WIRES
+from gradwire.stepping.bodies import LossyBody, RawBody, named_body
+from gradwire.stepping.chooser import Chooser
+from gradwire.stepping.clipping import NormClip
+from gradwire.stepping.gathering import Gathered
+from gradwire.stepping.query import escape, number
+from gradwire.stepping.receivers import Receiver
+from gradwire.stepping.replies import read_tensors, read_values
+from gradwire.transport.effects import Operation
+from gradwire.transport.link import Link
+from gradwire.transport.messages import Reply, Request
+
+_RAW = {"Content-Type": media.RAW}
+_NAMED = {"Content-Type": media.SAFETENSORS}
+_LONGEST_SKIP = 2000  # Proxies limit the length of a URL.
+_LONGEST_WAIT = 86_400.0
+
+Answer = tuple[Reply, Packed]
+
+
+class Position(NamedTuple):
+    """Where the caller's parameters stand, and the rounding error owed to its next gradient."""
+
+    step: int
+    stamp: str
+    carry: Array | None = None
+
+
+@dataclass(slots=True)
+class Step:
+    """All that it takes to send a step, any number of times."""
+
+    position: Position
+    gradient: Gathered
+    query: str
+    hessian: Array | None
+    raw: RawBody | None
+    """None where only safetensors can hold the gradient."""
+
+
+class Sender:
+    def __init__(
+        self, link: Link, path: str, layout: Layout, worker: str | None, parts: bool | None
+    ) -> None:
+        self._link = link
+        self._path = path
+        self._layout = layout
+        self._worker = "" if worker is None else f"&worker={escape(worker)}"
+        self._chooser = Chooser(parts, link.endpoint.is_local)
+
+    def configure(self, info: Mapping[str, Any]) -> None:
+        """Take in the session's settings, as the service last showed them."""
+        self.ordered: bool = info["ordered"]
+        self._previews: bool = info["previews"]
+        self._wire = WIRES.get(info.get("wire") or "")
+        clips_norm = (info.get("clip") or {}).get("norm") is not None
+        self._clip = NormClip(self._layout, info) if clips_norm else None
+        self._timeout = self._link.timeout
+        if workers := info.get("workers"):  # Silence is no fault while a round is open.
+            self._timeout += workers.get("timeout_seconds") or _LONGEST_WAIT
+            self._timeout += workers.get("grace_seconds") or 0
+        self._timeout = min(self._timeout, _LONGEST_WAIT)
+
+    def prepare(
+        self, position: Position, gradient: Gathered, options: str, hessian: Array | None
+    ) -> Step:
+        query = f"?step={position.step}&stamp={escape(position.stamp)}{self._worker}{options}"
+        selection, skip = gradient.selection, gradient.skip
+        fits_raw = selection.size and not selection.rows and len(skip) <= _LONGEST_SKIP
+        if not (self.ordered and fits_raw and hessian is None):
+            return Step(position, gradient, query, hessian, None)
+        raw = LossyBody(gradient, self._wire, position.carry) if self._wire else RawBody(gradient)
+        return Step(position, gradient, f"{query}&skip={skip}" if skip else query, None, raw)
+
+    def send(self, step: Step, receiver: Receiver) -> Operation[Answer]:
+        if (body := step.raw) is None:
+            return (yield from self._send_named(step))
+        size, chooser = step.gradient.selection.size, self._chooser
+        nbytes = body.nbytes(size)
+        room = receiver.room(step.gradient.selection)
+        while True:
+            started = time.perf_counter()
+            in_parts = chooser.in_parts(nbytes, self._previews and self._link.is_lean)
+            part_size = min(chooser.part_size(size, nbytes), size) if in_parts else size
+            try:
+                if in_parts:
+                    answer = yield from self._send_parts(body, step.query, room, part_size)
+                else:
+                    batches = partial(body.batches, 0, size)
+                    path, into = f"{self._path}/step{step.query}", self._bytes_of(room)
+                    request = Request("POST", path, _RAW, nbytes, batches, into)
+                    reply = yield from self._link.pipeline((request,), self._timeout)
+                    answer = reply, self._tensors(reply, request, body, room)
+            except TooLarge as error:
+                if "limit" in error.facts or not chooser.refused(body.nbytes(part_size)):
+                    raise
+            except PartsMissing as error:
+                raise Unavailable(error.detail) from error  # So that it is sent again.
+            else:
+                chooser.record(in_parts, nbytes, time.perf_counter() - started)
+                return answer
+
+    def _send_named(self, step: Step) -> Operation[Answer]:
+        pieces = named_body(step.gradient, step.hessian)
+        path = f"{self._path}/step{step.query}"
+        request = Request("POST", path, _NAMED, sum(map(len, pieces)), lambda: [pieces])
+        reply = yield from self._link.pipeline((request,), self._timeout)
+        return reply, read_tensors(self._layout, reply)
+
+    def _send_parts(
+        self, body: RawBody, query: str, room: Array, part_size: int
+    ) -> Operation[Answer]:
+        """Pipeline the parts and the commit, and gather the previews in `room` as they come."""
+        upload = secrets.token_hex(12)
+        query += f"&part_size={-(-part_size // BLOCK) * BLOCK}"
+        if self._clip and self._previews:
+            query += f"&clip_norm={number('clip_norm', self._clip.norm(body.as_received()))}"
+        rooms, requests, bases = [], [], set()
+        for index, start in enumerate(range(0, len(room), part_size)):
+            rooms.append(part := room[start : start + part_size])
+            path = f"{self._path}/parts/{upload}/{index}{query}"
+            batches = partial(body.batches, start, start + len(part))
+            requests.append(
+                Request("PUT", path, _RAW, body.nbytes(len(part)), batches, self._bytes_of(part))
+            )
+
+        def heard(index: int, reply: Reply) -> None:
+            if index < len(rooms):
+                bases.add(reply.headers.get("gradwire-basis"))
+                if reply.status == 200 and reply.body is not requests[index].into:
+                    read_values(reply, rooms[index])
+
+        path, into = f"{self._path}/step{query}&upload={upload}", self._bytes_of(room)
+        commit = Request("POST", path + "&previewed=true" * self._previews, _RAW, into=into)
+        reply = yield from self._link.pipeline([*requests, commit], self._timeout, heard)
+        if reply.headers["gradwire-body"] == "previews":
+            if bases == {reply.headers["gradwire-basis"]}:
+                return reply, Packed(body.gradient.selection, room)
+            commit = Request("POST", path, _RAW, into=into)
+            reply = yield from self._link.pipeline((commit,), self._timeout)
+        return reply, self._tensors(reply, commit, body, room)
+
+    def _bytes_of(self, room: Array) -> memoryview | None:
+        """Where a reply's bytes can go as they are: nowhere, if they will have to be decoded."""
+        return None if self._wire else room.view(np.uint8).data
+
+    def _tensors(self, reply: Reply, request: Request, body: RawBody, room: Array) -> Packed:
+        """Quick for the usual reply, which covers the tensors that were sent."""
+        headers, gradient = reply.headers, body.gradient
+        if (
+            headers.get("gradwire-skip", "") != gradient.skip
+            or headers["content-type"] != media.RAW
+        ):
+            return read_tensors(self._layout, reply)
+        if reply.body is not request.into:
+            read_values(reply, room)
+        return Packed(gradient.selection, room)

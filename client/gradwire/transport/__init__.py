@@ -1,0 +1,1 @@
+"""How requests reach the service, written once for blocking and for asyncio callers."""

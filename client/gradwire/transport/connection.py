@@ -1,0 +1,181 @@
+"""The lean way: HTTP/1.1 on a socket of our own, with no copies, reading while it writes."""
+
+import socket
+import ssl
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from gradwire.protocol import buffers
+from gradwire.transport.effects import Operation, Ready
+from gradwire.transport.endpoint import CONNECT_SECONDS, Endpoint
+from gradwire.transport.messages import Reply, Request
+
+SUPPORTED = hasattr(socket.socket, "sendmsg")
+
+_MOST_PIECES = 1024  # IOV_MAX
+_HEAD_READ = 1 << 14
+_LONGEST_HEAD = 1 << 20
+_NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
+
+class Unframed(Exception):
+    """A reply has no Content-Length, so reading it is a job for httpx."""
+
+    def __init__(self, status: int) -> None:
+        self.status = status
+
+
+class Connection:
+    def __init__(self, endpoint: Endpoint) -> None:
+        """Blocks until connected."""
+        self._socket = socket.create_connection((endpoint.host, endpoint.port), CONNECT_SECONDS)
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if endpoint.tls:
+            self._socket = endpoint.tls.wrap_socket(self._socket, server_hostname=endpoint.host)
+        self._socket.setblocking(False)
+        self._tls = self._socket if isinstance(self._socket, ssl.SSLSocket) else None
+        self._descriptor = self._socket.fileno()
+        self._prefix = endpoint.prefix
+        self._common = _lines({"Host": endpoint.authority, **endpoint.headers}.items())
+        self._outgoing: list[memoryview] = []
+        self._more = False
+        self._incoming = b""
+        self._reply: Reply | None = None
+        self._filled = 0
+        self.is_open = True
+        self.used_at = 0.0
+
+    def close(self) -> None:
+        self.is_open = False
+        self._socket.close()
+
+    def exchange(
+        self, requests: Sequence[Request], take: Callable[[Reply], None], timeout: float
+    ) -> Operation[None]:
+        """Pipeline the requests and pass on each reply, until the last or one that says close."""
+        batches = self._batches(requests)
+        writing, reusable, answered = True, True, 0
+        try:
+            while reusable and answered < len(requests):
+                try:
+                    writing = writing and self._write(batches)
+                except (ConnectionError, ssl.SSLError):
+                    # A server that refuses a body may hang up on it. Its reply is still to be read.
+                    writing = False
+                if not (yield Ready(self._descriptor, writing, timeout)):
+                    continue
+                self._read()
+                while reusable and (reply := self._next_reply(requests[answered].into)):
+                    take(reply)
+                    reusable = reply.headers.get("connection", "").lower() != "close"
+                    if (answered := answered + 1) == len(requests):
+                        break
+        except BaseException:
+            self.close()
+            raise
+        if writing or not reusable or self._outgoing or self._incoming:
+            self.close()
+        self.used_at = time.monotonic()
+
+    def _batches(self, requests: Sequence[Request]) -> Iterator[tuple[list[memoryview], bool]]:
+        """Each batch of bytes, and whether more follow."""
+        for request in requests:
+            head = (
+                f"{request.method} {self._prefix}{request.path} HTTP/1.1\r\n{self._common}"
+                f"{_lines(request.headers.items())}Content-Length: {request.length}\r\n\r\n"
+            )
+            first, left = [memoryview(head.encode())], request.length
+            more = request is not requests[-1]
+            for batch in request.body():
+                left -= sum(map(len, batch))
+                yield first + batch, more or left > 0
+                first = []
+            if first:
+                yield first, more
+
+    def _write(self, batches: Iterator[tuple[list[memoryview], bool]]) -> bool:
+        """Write what the socket takes of one batch, and say whether anything is left."""
+        if not self._outgoing:
+            self._outgoing, self._more = next(batches)
+        pieces = self._outgoing
+        try:
+            while pieces:
+                if self._tls:
+                    sent = self._tls.send(pieces[0]) if pieces[0] else 0
+                else:
+                    sent = self._socket.sendmsg(pieces[:_MOST_PIECES])
+                if not _drop(pieces, sent) and not self._tls:
+                    break
+        except _NOT_NOW:
+            pass
+        return self._more or bool(pieces)
+
+    def _read(self) -> None:
+        """Read into the body that is under way or, between bodies, into `_incoming`."""
+        try:
+            if self._reply:
+                count = self._socket.recv_into(self._reply.body[self._filled :])
+                self._filled += count
+            else:
+                data = self._socket.recv(_HEAD_READ)
+                self._incoming += data
+                count = len(data)
+        except _NOT_NOW:
+            return
+        if not count:
+            raise ConnectionError("the connection closed before the reply was complete")
+        if self._tls and (decrypted := self._tls.pending()):  # The socket will not signal these.
+            self._incoming += self._tls.recv(decrypted)
+
+    def _next_reply(self, into: memoryview | None) -> Reply | None:
+        """The next reply, if all of it has been read."""
+        if (reply := self._reply) is None:
+            head, found, rest = self._incoming.partition(b"\r\n\r\n")
+            if not found:
+                if len(head) > _LONGEST_HEAD:
+                    raise ConnectionError("the reply is not HTTP")
+                return None
+            reply = self._reply = _parse(head, into)
+            self._incoming, self._filled = rest, 0
+        if self._incoming:
+            start = self._incoming[: len(reply.body) - self._filled]
+            reply.body[self._filled : self._filled + len(start)] = start
+            self._filled += len(start)
+            self._incoming = self._incoming[len(start) :]
+        if self._filled < len(reply.body):
+            return None
+        self._reply = None
+        return reply
+
+
+def _lines(headers: Iterable[tuple[str, str]]) -> str:
+    return "".join([f"{name}: {value}\r\n" for name, value in headers])
+
+
+def _drop(pieces: list[memoryview], sent: int) -> bool:
+    """Remove what was sent, and say whether that ended at the end of a piece."""
+    for whole, piece in enumerate(pieces):
+        if sent < len(piece):
+            pieces[: whole + 1] = [piece[sent:]]
+            return not sent
+        sent -= len(piece)
+    pieces.clear()
+    return True
+
+
+def _parse(head: bytes, into: memoryview | None) -> Reply:
+    """A reply with room for its body."""
+    first, *lines = head.decode("latin-1").split("\r\n")
+    headers = {}
+    for line in lines:
+        name, _, value = line.partition(":")
+        headers[name.lower()] = value.strip()
+    if not (first.startswith("HTTP/1.") and first[9:12].isdecimal()):
+        raise ConnectionError("the reply is not HTTP")
+    status = int(first[9:12])
+    length = "0" if status == 204 else headers.get("content-length", "")
+    if not length.isdecimal() or "transfer-encoding" in headers:
+        raise Unframed(status)
+    if into is None or len(into) != int(length):
+        into = buffers.empty(int(length)).data
+    return Reply(status, headers, into)

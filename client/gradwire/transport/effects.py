@@ -1,0 +1,131 @@
+"""An operation is a generator that yields whenever it must wait. Two drivers do the waiting."""
+
+import asyncio
+import functools
+import select
+import time
+from collections.abc import Callable, Coroutine, Generator
+from dataclasses import dataclass
+from typing import Any, ParamSpec, Protocol, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Effect(Protocol):
+    """Something to wait for. Its result, or its exception, goes back into the operation."""
+
+    def block(self) -> Any: ...
+
+    async def wait(self) -> Any: ...
+
+
+Operation = Generator[Effect, Any, T]
+
+
+def blocking(start: Callable[P, Operation[T]]) -> Callable[P, T]:
+    """Turn an operation into a plain function."""
+
+    @functools.wraps(start)
+    def drive(*args: P.args, **kwargs: P.kwargs) -> T:
+        operation = start(*args, **kwargs)
+        try:
+            effect = next(operation)
+            while True:
+                try:
+                    result = effect.block()
+                except Exception as error:
+                    effect = operation.throw(error)
+                else:
+                    effect = operation.send(result)
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
+        finally:
+            operation.close()  # After Ctrl-C, this is how the operation learns of it.
+
+    return drive
+
+
+def awaitable(start: Callable[P, Operation[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+    """Turn an operation into a coroutine function."""
+
+    @functools.wraps(start)
+    async def drive(*args: P.args, **kwargs: P.kwargs) -> T:
+        operation = start(*args, **kwargs)
+        try:
+            effect = next(operation)
+            while True:
+                try:
+                    result = await effect.wait()
+                except Exception as error:
+                    effect = operation.throw(error)
+                else:
+                    effect = operation.send(result)
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
+        finally:
+            operation.close()  # After a cancellation, this is how the operation learns of it.
+
+    return drive
+
+
+@dataclass(slots=True)
+class Pause:
+    seconds: float
+
+    def block(self) -> None:
+        time.sleep(self.seconds)
+
+    async def wait(self) -> None:
+        await asyncio.sleep(self.seconds)
+
+
+@dataclass(slots=True)
+class Call:
+    """A function that blocks, which an event loop hands to a thread."""
+
+    function: Callable[[], Any]
+
+    def block(self) -> Any:
+        return self.function()
+
+    async def wait(self) -> Any:
+        return await asyncio.to_thread(self.function)
+
+
+@dataclass(slots=True)
+class Ready:
+    """Until a socket can be read or, if `writing`, written. The result is whether to read."""
+
+    descriptor: int
+    writing: bool
+    timeout: float
+
+    def block(self) -> bool:
+        poll = select.poll()
+        poll.register(self.descriptor, select.POLLIN | select.POLLOUT * self.writing)
+        if not (events := poll.poll(self.timeout * 1000)):
+            raise TimeoutError
+        return events[0][1] != select.POLLOUT
+
+    async def wait(self) -> bool:
+        loop = asyncio.get_running_loop()
+        ready: asyncio.Future[bool | None] = loop.create_future()
+
+        def wake(readable: bool | None) -> None:
+            if not ready.done():
+                ready.set_result(readable)
+
+        timer = loop.call_later(self.timeout, wake, None)
+        loop.add_reader(self.descriptor, wake, True)
+        if self.writing:
+            loop.add_writer(self.descriptor, wake, False)
+        try:
+            if (readable := await ready) is None:
+                raise TimeoutError
+            return readable
+        finally:
+            timer.cancel()
+            loop.remove_reader(self.descriptor)
+            if self.writing:
+                loop.remove_writer(self.descriptor)

@@ -1,0 +1,64 @@
+"""Where the service is, and the way there: token, TLS and proxy."""
+
+import ipaddress
+import os
+import re
+import ssl
+import urllib.request
+
+import httpx
+
+from gradwire.protocol.errors import Invalid
+from gradwire.version import __version__
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+CONNECT_SECONDS = 4.0
+
+
+class Endpoint:
+    def __init__(self, url: str | None, token: str | None, tls: ssl.SSLContext | None) -> None:
+        parsed = _parse(url or os.environ.get("GRADWIRE_URL") or DEFAULT_URL)
+        self.authority = parsed.netloc.decode()
+        self.host = parsed.raw_host.decode()
+        self.port = parsed.port or (443 if parsed.scheme == "https" else 80)
+        self.origin = f"{parsed.scheme}://{self.authority}"
+        base = parsed.raw_path.decode().rstrip("/").removesuffix("/v1")
+        self.url = self.origin + base
+        self.prefix = base + "/v1"
+        self.tls = (tls or httpx.create_ssl_context()) if parsed.scheme == "https" else None
+        self.is_local = _is_local(self.host)
+        self.proxy = None if self.is_local else _proxy_for(parsed.scheme, self.authority)
+        self.headers = {"User-Agent": f"gradwire/{__version__}", "Accept-Encoding": "identity"}
+        if token := (os.environ.get("GRADWIRE_TOKEN", "") if token is None else token).strip():
+            if not re.fullmatch(r"[ -~]+", token):
+                raise Invalid("The token holds a line break or a character that is not ASCII.")
+            self.headers["Authorization"] = f"Bearer {token}"
+
+
+def _parse(url: str) -> httpx.URL:
+    advice = f"Write it as in {DEFAULT_URL}."
+    try:
+        parsed = httpx.URL(url.strip() if "://" in url else f"http://{url.strip()}")
+    except httpx.InvalidURL as error:
+        raise Invalid(f"The service's URL is not valid ({error}). {advice}") from None
+    if parsed.userinfo:
+        raise Invalid("The service's URL holds a user name. Pass the secret as `token`.")
+    if parsed.scheme not in ("http", "https") or not parsed.host or parsed.query:
+        raise Invalid(f"The service's URL needs http or https, a host, and no query. {advice}")
+    return parsed
+
+
+def _is_local(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+    return address.is_loopback or address.is_unspecified
+
+
+def _proxy_for(scheme: str, authority: str) -> str | None:
+    proxies = urllib.request.getproxies()
+    proxy = proxies.get(scheme) or proxies.get("all")
+    if not proxy or urllib.request.proxy_bypass(authority):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"

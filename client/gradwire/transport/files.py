@@ -1,0 +1,82 @@
+"""Uploads and downloads of parameters and checkpoints, a piece at a time."""
+
+import io
+import os
+import secrets
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from gradwire.protocol import media
+from gradwire.transport import progress
+from gradwire.transport.effects import Call, Operation
+from gradwire.transport.link import Link, once
+from gradwire.transport.messages import Batches, Request
+
+FilePath = str | os.PathLike[str]
+Source = FilePath | bytes | bytearray | memoryview | BinaryIO
+
+_CHUNK = 1 << 20
+
+
+def upload_pieces(link: Link, path: str, kind: str, pieces: list[memoryview]) -> Operation[Any]:
+    """PUT bytes that are in memory, and give the reply's JSON."""
+
+    def batches() -> Batches:
+        for piece in pieces:
+            for start in range(0, len(piece), _CHUNK):
+                yield [piece[start : start + _CHUNK]]
+
+    return _upload(link, path, kind, sum(map(len, pieces)), batches)
+
+
+def upload_file(link: Link, path: str, source: Source) -> Operation[Any]:
+    """PUT a safetensors file, and give the reply's JSON."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        pieces = [memoryview(source).cast("B")]
+        return (yield from upload_pieces(link, path, media.SAFETENSORS, pieces))
+    with ExitStack() as stack:
+        named = isinstance(source, str | os.PathLike)
+        file: Any = stack.enter_context(Path(source).open("rb")) if named else source  # type: ignore[arg-type]
+        if not file.seekable():
+            file = io.BytesIO(file.read())
+        start = file.tell()
+        length = file.seek(0, os.SEEK_END) - start
+
+        def batches() -> Batches:
+            file.seek(start)
+            for done in range(0, length, _CHUNK):
+                if not (chunk := file.read(min(_CHUNK, length - done))):
+                    raise EOFError("The checkpoint file shrank while it was being sent.")
+                yield [memoryview(chunk)]
+
+        return (yield from _upload(link, path, media.SAFETENSORS, length, batches))
+
+
+def download_file(link: Link, path: str, destination: FilePath) -> Operation[None]:
+    """GET into a file that is either whole or, if anything fails, as it was."""
+    final = Path(destination).resolve()
+    draft = final.with_name(f".gradwire-{secrets.token_hex(8)}.part")
+    try:
+        with draft.open("xb") as file:
+            yield from link.fetch(Request("GET", path, {}, sink=file))
+            file.flush()
+            yield Call(partial(os.fsync, file.fileno()))
+        draft.replace(final)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _upload(
+    link: Link, path: str, kind: str, length: int, batches: Callable[[], Batches]
+) -> Operation[Any]:
+    def body() -> Batches:
+        with progress.transfer("Uploading", length) as advance:
+            for batch in batches():
+                yield batch
+                advance(sum(map(len, batch)))
+
+    request = Request("PUT", path, once(kind), length, body)
+    return (yield from link.resend(partial(link.pipeline, [request], link.timeout))).json()

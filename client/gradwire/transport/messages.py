@@ -1,0 +1,87 @@
+"""Requests and replies, apart from whatever carries them."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+from gradwire.protocol import errors
+
+Batches = Iterable[list[memoryview]]
+"""A body's bytes. Each batch is written at once, and may be made only when its turn comes."""
+
+# What a status means when it comes from a proxy, with no problem in the body.
+_BARE_STATUSES: dict[int, type[errors.GradwireError]] = {
+    401: errors.Unauthorized,
+    403: errors.Forbidden,
+    408: errors.UploadStalled,
+    413: errors.TooLarge,
+    429: errors.Overloaded,
+}
+
+
+@dataclass(slots=True)
+class Request:
+    method: str
+    path: str
+    """Below /v1, with the query string."""
+    headers: Mapping[str, str]
+    length: int = 0
+    body: Callable[[], Batches] = tuple
+    """Called again whenever the request is sent again."""
+    into: memoryview | None = None
+    """Becomes the reply's `body` if that has its size and can be read straight into it."""
+    sink: BinaryIO | None = None
+    """Takes the body of a successful reply."""
+
+
+@dataclass(slots=True)
+class Reply:
+    status: int
+    headers: Mapping[str, str]
+    """With names in lower case."""
+    body: memoryview
+
+    @property
+    def is_problem(self) -> bool:
+        return self.headers.get("content-type", "").startswith(errors.PROBLEM_TYPE)
+
+    def json(self) -> Any:
+        try:
+            return json.loads(bytes(self.body))
+        except ValueError:
+            raise errors.GradwireError(
+                f"The reply is not Gradwire's: {self._excerpt()}. Check the URL."
+            ) from None
+
+    def error(self) -> errors.GradwireError:
+        """What a reply that is no success stands for."""
+        error = self._own_error() or self._foreign_error()
+        if (seconds := self.headers.get("retry-after", "")).isdecimal():
+            error.facts["retry_after"] = int(seconds)
+        return error
+
+    def _own_error(self) -> errors.GradwireError | None:
+        if self.is_problem:
+            with suppress(ValueError, KeyError):
+                return errors.GradwireError.from_problem(json.loads(bytes(self.body)))
+        return None
+
+    def _foreign_error(self) -> errors.GradwireError:
+        kind = errors.Unreachable if self.status >= 500 else errors.Refused
+        advice = f"Check the URL. It said {self._excerpt()}."
+        if self.status == 413:
+            advice = "Raise its limit on the size of a body (client_max_body_size in nginx)."
+        elif self.status >= 500:
+            advice = "Check that the service behind it is running."
+        elif "location" in self.headers:
+            advice = f"Use the URL that it redirects to, {self.headers['location']}."
+        error = _BARE_STATUSES.get(self.status, kind)(
+            f"A proxy or another server answered {self.status} in place of Gradwire. {advice}"
+        )
+        error.status = self.status
+        return error
+
+    def _excerpt(self) -> str:
+        return errors.quoted(bytes(self.body[:100]).decode(errors="replace"))

@@ -1,0 +1,104 @@
+"""Requests that httpx carries: all but steps and uploads, and those too where it must."""
+
+import io
+import ssl
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import httpx
+
+from gradwire.transport import progress
+from gradwire.transport.endpoint import CONNECT_SECONDS, Endpoint
+from gradwire.transport.messages import Reply, Request
+
+_SLICE = 1 << 18  # httpx takes quadratic time over one large piece.
+
+
+class Pools:
+    """httpx's connections, made on first use. As an effect, it closes them."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self._options: dict[str, Any] = {
+            "headers": endpoint.headers,
+            "proxy": endpoint.proxy,
+            # A context that trusts nobody spares plain HTTP the loading of certificates.
+            "verify": endpoint.tls or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+            "trust_env": False,
+            "limits": httpx.Limits(max_connections=None, keepalive_expiry=2),
+        }
+
+    @cached_property
+    def threaded(self) -> httpx.Client:
+        return httpx.Client(**self._options)
+
+    @cached_property
+    def looped(self) -> httpx.AsyncClient:
+        return httpx.AsyncClient(**self._options)
+
+    def block(self) -> None:
+        self.threaded.close()
+
+    async def wait(self) -> None:
+        await self.looped.aclose()
+
+
+@dataclass(slots=True)
+class Exchange:
+    """The effect of sending one request. Its result is the reply."""
+
+    pools: Pools
+    request: Request
+    timeout: float
+
+    def block(self) -> Reply:
+        with (
+            self.pools.threaded.stream(content=self._slices(), **self._options()) as response,
+            self._receiving(response) as (reply, take),
+        ):
+            for chunk in response.iter_bytes():
+                take(chunk)
+        return reply
+
+    async def wait(self) -> Reply:
+        async def slices() -> AsyncIterator[bytes]:
+            for piece in self._slices():
+                yield piece
+
+        async with self.pools.looped.stream(content=slices(), **self._options()) as response:
+            with self._receiving(response) as (reply, take):
+                async for chunk in response.aiter_bytes():
+                    take(chunk)
+        return reply
+
+    def _options(self) -> dict[str, Any]:
+        request, endpoint = self.request, self.pools.endpoint
+        return {
+            "method": request.method,
+            "url": endpoint.origin + endpoint.prefix + request.path,
+            "headers": {**request.headers, "Content-Length": str(request.length)},
+            "timeout": httpx.Timeout(self.timeout, connect=CONNECT_SECONDS),
+        }
+
+    def _slices(self) -> Iterator[bytes]:
+        for batch in self.request.body():
+            for piece in batch:
+                for start in range(0, len(piece), _SLICE):
+                    yield bytes(piece[start : start + _SLICE])
+
+    @contextmanager
+    def _receiving(
+        self, response: httpx.Response
+    ) -> Iterator[tuple[Reply, Callable[[bytes], Any]]]:
+        reply = Reply(response.status_code, dict(response.headers), memoryview(b""))
+        memory = io.BytesIO()
+        sink = self.request.sink if self.request.sink and response.is_success else memory
+        sink.seek(0)  # An earlier attempt may have got partway.
+        sink.truncate()
+        length = response.headers.get("content-length")
+        with progress.transfer("Downloading", length and int(length)) as advance:
+            yield reply, lambda chunk: advance(sink.write(chunk))
+        reply.body = memory.getbuffer()

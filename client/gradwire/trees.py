@@ -1,0 +1,169 @@
+"""Between the caller's nested lists and dicts and the session's flat list of named tensors."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Number
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from gradwire.protocol.errors import Invalid, quoted, suggestion
+from gradwire.protocol.layout import Array, Layout, Rows
+
+Tree = Any
+"""An array, or a list, tuple or dict of trees."""
+
+LONE_NAME = "w"
+_LEAF_TYPES = {np.ndarray, Rows, type(None)}
+
+
+def name_leaves(tree: Tree) -> dict[str, Any]:
+    """The tensors of a new session's parameters. A list of plain numbers is one tensor."""
+    if _is_numbers(tree) or not _is_branch(tree):
+        return {LONE_NAME: tree}
+    named = _collect(tree, lambda _, node: _is_numbers(node))
+    return {name: leaf for name, leaf in named.items() if leaf is not None}
+
+
+def map_leaves(change: Callable[[Any], Any], tree: Tree) -> Tree:
+    """The same tree with each tensor changed."""
+    if _is_numbers(tree):
+        return change(tree)
+    return _map(
+        tree,
+        lambda _, leaf: None if leaf is None else change(leaf),
+        lambda _, node: _is_numbers(node),
+    )
+
+
+def to_array(name: str, leaf: Any) -> Array:
+    try:
+        return np.asarray(leaf)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise Invalid(f"{quoted(name)} cannot be read as an array: {error}") from None
+
+
+def is_float(array: Array) -> bool:
+    return array.dtype.kind == "f" or array.dtype == ml_dtypes.bfloat16
+
+
+def session_dtype(arrays: Iterable[Array]) -> str:
+    """The narrowest of the service's float types that holds all these arrays."""
+    return "float32" if all(is_float(a) and a.itemsize <= 4 for a in arrays) else "float64"
+
+
+class Structure:
+    """Reads any tree that names a layout's tensors, and builds results in the caller's form."""
+
+    def __init__(self, layout: Layout, ordered: bool) -> None:
+        self._layout = layout
+        self._names = names = layout.names
+        numbered = names == [str(place) for place in range(len(names))]
+        self._takes_flat_list = numbered or (ordered and not any(map(str.isdecimal, names)))
+        self.skeleton: Tree = None
+        """The first tree that named every tensor, with their places in the layout as leaves."""
+
+    def leaves(self, tree: Tree) -> Sequence[Any]:
+        """What `tree` has for each tensor, in layout order, with None for what it leaves out."""
+        if self.skeleton is None:
+            self.skeleton = self._skeleton_of(tree)
+        if type(tree) is dict and len(tree) == len(self._names):
+            try:
+                return [tree[name] for name in self._names]
+            except KeyError:
+                pass
+        elif self._is_flat_list(tree):
+            return tree  # type: ignore[no-any-return]
+        if self._is_lone(tree):
+            return [tree]
+        named = _collect(tree, self._is_tensor)
+        leaves = [named.pop(name, None) for name in self._names]
+        for name, leaf in named.items():
+            if leaf is not None:
+                advice = suggestion(name, self._names)
+                if not name:
+                    raise Invalid(f"This session has several tensors, so name them: {advice}")
+                raise Invalid(f"There is no tensor {quoted(name)}; {advice}")
+        return leaves
+
+    def build(self, leaves: Sequence[Any], like: Tree = None) -> Tree:
+        """A tree of `leaves`: as `like` if that names every tensor, or else as `skeleton`."""
+        if type(like) is dict and like.keys() == self._layout.index.keys():
+            return {name: leaves[self._layout.index[name]] for name in like}
+        if type(like) is list and self._is_flat_list(like):
+            return list(leaves)
+        skeleton = None if like is None else self._skeleton_of(like)
+        if skeleton is None:
+            skeleton = self._layout.index if self.skeleton is None else self.skeleton
+        return _map(skeleton, lambda _, place: None if place is None else leaves[place])
+
+    def _skeleton_of(self, tree: Tree) -> Tree:
+        if self._is_lone(tree):
+            return 0
+        if self._is_flat_list(tree):
+            return _map(tree, lambda name, _: int(name))
+        unseen = dict(self._layout.index)
+        skeleton = _map(tree, lambda name, _: unseen.pop(name, None), self._is_tensor)
+        return None if unseen else skeleton
+
+    def _is_tensor(self, name: str, _: Any) -> bool:
+        return name in self._layout.index
+
+    def _is_flat_list(self, tree: Tree) -> bool:
+        return (
+            type(tree) in (list, tuple)
+            and self._takes_flat_list
+            and len(tree) == len(self._names)
+            and _LEAF_TYPES.issuperset(map(type, tree))
+        )
+
+    def _is_lone(self, tree: Tree) -> bool:
+        """Whether `tree` is the session's only tensor, with nothing around it."""
+        if len(self._names) > 1:
+            return False
+        if isinstance(tree, Mapping):
+            return tree.keys() == set(Rows._fields)
+        return not _is_branch(tree) or (_is_numbers(tree) and self._names != ["0"])
+
+
+def _is_branch(node: Any) -> bool:
+    return type(node) not in _LEAF_TYPES and isinstance(node, dict | list | tuple | Mapping)
+
+
+def _is_numbers(node: Any) -> bool:
+    if type(node) not in (list, tuple) or not node:
+        return False
+    return all(isinstance(item, Number) or _is_numbers(item) for item in node)
+
+
+def _collect(tree: Tree, is_leaf: Callable[[str, Any], bool]) -> dict[str, Any]:
+    named: dict[str, Any] = {}
+
+    def note(name: str, leaf: Any) -> None:
+        if name in named:
+            raise Invalid(
+                f"Two tensors are both named {quoted(name)} once nested keys are joined "
+                "with dots. Rename one."
+            )
+        named[name] = leaf
+
+    _map(tree, note, is_leaf)
+    return named
+
+
+def _map(
+    node: Tree,
+    visit: Callable[[str, Any], Any],
+    is_leaf: Callable[[str, Any], bool] | None = None,
+    path: str = "",
+) -> Tree:
+    """The same tree with `visit(name, leaf)` for each leaf. `path` ends in a dot, or is empty."""
+    if not _is_branch(node) or (path and is_leaf and is_leaf(path[:-1], node)):
+        return visit(path[:-1], node)
+    if isinstance(node, Mapping):
+        return {key: _map(item, visit, is_leaf, f"{path}{key}.") for key, item in node.items()}
+    keys = getattr(node, "_fields", range(len(node)))
+    items = [
+        _map(item, visit, is_leaf, f"{path}{key}.") for key, item in zip(keys, node, strict=True)
+    ]
+    return node._make(items) if hasattr(node, "_make") else type(node)(items)
