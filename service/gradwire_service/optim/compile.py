@@ -16,7 +16,7 @@ from gradwire_service.optim.kernels.library import variants_for
 
 
 def all_variants() -> dict[str, Variant]:
-    rules = [rule.model_validate({}) for rule in [*RULES.values(), Average]]
+    rules = [Average(), *(rule.model_validate({}) for rule in RULES.values())]
     variants = [
         default._replace(used_slots=used_slots)
         for default in variants_for(rules, "float32") | variants_for(rules, "float64")

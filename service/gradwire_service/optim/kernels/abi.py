@@ -22,6 +22,8 @@ MAX_SLOTS = 3
 MAX_SCALARS = 2
 OPTIONS_WIDTH = 16
 
+_COMPILED = {"coefficients", "update", "advance", "elementwise", "clipped", "decays_itself"}
+
 Pointer = Any  # An address in Python, and something to index in a kernel.
 
 
@@ -94,7 +96,7 @@ class Variant(NamedTuple):
 @functools.cache
 def kernel_class(rule: type[Rule]) -> type[Rule]:
     """The class that holds a rule's arithmetic: one that only changes defaults shares a kernel."""
-    return next(base for base in rule.__mro__ if {"coefficients", "update"} & vars(base).keys())
+    return next(base for base in rule.__mro__ if _COMPILED & vars(base).keys())
 
 
 @functools.cache
@@ -104,7 +106,7 @@ def numeric_options(rule: type[Rule]) -> dict[str, int | None]:
     return {
         name: len(default) if isinstance(default, tuple) else None
         for name, default in defaults.items()
-        if isinstance(default, int | float | tuple)
+        if isinstance(default, int | float) or (isinstance(default, tuple) and None not in default)
     }
 
 
@@ -131,7 +133,7 @@ def address(values: Array, dtype: np.dtype[Any], size: int, *, written: bool = F
     if values.dtype != dtype or values.size < size or not flags.c_contiguous:
         raise ValueError(f"expected {size} contiguous {dtype}, not {values.size} {values.dtype}")
     if flags.writeable and values.size:  # Three times as quick as the general way.
-        return ctypes.addressof(ctypes.c_char.from_buffer(values))
+        return ctypes.addressof(ctypes.c_char.from_buffer(values))  # type: ignore[arg-type]
     if written and values.size:
         raise ValueError("the array to be written is read-only")
     return values.ctypes.data

@@ -7,7 +7,7 @@ import platform
 import uuid
 from pathlib import Path
 
-import llvmlite
+import llvmlite  # type: ignore[import-untyped]
 
 _PACKAGE = Path(__file__).parents[1]
 _DIGEST_SIZE = hashlib.sha256().digest_size

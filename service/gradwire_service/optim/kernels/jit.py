@@ -16,7 +16,7 @@ Kernel = tuple[Callable[..., Any], Any]  # A function and its signature.
 
 # No fastmath, so no fused or reordered operations; "numpy" spares divisions a check for zero.
 FLAGS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
-_INNER = FLAGS | {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_INNER: Any = FLAGS | {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 inline: Callable[[Callable[..., Any]], Any] = numba.njit(**_INNER)
 

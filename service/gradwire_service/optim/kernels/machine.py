@@ -4,7 +4,7 @@ import functools
 import platform
 from typing import Any
 
-import llvmlite.binding as llvm
+import llvmlite.binding as llvm  # type: ignore[import-untyped]
 
 ENTRY = "gradwire_kernel"
 

@@ -124,4 +124,5 @@ class ScheduleFreeAdamW(Rule):
         return share * (z - w) + reach * move, (z + move, v)
 
     def eval_point(self, w: Array, z: Array, v: Array) -> Array:
-        return w + (1 - 1 / self.betas[0]) * (z - w)
+        x: Array = w + (1 - 1 / self.betas[0]) * (z - w)
+        return x
