@@ -1,0 +1,23 @@
+import shutil
+
+import pytest
+
+from tests.install.tools import run
+from tests.support.programs import ROOT, program
+
+
+@pytest.fixture(scope="session")
+def checkout(tmp_path_factory):
+    """A new repository with what a clone would have, were the working tree committed as it is."""
+    folder = tmp_path_factory.mktemp("checkout")
+    git = program("git")
+    names = run(git, "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT)
+    for name in names.split("\0"):
+        if (ROOT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name, follow_symlinks=False)
+    author = ("-c", "user.name=test", "-c", "user.email=test@localhost")
+    run(git, "init", cwd=folder)
+    run(git, "add", ".", cwd=folder)
+    run(git, *author, "commit", "--no-gpg-sign", "--no-verify", "--message=Copy", cwd=folder)
+    return folder
