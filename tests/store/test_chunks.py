@@ -22,7 +22,7 @@ async def present(journal, chunks):
 
 
 async def test_chunks_come_back_end_to_end(journal):
-    sizes = [CHUNK_BYTES] * 9 + [0, 1, 70_000]
+    sizes = [CHUNK_BYTES] * 9 + [0, 1, 70_000, *range(65_524, 65_532)]  # Ends around a full read.
     contents = {f"part.{i}": noise(size, i) for i, size in enumerate(sizes)}
     assert await fetch(journal, await stage(journal, **contents)) == b"".join(contents.values())
 
@@ -99,6 +99,20 @@ async def test_a_chunk_stays_exactly_as_long_as_something_needs_it(journal, stor
     assert await present(journal, chunks) == ["twice"]
     assert await journal.delete(KEY)
     assert store.contents() == []
+
+
+@pytest.mark.parametrize("turns", [1, 3, 6, 20])
+async def test_a_cancelled_fetch_writes_no_more_once_it_returns(journal, turns):
+    chunks = await stage(journal, a=b"1" * (8 << 20), b=b"1" * (8 << 20))
+    memory = bytearray(16 << 20)
+    fetching = asyncio.create_task(journal.fetch(KEY, chunks, memoryview(memory)))
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    fetching.cancel()
+    await asyncio.wait([fetching])
+    memory[:] = bytes(len(memory))
+    assert b"\0" not in await fetch(journal, chunks)
+    assert b"1" not in memory
 
 
 @pytest.mark.parametrize("turns", [1, 3, 6, 20])

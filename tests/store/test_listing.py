@@ -9,7 +9,7 @@ from tests.store.records import KEY, LISTING, event, snapshot, stage, start
 
 pytestmark = pytest.mark.anyio
 
-BRIEF, LONG = Listing(b"brief", 0.001), Listing(b"long", 3600)
+BRIEF, LONG = Listing(b"brief", 0.001), Listing(b"long", 1e300)
 
 
 async def ids(journal, owner="ann", after="", limit=1000):

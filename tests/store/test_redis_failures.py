@@ -22,7 +22,7 @@ from tests.store.records import (
     start,
 )
 from tests.support.ports import free_port
-from tests.support.redis_servers import DURABLE, RedisServer
+from tests.support.redis_servers import DURABLE, RedisServer, wait_until
 
 pytestmark = pytest.mark.anyio
 
@@ -116,6 +116,38 @@ async def test_a_frozen_redis_times_out_for_all_who_wait(server, connect):
     os.kill(server.pid, signal.SIGCONT)
     assert await journal.append(KEY, event(1), LISTING, wake=False)
     assert await next_news(journal) is None
+
+
+async def test_a_redis_that_cannot_save_refuses_writes_until_it_can(server, journal):
+    admin, obstacle = server.client(), server.dir / "dump.rdb"
+    await start(journal)
+    obstacle.mkdir()
+    admin.config_set("save", "3600 1")
+    admin.bgsave()
+    wait_until(lambda: admin.info()["rdb_last_bgsave_status"] == "err", "the save fails")
+    with pytest.raises(Unavailable, match="MISCONF"):
+        await journal.append(KEY, event(1), LISTING, wake=False)
+    obstacle.rmdir()
+    admin.save()
+    assert await journal.append(KEY, event(1), LISTING, wake=False)
+
+
+async def test_compaction_leaves_only_the_fields_that_are_needed(server, journal):
+    await start(journal, 503)
+    assert await journal.compact(KEY, snapshot(502))
+    fields = {field for field in server.client().hkeys("gradwire:{ann:demo}") if b":" in field}
+    assert fields == {b"commit:502", b"commit:503", b"record:503"}
+
+
+async def test_sweeps_that_keep_failing_do_not_pile_up_work(server, journal, monkeypatch):
+    monkeypatch.setattr(index, "GRACE_MILLISECONDS", 0)
+    await start(journal, listing=Listing(b"", 0.1))
+    server.client().hset("gradwire:{ann:demo}", "format", 2)
+    await asyncio.sleep(0.11)
+    for _ in range(5):
+        with pytest.raises(GradwireError, match="format 2"):
+            await journal.sweep()
+    assert server.client().zcard("gradwire:{index}:due") == 2
 
 
 async def test_a_demoted_primary_answers_for_no_session(server, journal):

@@ -38,10 +38,11 @@ async def stage(
 async def fetch(client: Client, key: SessionKey, chunks: Sequence[Chunk], into: memoryview) -> None:
     async def get(name: str, place: memoryview) -> None:
         chunk = keys.chunk(key, name)
-        data = await client.call(chunk, ("GET", chunk), bulk=True)
-        if data is None or len(data) != len(place):
+        reply = await client.call(chunk, ("GET", chunk), bulk=True, into=place)
+        if isinstance(reply, bytes) and len(reply) == len(place):
+            place[:] = reply
+        elif reply != len(place):
             raise ChunkMissing(name)
-        place[:] = data
 
     await _move(get, list(stored.places(chunks, into)))
 

@@ -36,14 +36,16 @@ class Client:
         if self.url.kind == "sentinel":
             self._following = asyncio.create_task(self._follow_sentinels())
 
-    async def call(self, key: str, command: Command, *, bulk: bool = False) -> Any:
-        """`bulk` is for a command whose argument or reply is a chunk."""
+    async def call(
+        self, key: str, command: Command, *, bulk: bool = False, into: memoryview | None = None
+    ) -> Any:
+        """`bulk` is for a command that moves a chunk, and `into` is as in `Link.transfer`."""
         redirect: Address | None = None
         asking = reconnected = False
         for attempt in range(1, _ATTEMPTS + 1):
             address = redirect or self.topology.address_of(key)
             try:
-                return await self.call_at(address, command, bulk, asking)
+                return await self.call_at(address, command, asking, bulk, into)
             except (ReplyError, OSError) as error:
                 failure = error
             code = str(failure).partition(" ")[0] if isinstance(failure, ReplyError) else None
@@ -61,18 +63,25 @@ class Client:
                 refreshed = self.refresh()
                 if isinstance(failure, TimeoutError):
                     break
-                await asyncio.shield(refreshed)
+                await asyncio.wait([refreshed])
             else:
                 break
         raise explain(self.url, failure) from None
 
     async def call_at(
-        self, address: Address, command: Command, bulk: bool = False, asking: bool = False
+        self,
+        address: Address,
+        command: Command,
+        asking: bool = False,
+        bulk: bool = False,
+        into: memoryview | None = None,
     ) -> Any:
         """One attempt, at one server. Raises `ReplyError` or `OSError`."""
         node = self._nodes.get(address) or self._add_node(address)
         try:
-            return await (node.transfer if bulk else node.call)(command, asking)
+            if bulk:
+                return await node.transfer(command, asking, into)
+            return await node.call(command, asking)
         except (OSError, ReplyError) as error:
             # A demoted primary's name may by now point at its successor, so connect afresh.
             broken = isinstance(error, OSError) or str(error).startswith("READONLY")

@@ -33,9 +33,9 @@ class Index:
         self._client = client
 
     @asynccontextmanager
-    async def changing(self, key: SessionKey) -> AsyncIterator[None]:
+    async def changing(self, key: SessionKey, token: str = "") -> AsyncIterator[None]:
         """Surrounds whatever creates or removes a session, or changes its time to live."""
-        intent = f"{key_text(key)} {secrets.token_hex(8)}"
+        intent = f"{key_text(key)} {token or secrets.token_hex(8)}"
         await self._run("announce", key_text(key), intent, GRACE_MILLISECONDS)
         try:
             yield
@@ -76,13 +76,12 @@ class Index:
         return len(due)
 
     async def _attend(self, entry: bytes) -> None:
-        session, _, intent = entry.decode().partition(" ")
-        await self._review(parse_key(session))
-        if intent:
-            await self._client.call(keys.DUE, ("ZREM", keys.DUE, entry))
+        """An intent is taken over, so that sweeps that keep failing do not multiply it."""
+        session, _, token = entry.decode().partition(" ")
+        await self._review(parse_key(session), token or "expiry")
 
-    async def _review(self, key: SessionKey) -> None:
-        async with self.changing(key):
+    async def _review(self, key: SessionKey, token: str = "") -> None:
+        async with self.changing(key, token):
             pass
 
     async def _settle(self, key: SessionKey, intent: str) -> None:

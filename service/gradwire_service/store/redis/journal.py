@@ -19,6 +19,7 @@ from .url import parse
 from .wakeups import Wakeups
 
 _TTL_CHANGES = -1
+_LONGEST_TTL_SECONDS = 1e12  # Lua counts milliseconds exactly only so far.
 
 
 class RedisJournal(Journal):
@@ -125,4 +126,4 @@ class RedisJournal(Journal):
 
 def _listed(listing: Listing) -> tuple[bytes, int | str]:
     ttl = listing.ttl_seconds
-    return listing.summary, "" if ttl is None else math.ceil(ttl * 1000)
+    return listing.summary, "" if ttl is None else math.ceil(min(ttl, _LONGEST_TTL_SECONDS) * 1000)

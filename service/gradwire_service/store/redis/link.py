@@ -15,17 +15,20 @@ from .url import Address, RedisUrl
 
 Command = tuple[str | int | bytes | memoryview, ...]
 
+_INBOX_BYTES = 64 << 10
 _TICKS_TO_TIME_OUT = 5
 
 
-class Link(asyncio.Protocol):
+class Link(asyncio.BufferedProtocol):
     """Replies fail with `hiredis.ReplyError`, `ConnectionError` or `TimeoutError`."""
 
     def __init__(self, timeout: float) -> None:
         self.closed = False
         self._loop = asyncio.get_running_loop()
         self._reader = hiredis.Reader(notEnoughData=...)
-        self._reader.setmaxbuf(0)  # Otherwise each large reply is read into fresh pages.
+        self._inbox = memoryview(bytearray(_INBOX_BYTES))
+        self._offered: memoryview | None = None
+        self._filling: memoryview | None = None
         self._replies: deque[asyncio.Future[Any]] = deque()
         self._tick_seconds = timeout / _TICKS_TO_TIME_OUT
         self._silent_ticks = 0
@@ -53,9 +56,15 @@ class Link(asyncio.Protocol):
         self._transport.write(hiredis.pack_command(command))  # type: ignore[arg-type]
         return reply
 
-    def send_without_copying(self, command: Command, asking: bool) -> asyncio.Future[Any]:
-        """The command's memoryviews stay in use until the reply comes or the link is closed."""
+    def transfer(
+        self, command: Command, asking: bool, into: memoryview | None
+    ) -> asyncio.Future[Any]:
+        """As `send`, on an idle link, with no copies: memory is in use until the reply or `close`.
+
+        A value as long as `into` is usually read straight into it, and the reply is its length.
+        """
         reply = self._expect(asking)
+        self._offered = into
         self._transport.writelines(_frames(command))
         return reply
 
@@ -63,6 +72,7 @@ class Link(asyncio.Protocol):
         if self.closed:
             return
         self.closed = True
+        self._offered = self._filling = None
         self._watchdog.cancel()
         self._transport.abort()
         while self._replies:
@@ -76,9 +86,18 @@ class Link(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.close(exc if isinstance(exc, OSError) else None)
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._filling or self._inbox
+
+    def buffer_updated(self, nbytes: int) -> None:
         self._silent_ticks = 0
-        self._reader.feed(data)
+        if self._filling:
+            self._filling = self._filling[nbytes:] or None
+            return
+        data = self._inbox[:nbytes]
+        if self._offered is not None:
+            data, self._offered = self._divert(data, self._offered), None
+        self._reader.feed(data)  # type: ignore[arg-type]
         while self._replies and (value := self._reader.gets()) is not ...:
             reply = self._replies.popleft()
             if reply.cancelled():
@@ -87,6 +106,16 @@ class Link(asyncio.Protocol):
                 reply.set_exception(value)
             else:
                 reply.set_result(value)
+
+    def _divert(self, data: memoryview, into: memoryview) -> memoryview:
+        """Turn the start of "$size value" into ":size" for the parser, and fill `into` instead."""
+        header = b"$%d\r\n" % len(into)
+        if data[: len(header)] != header:
+            return data
+        value = data[len(header) : len(header) + len(into)]
+        into[: len(value)] = value
+        self._filling = into[len(value) :] or None
+        return memoryview(b":%d" % len(into) + data[len(header) + len(value) :])
 
     async def _log_in(self, url: RedisUrl) -> None:
         username, password = url.options.get("username"), url.options.get("password")

@@ -29,14 +29,14 @@ class Node:
                     self._shared = await self._connect()
         return await self._shared.send(command, asking)
 
-    async def transfer(self, command: Command, asking: bool) -> Any:
+    async def transfer(self, command: Command, asking: bool, into: memoryview | None) -> Any:
         """A command that moves a chunk has a connection to itself, so nothing queues behind it."""
         async with self._turns:
             link = self._take_idle() or await self._connect()
             try:
-                return await link.send_without_copying(command, asking)
+                return await link.transfer(command, asking, into)
             except asyncio.CancelledError:
-                link.close()  # The caller may now reuse memory that is still waiting to be sent.
+                link.close()  # The caller may now reuse memory that the link still holds.
                 raise
             finally:
                 self._idle.append(link)

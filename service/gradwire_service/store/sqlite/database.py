@@ -3,53 +3,62 @@
 import asyncio
 import sqlite3
 import time
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from gradwire.protocol.errors import GradwireError, StoreFull, Unavailable
 
 from ..stored import check_format
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
+PAGE_BYTES = 16 << 10
 _BUSY_SECONDS = 10
 _SETTINGS = f"""
-    PRAGMA page_size = 16384;
+    PRAGMA page_size = {PAGE_BYTES};
     PRAGMA journal_mode = WAL;
     PRAGMA journal_size_limit = {64 << 20};
-    PRAGMA synchronous = FULL;
     PRAGMA fullfsync = ON;  -- On macOS a plain fsync stops at the drive's cache.
     PRAGMA secure_delete = OFF;  -- Some builds would overwrite each dropped chunk with zeros.
     PRAGMA foreign_keys = ON;
 """
 
 
+class _Job(NamedTuple):
+    work: Callable[[sqlite3.Connection], Any]
+    durable: bool
+    outcome: Future[Any]
+
+
 class Database:
+    """Jobs that queue up share a transaction, so that one fsync serves many."""
+
     def __init__(self, path: Path, *, writes: bool) -> None:
         self._path = path
         self._begin = "BEGIN IMMEDIATE" if writes else "BEGIN"
         self._thread = ThreadPoolExecutor(1, "gradwire-sqlite")
+        self._queue: deque[_Job] = deque()
         self._connection: sqlite3.Connection | None = None
         self._closed = False
 
-    async def run(
-        self,
-        work: Callable[Concatenate[sqlite3.Connection, P], T],
-        *args: P.args,
-        **kwargs: P.kwargs,
-    ) -> T:
-        """Run `work` as one transaction. Once begun it is awaited to its end, even if cancelled."""
+    async def run(self, work: Callable[..., T], *arguments: Any, durable: bool = True) -> T:
+        """Run `work(connection, *arguments)` atomically.
+
+        What is not `durable` reaches the disk only with the next job that is.
+        """
         if self._closed:
             raise Unavailable("The store is closed.")
-        job = self._thread.submit(self._transact, lambda db: work(db, *args, **kwargs))
+        outcome: Future[T] = Future()
+        self._queue.append(_Job(lambda db: work(db, *arguments), durable, outcome))
+        self._thread.submit(self._take_queue)
         try:
-            return await asyncio.wrap_future(job)
+            return await asyncio.wrap_future(outcome)
         finally:
-            if not job.done() and not job.cancel():  # It may be using the caller's memory.
-                await asyncio.gather(asyncio.wrap_future(job), return_exceptions=True)
+            if not outcome.done() and not outcome.cancel():  # It may be using the caller's memory.
+                await asyncio.gather(asyncio.wrap_future(outcome), return_exceptions=True)
 
     async def close(self) -> None:
         if not self._closed:
@@ -57,13 +66,34 @@ class Database:
             await asyncio.wrap_future(self._thread.submit(self._disconnect))
             self._thread.shutdown()
 
-    def _transact(self, work: Callable[[sqlite3.Connection], T]) -> T:
+    def _take_queue(self) -> None:
+        queued = [self._queue.popleft() for _ in range(len(self._queue))]
+        if jobs := [job for job in queued if job.outcome.set_running_or_notify_cancel()]:
+            self._finish(jobs)
+
+    def _finish(self, jobs: list[_Job]) -> None:
+        try:
+            results = self._transact(jobs)
+        except Exception as error:
+            if len(jobs) > 1 and not _is_busy(error.__cause__):
+                for job in jobs:  # All were rolled back; only the one at fault should fail.
+                    self._finish([job])
+            else:
+                for job in jobs:
+                    job.outcome.set_exception(error)
+        else:
+            for job, result in zip(jobs, results, strict=True):
+                job.outcome.set_result(result)
+
+    def _transact(self, jobs: list[_Job]) -> list[Any]:
+        durable = any(job.durable for job in jobs)
         try:
             db = self._connection = self._connection or _connect(self._path)
+            db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
             with db:
                 db.execute(self._begin)
                 check_format(db.execute("PRAGMA user_version").fetchone()[0])
-                return work(db)
+                return [job.work(db) for job in jobs]
         except (sqlite3.DatabaseError, OSError) as error:
             raise self._explain(error) from error
 
@@ -96,6 +126,10 @@ def _connect(path: Path) -> sqlite3.Connection:
     return db
 
 
+def _is_busy(error: BaseException | None) -> bool:
+    return str(getattr(error, "sqlite_errorname", "")).startswith("SQLITE_BUSY")
+
+
 def _configure(db: sqlite3.Connection) -> None:
     """When processes switch a new file to WAL at once, SQLite refuses some without waiting."""
     deadline = time.monotonic() + _BUSY_SECONDS
@@ -104,6 +138,6 @@ def _configure(db: sqlite3.Connection) -> None:
             db.executescript(_SETTINGS)
             return
         except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+            if not _is_busy(error) or time.monotonic() > deadline:
                 raise
             time.sleep(0.01)

@@ -10,7 +10,7 @@ from .. import stored
 from ..journal import Chunk, Journal, Listing, Record, SessionKey, Tail
 from . import chunks as chunk_table
 from . import schema, sessions
-from .database import Database, disk_full
+from .database import PAGE_BYTES, Database, disk_full
 from .wakeups import Wakeups
 
 SPARE_BYTES = 128 << 20
@@ -45,11 +45,11 @@ class SqliteJournal(Journal):
         await self._reader.run(lambda db: None)
 
     async def create(self, key: SessionKey, snapshot: Record, listing: Listing) -> bool:
-        return await self._grow(sessions.create, key, snapshot, listing)
+        return await self._writer.run(self._if_room(sessions.create), key, snapshot, listing)
 
     async def append(self, key: SessionKey, record: Record, listing: Listing, wake: bool) -> bool:
         try:
-            return await self._grow(sessions.append, key, record, listing)
+            return await self._writer.run(self._if_room(sessions.append), key, record, listing)
         finally:  # Even a cancelled call may have committed.
             if wake:
                 self._wakeups.tell(key)
@@ -69,8 +69,9 @@ class SqliteJournal(Journal):
     async def stage(
         self, key: SessionKey, chunks: Sequence[tuple[str, memoryview]], *, overdraw: bool = False
     ) -> bool:
-        write = self._writer.run if overdraw else self._grow
-        return all([await write(chunk_table.stage, key, batch) for batch in _batches(chunks)])
+        work = chunk_table.stage if overdraw else self._if_room(chunk_table.stage)
+        new = [await self._writer.run(work, key, part, durable=False) for part in _batches(chunks)]
+        return all(new)
 
     async def discard(self, key: SessionKey, names: Sequence[str]) -> None:
         await self._writer.run(chunk_table.discard, key, names)
@@ -93,18 +94,17 @@ class SqliteJournal(Journal):
             while await self._writer.run(sweep, _SWEEP_BATCH) == _SWEEP_BATCH:
                 pass
 
-    async def _grow(self, work: Callable[..., bool], *arguments: Any) -> bool:
-        def if_room(db: Connection) -> bool:
+    def _if_room(self, work: Callable[..., bool]) -> Callable[..., bool]:
+        def checked(db: Connection, *arguments: Any) -> bool:
             if not self._room(db):
                 raise disk_full(self._path)
             return work(db, *arguments)
 
-        return await self._writer.run(if_room)
+        return checked
 
     def _room(self, db: Connection) -> int:
         """Pages that were freed are used again before the file grows."""
-        query = "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size"
-        reusable: int = db.execute(query).fetchone()[0]
+        reusable: int = db.execute("PRAGMA freelist_count").fetchone()[0] * PAGE_BYTES
         return max(0, shutil.disk_usage(self._path).free + reusable - SPARE_BYTES)
 
 

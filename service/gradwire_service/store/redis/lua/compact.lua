@@ -11,11 +11,19 @@ if refusal then return refusal end
 
 redis.call('HSET', session, 'base', number, 'snapshot', snapshot)
 keep_chunks(number + 1)
+local fields, previous = {}, string.format('%d', base)
 for dropped = base + 1, number do
-  redis.call('HDEL', session, 'record:' .. dropped, 'commit:' .. dropped - 1)
+  local digits = string.format('%d', dropped)
+  fields[#fields + 1], fields[#fields + 2] = 'record:' .. digits, 'commit:' .. previous
+  previous = digits
+  if #fields == 1000 or dropped == number then -- Lua unpacks only a few thousand values at once.
+    redis.call('HDEL', session, unpack(fields))
+    fields = {}
+  end
 end
 for _, chunk in ipairs(covered) do
-  if tonumber(redis.call('HGET', session, chunk)) <= number then -- The new snapshot may reuse it.
+  local needed = tonumber(redis.call('HGET', session, chunk)) or number
+  if needed <= number then -- The new snapshot may have taken it over.
     redis.call('HDEL', session, chunk)
     redis.call('UNLINK', chunk)
   end
