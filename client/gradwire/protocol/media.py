@@ -1,7 +1,8 @@
 """The three encodings of a body, and how the fields beside a binary body are written."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -30,12 +31,9 @@ def to_headers(fields: Mapping[str, Any]) -> list[tuple[bytes, bytes]]:
 
 def from_headers(headers: Mapping[str, str]) -> dict[str, Any]:
     """The fields in headers whose names are in lower case."""
-    fields: dict[str, Any] = {}
-    for header, text in headers.items():
-        if header.startswith(_PREFIX):
-            name = header[len(_PREFIX) :].replace("-", "_")
-            fields[name] = _header_value(name, text)
-    return fields
+    return {
+        field[0]: field[1](text) for header, text in headers.items() if (field := _field(header))
+    }
 
 
 def _header_text(name: str, value: Any) -> str:
@@ -44,10 +42,15 @@ def _header_text(name: str, value: Any) -> str:
     return str(value).lower() if name in _FLAGS else str(value)
 
 
-def _header_value(name: str, text: str) -> Any:
+@lru_cache(maxsize=256)
+def _field(header: str) -> tuple[str, Callable[[str], Any]] | None:
+    """The name of the field that a header holds, and what reads its text."""
+    if not header.startswith(_PREFIX):
+        return None
+    name = header.removeprefix(_PREFIX).replace("-", "_")
     if name in _FLAGS:
-        return text == "true"
-    return int(text) if name in _COUNTS else float(text) if name in _NUMBERS else unquote(text)
+        return name, "true".__eq__
+    return name, int if name in _COUNTS else float if name in _NUMBERS else unquote
 
 
 def to_skip(selection: Selection) -> str:
