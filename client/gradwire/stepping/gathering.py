@@ -107,16 +107,17 @@ class _Plan:
     def gather(self, arrays: Sequence[Any]) -> Gathered:
         scratch, pieces = None, []
         for tensors, values in self._runs:
-            first, *others = run = arrays[tensors]
-            if not others and first.dtype == self._dtype and first.flags.c_contiguous:
+            run = arrays[tensors]
+            first, is_alone = run[0], len(run) == 1
+            if is_alone and first.dtype == self._dtype and first.flags.c_contiguous:
                 pieces.append(first.reshape(-1))
                 continue
             if scratch is None:
                 scratch = buffers.empty(self._selection.size, self._dtype)
             piece = scratch[values]
-            if others:
-                np.concatenate(run, axis=None, out=piece, casting="unsafe")
-            else:
+            if is_alone:
                 piece.reshape(first.shape)[...] = first
+            else:
+                np.concatenate(run, axis=None, out=piece, casting="unsafe")
             pieces.append(piece)
         return Gathered(self._selection, pieces, self._starts, self._skip)

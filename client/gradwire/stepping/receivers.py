@@ -33,6 +33,7 @@ class InPlace:
         """Without `exact`, the arrays are only fit to be loaded into, rounding if need be."""
         self._layout = layout
         self._arrays = list(leaves)
+        self._inbox = np.empty(layout.size, layout.dtype)  # Takes memory only once it is used.
         for name, shape, leaf in zip(layout.names, layout.shapes, leaves, strict=True):
             if fault := _fault(leaf, shape, layout.dtype if exact else None):
                 raise Invalid(f"The parameter {quoted(name)} cannot be changed in place: {fault}.")
@@ -47,22 +48,16 @@ class InPlace:
 
     def writes(self, packed: Packed, replace: bool) -> Iterable[Any]:
         selection, values = packed
-        if selection.is_everything and not replace and values is self.__dict__.get("_inbox"):
-            return map(operator.iadd, self._arrays, self._inbox_views)
+        if values is self._inbox:
+            return _dense_writes(self._arrays, self._inbox_views, replace)
         views = dict(selection.split(values))
         sparse = [self._arrays[tensor] for tensor in selection.rows]
         rows = [self._arrays[t][indices] + views.pop(t) for t, indices in selection.rows.items()]
         dense = [self._arrays[tensor] for tensor in views]
         return chain(
             map(operator.setitem, sparse, selection.rows.values(), rows),
-            map(operator.setitem, dense, repeat(...), views.values())
-            if replace
-            else map(operator.iadd, dense, views.values()),
+            _dense_writes(dense, views.values(), replace),
         )
-
-    @cached_property
-    def _inbox(self) -> Array:
-        return np.empty(self._layout.size, self._layout.dtype)
 
     @cached_property
     def _inbox_views(self) -> list[Array]:
@@ -114,6 +109,12 @@ class Handout:
 
 
 _is_writable = operator.attrgetter("flags.writeable")
+
+
+def _dense_writes(arrays: list[Array], values: Iterable[Array], replace: bool) -> Iterable[Any]:
+    if replace:
+        return map(operator.setitem, arrays, repeat(...), values)
+    return map(operator.iadd, arrays, values)
 
 
 def _fault(leaf: Any, shape: tuple[int, ...], dtype: np.dtype[Any] | None) -> str | None:

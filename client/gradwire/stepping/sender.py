@@ -50,6 +50,7 @@ class Step:
     hessian: Array | None
     raw: RawBody | None
     """None where only safetensors can hold the gradient."""
+    attempts: int = 0
 
 
 class Sender:
@@ -87,6 +88,7 @@ class Sender:
         return Step(position, gradient, f"{query}&skip={skip}" if skip else query, None, raw)
 
     def send(self, step: Step, receiver: Receiver) -> Operation[Answer]:
+        step.attempts += 1
         if (body := step.raw) is None:
             return (yield from self._send_named(step))
         size, chooser = step.gradient.selection.size, self._chooser
@@ -106,7 +108,7 @@ class Sender:
                     reply = yield from self._link.pipeline((request,), self._timeout)
                     answer = reply, self._tensors(reply, request, body, room)
             except TooLarge as error:
-                if "limit" in error.facts or not chooser.refused(body.nbytes(part_size)):
+                if not ("from_proxy" in error.facts and chooser.refused(body.nbytes(part_size))):
                     raise
             except PartsMissing as error:
                 raise Unavailable(error.detail) from error  # So that it is sent again.

@@ -117,11 +117,10 @@ class Stepper:
                 reply = reply._replace(step=latest.step, replaced=True)
             self.last = reply
             self.move(position, receiver.writes(packed, reply.replaced))
-        except Refused:
-            self._interrupted, self._has_seen_params = None, False
-            raise
-        except BaseException:
-            if step.position is self.position:
+        except BaseException as error:
+            if _was_refused(step, error):
+                self._interrupted, self._has_seen_params = None, False
+            elif step.position is self.position:
                 step.gradient.detach()
                 self._interrupted = step
             raise
@@ -134,6 +133,13 @@ class Stepper:
         fields = media.from_headers(reply.headers)
         position = Position(fields["step"], fields["stamp"], self.position.carry)
         return position, read_tensors(self._layout, reply)
+
+
+def _was_refused(step: Step, error: BaseException) -> bool:
+    """Whether the step surely did nothing. A refusal at the door says nothing of earlier tries."""
+    if not isinstance(error, Refused):
+        return False
+    return step.attempts == 1 or not ("from_proxy" in error.facts or error.status in (401, 403))
 
 
 def _carry_after(step: Step, reply: StepReply) -> Array | None:

@@ -7,7 +7,6 @@ import random
 import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -88,15 +87,17 @@ class Link:
         heard: Callable[[int, Reply], None] | None = None,
     ) -> Operation[Reply]:
         """One attempt at requests that are safe to repeat, the lean way. Gives the last reply."""
-        replies: list[Reply] = []
+        answered = 0
+        last: Reply
 
         def take(reply: Reply) -> None:
+            nonlocal answered, last
             self._check(reply)
             if heard:
-                heard(len(replies), reply)
-            replies.append(reply)
+                heard(answered, reply)
+            answered, last = answered + 1, reply
 
-        while self.is_lean and (done := len(replies)) < len(requests):
+        while self.is_lean and (done := answered) < len(requests):
             idle = self._take_idle()
             try:
                 line = idle or (yield Call(partial(Connection, self.endpoint)))
@@ -106,14 +107,14 @@ class Link:
                 break
             except OSError as error:
                 # Servers close connections that idle, or that have carried many requests.
-                if isinstance(error, TimeoutError) or not (idle or len(replies) > done):
+                if isinstance(error, TimeoutError) or not (idle or answered > done):
                     raise self._unreachable(error) from error
             else:
                 if line.is_open:
                     self._idle.append(line)
-        for request in requests[len(replies) :]:
+        for request in requests[answered:]:
             take((yield from self.send(request, timeout)))
-        return replies[-1]
+        return last
 
     def close(self) -> Operation[None]:
         self._leave_parent()
@@ -132,11 +133,12 @@ class Link:
 
     def _take_idle(self) -> Connection | None:
         self._leave_parent()
-        with suppress(IndexError):
+        try:
             while time.monotonic() - (line := self._idle.pop()).used_at > _IDLE_SECONDS:
                 line.close()
-            return line
-        return None
+        except IndexError:
+            return None
+        return line
 
     def _leave_parent(self) -> None:
         """A forked child must not speak on its parent's sockets."""

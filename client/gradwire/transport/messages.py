@@ -78,7 +78,8 @@ class Reply:
         elif "location" in self.headers:
             advice = f"Use the URL that it redirects to, {self.headers['location']}."
         error = _BARE_STATUSES.get(self.status, kind)(
-            f"A proxy or another server answered {self.status} in place of Gradwire. {advice}"
+            f"A proxy or another server answered {self.status} in place of Gradwire. {advice}",
+            from_proxy=True,
         )
         error.status = self.status
         return error
