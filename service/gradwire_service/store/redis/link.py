@@ -1,7 +1,8 @@
 """One pipelined connection to Redis.
 
-A command through redis-py's asyncio client costs several times the round trip itself, and a step
-is little more than one command. So data takes this way: hiredis, a queue of futures, a watchdog.
+redis-py's asyncio client more than doubles the cost of a round trip, keeps concurrent commands on
+separate connections, and copies each value that it reads several times. A step is little more than
+one command, so data takes this way instead: hiredis, a queue of futures and a watchdog.
 """
 
 import asyncio

@@ -49,7 +49,7 @@ class Wakeups:
         while True:
             with suppress(*REDIS_PY_ERRORS):
                 if not self._connection.is_connected:
-                    await asyncio.shield(self._client.refresh())
+                    await asyncio.wait([self._client.refresh()])
                     await self._subscribe()
                     self._wake(None)
                 await self._listen()

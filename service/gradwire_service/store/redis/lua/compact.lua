@@ -22,8 +22,7 @@ for dropped = base + 1, number do
   end
 end
 for _, chunk in ipairs(covered) do
-  local needed = tonumber(redis.call('HGET', session, chunk)) or number
-  if needed <= number then -- The new snapshot may have taken it over.
+  if tonumber(redis.call('HGET', session, chunk)) <= number then -- The new snapshot may reuse it.
     redis.call('HDEL', session, chunk)
     redis.call('UNLINK', chunk)
   end
