@@ -40,6 +40,7 @@ RECIPES = {
     "chromium": Recipe(debian="chromium", homebrew="chromium"),
     "git": Recipe(debian="git", homebrew="git", conda="git"),
     "curl": Recipe(debian="curl", homebrew="curl", conda="curl"),
+    "curl-config": Recipe(debian="libcurl4-openssl-dev", homebrew="curl", conda="libcurl"),
     "jq": Recipe(debian="jq", homebrew="jq", conda="jq"),
     "cc": Recipe(debian="gcc libc6-dev"),
     "node": Recipe(debian="nodejs", homebrew="node", conda="nodejs"),
