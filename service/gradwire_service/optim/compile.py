@@ -1,11 +1,15 @@
 """`python -m gradwire_service.optim.compile` builds every kernel ahead of time, as for an image.
 
-With `--pipe` it serves a running process instead: labels in, object files out.
+With `--this-cpu` it leaves out the other levels of the architecture. With `--pipe` it serves a
+running process instead: labels in, object files out.
 """
 
 import itertools
 import os
 import sys
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import msgspec
 
@@ -13,6 +17,8 @@ from gradwire_service.optim import RULES, Average
 from gradwire_service.optim.kernels import cache, machine
 from gradwire_service.optim.kernels.abi import Variant
 from gradwire_service.optim.kernels.library import variants_for
+
+_MOST_PROCESSES = 4  # Each holds a compiler in memory, and a container sees all its host's cores.
 
 
 def all_variants() -> dict[str, Variant]:
@@ -26,17 +32,25 @@ def all_variants() -> dict[str, Variant]:
     return {variant.label: variant for variant in variants}
 
 
-def build_all() -> None:
+def build_all(cpus: Sequence[str]) -> None:
+    with ProcessPoolExecutor(min(os.cpu_count() or 1, _MOST_PROCESSES)) as pool:
+        builds = [
+            pool.submit(_build_and_store, variant, missing)
+            for label, variant in sorted(all_variants().items())
+            if (missing := [cpu for cpu in cpus if cache.read(label, cpu) is None])
+        ]
+        paths = [path for build in builds for path in build.result()]
+    if None in paths:
+        sys.exit("No folder can hold the kernels. Name one in GRADWIRE_KERNEL_CACHE.")
+    for path in paths:
+        print(path)
+
+
+def _build_and_store(variant: Variant, cpus: Sequence[str]) -> list[Path | None]:
     from gradwire_service.optim.kernels import build
 
-    for label, variant in sorted(all_variants().items()):
-        if missing := [cpu for cpu in machine.CPUS if cache.read(label, cpu) is None]:
-            source = build.translate(variant)
-            for cpu in missing:
-                path = cache.write(label, cpu, build.object_code(source, cpu))
-                if path is None:
-                    sys.exit("No folder can hold the kernels. Name one in GRADWIRE_KERNEL_CACHE.")
-                print(path)
+    source = build.translate(variant)
+    return [cache.write(variant.label, cpu, build.object_code(source, cpu)) for cpu in cpus]
 
 
 def build_for_parent() -> None:
@@ -56,4 +70,4 @@ if __name__ == "__main__":
     if "--pipe" in sys.argv:
         build_for_parent()
     else:
-        build_all()
+        build_all(machine.runnable_cpus()[-1:] if "--this-cpu" in sys.argv else list(machine.CPUS))

@@ -100,9 +100,11 @@ class Optimizer:
         if not plan.elementwise:
             if (start, stop) != (0, plan.selection.size):
                 raise ValueError("these rules can only be previewed whole")
-            summaries = self._refine(plan, gradient, delta, solved)
+            drafts = self._draft(plan, gradient, delta)
+            summaries = _summarise(drafts)
+            _refine(drafts, summaries, solved)
         finite = self._sweep(plan, abi.PREVIEW, gradient, delta, start, stop)
-        return finite and all(np.isfinite(new).all() for _, new in summaries)
+        return finite and all(np.isfinite(new).all() for own in summaries for new in own.values())
 
     def apply(
         self, plan: Plan, gradient: Array, solved: Array | None = None, sent: Array | None = None
@@ -114,8 +116,14 @@ class Optimizer:
         size, stream = plan.selection.size, gradient
         if not plan.elementwise and (sent is None or self._summarises):
             stream = np.empty(size, self.layout.dtype)
-            for summary, new in self._refine(plan, gradient, stream, solved):
-                summary[...] = np.where(abs(new) < np.finfo(new.dtype).smallest_normal, 0, new)
+            drafts = self._draft(plan, gradient, stream)
+            summaries = _summarise(drafts)
+            if sent is None:
+                _refine(drafts, summaries, solved)
+            tiny = np.finfo(stream.dtype).smallest_normal
+            for draft, own in zip(drafts, summaries, strict=True):
+                for name, new in own.items():
+                    draft.summaries[name][...] = np.where(abs(new) < tiny, 0, new)
         if self._ema:
             self._ema.before_update(plan.coverage)
         if sent is None:
@@ -238,19 +246,23 @@ class Optimizer:
                 drafts.append(Draft(rule, rates[part], step, values, params, summaries, offset))
         return drafts
 
-    def _refine(
-        self, plan: Plan, gradient: Array, stream: Array, solved: Array | None
-    ) -> list[tuple[Array, Array]]:
-        """Turns the drafts into deltas. Returns each summary beside its new value."""
-        summaries, taken = [], 0
-        with np.errstate(all="ignore"):
-            for draft in self._draft(plan, gradient, stream):
-                if not draft.rule.solved:
-                    new = draft.rule.refine(draft)
-                    summaries += [(draft.summaries[name], new[name]) for name in new]
-                elif solved is None:
-                    raise ValueError(f"{draft.rule.name} needs the values from solve()")
-                else:
-                    draft.values.reshape(-1)[:] = solved[taken : taken + draft.values.size]
-                    taken += draft.values.size
-        return summaries
+
+@np.errstate(all="ignore")
+def _summarise(drafts: Sequence[Draft]) -> list[dict[str, Array]]:
+    return [draft.rule.summarise(draft) for draft in drafts]
+
+
+@np.errstate(all="ignore")
+def _refine(
+    drafts: Sequence[Draft], summaries: Sequence[dict[str, Array]], solved: Array | None
+) -> None:
+    """Turns the drafts into deltas."""
+    taken = 0
+    for draft, own in zip(drafts, summaries, strict=True):
+        if not draft.rule.solved:
+            draft.rule.refine(draft, own)
+        elif solved is None:
+            raise ValueError(f"{draft.rule.name} needs the values from solve()")
+        else:
+            draft.values.reshape(-1)[:] = solved[taken : taken + draft.values.size]
+            taken += draft.values.size

@@ -93,7 +93,7 @@ class Rule(Named):
         return ()
 
     def summaries(self, shape: Shape) -> dict[str, Shape]:
-        """The shapes of the state that `refine` keeps for such a tensor."""
+        """The shapes of the state that `summarise` keeps for such a tensor."""
         return {}
 
     def parts(self) -> Sequence[tuple[Rule, float]]:
@@ -119,9 +119,12 @@ class Rule(Named):
         """The scalars after this update."""
         return at.scalars
 
-    def refine(self, draft: Draft) -> dict[str, Array]:
-        """Turns the draft into the delta, to the same bits on any CPU. Returns new summaries."""
+    def summarise(self, draft: Draft) -> dict[str, Array]:
+        """The summaries after this update, to the same bits on any CPU."""
         return {}
+
+    def refine(self, draft: Draft, summaries: dict[str, Array]) -> None:
+        """Turns the draft into the delta, given the new summaries; likewise on any CPU."""
 
     @classmethod
     def solve(cls, drafts: Sequence[Draft], hessian: Array | None) -> float | None:

@@ -13,6 +13,11 @@ from gradwire_service.optim.kernels.sweep import make_sweep
 
 _INSTRUCTIONS = ("llvm.", "sqrt")
 
+# A loop of its own for each setting of a rule's flags, with two vectors in flight to hide the wait
+# for roots and quotients.
+llvm.set_option("gradwire", "-unswitch-threshold=1000")
+llvm.set_option("gradwire", "-force-vector-interleave=2")
+
 
 def translate(variant: Variant) -> str:
     """The variant in LLVM's language, which is not yet tied to one CPU."""

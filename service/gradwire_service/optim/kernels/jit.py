@@ -63,6 +63,15 @@ def _cast_all(_: Any, numbers: Any, example: Any) -> Any:
     return result(numbers, example), generate
 
 
+def _or_bits(_: Any, a: Any, b: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        integer = context.get_value_type(getattr(types, f"int{a.bitwidth}"))
+        merged = builder.or_(*(builder.bitcast(argument, integer) for argument in arguments))
+        return builder.bitcast(merged, arguments[0].type)
+
+    return a(a, a), generate
+
+
 def _stack_doubles(_: Any, count: Any) -> Any:
     def generate(context: Any, builder: Any, *_: Any) -> Any:
         allocate: Any = cgutils.alloca_once
@@ -72,4 +81,5 @@ def _stack_doubles(_: Any, count: Any) -> Any:
 
 
 cast_all: Any = intrinsic(_cast_all)  # A tuple of numbers, each in the type of the example.
+or_bits: Any = intrinsic(_or_bits)  # Keeps a NaN as a sum would, but in any order, so in vectors.
 stack_doubles: Any = intrinsic(prefer_literal=True)(_stack_doubles)

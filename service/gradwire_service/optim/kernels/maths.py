@@ -48,11 +48,6 @@ def lerp(start: float, end: float, weight: float) -> float:
 
 
 @helper
-def is_finite(x: float) -> bool:
-    return abs(x) < INFINITY
-
-
-@helper
 def flush(x: float, smallest_normal: float) -> float:
     """Subnormal numbers slow every operation that reads them, so none is stored."""
     return ZERO if abs(x) < smallest_normal else x

@@ -21,8 +21,8 @@ from gradwire_service.optim.kernels.abi import (
     Placement,
     Pointer,
 )
-from gradwire_service.optim.kernels.jit import cast_all, inline
-from gradwire_service.optim.kernels.maths import INFINITY, clamp, flush, is_finite
+from gradwire_service.optim.kernels.jit import cast_all, inline, or_bits
+from gradwire_service.optim.kernels.maths import INFINITY, ONE, clamp, flush
 from gradwire_service.optim.rule import Floats, Rule, Tick
 
 
@@ -103,29 +103,31 @@ def _make_run(rule: type[Rule], used_slots: tuple[bool, ...], dtype: np.dtype[An
     ) -> bool:
         limit, factor, l2, decay = common
         first, last, shift = span
+        plain = (limit == INFINITY) & (l2 == zero)
         params, moments = memory.params, memory.moments
         to_a, to_b, to_c = placement.slot_shifts
-        finite = True
+        seen = zero
         for packed in range(first, last):
             i = packed + shift
             raw, w = gradient[packed], params[i]
             a = moments[i + to_a] if has_a else zero
             b = moments[i + to_b] if has_b else zero
             c = moments[i + to_c] if has_c else zero
-            g = clamp(raw, -limit, limit) * factor + l2 * w
+            g = raw * factor if plain else clamp(raw, -limit, limit) * factor + l2 * w
             delta, state = update(coefficients, g, w, (a, b, c)[:slot_count])
             a, b, c = (state + (zero, zero, zero))[:3]  # noqa: RUF005
             if mode == DRAFT:
                 stream[packed] = delta
                 continue
-            delta = (stream[packed] if drafts else delta) - decay * w
-            # Land on zero, not on a subnormal. Adding zero turns -0.0 into +0.0.
-            delta = (-w if abs(w + delta) < tiny else delta) + zero
+            fall = decay * w - (stream[packed] if drafts else delta)
+            # Land on zero, not on a subnormal. Written so, a delta of zero is never -0.0.
+            overshoot = fall - w
+            delta = (overshoot if abs(overshoot) < tiny else zero) - fall
             if mode == PREVIEW:
                 stream[packed] = delta
-                finite &= is_finite(raw) & is_finite(w + delta)
-                finite &= (is_finite(a) | (not has_a)) & (is_finite(b) | (not has_b))
-                finite &= is_finite(c) | (not has_c)
+                probe = zero * raw * overshoot  # Stays zero while its factors are finite.
+                probe = probe * (a if has_a else ONE) * (b if has_b else ONE)
+                seen = or_bits(seen, probe * (c if has_c else ONE))
                 continue
             params[i] = w + (stream[packed] if mode == APPLY_SENT else delta)
             if has_a:
@@ -134,7 +136,7 @@ def _make_run(rule: type[Rule], used_slots: tuple[bool, ...], dtype: np.dtype[An
                 moments[i + to_b] = flush(b, tiny)
             if has_c:
                 moments[i + to_c] = flush(c, tiny)
-        return finite
+        return bool(seen == zero)
 
     return run
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from gradwire_service.optim.kernels.maths import helper, larger, lerp, power, ratio
+from gradwire_service.optim.kernels.maths import ZERO, helper, larger, lerp, power, ratio
 from gradwire_service.optim.rule import (
     Betas,
     Decoupled,
@@ -49,6 +49,7 @@ def corrections(betas: tuple[float, float], step: int) -> tuple[float, float]:
 
 class _Adam(Moments):
     amsgrad: bool = Field(False, description="Divide by the largest v so far.")
+    eps_before_correction: bool = Field(False, description="Add eps to √v, not √v̂, as Keras does.")
 
     @property
     def family(self) -> str:
@@ -60,15 +61,15 @@ class _Adam(Moments):
 
     def coefficients(self, at: Tick) -> Floats:
         first, second = corrections(self.betas, at.step)
-        eps = self.eps if at.sparse else self.eps * second
+        eps = self.eps if at.sparse or self.eps_before_correction else self.eps * second
         return *decays(self.betas), at.lr * second / first, eps, self.amsgrad
 
     @staticmethod
     def update(coefficients: Floats, g: float, w: float, state: Floats) -> Update:
         step_size, eps, amsgrad = coefficients[3:]
         m, v = moments(coefficients, g, state)
-        peak = larger(state[2], v) if amsgrad else state[2]
-        return -step_size * ratio(m, sqrt(peak if amsgrad else v) + eps), (m, v, peak)
+        peak = larger(state[2] if amsgrad else ZERO, v)
+        return -step_size * ratio(m, sqrt(peak) + eps), (m, v, peak if amsgrad else state[2])
 
 
 class Adam(_Adam):

@@ -19,6 +19,12 @@ def _rms(values: Array) -> float:
     return math.sqrt(sum_of_squares(values, 0, values.size) / values.size)
 
 
+def _mean(values: Array, axis: int) -> Array:
+    """NumPy's sums, unlike its matrix products, add in one order on every CPU."""
+    mean: Array = values.sum(axis, keepdims=True) / values.shape[axis]
+    return mean
+
+
 class Lamb(Moments):
     """AdamW with each tensor's step in proportion to its norm, for large batches.
 
@@ -54,10 +60,9 @@ class Lamb(Moments):
         m, v = moments(coefficients, g, state)
         return correction * ratio(m, math.sqrt(v) + eps) + decay * w, (m, v)
 
-    def refine(self, draft: Draft) -> dict[str, Array]:
+    def refine(self, draft: Draft, summaries: dict[str, Array]) -> None:
         u, of_params, of_u = draft.values, _rms(draft.params), _rms(draft.values)
         u *= -draft.lr * (of_params / of_u if of_params and of_u else 1.0)
-        return {}
 
 
 class Adafactor(Rule):
@@ -90,26 +95,23 @@ class Adafactor(Rule):
             return {"variance": shape}
         return {"row_var": (*shape[:-1], 1), "col_var": (*shape[:-2], 1, shape[-1])}
 
-    def refine(self, draft: Draft) -> dict[str, Array]:
-        u, new = draft.values, self._averages(draft)
+    def refine(self, draft: Draft, summaries: dict[str, Array]) -> None:
+        u = draft.values
         eps = float(np.finfo(u.dtype).eps) if self.eps[0] is None else self.eps[0]
         eps = max(eps, float(np.finfo(u.dtype).smallest_normal))  # So that 0 / 0 is 0.
         if u.ndim < 2:
-            root = np.sqrt(new["variance"])
+            root = np.sqrt(summaries["variance"])
         else:
-            rows = new["row_var"] / np.maximum(new["row_var"].mean(-2, keepdims=True), eps)
-            root = np.sqrt(rows) * np.sqrt(new["col_var"])
+            rows, columns = summaries["row_var"], summaries["col_var"]
+            root = np.sqrt(rows / np.maximum(_mean(rows, -2), eps)) * np.sqrt(columns)
         u /= np.maximum(root, eps)
         size = min(draft.lr, 1 / math.sqrt(draft.step)) * max(self.eps[1], _rms(draft.params))
         u *= -size / max(1.0, _rms(u) / self.d)
-        return new
 
-    def _averages(self, draft: Draft) -> dict[str, Array]:
-        # NumPy's sums, unlike its matrix products, add in one order on every CPU.
+    def summarise(self, draft: Draft) -> dict[str, Array]:
         squares = np.square(draft.values)
         means = {"variance": squares}
         if squares.ndim >= 2:
-            rows, columns = (squares.mean(axis, keepdims=True) for axis in (-1, -2))
-            means = {"row_var": rows, "col_var": columns}
+            means = {"row_var": _mean(squares, -1), "col_var": _mean(squares, -2)}
         weight = power(1 / draft.step, -self.beta2_decay)
         return {name: old + weight * (means[name] - old) for name, old in draft.summaries.items()}
