@@ -1,0 +1,1 @@
+"""HTTP: thin routes over `sessions`, and the access checks, limits and metrics around them."""

@@ -1,0 +1,81 @@
+"""Who may call: the holders of tokens or, without tokens, programs but not web pages."""
+
+import hashlib
+import hmac
+import ipaddress
+import re
+from collections.abc import Mapping
+
+from gradwire.protocol.errors import Forbidden, Unauthorized, quoted
+from gradwire_service.api.config import Config
+
+_HEALTH = ("/healthz", "/readyz")
+_PAGES = ("/", "/docs", "/openapi.json", "/favicon.ico")
+_HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+?)\.?)(?::[0-9]+)?")
+
+
+class Access:
+    def __init__(self, config: Config) -> None:
+        self._owners = [(_digest(secret.encode()), name) for secret, name in config.owners.items()]
+        self._names = {"localhost", *(_name_in(host) or host for host in config.allowed_hosts)}
+        self._any_address = config.allow_anonymous
+        self._origins = {origin.encode() for origin in config.cors_origins}
+        self._last_good_host: bytes | None = None
+
+    def owner(self, path: str, headers: Mapping[bytes, bytes]) -> str:
+        """Whose sessions the caller sees. Raises if it may not call."""
+        if path in _HEALTH:
+            return ""
+        is_page = path in _PAGES or path.startswith("/assets/")
+        if self._owners:
+            return "" if is_page else self._bearer(headers.get(b"authorization", b""))
+        self._check_host(host := headers.get(b"host", b""))
+        origin = headers.get(b"origin")
+        if origin is None:
+            foreign = (
+                headers.get(b"sec-fetch-site") in (b"cross-site", b"same-site") and not is_page
+            )
+        else:
+            foreign = origin not in self._origins and origin.partition(b"://")[2] != host
+        if foreign:
+            raise Forbidden(
+                "Pages of other origins may not call this service. "
+                "To let one in, list its origin in GRADWIRE_CORS_ORIGINS."
+            )
+        return ""
+
+    def _bearer(self, authorization: bytes) -> str:
+        scheme, _, secret = authorization.partition(b" ")
+        given = _digest(secret.strip())  # Of one length, so the secrets' lengths stay secret too.
+        names = [name for digest, name in self._owners if hmac.compare_digest(digest, given)]
+        if scheme.lower() == b"bearer" and names:
+            return names[0]
+        cause = "This token is not known" if authorization else "This service needs a token"
+        raise Unauthorized(f"{cause}. Send 'Authorization: Bearer <secret>', without its name.")
+
+    def _check_host(self, host: bytes) -> None:
+        """A page can point a name of its own at this machine, but it cannot forge an address."""
+        if host == self._last_good_host:
+            return
+        name = _name_in(host.decode("latin-1"))
+        try:
+            address = ipaddress.ip_address(name or "")
+        except ValueError:
+            allowed = name in self._names
+        else:
+            allowed = address.is_loopback or self._any_address or name in self._names
+        if not allowed:
+            raise Forbidden(
+                f"This service does not answer to the Host {quoted(host.decode('latin-1'))}. "
+                "Add the name to --allowed-hosts, or set GRADWIRE_TOKENS."
+            )
+        self._last_good_host = host
+
+
+def _name_in(host: str) -> str | None:
+    match = _HOST.fullmatch(host.strip().lower())
+    return (match[1] or match[2]) if match else None
+
+
+def _digest(secret: bytes) -> bytes:
+    return hashlib.sha256(secret).digest()

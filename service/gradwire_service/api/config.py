@@ -1,0 +1,51 @@
+"""How a service is set up."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from gradwire.protocol.errors import Invalid
+from gradwire_service.sessions.limits import Limits
+
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_TOKEN = re.compile(r"([A-Za-z0-9][A-Za-z0-9._-]{0,63})\s*:\s*([!-~]+)")
+
+
+@dataclass(frozen=True, repr=False)
+class Config:
+    redis: str | None
+    data: Path
+    limits: Limits
+    owners: dict[str, str]
+    """The name that goes with each token's secret. With none, callers are anonymous."""
+    allowed_hosts: list[str]
+    allow_anonymous: bool
+    cors_origins: list[str]
+    log_level: str
+
+
+def read_tokens(text: str) -> dict[str, str]:
+    owners: dict[str, str] = {}
+    for place, entry in enumerate(filter(None, map(str.strip, text.split(","))), 1):
+        if not (token := _TOKEN.fullmatch(entry)):
+            raise Invalid(
+                f"Entry {place} of GRADWIRE_TOKENS is not name:secret. A name has letters, digits, "
+                "'.', '_' and '-'; a secret has ASCII without spaces or commas."
+            )
+        if owners.setdefault(token[2], token[1]) != token[1]:
+            raise Invalid(f"Entry {place} of GRADWIRE_TOKENS has the secret of another name.")
+    if text.strip() and not owners:
+        raise Invalid("GRADWIRE_TOKENS is set but holds no name:secret.")
+    return owners
+
+
+def memory_bytes() -> int:
+    """The machine's memory, or the container's share of it."""
+    bounds = [psutil.virtual_memory().total]
+    for path in _CGROUP_LIMITS:
+        with suppress(OSError, ValueError):  # No such cgroup, or its limit is "max".
+            bounds.append(int(Path(path).read_text()))
+    return min(bounds)

@@ -1,0 +1,112 @@
+"""What every request passes: access, a request id, errors as problems, then metrics and a log."""
+
+import logging
+import re
+import secrets
+import time
+
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from gradwire.protocol.errors import GradwireError, Overloaded, Refused
+from gradwire_service.api import replies
+from gradwire_service.api.access import Access
+from gradwire_service.api.call import Call
+from gradwire_service.api.metrics import Metrics
+from gradwire_service.api.routes import steps
+from gradwire_service.sessions.registry import Registry
+
+logger = logging.getLogger("gradwire")
+
+_STEP = re.compile(
+    r"/v1/sessions/([^/]+)/(?:step|parts/([A-Za-z0-9]{1,32})/([0-9]{1,4}))"
+).fullmatch
+_REQUEST_ID = re.compile(rb"[A-Za-z0-9._-]{1,64}").fullmatch
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, registry: Registry, access: Access, metrics: Metrics) -> None:
+        self._app, self._registry, self._access, self._metrics = app, registry, access, metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        call = scope["gradwire.call"] = Call(scope, receive, self._registry)
+        given_id = call.headers.get(b"x-request-id", b"")
+        request_id = (
+            given_id if given_id and _REQUEST_ID(given_id) else secrets.token_hex(8).encode()
+        )
+        began, status, bytes_sent, replying_at = time.perf_counter(), 0, 0, 0.0
+        failure: Exception | None = None
+
+        async def send_counted(message: Message) -> None:
+            nonlocal status, bytes_sent, replying_at
+            if "status" in message:
+                status, replying_at = message["status"], time.perf_counter()
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
+            bytes_sent += len(message.get("body", b""))
+            await send(message)
+
+        try:
+            call.owner = self._access.owner(scope["path"], call.headers)
+            await self._route(call, scope, receive, send_counted)
+        except ClientDisconnect:
+            return None
+        except Exception as error:
+            failure = error.with_traceback(None) if isinstance(error, GradwireError) else error
+            if not status:
+                await replies.problem(_problem(error))(scope, receive, send_counted)
+        finally:
+            call.close()
+        ended = time.perf_counter()
+        if call.seconds:
+            call.seconds |= {"reply": ended - replying_at, "total": ended - began}
+        self._metrics.count(call, status, bytes_sent, _problem(failure).code if failure else None)
+        return _log(scope, call, request_id, status, ended - began, failure)
+
+    async def _route(self, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
+        """Steps go straight to their routes: FastAPI's dispatch costs as much as a small one."""
+        match = _STEP(scope["path"])
+        if match and scope["method"] == "POST" and not match[2]:
+            reply = await steps.step(call, match[1])
+        elif match and scope["method"] == "PUT" and match[2]:
+            reply = await steps.put_part(call, match[1], match[2], int(match[3]))
+        else:
+            return await self._app(scope, receive, send)
+        return await reply(scope, receive, send)
+
+
+def _problem(error: Exception) -> GradwireError:
+    if isinstance(error, GradwireError):
+        return error
+    if isinstance(error, MemoryError):
+        return Overloaded("The service is out of memory. Send this again shortly.", limit="memory")
+    return GradwireError("The service failed. Its log has the cause, under this X-Request-Id.")
+
+
+def _log(
+    scope: Scope,
+    call: Call,
+    request_id: bytes,
+    status: int,
+    seconds: float,
+    error: Exception | None,
+) -> None:
+    """Never a header, a query or a refusal's detail: they may hold a token or a tensor."""
+    level, message = logging.INFO, "request"
+    if error is None and (scope["method"] == "GET" or call.seconds or "/parts/" in scope["path"]):
+        level = logging.DEBUG
+    elif error and not isinstance(error, Refused):
+        level, message = logging.WARNING, _problem(error).detail
+    unexpected = None if isinstance(error, GradwireError) else error
+    if logger.isEnabledFor(level := logging.ERROR if unexpected else level):
+        fields = {
+            "request_id": request_id.decode(),
+            "owner": call.owner,
+            "method": scope["method"],
+            "path": scope["path"][:300],
+            "status": status,
+            "problem": error and _problem(error).code,
+            "ms": round(1000 * seconds, 2),
+        }
+        logger.log(level, message, extra=fields, exc_info=unexpected)

@@ -1,0 +1,132 @@
+"""Describes the routes. They read their own bodies, so FastAPI must be told what those are."""
+
+import inspect
+from collections import defaultdict
+from typing import Any, Literal
+
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+from gradwire.protocol import errors, media
+from gradwire.protocol.errors import PROBLEM_TYPE, Refused, Unavailable, Unreachable
+from gradwire_service.api import schemas
+
+Body = type[BaseModel] | type[bytes] | None
+
+_BYTES = {"schema": {"type": "string", "format": "binary"}}
+_KEY = {
+    "name": "Idempotency-Key",
+    "in": "header",
+    "description": "With it, a resend changes nothing.",
+    "schema": {"type": "string", "maxLength": 64},
+}
+_BINARY_FIELDS = {
+    "Body": "`deltas`, `params`, or `previews` for a commit whose previews hold.",
+    "Step": "As in JSON. So are Stamp, Applied, Lr, Grad-Norm and the other fields.",
+    "Skip": "The tensors that a raw body leaves out.",
+    "Wire": "The lossy form of a raw body, if it has one.",
+    "Basis": "Previews with the same basis as their commit are the deltas.",
+}
+_HEADERS = {
+    f"Gradwire-{name}": {"description": f"With a binary body. {text}", "schema": {"type": "string"}}
+    for name, text in _BINARY_FIELDS.items()
+}
+
+
+def route(
+    reply: Body,
+    status: int = 200,
+    *,
+    also: int | None = None,
+    body: Body = None,
+    query: type[BaseModel] | None = None,
+    binary: Literal["body", "reply", "both"] | None = None,
+    keyed: bool = False,
+    public: bool = False,
+) -> dict[str, Any]:
+    """The arguments of a route's decorator. `binary` says where tensors may be in any encoding."""
+    success: dict[str, Any] = {"description": "Done."}
+    if reply:
+        success["content"] = _content(reply, binary in ("reply", "both"))
+    if binary in ("reply", "both"):
+        success["headers"] = _HEADERS
+    operation: dict[str, Any] = {
+        "parameters": [*_parameters(query), *[_KEY] * keyed],
+        "responses": {str(code): success for code in (status, also) if code} | _problems(public),
+        "security": [] if public else [{"bearer": []}, {}],
+    }
+    if body:
+        operation["requestBody"] = {"content": _content(body, binary in ("body", "both"))}
+    return {"status_code": status, "response_model": None, "openapi_extra": {"x-own": operation}}
+
+
+def part_route(query: type[BaseModel]) -> dict[str, Any]:
+    arguments = route(None, 204, query=query)
+    operation, raw = arguments["openapi_extra"]["x-own"], {media.RAW: _BYTES}
+    fields = operation["parameters"]
+    operation["parameters"] = [field for field in fields if field["name"] != "upload"]
+    operation["requestBody"] = {"content": raw}
+    operation["responses"]["200"] = {
+        "description": "A preview.",
+        "content": raw,
+        "headers": _HEADERS,
+    }
+    return arguments
+
+
+def describe(app: FastAPI) -> dict[str, Any]:
+    document = get_openapi(
+        title=app.title, version=app.version, description=app.description, routes=app.routes
+    )
+    for path in document["paths"].values():
+        for operation in path.values():
+            own = operation.pop("x-own")
+            operation.update(own, parameters=operation.get("parameters", []) + own["parameters"])
+    models = [
+        (model, "validation")
+        for model in vars(schemas).values()
+        if inspect.isclass(model) and f'/{model.__name__}"' in repr(document).replace("'", '"')
+    ]
+    _, found = models_json_schema(models, ref_template="#/components/schemas/{model}")  # type: ignore[arg-type]
+    document["components"] = {
+        "schemas": found["$defs"],
+        "securitySchemes": {"bearer": {"type": "http", "scheme": "bearer"}},
+    }
+    return document
+
+
+def _content(model: type[BaseModel] | type[bytes], binary: bool) -> dict[str, Any]:
+    if model is bytes:
+        return {media.SAFETENSORS: _BYTES}
+    others = {media.RAW: _BYTES, media.SAFETENSORS: _BYTES} if binary else {}
+    return {media.JSON: {"schema": _reference(model)}, **others}
+
+
+def _reference(model: type) -> dict[str, str]:
+    return {"$ref": f"#/components/schemas/{model.__name__}"}
+
+
+def _parameters(query: type[BaseModel] | None) -> list[dict[str, Any]]:
+    parameters = []
+    for name, field in (query.model_json_schema()["properties"] if query else {}).items():
+        schema = field.get("anyOf", [field])[0]  # A query string has no null.
+        if schema["type"] in ("object", "array"):
+            schema = {"type": "string", "contentMediaType": media.JSON}
+        about = field.get("description", "")
+        parameters.append({"name": name, "in": "query", "description": about, "schema": schema})
+    return parameters
+
+
+def _problems(public: bool) -> dict[str, Any]:
+    causes = defaultdict(list)
+    for kind in vars(errors).values():
+        is_sent = inspect.isclass(kind) and issubclass(kind, Refused | Unavailable)
+        if is_sent and kind is not Unreachable and (kind is Unavailable or not public):
+            causes[kind.status].append(f"`{kind.code}`: {inspect.getdoc(kind)}")
+    content = {PROBLEM_TYPE: {"schema": _reference(schemas.Problem)}}
+    return {
+        str(status): {"description": " ".join(texts), "content": content}
+        for status, texts in sorted(causes.items())
+    }

@@ -1,0 +1,122 @@
+"""Replies: documents, problems, and tensors in each encoding."""
+
+import asyncio
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import msgspec
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from gradwire.protocol import media, packing, safetensors
+from gradwire.protocol.errors import (
+    PROBLEM_TYPE,
+    GradwireError,
+    Unauthorized,
+    Unavailable,
+    UploadStalled,
+)
+from gradwire.protocol.layout import Selection
+from gradwire_service.api import json_tensors
+from gradwire_service.api.call import Call
+from gradwire_service.sessions import arithmetic
+from gradwire_service.sessions.threads import offload
+from gradwire_service.sessions.vectors import Vector
+
+Headers = list[tuple[bytes, bytes]]
+
+_SLICE = 1 << 20
+_JSON_BYTES_PER_VALUE = 8  # Of the limit, which so allows as many values out as come in.
+_JSON_MEMORY_PER_VALUE = 48
+
+
+class Reply(Response):
+    """A body in pieces, which are sent from where they lie."""
+
+    background = None
+
+    def __init__(
+        self,
+        status: int,
+        kind: str | None = None,
+        pieces: Sequence[bytes | memoryview] = (),
+        headers: Headers | None = None,
+    ) -> None:
+        self.status_code, self.raw_headers, self._pieces = status, headers or [], pieces
+        self.length = sum(map(len, pieces))
+        if kind:
+            self.raw_headers += (
+                (b"content-type", kind.encode()),
+                (b"content-length", b"%d" % self.length),
+            )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        status, headers = self.status_code, self.raw_headers
+        await send({"type": "http.response.start", "status": status, "headers": headers})
+        if self.length <= _SLICE:
+            body = self._pieces[0] if len(self._pieces) == 1 else b"".join(self._pieces)
+            await send({"type": "http.response.body", "body": body})
+            return
+        patience = scope["gradwire.call"].limits.max_stall_seconds
+        for piece in self._pieces:
+            for start in range(0, len(piece), _SLICE):
+                body = memoryview(piece)[start : start + _SLICE]
+                try:
+                    async with asyncio.timeout(patience):
+                        await send({"type": "http.response.body", "body": body, "more_body": True})
+                except TimeoutError:
+                    raise ClientDisconnect from None
+        await send({"type": "http.response.body"})
+
+
+def document(content: Any, status: int = 200) -> Reply:
+    return Reply(status, media.JSON, [msgspec.json.encode(content)])
+
+
+def problem(error: GradwireError) -> Reply:
+    headers: Headers = []
+    if isinstance(error, Unavailable):
+        headers.append((b"retry-after", b"0" if "missing" in error.facts else b"1"))
+    if isinstance(error, UploadStalled):
+        headers.append((b"connection", b"close"))
+    if isinstance(error, Unauthorized):
+        headers.append((b"www-authenticate", b"Bearer"))
+    if "allow" in error.facts:
+        headers.append((b"allow", error.facts["allow"].encode()))
+    return Reply(error.status, PROBLEM_TYPE, [msgspec.json.encode(error.to_problem())], headers)
+
+
+def make_room_for_json(call: Call, values: int) -> None:
+    fix = "Ask for a binary encoding with Accept"
+    call.limits.check("max_json_bytes", _JSON_BYTES_PER_VALUE * values, "The reply", fix)
+    call.reserve(_JSON_MEMORY_PER_VALUE * values)
+
+
+async def tensors(
+    encoding: str, kind: str, vector: Vector, fields: Mapping[str, Any], flat: Collection[str] = ()
+) -> Reply:
+    """`kind` is "deltas" or "params", and `flat` names the tensors that came as flat lists."""
+    if encoding == media.RAW:
+        return raw(vector, {"body": kind, **fields})
+    if encoding == media.SAFETENSORS:
+        pieces = safetensors.dump(packing.unpack(vector.packed))
+        return Reply(200, encoding, pieces, media.to_headers({"body": kind, **fields}))
+
+    def write() -> bytes:
+        named = json_tensors.write_named(vector.packed, flat)
+        return json_tensors.dumps({"step": fields["step"], kind: named, **fields})
+
+    return Reply(200, encoding, [await offload(8 * vector.packed.values.nbytes, write)])
+
+
+def raw(vector: Vector, fields: dict[str, Any], span: tuple[int, ...] = ()) -> Reply:
+    selection = vector.packed.selection
+    if selection.rows:  # A raw body has no way to say which rows it holds.
+        selection = Selection(selection.layout, selection.tensors)
+        vector = Vector(arithmetic.scatter(vector.packed, arithmetic.zeros(selection)))
+    if not selection.is_everything:
+        fields["skip"] = media.to_skip(selection)
+    if vector.coded:
+        fields["wire"] = vector.coded.wire.name
+    return Reply(200, media.RAW, [vector.raw(*span)], media.to_headers(fields))

@@ -1,0 +1,56 @@
+"""What the service offers, and how it is doing."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi import APIRouter
+from pydantic import BaseModel
+
+from gradwire.protocol.errors import Unavailable
+from gradwire_service.api import openapi, schemas
+from gradwire_service.api.call import ThisCall
+from gradwire_service.api.replies import Reply, document
+from gradwire_service.optim import RULES, SCHEDULES
+
+catalogue = APIRouter(tags=["Service"])
+health = APIRouter(tags=["Service"])
+
+
+@catalogue.get("/optimizers", **openapi.route(schemas.Catalogue))
+async def list_optimizers() -> Reply:
+    """Each optimizer, with its options and their defaults."""
+    return document(_describe(RULES))
+
+
+@catalogue.get("/schedules", **openapi.route(schemas.Catalogue))
+async def list_schedules() -> Reply:
+    """Each schedule, with its options and their defaults."""
+    return document(_describe(SCHEDULES))
+
+
+@health.get("/healthz", **openapi.route(schemas.Health, public=True))
+async def check_health() -> Reply:
+    """Whether the process answers."""
+    return document({"status": "ok"})
+
+
+@health.get("/readyz", **openapi.route(schemas.Health, public=True))
+async def check_readiness(call: ThisCall) -> Reply:
+    """Whether the store answers too."""
+    if call.registry.draining:
+        raise Unavailable("This replica is shutting down.")
+    try:
+        await call.registry.journal.ping()
+    except Unavailable:  # Its message names the store, and this route needs no token.
+        raise Unavailable("The store does not answer.") from None
+    return document({"status": "ok"})
+
+
+def _describe(classes: Mapping[str, type[BaseModel]]) -> dict[str, Any]:
+    described = {}
+    for name, kind in classes.items():
+        options = kind.model_json_schema()["properties"]
+        del options["name"]
+        described[name] = {"description": inspect.getdoc(kind), "options": options}
+    return described

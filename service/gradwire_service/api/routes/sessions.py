@@ -1,0 +1,102 @@
+"""Making, showing, changing and deleting sessions."""
+
+from typing import Any
+
+from fastapi import APIRouter
+
+from gradwire.protocol.errors import Invalid, quoted
+from gradwire.protocol.layout import Packed, Rows
+from gradwire_service.api import json_tensors, openapi, schemas
+from gradwire_service.api.call import SessionId, ThisCall
+from gradwire_service.api.replies import Reply, document
+from gradwire_service.sessions import changes, checkpoints, creation, views
+from gradwire_service.sessions.limits import Limits
+from gradwire_service.sessions.settings import parse
+from gradwire_service.sessions.setup import Setup
+from gradwire_service.sessions.threads import offload
+
+router = APIRouter(tags=["Sessions"])
+
+
+@router.post("/sessions", **openapi.route(schemas.Session, 201, also=200, body=schemas.Creation))
+async def create_session(call: ThisCall) -> Reply:
+    """Create a session (201). The same `id`, shapes and settings again joins it unchanged (200)."""
+    given = await call.json()
+    key = call.key(creation.read_id(given.pop("id", None)))
+    setup, params = await offload(64 * call.bytes_read, _read_creation, given, call.limits)
+    shown, is_new = await call.registry.create(key, setup, params)
+    return document(shown, 201 if is_new else 200)
+
+
+@router.get("/sessions", **openapi.route(schemas.SessionPage, query=schemas.Paging))
+async def list_sessions(call: ThisCall) -> Reply:
+    """List sessions in order of id."""
+    paging = call.query(schemas.Paging)
+    return document(await call.registry.page(call.owner, paging.after, paging.limit))
+
+
+@router.get("/sessions/{id}", **openapi.route(schemas.Session))
+async def show_session(call: ThisCall, id: SessionId) -> Reply:
+    """Show a session's settings, layout, progress and workers."""
+    return document(views.describe(id, await call.session(id).current()))
+
+
+@router.patch("/sessions/{id}", **openapi.route(schemas.Session, body=schemas.Changes, keyed=True))
+async def change_session(call: ThisCall, id: SessionId) -> Reply:
+    """Change settings from the next step on. Objects merge, lists replace, and null resets."""
+    return document(await changes.patch(call.session(id), await call.json(), call.idempotency_key))
+
+
+@router.delete("/sessions/{id}", **openapi.route(None, 204))
+async def delete_session(call: ThisCall, id: SessionId) -> Reply:
+    """Delete a session and all that the store holds for it."""
+    await call.registry.delete(call.key(id))
+    return Reply(204)
+
+
+@router.post(
+    "/sessions/{id}/fork", **openapi.route(schemas.Session, 201, body=schemas.Fork, keyed=True)
+)
+async def fork_session(call: ThisCall, id: SessionId) -> Reply:
+    """Copy a session, with any settings changed."""
+    settings = await call.json()
+    copy = call.key(creation.read_id(settings.pop("id", None)))
+    return document(
+        await call.registry.fork(call.key(id), copy, settings, call.idempotency_key), 201
+    )
+
+
+@router.post(
+    "/sessions/{id}/metric", **openapi.route(schemas.MetricReply, body=schemas.Metric, keyed=True)
+)
+async def report_metric(call: ThisCall, id: SessionId) -> Reply:
+    """Report a validation metric, for the history and the `plateau` schedule."""
+    metric, key = parse(schemas.Metric, await call.json()), call.idempotency_key
+    return document(await changes.measure(call.session(id), metric.value, metric.report, key))
+
+
+@router.get("/sessions/{id}/history", **openapi.route(schemas.History))
+async def show_history(call: ThisCall, id: SessionId) -> Reply:
+    """Loss, metric, rate, norms and staleness by step, thinned to a bounded size."""
+    return document({"points": views.points(await call.session(id).current())})
+
+
+@router.delete("/sessions/{id}/workers/{worker:path}", **openapi.route(None, 204))
+async def remove_worker(call: ThisCall, id: SessionId, worker: str) -> Reply:
+    """Stop waiting for a worker. It may come back."""
+    await changes.leave(call.session(id), worker)
+    return Reply(204)
+
+
+def _read_creation(given: dict[str, Any], limits: Limits) -> tuple[Setup, Packed | None]:
+    if (values := given.pop("params", None)) is None:
+        return creation.read_setup(given, limits), None
+    named = json_tensors.read_named(values, "params")
+    shapes = given.get("shapes") or {}
+    for name in values:
+        if name not in named or isinstance(named[name], Rows):
+            raise Invalid(f"params needs all the values of {quoted(name)}, as a list of numbers.")
+    if isinstance(shapes, dict):
+        shapes = {name: getattr(array, "shape", ()) for name, array in named.items()} | shapes
+    setup = creation.read_setup(given | {"shapes": shapes}, limits)
+    return setup, checkpoints.whole(setup.layout, named, "params")

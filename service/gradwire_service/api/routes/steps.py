@@ -1,0 +1,178 @@
+"""Gradients in, deltas out."""
+
+import math
+import time
+from collections.abc import Collection
+from functools import partial
+from typing import Annotated, Any
+
+import numpy as np
+from fastapi import APIRouter, Path
+
+from gradwire.protocol import media, packing, safetensors
+from gradwire.protocol.errors import Invalid, quoted
+from gradwire.protocol.layout import Array, Rows, Selection
+from gradwire_service.api import json_tensors, openapi, replies, schemas
+from gradwire_service.api.call import Call, SessionId, ThisCall
+from gradwire_service.api.replies import Reply
+from gradwire_service.sessions import intake
+from gradwire_service.sessions.intake import MOST_PARTS, UPLOAD_PATTERN, RawFields
+from gradwire_service.sessions.requests import Answer, StepFields
+from gradwire_service.sessions.session import Session
+from gradwire_service.sessions.settings import parse
+from gradwire_service.sessions.setup import Setup
+from gradwire_service.sessions.state import State
+from gradwire_service.sessions.threads import offload
+from gradwire_service.sessions.vectors import Vector
+
+router = APIRouter(tags=["Steps"])
+
+_RECEIPT_FIELDS = ("applied", "lr", "grad_norm", "staleness", "damping", "restarted", "reason")
+
+
+@router.post(
+    "/sessions/{id}/step",
+    **openapi.route(schemas.StepReply, body=schemas.StepBody, query=RawFields, binary="both"),
+)
+async def step(call: ThisCall, id: SessionId) -> Reply:
+    """Send a gradient. Add the reply's `deltas` to your parameters, or take its `params`.
+
+    Beside a binary body, the other fields go in the query string, and come back as `Gradwire-*`
+    headers. With `upload` and no body, this commits a step in parts.
+    """
+    began, session = time.perf_counter(), call.session(id)
+    state, query = await session.current(trust=True), call.query(RawFields)
+    encoding = (
+        media.RAW if query.upload else call.encoding(media.JSON, media.RAW, media.SAFETENSORS)
+    )
+    accepted, birth = call.accepted(encoding), state.ledger.birth
+    flat: Collection[str] = ()
+    try:
+        if accepted == media.RAW:
+            state.setup.require_order("A raw body")
+        if encoding == media.RAW:
+            answer = await _step_raw(call, session, state, query, accepted)
+        else:
+            read = _read_json if encoding == media.JSON else _read_safetensors
+            fields, named, hessian = await read(call, query)
+            layout = state.setup.layout
+            flat = json_tensors.came_flat(layout, named) if encoding == media.JSON else ()
+            nbytes = sum((t.values if isinstance(t, Rows) else t).size for t in named.values()) * 8
+            reservation = call.reserve(nbytes)
+            vector = await offload(nbytes, _vector, state.setup, named, hessian)
+            _make_room_for_reply(call, state.setup, vector.packed.selection, accepted)
+            answer = await intake.step_whole(session, state, fields, vector, reservation)
+    except Invalid:
+        await session.check_birth(birth)
+        raise
+    call.note_step(answer.seconds, time.perf_counter() - began)
+    if query.previewed and answer.basis:
+        fields_out = {"body": "previews", "basis": answer.basis, **_fields(answer)}
+        return Reply(200, media.RAW, (), media.to_headers(fields_out))
+    if accepted == media.JSON and answer.kind == "params" and not answer.receipt.applied:
+        replies.make_room_for_json(call, state.setup.layout.size)
+    return await replies.tensors(accepted, answer.kind, answer.vector, _fields(answer), flat)
+
+
+@router.put("/sessions/{id}/parts/{upload}/{index}", **openapi.part_route(RawFields))
+async def put_part(
+    call: ThisCall,
+    id: SessionId,
+    upload: Annotated[str, Path(pattern=UPLOAD_PATTERN)],
+    index: Annotated[int, Path(ge=0, lt=MOST_PARTS)],
+) -> Reply:
+    """Send one part of a raw gradient, and get a preview of its deltas. This changes nothing."""
+    session = call.session(id)
+    state, fields = await session.current(trust=True), call.query(RawFields)
+    fields.upload, birth = upload, state.ledger.birth
+    try:
+        selection = _selection(state.setup, fields)
+        parts = await call.registry.intake.upload(session, state, fields, selection)
+        if index >= parts.count:
+            raise Invalid(f"There is no part {index}: they count from 0 to {parts.count - 1}.")
+        start, stop = parts.span(index)
+        call.expect(*_raw_length(state.setup, stop - start))
+    except Invalid:
+        await session.check_birth(birth)
+        raise
+    await parts.receive(index, call.read)
+    if deltas := await parts.preview(index, fields, fields.clip_norm):
+        return replies.raw(deltas, {"basis": parts.basis}, (start, stop))
+    return Reply(204)
+
+
+async def _step_raw(
+    call: Call, session: Session, state: State, fields: RawFields, accepted: str
+) -> Answer:
+    selection = _selection(state.setup, fields)
+    _make_room_for_reply(call, state.setup, selection, accepted)
+    if fields.upload:
+        call.expect(0, "a commit of parts")
+        return await call.registry.intake.commit(session, state, fields, selection)
+    call.expect(*_raw_length(state.setup, selection.size))
+    return await intake.step_streamed(session, state, fields, selection, call.read)
+
+
+async def _read_json(
+    call: Call, query: RawFields
+) -> tuple[StepFields, dict[str, Array | Rows], Array | None]:
+    if query.model_fields_set:
+        raise Invalid(
+            f"With a JSON body, {quoted(min(query.model_fields_set))} goes in the body and not in "
+            "the query string. For a binary body, set Content-Type."
+        )
+    given = await call.json()
+    fields = parse(schemas.StepBody, {k: v for k, v in given.items() if v not in (None, {})})
+    if "loss" in given and fields.loss is None:  # JavaScript writes NaN as null.
+        fields = fields.model_copy(update={"loss": math.nan})
+    effort = 8 * call.bytes_read
+    named = await offload(effort, json_tensors.read_named, fields.grads, "grads")
+    read_hessian = partial(json_tensors.read_array, "hessian", fields.hessian)
+    hessian = None if fields.hessian is None else await offload(effort, read_hessian)
+    return fields.model_copy(update={"grads": None, "hessian": None}), named, hessian
+
+
+async def _read_safetensors(
+    call: Call, query: RawFields
+) -> tuple[StepFields, dict[str, Array | Rows], Array | None]:
+    if query.skip:
+        raise Invalid("skip is for raw bodies. Leave the tensors out of the file instead.")
+    arrays = await call.safetensors()
+    hessian = arrays.pop(safetensors.HESSIAN, None)
+    return query, safetensors.with_rows(arrays), hessian
+
+
+def _vector(setup: Setup, named: dict[str, Array | Rows], hessian: Array | None) -> Vector:
+    packed, size = packing.pack(setup.layout, named), setup.layout.size
+    if hessian is None:
+        return Vector(packed)
+    setup.require_order("hessian")
+    packing.check_shape("hessian", hessian, (size, size))
+    return Vector(packed, hessian.astype(np.float64).reshape(size, size))
+
+
+def _selection(setup: Setup, fields: RawFields) -> Selection:
+    setup.require_order("A raw body")
+    return media.from_skip(setup.layout, fields.skip)
+
+
+def _raw_length(setup: Setup, size: int) -> tuple[int, str]:
+    nbytes = setup.wire.nbytes(size) if setup.wire else size * setup.layout.dtype.itemsize
+    return nbytes, f"{size:,} values in {setup.settings.wire or setup.dtype_name}"
+
+
+def _make_room_for_reply(call: Call, setup: Setup, selection: Selection, accepted: str) -> None:
+    """Before the step, since a refusal must change nothing."""
+    if accepted != media.JSON:
+        return
+    layout = setup.layout
+    unsent = layout.size - int(layout.sizes[selection.tensors].sum())
+    replies.make_room_for_json(call, selection.size + unsent if setup.gives_deltas else layout.size)
+
+
+def _fields(answer: Answer) -> dict[str, Any]:
+    fields = {"step": answer.step, "stamp": answer.stamp}
+    for name in _RECEIPT_FIELDS:
+        if (value := getattr(answer.receipt, name)) is not None:
+            fields[name] = value
+    return fields

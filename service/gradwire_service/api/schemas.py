@@ -1,0 +1,237 @@
+"""The bodies and query strings of the routes. Replies are built elsewhere, and tested to fit."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, RootModel, WithJsonSchema
+
+from gradwire_service.optim import Options
+from gradwire_service.sessions.creation import ID_PATTERN, Dimensions, NamedShape
+from gradwire_service.sessions.requests import StepFields, Whole
+from gradwire_service.sessions.settings import Settings
+
+_LISTS = {"type": "array", "items": {}}
+_ROWS = {
+    "type": "object",
+    "properties": {"indices": {"type": "array", "items": {"type": "integer"}}, "values": _LISTS},
+    "required": ["indices", "values"],
+}
+_DENSE = {"anyOf": [_LISTS, {"type": "number"}], "description": "Nested lists, or flat row-major."}
+_SPARSE = {"anyOf": [_LISTS, {"type": "number"}, _ROWS, {"type": "null"}]}
+
+Tensor = Annotated[Any, WithJsonSchema(_DENSE)]
+Tensors = Annotated[Any, WithJsonSchema({"type": "object", "additionalProperties": _DENSE})]
+Gradients = Annotated[Any, WithJsonSchema({"type": "object", "additionalProperties": _SPARSE})]
+Id = Annotated[str, Field(pattern=ID_PATTERN)]
+Dtype = Literal["float32", "float64"]
+
+
+def _example(**example: Any) -> ConfigDict:
+    return ConfigDict(json_schema_extra={"examples": [example]})
+
+
+class _Query(BaseModel, extra="forbid"):
+    pass
+
+
+class Paging(_Query):
+    after: str = Field(
+        "", pattern=r"^[A-Za-z0-9._-]{0,128}$", description="The last page's `next`."
+    )
+    limit: int = Field(100, ge=1, le=1000)
+
+
+class View(_Query):
+    view: Literal["train", "eval"] = Field("train", description="`eval` is the point to ship.")
+
+
+class Initial(_Query):
+    initial: bool = Field(False, description="Do nothing if the session has parameters.")
+
+
+class Replace(_Query):
+    replace: bool = Field(False, description="Restore over a session that exists.")
+
+
+class Creation(Settings):
+    model_config = _example(id="demo", optimizer={"name": "adam", "lr": 0.1}, params={"w": [1, 2]})
+
+    id: Id | None = Field(None, description="By default, unguessable.")
+    params: Tensors = None
+    shapes: list[NamedShape] | dict[str, Dimensions] | None = Field(
+        None, description="As a list, it also fixes the order, which raw bodies need."
+    )
+    dtype: Dtype = "float64"
+
+
+class Changes(BaseModel):
+    """Any settings of a creation, apart from `id`, `params`, `shapes` and `dtype`."""
+
+    model_config = _example(optimizer={"lr": 0.01})
+
+
+class Fork(Changes):
+    """The copy's `id`, and any settings to change."""
+
+    model_config = _example(id="copy", optimizer={"lr": 0.01})
+
+    id: Id | None = None
+
+
+class StepBody(StepFields, Options):
+    model_config = _example(step=0, grads={"w": [0.5, -0.5]})
+
+    grads: Gradients = Field({}, description="An absent or null tensor is skipped.")
+    hessian: Tensor = Field(None, description="For `newton`: n by n over the flat layout.")
+
+
+class NewParams(Options):
+    model_config = _example(params={"w": [1, 2]})
+
+    params: Tensors
+    step: int | None = Field(None, description="Ignored, so that a GET's reply can be sent back.")
+    stamp: str | None = Field(None, description="Ignored too.")
+
+
+class Metric(Options):
+    model_config = _example(value=0.31)
+
+    value: float = Field(allow_inf_nan=True)
+    report: Whole | None = Field(
+        None, description="Numbers the calls from 0; a repeat counts once."
+    )
+
+
+class Position(BaseModel):
+    step: int = Field(description="Send it with the next gradient.")
+    stamp: str = Field(description="Send it too.")
+
+
+class StepReply(Position):
+    model_config = _example(
+        step=1, deltas={"w": [-0.1, 0.1]}, stamp="4f0c9a1be2d37a58", applied=True, lr=0.1
+    )
+
+    deltas: Gradients = Field(None, description="Add these to your parameters.")
+    params: Tensors = Field(None, description="In place of `deltas`: these replace yours.")
+    applied: bool = Field(description="Whether the gradient was used.")
+    reason: str | None = Field(None, description="If not, why.")
+    lr: float | None = None
+    grad_norm: float | None = Field(None, description="Of the combined gradient, before clipping.")
+    staleness: int | None = Field(None, description="Updates since the gradient's step.")
+    damping: float | None = Field(None, description="What `newton` added to the diagonal.")
+    restarted: bool | None = Field(None, description="The hunt went back to the start.")
+
+
+class Params(Position):
+    params: Tensors
+
+
+class Replaced(Position):
+    applied: bool
+
+
+class MetricReply(BaseModel):
+    step: int
+    lr: float = Field(description="The next update's.")
+
+
+class Summary(BaseModel):
+    id: str
+    mode: Literal["sync", "async", "ssp"] | None
+    dtype: Dtype
+    parameters: int
+    step: int
+    loss: float | None
+    steps_per_second: float | None
+    created_at: float
+    updated_at: float
+
+
+class Listed(Summary):
+    optimizer: str
+
+
+class SessionPage(BaseModel):
+    sessions: list[Listed]
+    next: str | None = Field(description="`after` for the next page, if there is one.")
+
+
+class PlacedTensor(BaseModel):
+    name: str
+    shape: list[int]
+    offset: int = Field(description="In values, not bytes.")
+
+
+class Member(BaseModel):
+    name: str
+    step: int | None
+    gradients: int
+    staleness: int | None
+    heard_at: float
+    state: Literal["active", "waiting", "silent", "left"]
+
+
+class Roster(BaseModel):
+    members: list[Member]
+    waiting_for: list[str]
+    unseen: int = Field(description="How many of `count` have never called.")
+
+
+class Session(Settings, Summary, Position):
+    model_config = ConfigDict(extra="forbid")
+
+    layout: list[PlacedTensor]
+    ordered: bool = Field(description="Whether raw bodies and `hessian` can be used.")
+    has_params: bool
+    updates: int
+    lr: float = Field(description="The next update's.")
+    previews: bool = Field(description="Whether the parts of a step are answered with deltas.")
+    roster: Roster | None
+
+
+class Point(BaseModel):
+    step: int
+    time: float
+    loss: float | None
+    metric: float | None
+    lr: float | None
+    grad_norm: float | None
+    update_norm: float | None
+    staleness: int | None
+
+
+class History(BaseModel):
+    points: list[Point]
+
+
+class Described(BaseModel):
+    description: str
+    options: dict[str, dict[str, Any]] = Field(description="Each a JSON Schema, with its default.")
+
+
+class Catalogue(RootModel[dict[str, Described]]):
+    pass
+
+
+class Health(BaseModel):
+    status: Literal["ok"]
+
+
+class Problem(BaseModel):
+    """RFC 9457. A 4xx changed nothing; after a 408, a 429 or a 5xx, send the request again."""
+
+    model_config = _example(
+        type="urn:gradwire:invalid",
+        title="Invalid",
+        status=422,
+        detail="There is no tensor 'fc1_weight'; did you mean 'fc1.weight'?",
+    )
+
+    type: str
+    title: str
+    status: int
+    detail: str = Field(description="Names the field or tensor, what was wrong and the fix.")
+    step: int | None = Field(None, description="The session's, in a `step-conflict`.")
+    limit: str | None = Field(None, description="The limit that was passed.")
+    missing: list[str] | None = Field(None, description="The workers that were waited for.")
+    allow: str | None = Field(None, description="The methods that the route takes.")

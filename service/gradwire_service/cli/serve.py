@@ -1,0 +1,104 @@
+"""`gradwire serve`."""
+
+import os
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+_MEMORY_IN_FLIGHT, _MEMORY_CACHED = 0.3, 0.4
+
+
+class LogLevel(StrEnum):
+    debug = "debug"
+    info = "info"
+    warning = "warning"
+    error = "error"
+
+
+def _option(name: str, help: str, panel: str | None = None, **more: Any) -> Any:
+    variable = "GRADWIRE_" + name.upper().replace("-", "_")
+    return typer.Option(f"--{name}", envvar=variable, help=help, rich_help_panel=panel, **more)
+
+
+def _access(name: str, help: str, **more: Any) -> Any:
+    return _option(name, help, "Access", **more)
+
+
+def _limit(name: str, help: str, **more: Any) -> Any:
+    return _option(name, help, "Limits", min=0, **more)
+
+
+def serve(
+    context: typer.Context,
+    host: Annotated[str, _option("host", "The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, _option("port", "The port.", min=0, max=65535)] = 8000,
+    redis: Annotated[str | None, _option("redis", "Store in this Redis.", metavar="URL")] = None,
+    data: Annotated[
+        Path | None,
+        _option("data", "Store in SQLite, in this folder.", show_default="the user's own"),
+    ] = None,
+    workers: Annotated[int, _option("workers", "Processes that serve.", min=1)] = 1,
+    log_level: Annotated[
+        LogLevel, _option("log-level", "With debug, every step is logged.", case_sensitive=False)
+    ] = LogLevel.info,
+    allow_anonymous: Annotated[
+        bool, _access("allow-anonymous", "Listen beyond loopback without GRADWIRE_TOKENS.")
+    ] = False,
+    allowed_hosts: Annotated[
+        str, _access("allowed-hosts", "More names to answer to without tokens, with commas.")
+    ] = "",
+    cors_origins: Annotated[
+        str, _access("cors-origins", "The origins of web pages that may call, with commas.")
+    ] = "",
+    tls_cert: Annotated[Path | None, _access("tls-cert", "Serve HTTPS with this PEM file.")] = None,
+    tls_key: Annotated[Path | None, _access("tls-key", "Its key, if in another file.")] = None,
+    max_body_bytes: Annotated[int | None, _limit("max-body-bytes", "Of any body.")] = None,
+    max_json_bytes: Annotated[int | None, _limit("max-json-bytes", "Of a JSON body.")] = None,
+    max_parameters: Annotated[int | None, _limit("max-parameters", "In a session.")] = None,
+    max_tensors: Annotated[int | None, _limit("max-tensors", "In a session.")] = None,
+    max_name_length: Annotated[
+        int | None, _limit("max-name-length", "Of a tensor or worker.")
+    ] = None,
+    max_sessions: Annotated[int | None, _limit("max-sessions", "In the store.")] = None,
+    max_workers: Annotated[int | None, _limit("max-workers", "In a session.")] = None,
+    max_stall_seconds: Annotated[
+        float | None, _limit("max-stall-seconds", "For which a body may stop arriving.")
+    ] = None,
+    max_in_flight_bytes: Annotated[
+        int | None, _limit("max-in-flight-bytes", "Each process's memory for requests.")
+    ] = None,
+    max_cache_bytes: Annotated[
+        int | None, _limit("max-cache-bytes", "Each process's memory for sessions.")
+    ] = None,
+) -> None:
+    """Run the service. Set GRADWIRE_TOKENS=name:secret,... to ask callers for tokens."""
+    from gradwire_service.api import config, server
+    from gradwire_service.sessions.limits import Limits
+
+    if redis and data:
+        raise typer.BadParameter("give --redis or --data, not both.")
+    if tls_key and not tls_cert:
+        raise typer.BadParameter("--tls-key needs --tls-cert.")
+    memory = config.memory_bytes() / workers
+    limits = {
+        "max_in_flight_bytes": int(_MEMORY_IN_FLIGHT * memory),
+        "max_cache_bytes": int(_MEMORY_CACHED * memory),
+        **{k: v for k, v in context.params.items() if k.startswith("max_") and v is not None},
+    }
+    settings = config.Config(
+        redis=redis,
+        data=(data or Path(typer.get_app_dir("gradwire"))).expanduser().absolute(),
+        limits=Limits(**limits),
+        owners=config.read_tokens(os.environ.get("GRADWIRE_TOKENS", "")),
+        allowed_hosts=_listed(allowed_hosts),
+        allow_anonymous=allow_anonymous,
+        cors_origins=[origin.rstrip("/") for origin in _listed(cors_origins)],
+        log_level=log_level,
+    )
+    server.run(settings, host, port, workers, (tls_cert, tls_key) if tls_cert else None)
+
+
+def _listed(text: str) -> list[str]:
+    return text.lower().replace(",", " ").split()

@@ -1,0 +1,1 @@
+"""Sessions: their settings, their events, and the state that follows from those. No HTTP."""

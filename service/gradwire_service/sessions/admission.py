@@ -1,0 +1,107 @@
+"""What a gradient must be to enter a session. A bad one is refused before it can harm another."""
+
+import math
+import time
+
+import numpy as np
+
+from gradwire.protocol.errors import Conflict, Invalid, StepConflict, quoted
+from gradwire_service.sessions import outcomes
+from gradwire_service.sessions.events import Arrival
+from gradwire_service.sessions.limits import Limits
+from gradwire_service.sessions.requests import Received, StepFields
+from gradwire_service.sessions.session import lost_data
+from gradwire_service.sessions.settings import Workers
+from gradwire_service.sessions.state import State
+from gradwire_service.sessions.threads import offload
+
+# By the size of a value: past this norm, a square may overflow.
+_SUSPICIOUS_NORM = {4: 1e15, 8: 1e140}
+
+
+def place_of(state: State, fields: StepFields, limits: Limits) -> tuple[str, int]:
+    """Who is calling and from which step, once that is known to be on this session's history."""
+    ledger, worker, step = state.ledger, "", fields.step
+    if state.setup.mode:
+        if fields.worker is None or step is None:
+            raise Invalid("This session has workers, so each step needs its worker and its step.")
+        limits.check("max_name_length", len(worker := fields.worker), "The worker's name")
+    if step is None:
+        return worker, ledger.step
+    if step < ledger.lost_at or (fields.stamp and ledger.contradicts(step, fields.stamp)):
+        raise lost_data()
+    if step > ledger.step:
+        raise StepConflict(
+            f"step {step} is ahead of the session, which is at step {ledger.step}. Send the step "
+            "of the last reply. If that is what this was, the store has lost data.",
+            step=ledger.step,
+        )
+    return worker, step
+
+
+async def arrival_of(
+    state: State, fields: StepFields, gradient: Received, worker: str, step: int, upload: str | None
+) -> Arrival:
+    setup, ledger, loss = state.setup, state.ledger, fields.loss
+    arrival = Arrival(worker, step, gradient.fingerprint, time.time(), upload, fields.weight)
+    arrival.loss = loss if loss is not None and math.isfinite(loss) else None
+    arrival.options = setup.options_by_rule(fields)
+    rules = setup.rules_with(arrival.options)
+    schedule, probing = setup.settings.schedule, state.probing
+    if not ledger.has_params and (
+        setup.mode or probing or any(rules[group].needs_params for group in setup.used)
+    ):
+        need = (
+            "Workers need" if setup.mode else "The hunt needs" if probing else "This update needs"
+        )
+        raise Conflict(
+            f"{need} the parameters, as weight decay does, and this session has only their shapes. "
+            "PUT its params first."
+        )
+    if loss is None and schedule.needs_loss(ledger.progress):
+        raise Invalid(f"The {schedule.name} schedule needs a loss with each step.")
+    if (workers := setup.settings.workers) and not setup.gives_deltas:
+        arrival.staleness = ledger.staleness(step, setup.settings.accumulate)
+        arrival.scale = workers.scale(arrival.staleness)
+
+    vector, selection = gradient.vector, gradient.vector.packed.selection
+    if probing and (
+        arrival.loss is None or gradient.norm == math.inf or not len(selection.tensors)
+    ):
+        arrival.diverged = True
+        return arrival
+    if not len(selection.tensors):
+        raise Invalid("grads holds no gradient. Send at least one tensor that is not null.")
+    if gradient.norm == math.inf:
+        raise Invalid(
+            f"The gradient of {quoted(vector.first_non_finite())} holds NaN, null, infinity or a "
+            f"value too large for {setup.dtype_name}. Send finite numbers, or leave the tensor out."
+        )
+    if setup.needs_hessian and (vector.hessian is None or not np.isfinite(vector.hessian).all()):
+        raise Invalid("newton needs a finite hessian with each step, n by n over the flat layout.")
+    if probing or setup.mode == "sync" or setup.settings.accumulate > 1 or ledger.window.count:
+        await _try_alone(state, arrival, gradient)
+    return arrival
+
+
+def too_late(state: State, workers: Workers, arrival: Arrival) -> str | None:
+    """Why a worker's gradient cannot be used, if it cannot."""
+    ledger, bound = state.ledger, workers.max_staleness
+    if arrival.step < ledger.replaced_at:
+        return "The parameters were replaced after this gradient's step."
+    if workers.mode == "sync" and arrival.step < ledger.step:
+        return f"The round of step {arrival.step} closed before this gradient came."
+    if bound is not None and (arrival.staleness or 0) > bound:
+        return f"This gradient is {arrival.staleness} updates old, and max_staleness is {bound}."
+    return None
+
+
+async def _try_alone(state: State, arrival: Arrival, gradient: Received) -> None:
+    """Find now what would otherwise cost a whole round, window or probe."""
+    setup, vector = state.setup, gradient.vector
+    if arrival.options or (vector.packed.selection.rows and not setup.elementwise):
+        terms = outcomes.terms_for(state, arrival.options, 0.0, False)
+        state.tensors.update(vector, terms)
+    if gradient.norm > _SUSPICIOUS_NORM[setup.layout.dtype.itemsize] and not state.probing:
+        arguments = state, vector, arrival.options, gradient.norm, False
+        await offload(state.effort(vector.packed.values.nbytes), outcomes.work_out, *arguments)

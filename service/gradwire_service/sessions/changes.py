@@ -1,0 +1,134 @@
+"""All that changes a session, apart from steps. `key` is the caller's idempotency key."""
+
+import math
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from gradwire.protocol.errors import Conflict, Invalid, NotFound, quoted, suggestion
+from gradwire.protocol.layout import Packed
+from gradwire_service.optim import Progress
+from gradwire_service.sessions import creation, events, views
+from gradwire_service.sessions.checkpoints import Checkpoint
+from gradwire_service.sessions.limits import Limits
+from gradwire_service.sessions.roster import Roster
+from gradwire_service.sessions.session import Session, require_birth
+from gradwire_service.sessions.setup import Setup
+from gradwire_service.sessions.state import State
+from gradwire_service.sessions.tensors import Cargo
+from gradwire_service.sessions.threads import offload
+from gradwire_service.sessions.vectors import Vector
+from gradwire_service.sessions.views import Document
+
+_FIXED = ("id", "dtype", "shapes", "params")
+
+
+def changed(state: State, changes: Mapping[str, Any], limits: Limits) -> tuple[Setup, Progress]:
+    """The setup and the schedule's progress that these changes lead to."""
+    for name in _FIXED:
+        if name in changes:
+            raise Invalid(f"{name} is not a setting that can be changed.")
+    old = state.setup.settings
+    setup = state.setup.with_settings(old.changed(changes))
+    setup.check(limits)
+    new, options = setup.settings, changes.get("optimizer")
+    sets_lr = new.optimizer.lr != old.optimizer.lr or (
+        isinstance(options, dict) and "lr" in options
+    )
+    keeps_progress = not sets_lr and new.schedule.name == old.schedule.name
+    return setup, state.ledger.progress if keeps_progress else Progress()
+
+
+async def patch(session: Session, changes: Mapping[str, Any], key: str | None) -> Document:
+    async def attempt(state: State) -> Document:
+        if key not in state.ledger.keys:
+            old, limits = state.setup, session.host.limits
+            setup, progress = await offload(1024 * len(old.layout), changed, state, changes, limits)
+            if (setup.mode, setup.wire) != (old.mode, old.wire):
+                raise Invalid(
+                    "wire and the workers' mode are fixed, as callers rely on them. "
+                    "Fork the session to change them."
+                )
+            session.host.admit(session, setup.nbytes)
+            event = events.Changed(setup.stored_settings, progress, **_now(state, key))
+            await session.commit(event, wake=True)
+        return views.describe(session.key.id, state)
+
+    return await session.transact(attempt)
+
+
+async def measure(session: Session, value: float, report: int | None, key: str | None) -> Document:
+    async def attempt(state: State) -> Document:
+        ledger, settings = state.ledger, state.setup.settings
+        if key not in ledger.keys and (report is None or report >= ledger.reports):
+            progress = settings.schedule.after_metric(ledger.progress, value, settings.optimizer.lr)
+            stored = value if math.isfinite(value) else None
+            await session.commit(events.Measured(stored, progress, report, **_now(state, key)))
+        return {"step": ledger.step, "lr": state.lr}
+
+    return await session.transact(attempt)
+
+
+async def replace_params(
+    session: Session, birth: str, params: Packed, initial: bool, key: str | None
+) -> Document:
+    async def attempt(state: State) -> Document:
+        ledger = state.ledger
+        require_birth(state, birth)
+        applied = key in ledger.keys
+        if not applied and not (initial and ledger.has_params):
+            if not payload.sections:
+                await payload.add(Vector(params).sections())
+            event = events.Replaced(**_now(state, key))
+            event.step += bool(ledger.step or (state.setup.mode and ledger.has_params))
+            await session.commit(event, [payload], Cargo(Vector(params)), wake=True)
+            applied = True
+        return {"step": ledger.step, "stamp": ledger.stamp, "applied": applied}
+
+    async with session.payload() as payload:
+        return await session.transact(attempt)
+
+
+async def restore(session: Session, checkpoint: Checkpoint, key: str | None) -> Document:
+    async def attempt(live: State) -> Document:
+        if key not in live.ledger.keys:
+            layout = live.setup.layout
+            advice = "Restore it under a new id instead."
+            creation.check_same_tensors(layout, checkpoint.setup.layout, advice)
+            if checkpoint.setup.needs_hessian and checkpoint.setup.layout.names != layout.names:
+                raise Conflict(f"The checkpoint has the tensors in another order. {advice}")
+            setup = live.setup.with_settings(checkpoint.setup.settings)
+            session.host.admit(session, setup.nbytes)
+            await setup.load_kernels()
+            state = await offload(setup.nbytes, checkpoint.state, setup)
+            step = max(live.ledger.step, state.ledger.step) + 1
+            state.ledger.take_over_from(live.ledger)
+            async with session.payload() as payload:
+                await payload.add(state.tensors.sections())
+                event = events.Restored(state.image(), step=step, time=time.time(), key=key)
+                event.image.sections = payload.sections
+                await session.commit(event, [payload], restored=state, wake=True)
+        return views.describe(session.key.id, live)
+
+    return await session.transact(attempt)
+
+
+async def leave(session: Session, worker: str) -> None:
+    async def attempt(state: State) -> None:
+        ledger, workers = state.ledger, state.setup.settings.workers
+        if workers is None:
+            raise NotFound("This session has no workers.")
+        session.host.limits.check("max_name_length", len(worker), "The worker's name")
+        member = ledger.members.get(worker)
+        if (member and not member.left) or (not member and Roster(ledger, workers, 0).unseen):
+            await session.commit(events.Left(worker, **_now(state, None)), wake=True)
+        elif not member and workers.count:
+            raise NotFound(
+                f"There is no worker {quoted(worker)}; {suggestion(worker, ledger.members)}"
+            )
+
+    await session.transact(attempt)
+
+
+def _now(state: State, key: str | None) -> dict[str, Any]:
+    return {"step": state.ledger.step, "time": time.time(), "key": key}

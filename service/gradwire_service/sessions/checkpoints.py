@@ -1,0 +1,177 @@
+"""A whole session as one safetensors file, with its tensors by name."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from gradwire.protocol import packing, safetensors
+from gradwire.protocol.errors import Invalid, quoted, suggestion
+from gradwire.protocol.layout import Array, Layout, Packed, Rows
+from gradwire_service.sessions import arithmetic, creation, events
+from gradwire_service.sessions.ledger import Ledger
+from gradwire_service.sessions.limits import Limits
+from gradwire_service.sessions.setup import Setup
+from gradwire_service.sessions.state import State
+from gradwire_service.sessions.tensors import Tensors
+from gradwire_service.sessions.vectors import Vector
+
+_LARGEST_COUNT = 2**52
+_FOLDERS = ("params", "state", "carry", "start", "pending")
+
+
+def write(state: State) -> list[memoryview]:
+    """The file, in pieces that are copies: the session may move on while they are sent.
+
+    An open round is left out. Its gradients are unanswered, so their workers will send them again.
+    """
+    setup, layout, tensors = state.setup, state.setup.layout, state.tensors
+    params = tensors.optimizer.params if state.ledger.has_params else None
+    folders: dict[str, Mapping[str, Array | Rows]] = {"state": tensors.optimizer.named_arrays()}
+    for folder, flat in {
+        "params": params,
+        "carry": tensors.carry,
+        "start": tensors.hunt_start,
+    }.items():
+        folders[folder] = {} if flat is None else layout.split(flat)
+    if window := tensors.window:
+        hessian = {} if window.hessian is None else {safetensors.HESSIAN: window.hessian}
+        folders["pending"] = packing.unpack(window.packed) | hessian
+    entries = {
+        f"{folder}/{name}": tensor if isinstance(tensor, Rows) else tensor.copy()
+        for folder, named in folders.items()
+        for name, tensor in named.items()
+    }
+    shapes: Any = dict(zip(layout.names, layout.shapes, strict=True))
+    if setup.ordered:
+        shapes = [{"name": name, "shape": shape} for name, shape in shapes.items()]
+    metadata = {
+        "gradwire_format": str(events.FORMAT),
+        "settings": json.dumps(
+            {"shapes": shapes, "dtype": setup.dtype_name} | setup.stored_settings
+        ),
+        "ledger": msgspec.json.encode(state.ledger).decode(),
+    }
+    return safetensors.dump(entries, metadata)
+
+
+class Checkpoint:
+    """A file whose settings have been checked, and whose tensors have taken no memory yet."""
+
+    def __init__(self, file: memoryview, limits: Limits) -> None:
+        arrays, metadata = safetensors.load(file)
+        version = metadata.get("gradwire_format", "")
+        if not (version.isascii() and version.isdigit() and len(version) < 9):
+            raise Invalid(
+                "This file is not a Gradwire checkpoint: its metadata has no gradwire_format. "
+                "To load plain weights, PUT them as the session's params."
+            )
+        events.check_format(int(version))
+        self.setup = creation.read_setup(_object(metadata, "settings"), limits)
+        self._ledger = _object(metadata, "ledger")
+        self._folders: dict[str, dict[str, Array | Rows]] = {folder: {} for folder in _FOLDERS}
+        for entry, tensor in safetensors.with_rows(arrays).items():
+            folder, _, name = entry.partition("/")
+            if folder not in _FOLDERS or (isinstance(tensor, Rows) and folder != "pending"):
+                raise Invalid(f"A checkpoint has no entry such as {quoted(entry)}.")
+            self._folders[folder][name] = tensor
+
+    def state(self, setup: Setup) -> State:
+        """`setup` is this file's, with the tensors in any order."""
+        layout, tensors = setup.layout, Tensors(setup)
+        if (params := self._flat(layout, "params")) is not None:
+            tensors.optimizer.replace_params(params)
+        places = tensors.optimizer.named_arrays()
+        for name, given in self._folders["state"].items():
+            if name not in places:
+                raise Invalid(f"This optimizer keeps no {quoted(name)}; {suggestion(name, places)}")
+            assert not isinstance(given, Rows)
+            _fill(f"state/{name}", places[name], given)
+        tensors.carry, tensors.hunt_start = self._flat(layout, "carry"), self._flat(layout, "start")
+        tensors.window = self._pending(layout)
+        try:
+            ledger = msgspec.convert(self._ledger, Ledger)
+        except msgspec.ValidationError as error:
+            raise Invalid(f"The checkpoint's ledger cannot be read: {error}.") from None
+        if bool(ledger.window.count) != bool(tensors.window):
+            raise Invalid("The checkpoint's ledger and its pending gradients disagree.")
+        ledger.has_params, ledger.stepped_at = params is not None, None
+        ledger.forget_round()
+        return State(setup, ledger, tensors)
+
+    def _flat(self, layout: Layout, folder: str) -> Array | None:
+        named = self._folders[folder]
+        return whole(layout, named, f"The checkpoint's {folder}").values if named else None
+
+    def _pending(self, layout: Layout) -> Vector | None:
+        named = dict(self._folders["pending"])
+        hessian = named.pop(safetensors.HESSIAN, None)
+        if not named:
+            return None
+        vector = Vector(packing.pack(layout, named))
+        if name := vector.first_non_finite():
+            raise Invalid(f"pending/{name} holds NaN or infinity.")
+        if isinstance(hessian, np.ndarray):
+            packing.check_shape("hessian", hessian, (layout.size, layout.size))
+            vector = vector._replace(
+                hessian=hessian.astype(float).reshape(layout.size, layout.size)
+            )
+        return vector
+
+
+def whole(layout: Layout, named: Mapping[str, Array | Rows], what: str) -> Packed:
+    """Every tensor, dense and finite."""
+    packed = packing.pack(layout, named)
+    for name in layout.names if not packed.selection.is_everything else ():
+        if not isinstance(named.get(name), np.ndarray):
+            raise Invalid(f"{what} need every tensor whole, and {quoted(name)} is not there.")
+    require_finite(packed, what)
+    return packed
+
+
+def require_finite(packed: Packed, what: str) -> None:
+    if name := Vector(packed).first_non_finite():
+        raise Invalid(
+            f"{what} must be finite, and {quoted(name)} holds NaN, null, infinity or a value too "
+            f"large for {packed.values.dtype}."
+        )
+
+
+def duplicate(state: State) -> State:
+    """A copy that shares nothing that changes in place, without the open round."""
+    source, tensors = state.tensors, Tensors(state.setup)
+    for place, array in zip(tensors.places().values(), source.places().values(), strict=True):
+        place[...] = array
+    tensors.carry = None if source.carry is None else arithmetic.copy(source.carry)
+    tensors.hunt_start, tensors.window = source.hunt_start, source.window
+    ledger = msgspec.json.decode(msgspec.json.encode(state.ledger), type=Ledger)
+    ledger.forget_round()
+    return State(state.setup, ledger, tensors)
+
+
+def _fill(name: str, place: Array, given: Array) -> None:
+    packing.check_shape(name, given, place.shape)
+    with np.errstate(all="ignore"):
+        place[...] = given = given.reshape(place.shape)
+        counts = place.dtype.kind == "i"
+        if counts and not ((place == given) & (place >= 0) & (place <= _LARGEST_COUNT)).all():
+            raise Invalid(f"{quoted(name)} must hold whole numbers from 0.")
+    if not np.isfinite(place).all():
+        raise Invalid(f"{quoted(name)} holds NaN or infinity.")
+
+
+def _object(metadata: Mapping[str, str], key: str) -> dict[str, Any]:
+    try:
+        document = msgspec.json.decode(metadata.get(key, "{}"), type=dict[str, Any])
+        if key == "ledger":
+            json.loads(metadata.get(key, "{}"), parse_int=_bounded)
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise Invalid(f"The checkpoint's {key} cannot be read: {error}.") from None
+    return document
+
+
+def _bounded(digits: str) -> None:
+    if not 0 <= int(digits) <= _LARGEST_COUNT:
+        raise ValueError(f"{quoted(digits)} is out of range")

@@ -1,0 +1,108 @@
+"""From what a caller asks for to a new session's setup, and whether a caller may join one."""
+
+import math
+import re
+import secrets
+import time
+from collections import Counter
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from gradwire.protocol.errors import Conflict, Invalid, quoted
+from gradwire.protocol.layout import Layout, Shape
+from gradwire_service.optim import Options
+from gradwire_service.sessions.ledger import Ledger
+from gradwire_service.sessions.limits import Limits
+from gradwire_service.sessions.settings import Settings, parse
+from gradwire_service.sessions.setup import Setup
+from gradwire_service.sessions.state import State
+
+ID_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
+Dimensions = Annotated[list[Annotated[int, Field(ge=0, le=2**40)]], Field(max_length=32)]
+_is_id = re.compile(ID_PATTERN).fullmatch
+
+
+class NamedShape(Options):
+    name: str
+    shape: Dimensions
+    offset: int | None = Field(None, description="Ignored, so that a `layout` can be sent back.")
+
+
+class Form(Options):
+    shapes: list[NamedShape] = Field(min_length=1)
+    dtype: Literal["float32", "float64"] = "float64"
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _in_any_case(cls, given: Any) -> Any:
+        return given.lower() if isinstance(given, str) else given
+
+
+def read_id(given: Any) -> str:
+    """An id as a caller wrote it; or given none, an unguessable one."""
+    id = given[0] if isinstance(given, list) and len(given) == 1 else given
+    if id is None:
+        return secrets.token_hex(16)
+    if type(id) not in (str, int) or not _is_id(str(id)):
+        raise Invalid(
+            f"id {quoted(id)} cannot be used. Write up to 128 letters, digits, '.', '_' and '-', "
+            "starting with a letter or digit."
+        )
+    return str(id)
+
+
+def read_setup(given: Mapping[str, Any], limits: Limits) -> Setup:
+    """`given` holds `shapes`, and may hold `dtype` and any settings."""
+    shapes, dtype = given.get("shapes"), given.get("dtype")
+    if not shapes or not isinstance(shapes, list | dict):
+        raise Invalid('Give params, as in {"w":[1,2]}, or shapes, as in {"w":[2,3]}.')
+    limits.check("max_tensors", len(shapes), "The number of tensors")
+    settings = Settings.read({k: v for k, v in given.items() if k not in ("shapes", "dtype")})
+    ordered = isinstance(shapes, list)
+    if isinstance(shapes, dict):
+        shapes = [{"name": name, "shape": shape} for name, shape in shapes.items()]
+    form = parse(Form, {"shapes": shapes} | ({} if dtype is None else {"dtype": dtype}))
+    by_name: dict[str, Shape] = {tensor.name: tuple(tensor.shape) for tensor in form.shapes}
+    if len(by_name) < len(form.shapes):
+        ((name, _),) = Counter(tensor.name for tensor in form.shapes).most_common(1)
+        raise Invalid(f"shapes has {quoted(name)} twice; give each tensor its own name.")
+    limits.check("max_name_length", max(map(len, by_name)), "The longest tensor name")
+    extent = sum(math.prod(n or 1 for n in shape) for shape in by_name.values())
+    limits.check("max_parameters", extent, "The number of parameters")
+    setup = Setup(Layout(by_name, form.dtype), ordered, settings)
+    setup.check(limits)
+    return setup
+
+
+def newborn(setup: Setup, ledger: Ledger, key: str | None = None) -> Ledger:
+    """Make `ledger` that of a new session, which `key` asked for."""
+    ledger.birth, ledger.origin = secrets.token_hex(8), setup.stored_settings
+    ledger.created_at = ledger.updated_at = time.time()
+    ledger.stamps, ledger.keys = [ledger.birth], [key] if key else []
+    return ledger
+
+
+def check_same_tensors(ours: Layout, theirs: Layout, advice: str) -> None:
+    held, given = (dict(zip(x.names, x.shapes, strict=True)) for x in (ours, theirs))
+    for name in held | given:
+        if held.get(name) != given.get(name):
+            there, here = (list(s[name]) if name in s else "absent" for s in (held, given))
+            raise Conflict(f"{quoted(name)} is {there} in the session and {here} here. {advice}")
+    if ours.dtype != theirs.dtype:
+        raise Conflict(f"dtype is {ours.dtype} in the session and {theirs.dtype} here. {advice}")
+
+
+def check_joins(state: State, wanted: Setup) -> None:
+    advice = "The id is taken: to join that session, repeat its creation; or use another id."
+    check_same_tensors(state.setup.layout, wanted.layout, advice)
+    if state.setup.ordered and wanted.ordered and state.setup.layout.names != wanted.layout.names:
+        raise Conflict(f"shapes lists the tensors in another order than the session's. {advice}")
+    origin = state.setup.with_settings(Settings.read(state.ledger.origin)).shown_settings
+    for name, ours in origin.items():
+        if ours != (theirs := wanted.shown_settings[name]):
+            if isinstance(ours, dict) and isinstance(theirs, dict):
+                option = next(key for key in ours | theirs if ours.get(key) != theirs.get(key))
+                name, ours, theirs = f"{name}.{option}", ours.get(option), theirs.get(option)
+            raise Conflict(f"{name} was {quoted(ours)} at creation, not {quoted(theirs)}. {advice}")

@@ -1,0 +1,174 @@
+"""The journal's records. These are a stored format: a field's name and default never change.
+
+An event holds everything that depends on a clock or that another CPU could round differently,
+so applying it gives the same bits anywhere.
+"""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+
+from gradwire.protocol.errors import Conflict
+from gradwire_service.optim import Progress
+
+FORMAT = 1
+Natural = Annotated[int, msgspec.Meta(ge=0)]
+Amount = Annotated[float, msgspec.Meta(ge=0)]
+T = TypeVar("T")
+
+
+class Stored(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+    pass
+
+
+class Section(msgspec.Struct, frozen=True, array_like=True):
+    """A named stretch of a record's payload: its next `chunks`, or with none its inline bytes."""
+
+    name: str
+    size: int
+    digest: str
+    chunks: int
+
+
+class Arrival(Stored):
+    """A gradient, without its values."""
+
+    worker: str
+    step: Natural
+    fingerprint: str
+    time: float
+    upload: str | None = None
+    """Tells a repeat by its request, where there is no `step` or no body to tell it by."""
+    weight: Amount = 1.0
+    scale: Amount = 1.0
+    staleness: Natural | None = None
+    clock: Natural = 0
+    """In ssp, the worker's gradients so far. One that comes back starts level with the slowest."""
+    loss: float | None = None
+    diverged: bool = False
+    """Not finite, during a hunt. Its values are not stored."""
+    options: list[dict[str, Any]] = []
+    """This step's own options, `lr` among them: for each of the setup's rules, or for none."""
+
+
+class Terms(Stored):
+    """All that an update depends on, besides its gradient and the state."""
+
+    rates: list[float]
+    clip_factor: float = 1.0
+    options: list[dict[str, Any]] = []
+    lossy: bool = False
+
+
+class Outcome(Stored):
+    """What came of the gradients in a full window."""
+
+    result: Literal["updated", "dropped", "restarted"]
+    progress: Progress = Progress()
+    terms: Terms | None = None
+    loss: float | None = None
+    grad_norm: float | None = None
+    update_norm: float | None = None
+    damping: float | None = None
+    reason: str | None = None
+
+
+class Image(Stored):
+    """A whole session, with its arrays in the payload. Also the header of a snapshot."""
+
+    shapes: list[tuple[str, tuple[int, ...]]]
+    dtype: str
+    ordered: bool
+    settings: dict[str, Any]
+    ledger: msgspec.Raw
+    sections: list[Section] = []
+
+
+class _Event(Stored, tag_field="kind", tag=str.lower, kw_only=True):
+    step: int
+    """The session's step once this is applied."""
+    time: float
+    key: str | None = None
+    """The caller's idempotency key."""
+    sections: list[Section] = []
+
+
+class Stepped(_Event):
+    """A gradient went into the window, and if that filled it, had an outcome."""
+
+    arrival: Arrival
+    outcome: Outcome | None = None
+
+
+class Contributed(_Event):
+    """A gradient joined the open round."""
+
+    arrival: Arrival
+
+
+class Closed(_Event):
+    """The round's gradients went into the window."""
+
+    outcome: Outcome | None = None
+
+
+class Declined(_Event):
+    """A worker's gradient came too late to be used."""
+
+    arrival: Arrival
+    reason: str
+
+
+class Left(_Event):
+    worker: str
+    forget: bool = False
+
+
+class Measured(_Event):
+    value: float | None
+    progress: Progress
+    report: int | None = None
+
+
+class Changed(_Event):
+    settings: dict[str, Any]
+    progress: Progress
+
+
+class Replaced(_Event):
+    """New parameters."""
+
+
+class Restored(_Event):
+    image: Image
+
+
+class Rewound(_Event):
+    """A replica found that the store had lost commits."""
+
+
+_OfGradients = Stepped | Contributed | Closed | Declined
+Event = _OfGradients | Left | Measured | Changed | Replaced | Restored | Rewound
+
+_encoder = msgspec.json.Encoder()
+_envelopes = msgspec.json.Decoder(tuple[int, msgspec.Raw])
+EVENTS: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
+IMAGES = msgspec.json.Decoder(Image)
+
+
+def encode(record: Event | Image) -> bytes:
+    return _encoder.encode((FORMAT, record))
+
+
+def decode(header: bytes, decoder: msgspec.json.Decoder[T]) -> T:
+    version, body = _envelopes.decode(header)
+    check_format(version)
+    return decoder.decode(body)
+
+
+def check_format(version: int) -> None:
+    if version > FORMAT:
+        raise Conflict(
+            f"This was stored in format {version}, and this release of Gradwire reads up to "
+            f"format {FORMAT}. Nothing was changed; use a newer release."
+        )

@@ -1,0 +1,248 @@
+"""All that a session knows apart from its tensors, and how each event changes it.
+
+Showing or watching a session needs only this. It is a stored format, as the events are.
+"""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from typing import Any, Literal, assert_never
+
+import msgspec
+
+from gradwire_service.optim import Progress
+from gradwire_service.sessions import events
+from gradwire_service.sessions.events import Amount, Arrival, Event, Natural, Outcome, Stored
+from gradwire_service.sessions.history import Point, Series
+
+_KEYS_KEPT = 32
+_STAMPS_KEPT = 256
+_UPDATES_KEPT = 1024
+
+Gives = Literal["deltas", "zeros", "params"]
+_GIVES: dict[str, Gives] = {"updated": "deltas", "dropped": "zeros", "restarted": "params"}
+
+
+class Receipt(Stored):
+    """What a gradient was answered, kept to answer it again."""
+
+    step: Natural
+    applied: bool
+    gives: Gives = "params"
+    lr: float | None = None
+    grad_norm: float | None = None
+    staleness: Natural | None = None
+    damping: float | None = None
+    restarted: bool | None = None
+    reason: str | None = None
+
+
+class Member(Stored):
+    """A caller and its latest gradient. In a session without workers, the one caller is ""."""
+
+    heard_at: float
+    latest: Arrival | None = None
+    receipt: Receipt | None = None
+    """None while `latest` waits in the open round."""
+    gradients: Natural = 0
+    clock: Natural = 0
+    left: bool = False
+
+    @property
+    def in_round(self) -> bool:
+        return self.latest is not None and self.receipt is None
+
+
+class Window(Stored):
+    """Totals over the gradients gathered for the next update."""
+
+    count: Natural = 0
+    weight: Amount = 0.0
+    loss: float | None = None
+    loss_weight: Amount = 0.0
+
+    def plus(self, arrivals: Sequence[Arrival]) -> "Window":
+        weight, loss, loss_weight = self.weight, self.loss, self.loss_weight
+        for arrival in arrivals:
+            weight += arrival.weight
+            if arrival.loss is not None and arrival.weight:
+                loss_weight += arrival.weight
+                share = arrival.weight / loss_weight
+                loss = (loss or 0.0) * (1 - share) + arrival.loss * share
+        return Window(self.count + 1, weight, loss, loss_weight)
+
+
+class Ledger(Stored):
+    birth: str = ""
+    """Tells this session from a deleted one of the same id."""
+    origin: dict[str, Any] = {}
+    """The settings at creation, which a joiner must repeat."""
+    created_at: float = 0.0
+    updated_at: float = 0.0
+    has_params: bool = False
+
+    step: Natural = 0
+    stamps: list[str] = []
+    """The commits that led to the last few steps, this one's at the end."""
+    replaced_at: Natural = 0
+    """Deltas cannot bring a caller from before this step up to date."""
+    lost_at: Natural = 0
+    """A caller from before this step may have seen commits that the store then lost."""
+
+    updates: Natural = 0
+    update_steps: list[Natural] = []
+    hunt_began: Natural | None = None
+    """The count of updates that a restart returns to."""
+    progress: Progress = Progress()
+    reports: Natural = 0
+    keys: list[str] = []
+
+    window: Window = msgspec.field(default_factory=Window)
+    round: list[Arrival] = []
+    members: dict[str, Member] = {}
+    first_heard_at: float | None = None
+
+    stepped_at: float | None = None
+    seconds_per_step: Amount | None = None
+    history: Series = msgspec.field(default_factory=Series)
+    metrics: Series = msgspec.field(default_factory=Series)
+
+    @property
+    def stamp(self) -> str:
+        return self.stamps[-1]
+
+    def contradicts(self, step: int, stamp: str) -> bool:
+        """Whether someone who was told this step and stamp saw another history."""
+        age = self.step - step
+        return age < 0 or (age < len(self.stamps) and self.stamps[-1 - age] != stamp)
+
+    def staleness(self, step: int, accumulate: int) -> int:
+        """How many updates were made after `step`. An estimate past a thousand or so."""
+        steps = self.update_steps
+        forgotten = (steps[0] - step - 1) // accumulate if len(steps) >= _UPDATES_KEPT else 0
+        return len(steps) - bisect_right(steps, step) + max(0, forgotten)
+
+    def round_in_order(self) -> list[Arrival]:
+        """By name, so that sums do not depend on who came first."""
+        return sorted(self.round, key=lambda arrival: arrival.worker)
+
+    def forget_round(self) -> None:
+        """For a copy of the session: the waiting workers can send their gradients to it again."""
+        self.round = []
+        for member in self.members.values():
+            member.latest = None if member.in_round else member.latest
+
+    def take_over_from(self, live: "Ledger") -> None:
+        """For a checkpoint's ledger: become that of the session that it is restored over."""
+        self.birth, self.origin, self.created_at = live.birth, live.origin, live.created_at
+        self.step, self.stamps, self.keys = live.step, list(live.stamps), live.keys
+        self.lost_at = live.lost_at
+
+    def apply(self, event: Event, commit: str, probing: bool) -> None:
+        """`probing` says whether, before this event, the schedule might still restart the run."""
+        match event:
+            case events.Stepped(arrival, outcome):
+                self._hear(arrival).clock = arrival.clock + 1
+                self._fold([arrival], outcome, event, probing)
+            case events.Contributed(arrival):
+                self._hear(arrival)
+                self.round.append(arrival)
+            case events.Closed(outcome):
+                self._fold(self.round_in_order(), outcome, event, probing)
+                self.round = []
+            case events.Declined(arrival, reason):
+                receipt = Receipt(self.step, False, staleness=arrival.staleness, reason=reason)
+                self._hear(arrival).receipt = receipt
+            case events.Left(worker, forget=True):
+                # Its resend could no longer be told from a new gradient, so it must count as late.
+                if latest := self.members.pop(worker).latest:
+                    self.replaced_at = max(self.replaced_at, min(latest.step + 1, self.step))
+            case events.Left(worker):
+                self.members.setdefault(worker, Member(event.time)).left = True
+            case events.Measured(value, progress, report):
+                self.progress = progress
+                self.reports = self.reports if report is None else report + 1
+                self.metrics.add(Point(self.step, event.time, metric=value))
+            case events.Changed(_, progress):
+                self.progress = progress
+            case events.Replaced():
+                self.has_params, self.window, self.hunt_began = True, Window(), None
+                self._start_over(event.step, "The parameters were replaced.")
+            case events.Restored():
+                self._start_over(event.step, "The session was restored from a checkpoint.")
+            case events.Rewound():
+                self.lost_at = event.step
+                self._start_over(event.step, "The store lost data.")
+            case _:
+                assert_never(event)
+        if event.step != self.step:
+            del self.stamps[: 1 - _STAMPS_KEPT if event.step == self.step + 1 else None]
+            self.step = event.step
+            self.stamps.append(commit)
+        if event.key:
+            self.keys = [*self.keys[1 - _KEYS_KEPT :], event.key]
+        self.updated_at = event.time
+
+    def _hear(self, arrival: Arrival) -> Member:
+        if (member := self.members.get(arrival.worker)) is None:
+            member = self.members[arrival.worker] = Member(arrival.time)
+        member.heard_at, member.latest, member.receipt = arrival.time, arrival, None
+        member.left = False
+        if self.first_heard_at is None:
+            self.first_heard_at = arrival.time
+        return member
+
+    def _fold(
+        self, arrivals: Sequence[Arrival], outcome: Outcome | None, event: Event, probing: bool
+    ) -> None:
+        for arrival in arrivals:
+            member = self.members[arrival.worker]
+            member.gradients += 1
+            member.receipt = _receipt(event.step, arrival, outcome)
+        self._keep_pace(event.time)
+        if outcome is None:
+            self.window = self.window.plus(arrivals)
+            return
+        self.window, self.progress = Window(), outcome.progress
+        if not probing:
+            self.hunt_began = None
+        elif self.hunt_began is None:
+            self.hunt_began = self.updates
+        if outcome.result == "restarted":
+            self.updates, self.replaced_at = self.hunt_began or 0, event.step
+        elif outcome.terms:
+            self._count_update(outcome, outcome.terms.rates[-1], event, arrivals[-1].staleness)
+
+    def _count_update(self, done: Outcome, lr: float, event: Event, staleness: int | None) -> None:
+        self.updates += 1
+        norms = done.grad_norm, done.update_norm
+        self.history.add(Point(event.step, event.time, done.loss, None, lr, *norms, staleness))
+        if staleness is not None:
+            self.update_steps.append(event.step)
+            del self.update_steps[:-_UPDATES_KEPT]
+
+    def _keep_pace(self, now: float) -> None:
+        if self.stepped_at is not None:
+            seconds = max(0.0, now - self.stepped_at)
+            self.seconds_per_step = 0.9 * (self.seconds_per_step or seconds) + 0.1 * seconds
+        self.stepped_at = now
+
+    def _start_over(self, step: int, reason: str) -> None:
+        for arrival in self.round:
+            self.members[arrival.worker].receipt = Receipt(step, False, reason=reason)
+        self.round, self.replaced_at = [], step
+
+
+def _receipt(step: int, arrival: Arrival, outcome: Outcome | None) -> Receipt:
+    if outcome is None:
+        return Receipt(step, True, "zeros", staleness=arrival.staleness)
+    return Receipt(
+        step,
+        applied=outcome.result == "updated",
+        gives=_GIVES[outcome.result],
+        lr=outcome.terms.rates[-1] if outcome.terms else None,
+        grad_norm=outcome.grad_norm,
+        staleness=arrival.staleness,
+        damping=outcome.damping,
+        restarted=outcome.result == "restarted" or None,
+        reason=outcome.reason,
+    )

@@ -1,0 +1,69 @@
+"""A step as the service receives it, and as it answers."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BeforeValidator, ConfigDict, Field
+
+from gradwire_service.sessions.ledger import Receipt
+from gradwire_service.sessions.limits import Reservation
+from gradwire_service.sessions.payloads import Payload
+from gradwire_service.sessions.settings import StepOptions
+from gradwire_service.sessions.update import Update
+from gradwire_service.sessions.vectors import Vector
+
+
+def _whole(given: Any) -> Any:
+    """R writes 100000 as 1e+05."""
+    return float(given) if isinstance(given, str) and "e" in given.lower() else given
+
+
+Whole = Annotated[int, Field(ge=0, le=2**53), BeforeValidator(_whole)]
+
+
+class StepFields(StepOptions):
+    """All of a step but its tensors."""
+
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    step: Whole | None = Field(
+        None, description="From the last reply, 0 at first. It makes the call exactly-once."
+    )
+    stamp: str | None = Field(
+        None, max_length=64, description="From the same reply. It shows up a store that lost data."
+    )
+    worker: str | None = Field(None, min_length=1, description="Who sends.")
+    weight: float = Field(
+        1.0, ge=0, le=1e15, allow_inf_nan=False, description="Such as the size of the batch."
+    )
+    loss: float | None = Field(
+        None, allow_inf_nan=True, description='For history and schedules. May be "NaN".'
+    )
+
+
+class Received(NamedTuple):
+    """A gradient that is all here, and on its way to the store."""
+
+    vector: Vector
+    payload: Payload
+    reservation: Reservation
+    norm: float
+    """Infinity if a value is not finite."""
+    previews: Mapping[str | None, Update] = {}
+    """The update as far as it was previewed, by the commit that it builds on."""
+
+    @property
+    def fingerprint(self) -> str:
+        return "".join([section.digest for section in self.payload.sections])
+
+
+class Answer(NamedTuple):
+    receipt: Receipt
+    step: int
+    stamp: str
+    kind: Literal["deltas", "params"]
+    vector: Vector
+    basis: str | None = None
+    """Previews with this basis are these deltas."""
+    seconds: Mapping[str, float] = {}
+    """How long the step spent waiting and committing."""

@@ -1,0 +1,314 @@
+"""One session in this process: its hot copy, and the one point at which a change is committed.
+
+The copy is only a cache. A change is decided on it and appended on condition that the store's head
+is still the copy's; if not, the copy catches up and the change is decided again.
+"""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import NamedTuple, Protocol, TypeVar
+
+from gradwire.protocol.errors import (
+    GradwireError,
+    LostData,
+    NotFound,
+    Refused,
+    StoreFull,
+    Unavailable,
+)
+from gradwire_service.sessions import events, views
+from gradwire_service.sessions.events import Event
+from gradwire_service.sessions.limits import InFlight, Limits
+from gradwire_service.sessions.payloads import Payload
+from gradwire_service.sessions.replay import HotCopy
+from gradwire_service.sessions.setup import Setup
+from gradwire_service.sessions.state import State, Work
+from gradwire_service.sessions.tensors import Cargo
+from gradwire_service.store import ChunkMissing, Journal, Record, SessionKey
+
+T = TypeVar("T")
+logger = logging.getLogger("gradwire")
+
+_MOST_ATTEMPTS = 100
+_REREAD_SECONDS = 1.0  # Wake-ups from other replicas can be dropped.
+_NO_CARGO = Cargo()
+
+
+class Host(Protocol):
+    """What a session needs of the process that holds it."""
+
+    journal: Journal
+    limits: Limits
+    in_flight: InFlight
+    draining: bool
+
+    def admit(self, session: "Session", nbytes: int) -> None: ...
+
+
+class _Outdated(Exception):
+    """Another replica has committed."""
+
+
+class _Witness(NamedTuple):
+    """Where a dropped copy stood, and whether the store is known to have lost some of that."""
+
+    birth: str
+    step: int
+    stamp: str
+    lost: bool
+
+
+class Session:
+    def __init__(self, host: Host, key: SessionKey) -> None:
+        self.host, self.key = host, key
+        self.copy: HotCopy | None = None
+        self.used_at = time.monotonic()
+        self.committing_seconds = 0.0
+        self._lock = asyncio.Lock()
+        self._applying: asyncio.Task[None] | None = None
+        self._snapshotting: asyncio.Task[None] | None = None
+        self._witness: _Witness | None = None
+        self._heard_at = 0.0
+        self._is_behind = False
+        self._waiters: set[asyncio.Event] = set()
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._lock.locked() or self._waiters or self._applying or self._snapshotting)
+
+    @property
+    def head(self) -> str | None:
+        return self.copy.commit if self.copy else None
+
+    def payload(self) -> Payload:
+        return Payload(self.host.journal, self.key)
+
+    async def transact(
+        self, attempt: Callable[[State], Awaitable[T]], *, tensors: bool = True, trust: bool = False
+    ) -> T:
+        """Run `attempt` until it has seen the store's head. It may `commit`, and may run again.
+
+        With `trust`, an attempt that commits nothing is not checked against the store.
+        """
+        async with self._lock:
+            if tensors or not (self.copy and self.copy.state.loaded):
+                self.used_at = time.monotonic()
+            await self.settled()
+            fresh = self._is_behind or not self.copy or (tensors and not self.copy.state.loaded)
+            if fresh:
+                await self._catch_up(tensors)
+            for _ in range(_MOST_ATTEMPTS):
+                assert self.copy
+                head = self.copy.commit
+                try:
+                    result = await attempt(self.copy.state)
+                except _Outdated:
+                    await self._catch_up(tensors)
+                except Refused:
+                    if fresh or not await self._catch_up(tensors):
+                        raise
+                else:
+                    if trust or fresh or head != self.head or not await self._catch_up(tensors):
+                        return result
+                fresh = True
+        raise Unavailable("Other replicas kept changing this session. Send the request again.")
+
+    async def current(self, *, trust: bool = False) -> State:
+        """The session without its tensors. Use it before the next `await`, or it may move on."""
+        if trust and self.copy and not self._is_behind:
+            return self.copy.state
+        return await self.transact(_itself, tensors=False)
+
+    async def read(self, look: Callable[[State], Awaitable[T]]) -> T:
+        """Look at the session as the store now has it, tensors included, just once."""
+        self._is_behind = True
+        return await self.transact(look)
+
+    async def check_birth(self, birth: str) -> None:
+        require_birth(await self.current(), birth)
+
+    async def commit(
+        self,
+        event: Event,
+        payloads: Sequence[Payload] = (),
+        cargo: Cargo = _NO_CARGO,
+        *,
+        restored: State | None = None,
+        wake: bool = False,
+    ) -> None:
+        """The ledger has changed on return. The tensors follow, once the reply is on its way."""
+        await self.settled()
+        copy = self.copy
+        assert copy
+        began, inline, chunks = time.perf_counter(), b"", []
+        for payload in payloads:
+            inline += payload.inline
+            chunks += payload.chunks
+            if not restored:
+                event.sections += payload.sections
+        header, commit = events.encode(event), secrets.token_hex(8)
+        record = Record(copy.number + 1, commit, copy.commit, header, inline, tuple(chunks))
+        listing = views.listing(restored or copy.state, event)
+        try:
+            for payload in payloads:
+                await payload.staged()
+            if not await self.host.journal.append(self.key, record, listing, wake):
+                raise _Outdated
+        except ChunkMissing:
+            raise Unavailable("The store dropped this request's data. Send it again.") from None
+        except StoreFull:
+            self.start_snapshot()
+            raise
+        for payload in payloads:
+            payload.committed = True
+        self._heard_at, self.committing_seconds = time.monotonic(), time.perf_counter() - began
+        work = copy.advance(record, event, cargo, restored)
+        self._applying = asyncio.create_task(self._apply(copy, work, event, cargo))
+        if wake:
+            self._wake_waiters()
+
+    async def settled(self) -> None:
+        """Wait until the tensors have caught up with the ledger."""
+        if self._applying:
+            await asyncio.shield(self._applying)
+
+    async def wait(self, seconds: float) -> None:
+        """Until there is news or the time is up. It holds no thread and no connection."""
+        if self.host.draining:
+            raise Unavailable("This replica is shutting down. Send the request again.")
+        if not self._is_behind:
+            self._waiters.add(news := asyncio.Event())
+            timer = asyncio.get_running_loop().call_later(min(seconds, _REREAD_SECONDS), news.set)
+            try:
+                await news.wait()
+            finally:
+                timer.cancel()
+                self._waiters.discard(news)
+        self._is_behind |= time.monotonic() - self._heard_at >= _REREAD_SECONDS
+
+    def hear_news(self) -> None:
+        self._is_behind = True
+        self._wake_waiters()
+
+    def start_snapshot(self) -> None:
+        """The tensors are written from where they lie, so their next change waits for this."""
+        copy = self.copy
+        if copy and copy.state.loaded and copy.backlog_bytes and not self._snapshotting:
+            self._snapshotting = asyncio.create_task(copy.snapshot())
+            self._snapshotting.add_done_callback(self._snapshot_ended)
+
+    def _snapshot_ended(self, task: asyncio.Task[None]) -> None:
+        self._snapshotting = None
+        if not task.cancelled() and (error := task.exception()):
+            expected = isinstance(error, GradwireError | ChunkMissing)
+            logger.warning("A snapshot failed: %s", error, exc_info=None if expected else error)
+
+    async def _snapshot_written(self) -> None:
+        if self._snapshotting:
+            await asyncio.wait([self._snapshotting])
+
+    async def _apply(self, copy: HotCopy, work: Work | None, event: Event, cargo: Cargo) -> None:
+        try:
+            await self._snapshot_written()
+            if work:
+                await copy.run(work, event, cargo)
+        except BaseException:
+            self.copy = None
+            raise
+        finally:
+            self._applying = None
+        if copy.snapshot_due:
+            self.start_snapshot()
+
+    def _wake_waiters(self) -> None:
+        for news in self._waiters:
+            news.set()
+
+    async def _catch_up(self, tensors: bool) -> bool:
+        """Bring the copy to the store's head, and say whether that changed it."""
+        await self.settled()
+        await self._snapshot_written()
+        head, step = self.head, self.copy and self.copy.state.ledger.step
+        self._is_behind, self._heard_at, missing = False, time.monotonic(), None
+        for _ in range(_MOST_ATTEMPTS):
+            try:
+                await self._follow_or_load(tensors)
+                break
+            except ChunkMissing as error:  # Usually a new snapshot has just replaced it.
+                if missing == (missing := str(error)):
+                    raise LostData(
+                        "The store has lost or damaged a part of this session's state. "
+                        "Delete the session, and restore it from a checkpoint."
+                    ) from None
+            except Unavailable:
+                self._is_behind = True
+                raise
+            except BaseException as error:
+                self.copy = None
+                self._witness = None if isinstance(error, NotFound) else self._witness
+                raise
+        else:
+            raise Unavailable("The session changes faster than it can be read. Try again.")
+        assert self.copy
+        if step != self.copy.state.ledger.step:
+            self._wake_waiters()
+        if self._witness:
+            await self._report_any_loss(self._witness, self.copy.state)
+        return head != self.head
+
+    async def _follow_or_load(self, tensors: bool) -> None:
+        if self.copy:
+            other = await self.copy.follow()
+            if other is None and (self.copy.state.loaded or not tensors):
+                return
+            lost = other is not None and other.snapshot_number <= self.copy.number
+            self._witness = self._witness or _witness(self.copy.state, lost)
+            self.copy = None
+        self.copy = await HotCopy.load(
+            self.host.journal, self.key, self._admit if tensors else None
+        )
+        self.host.admit(self, self.copy.state.setup.nbytes if tensors else 0)
+
+    def _admit(self, setup: Setup) -> None:
+        self.host.admit(self, setup.nbytes)
+
+    async def _report_any_loss(self, witness: _Witness, state: State) -> None:
+        """Mark the loss in the journal, so that every caller from before hears of it."""
+        ledger = state.ledger
+        lost = witness.lost or ledger.contradicts(witness.step, witness.stamp)
+        if not (lost and ledger.birth == witness.birth and ledger.lost_at <= witness.step):
+            self._witness = None
+            return
+        logger.error("The store lost commits of a session.", extra={"session": self.key.id})
+        self._is_behind = True  # Until the mark is in.
+        with suppress(_Outdated):
+            step = max(ledger.step, witness.step) + 1
+            await self.commit(events.Rewound(step=step, time=time.time()), wake=True)
+            self._witness = None
+        raise lost_data()
+
+
+def lost_data() -> LostData:
+    return LostData(
+        "The store has lost steps that it had acknowledged, as a failover or an old dump can, or "
+        "this session was deleted and made again. To go on from what the store has, load the "
+        "session's params and step; or restore a checkpoint."
+    )
+
+
+def require_birth(state: State, birth: str) -> None:
+    """A request that was read for one session must not reach a later one of the same id."""
+    if state.ledger.birth != birth:
+        raise Unavailable("The session was made anew during this request. Send it again.")
+
+
+def _witness(state: State, lost: bool) -> _Witness:
+    return _Witness(state.ledger.birth, state.ledger.step, state.ledger.stamp, lost)
+
+
+async def _itself(state: State) -> State:
+    return state

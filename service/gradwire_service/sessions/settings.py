@@ -1,0 +1,177 @@
+"""What a caller can set on a session, and how a change merges in."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from gradwire.protocol.errors import Invalid, quoted, suggestion
+from gradwire.protocol.wire import WireName
+from gradwire_service.optim import RULES, SCHEDULES, AnyRule, AnySchedule, Options
+
+Model = TypeVar("Model", bound=BaseModel)
+Count = Annotated[int, Field(ge=1, le=2**31)]
+Seconds = Annotated[float, Field(ge=0, le=1e9)]
+
+_OPTIONS_OF_MODE = {
+    "sync": {"count", "quorum", "grace_seconds"},
+    "async": {"max_staleness", "staleness_scaling"},
+    "ssp": {"count", "quorum", "max_lead", "max_staleness", "staleness_scaling"},
+}
+
+
+class Clip(Options):
+    """Bounds on the combined gradient, applied in this order."""
+
+    value: float | None = Field(None, gt=0, description="Each element is clamped to this size.")
+    norm: float | None = Field(None, gt=0, description="The global norm is scaled down to this.")
+
+
+class Group(Options):
+    """Tensors with options of their own. Any other key is an option of the optimizer."""
+
+    model_config = ConfigDict(extra="allow")
+
+    match: list[str] = Field(description="Exact names or fnmatch patterns.")
+    name: str | None = Field(None, description="Another optimizer, with its own defaults.")
+    average: bool = Field(False, description="For buffers: the delta is minus the gradient.")
+
+
+class Workers(Options):
+    """How several callers share a session. Options of other modes are null."""
+
+    mode: Literal["sync", "async", "ssp"]
+    count: Count | None = Field(None, description="How many workers there are (sync, ssp).")
+    quorum: Count | None = Field(
+        None, description="The fewest to go on with: by default `count` (sync) or 1 (ssp)."
+    )
+    grace_seconds: Seconds | None = Field(
+        None, description="How long a round with a quorum waits for the rest (sync; default 1)."
+    )
+    timeout_seconds: Seconds = Field(
+        60, gt=0, description="How long a step waits, and a worker may be silent."
+    )
+    max_lead: Count | None = Field(
+        None, description="A worker this many gradients ahead of the slowest waits (ssp)."
+    )
+    max_staleness: int | None = Field(
+        None, ge=0, le=2**31, description="A gradient more updates old is not applied."
+    )
+    staleness_scaling: Literal["none", "inverse", "inverse_sqrt"] | None = Field(
+        None, description="Scales a gradient by 1, 1 / (1 + staleness) or the root of that."
+    )
+
+    @field_validator("staleness_scaling", mode="before")
+    @classmethod
+    def _take_a_flag(cls, given: Any) -> Any:
+        return ("inverse" if given else "none") if isinstance(given, bool) else given
+
+    @model_validator(mode="after")
+    def _fit_the_mode(self) -> Self:
+        own = _OPTIONS_OF_MODE[self.mode]
+        for option in sorted(set.union(*_OPTIONS_OF_MODE.values())):
+            if option not in own and getattr(self, option) is not None:
+                raise ValueError(f"{option} has no meaning in {self.mode} mode; leave it out")
+            if option in own & {"count", "max_lead"} and getattr(self, option) is None:
+                raise ValueError(f"{self.mode} mode needs {option}")
+        if self.quorum and self.count and self.quorum > self.count:
+            raise ValueError(f"quorum {self.quorum} is more than count {self.count}")
+        return self
+
+    @property
+    def fewest(self) -> int:
+        return self.quorum or (self.count if self.mode == "sync" else None) or 1
+
+    @property
+    def grace(self) -> float:
+        return 1.0 if self.grace_seconds is None else self.grace_seconds
+
+    def scale(self, staleness: int) -> float:
+        power = {"inverse": 1.0, "inverse_sqrt": 0.5}.get(self.staleness_scaling or "none", 0.0)
+        return float((1 + staleness) ** -power)
+
+    def with_defaults(self) -> "Workers":
+        """For show. Stored, a default quorum stays null, so that it follows a change of count."""
+        defaults = {
+            "quorum": self.fewest,
+            "grace_seconds": self.grace,
+            "staleness_scaling": self.staleness_scaling or "none",
+        }
+        own = _OPTIONS_OF_MODE[self.mode]
+        return self.model_copy(update={k: v for k, v in defaults.items() if k in own})
+
+
+class StepOptions(BaseModel):
+    """Options for one update only."""
+
+    lr: float | None = Field(
+        None, ge=0, allow_inf_nan=False, description="A rate, which the schedule does not scale."
+    )
+    optimizer: dict[str, Any] | None = Field(None, description="Other options of the optimizer.")
+    groups: list[dict[str, Any]] | None = Field(None, description="Options for each group.")
+
+
+class Settings(Options):
+    optimizer: AnyRule = Field(default_factory=RULES["adam"])
+    schedule: AnySchedule = Field(default_factory=SCHEDULES["constant"])
+    groups: list[Group] = Field([], max_length=4096, description="The first match wins.")
+    clip: Clip | None = None
+    accumulate: Count = Field(1, description="Update once per this many gradients or rounds.")
+    reduce: Literal["mean", "sum"] = Field("mean", description="How weighted gradients combine.")
+    ema: float | None = Field(None, ge=0, lt=1, description="Decay of the average for view=eval.")
+    workers: Workers | None = Field(None, description="Absent means one caller.")
+    wire: WireName | None = Field(None, description="The lossy form of raw gradients and deltas.")
+    ttl_seconds: Seconds | None = Field(None, gt=0, description="Idle time before deletion.")
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any]) -> "Settings":
+        """Null means the default, and a schedule may have its own default for the rate."""
+        settings = parse(Settings, _without_nulls(given))
+        lr = settings.schedule.default_lr
+        if lr is None or "lr" in settings.optimizer.model_fields_set:
+            return settings
+        optimizer = settings.optimizer.model_copy(update={"lr": lr})
+        return settings.model_copy(update={"optimizer": optimizer})
+
+    def changed(self, changes: Mapping[str, Any]) -> "Settings":
+        """Objects merge, lists replace, and an object of another kind starts from its defaults."""
+        merged = self.model_dump(mode="json")
+        for key, change in changes.items():
+            old = merged.get(key)
+            change = {"name": change} if isinstance(change, str) and _kind(old) else change
+            same_kind = _kind(change) in ("", _kind(old))
+            if same_kind and isinstance(old, dict) and isinstance(change, dict):
+                change = old | change
+            merged[key] = change
+        return Settings.read(merged)
+
+
+def _kind(options: Any) -> str:
+    kind = options.get("name", options.get("mode", "")) if isinstance(options, dict) else ""
+    return str(kind[0] if isinstance(kind, list) and kind else kind).lower()
+
+
+def _without_nulls(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_nulls(value) if isinstance(value, dict) else value
+        for key, value in given.items()
+        if value is not None
+    }
+
+
+def parse(model: type[Model], given: Any, within: str = "") -> Model:
+    """Validate a caller's input, or say which field is wrong and why."""
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        causes = []
+        for fault in error.errors(include_url=False)[:3]:
+            field = ".".join(str(part)[:80] for part in (within, *fault["loc"]) if part != "")
+            cause = fault["msg"].removeprefix("Value error, ").rstrip(".")
+            if fault["type"] == "extra_forbidden":
+                cause = f"unknown key: {suggestion(field, model.model_fields)}".rstrip(".")
+            elif fault["type"] not in ("value_error", "missing"):
+                cause += f", not {quoted(fault['input'])}"
+            causes.append(f"{field}: {cause}" if field else cause)
+        detail = "; ".join(causes)
+        raise Invalid(detail if detail.endswith("?") else detail + ".") from None

@@ -1,0 +1,181 @@
+"""A session's layout and settings, resolved into the rule that each tensor follows."""
+
+import asyncio
+import fnmatch
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from pydantic import RootModel
+
+from gradwire.protocol.errors import Invalid, quoted
+from gradwire.protocol.layout import Indices, Layout
+from gradwire.protocol.safetensors import HESSIAN, INDICES, METADATA
+from gradwire.protocol.wire import WIRES
+from gradwire_service.optim import AnyRule, Average, Rule, kernels_loaded, load_kernels
+from gradwire_service.sessions.limits import Limits
+from gradwire_service.sessions.settings import Group, Settings, StepOptions, parse
+
+_NamedRule = RootModel[AnyRule]
+_TENSOR_BYTES = 1024
+
+
+class Setup:
+    """`rules` has one rule for each group, then the optimizer's own for the other tensors."""
+
+    def __init__(self, layout: Layout, ordered: bool, settings: Settings) -> None:
+        self.layout = layout
+        self.ordered = ordered or len(layout) == 1
+        self.dtype_name = layout.dtype.name
+        self.settings = settings
+        self.mode = settings.workers.mode if settings.workers else None
+        self.gives_deltas = self.mode in (None, "sync")
+        self.wire = WIRES[settings.wire] if settings.wire else None
+        self.clip_value = settings.clip.value if settings.clip else None
+        self.clip_norm = settings.clip.norm if settings.clip else None
+        self.rules: list[Rule] = [
+            _rule_of(group, settings.optimizer, f"groups.{place}")
+            for place, group in enumerate(settings.groups)
+        ] + [settings.optimizer]
+        self.group_of = _match(layout, settings.groups)
+        self.averaged = np.array([isinstance(rule, Average) for rule in self.rules])[self.group_of]
+        self.has_averages = bool(self.averaged.any())
+        self.used = np.unique(self.group_of).tolist()
+        self.needs_hessian = any(self.rules[group].needs_hessian for group in self.used)
+        self.elementwise = all(self.rules[group].elementwise for group in self.used)
+        self._has_kernels = False
+        self._last_overridden: tuple[list[dict[str, Any]], list[Rule]] = [], self.rules
+
+    async def load_kernels(self) -> None:
+        if not (self._has_kernels or kernels_loaded(self.rules, self.layout.dtype)):
+            await asyncio.to_thread(load_kernels, self.rules, self.layout.dtype)
+        self._has_kernels = True
+
+    def with_settings(self, settings: Settings) -> "Setup":
+        return Setup(self.layout, self.ordered, settings)
+
+    @property
+    def previews(self) -> bool:
+        """Whether a stretch of the deltas follows from the same stretch of one gradient."""
+        return self.elementwise and self.mode is None and self.settings.accumulate == 1
+
+    @cached_property
+    def nbytes(self) -> int:
+        """About what a hot copy takes: parameters, slots, the last deltas, waiting gradients."""
+        settings = self.settings
+        slots = max(
+            sum(slot.used for slot in part.slots) for r in self.rules for part, _ in r.parts()
+        )
+        extras: list[int] = [
+            settings.ema is not None,
+            settings.accumulate > 1,
+            self.wire is not None,
+        ]
+        extras.append((settings.workers and settings.workers.count) or 0)
+        return (2 + slots + sum(extras)) * self.layout.nbytes + _TENSOR_BYTES * len(self.layout)
+
+    @cached_property
+    def stored_settings(self) -> dict[str, Any]:
+        return self.settings.model_dump(mode="json")
+
+    @cached_property
+    def shown_settings(self) -> dict[str, Any]:
+        """With defaults filled in. A group has only its own options, so it can be sent back."""
+        workers = self.settings.workers
+        return self.stored_settings | {
+            "groups": [
+                group.model_dump()
+                | rule.model_dump(mode="json", include=set(group.model_extra or ()))
+                for group, rule in zip(self.settings.groups, self.rules, strict=False)
+            ],
+            "workers": workers and workers.with_defaults().model_dump(mode="json"),
+        }
+
+    def rules_with(self, options: Sequence[Mapping[str, Any]]) -> list[Rule]:
+        """The rules with one step's own options, apart from `lr`, which is given as a rate."""
+        changes = [{key: value for key, value in own.items() if key != "lr"} for own in options]
+        if not any(changes):
+            return self.rules
+        known, rules = self._last_overridden
+        if changes != known:
+            rules = [
+                parse(type(rule), rule.model_dump() | own) if own else rule
+                for rule, own in zip(self.rules, changes, strict=True)
+            ]
+            self._last_overridden = changes, rules
+        return rules
+
+    def options_by_rule(self, given: StepOptions) -> list[dict[str, Any]]:
+        """One step's own options: for each rule, or for none."""
+        if given.lr is None and not given.optimizer and not given.groups:
+            return []
+        groups = self.settings.groups
+        if given.groups and len(given.groups) != len(groups):
+            raise Invalid(
+                f"groups has {len(given.groups)} entries and the session has {len(groups)} groups. "
+                "Give an object, which may be empty, for each."
+            )
+        shared = _with_checked_rate(given.optimizer or {}, "optimizer")
+        if given.lr is not None:
+            shared["lr"] = given.lr
+        by_group = []
+        for group, own in zip(groups, given.groups or [{}] * len(groups), strict=True):
+            inherited = (
+                () if group.name or group.average else shared.keys() - (group.model_extra or ())
+            )
+            by_group.append(
+                {key: shared[key] for key in inherited} | _with_checked_rate(own, "groups")
+            )
+        return [*by_group, shared]
+
+    def check(self, limits: Limits) -> None:
+        """Refuse what cannot be served, before memory is taken for it."""
+        layout, workers = self.layout, self.settings.workers
+        limits.check("max_cache_bytes", self.nbytes, "The memory that this session needs")
+        if workers and workers.count:
+            limits.check("max_workers", workers.count, "workers.count")
+        for name in layout.names:
+            if not name or name in (METADATA, HESSIAN) or name.startswith(INDICES):
+                raise Invalid(f"{quoted(name)} cannot name a tensor; choose another name.")
+        shapes = dict(zip(layout.names, layout.shapes, strict=True))
+        for group in self.used:
+            self.rules[group].check(shapes)
+        if self.needs_hessian:
+            self.require_order("hessian")
+
+    def require_order(self, what: str) -> None:
+        if not self.ordered:
+            raise Invalid(
+                f"{what} depends on the order of the tensors, which a JSON object does not fix. "
+                'Create the session with shapes as a list: [{"name":"w","shape":[2,3]}, ...].'
+            )
+
+
+def _with_checked_rate(options: dict[str, Any], where: str) -> dict[str, Any]:
+    checked = {key: value for key, value in options.items() if value is not None}
+    if "lr" in checked:
+        checked["lr"] = parse(StepOptions, {"lr": checked["lr"]}, where).lr
+    return checked
+
+
+def _rule_of(group: Group, optimizer: Rule, where: str) -> Rule:
+    options = group.model_extra or {}
+    if group.average:
+        if options or group.name:
+            raise Invalid(f"{where}: an average group has no optimizer; leave its options out.")
+        return Average()
+    inherited = optimizer.model_dump() if group.name is None else {"name": group.name}
+    return parse(_NamedRule, inherited | options, where).root
+
+
+def _match(layout: Layout, groups: Sequence[Group]) -> Indices:
+    group_of = np.full(len(layout), len(groups), np.int64)
+    for place, group in reversed(list(enumerate(groups))):
+        # A tensor's exact name is never a pattern, so a name such as "w[0]" matches itself alone.
+        group_of[[layout.index[text] for text in group.match if text in layout.index]] = place
+        if patterns := [fnmatch.translate(t) for t in group.match if t not in layout.index]:
+            matches = re.compile("|".join(patterns)).match
+            group_of[[i for i, name in enumerate(layout.names) if matches(name)]] = place
+    return group_of

@@ -1,0 +1,78 @@
+"""A session as of some commit. Serving, recovering and catching up all go through `apply`."""
+
+from collections.abc import Callable
+from functools import partial
+
+import msgspec
+
+from gradwire.protocol.layout import Layout
+from gradwire_service.sessions import events
+from gradwire_service.sessions.events import Event, Image
+from gradwire_service.sessions.ledger import Ledger
+from gradwire_service.sessions.settings import Settings
+from gradwire_service.sessions.setup import Setup
+from gradwire_service.sessions.tensors import Cargo, Moment, Tensors
+from gradwire_service.sessions.threads import LARGE
+
+Work = Callable[[], None]
+
+
+class State:
+    def __init__(self, setup: Setup, ledger: Ledger, tensors: Tensors | None = None) -> None:
+        self.setup = setup
+        self.ledger = ledger
+        self.loaded = tensors
+        """None where the session is only watched."""
+
+    @classmethod
+    def of(cls, image: Image) -> "State":
+        layout = Layout(dict(image.shapes), image.dtype)
+        setup = Setup(layout, image.ordered, Settings.read(image.settings))
+        return cls(setup, msgspec.json.decode(image.ledger, type=Ledger))
+
+    def image(self) -> Image:
+        """All but the arrays."""
+        setup, layout = self.setup, self.setup.layout
+        shapes = list(zip(layout.names, layout.shapes, strict=True))
+        ledger = msgspec.Raw(msgspec.json.encode(self.ledger))
+        return Image(shapes, layout.dtype.name, setup.ordered, setup.stored_settings, ledger)
+
+    @property
+    def tensors(self) -> Tensors:
+        assert self.loaded, "only a transaction that asks for the tensors may use them"
+        return self.loaded
+
+    @property
+    def probing(self) -> bool:
+        return self.setup.settings.schedule.probing(self.ledger.progress)
+
+    @property
+    def lr(self) -> float:
+        """The next update's."""
+        settings, ledger = self.setup.settings, self.ledger
+        return settings.schedule.rate(settings.optimizer.lr, ledger.updates, ledger.progress)
+
+    def effort(self, gradient_bytes: int) -> int:
+        """The bytes of gradient that an update goes through, as a measure of its cost."""
+        if not self.setup.elementwise:
+            return LARGE
+        if self.probing:
+            return self.setup.nbytes
+        pending = [*self.tensors.round.values(), self.tensors.window]
+        return gradient_bytes + sum(vector.packed.values.nbytes for vector in pending if vector)
+
+    def apply(
+        self, event: Event, commit: str, cargo: Cargo, restored: "State | None" = None
+    ) -> Work | None:
+        """Change the ledger now. Returns the tensors' change, which must run before the next."""
+        ledger, probing, work = self.ledger, self.probing, None
+        if restored:
+            self.setup, self.ledger, self.loaded = restored.setup, restored.ledger, restored.loaded
+        elif isinstance(event, events.Changed):
+            self.setup = self.setup.with_settings(Settings.read(event.settings))
+            work = partial(self.loaded.reconfigure, self.setup) if self.loaded else None
+        elif self.loaded:
+            closing = ledger.round_in_order() if isinstance(event, events.Closed) else ()
+            work = partial(self.loaded.apply, event, Moment(ledger.window, closing, probing), cargo)
+        self.ledger.apply(event, commit, probing)
+        return work
