@@ -1,12 +1,15 @@
 """The `gradwire` command. Its modules import the client and the server only once a command runs."""
 
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from gradwire_service.cli import failures
+from gradwire_service.cli import checkpoints, failures, sessions
+from gradwire_service.cli.demo import demo
 from gradwire_service.cli.serve import serve
+from gradwire_service.cli.watch import watch
 
 app = typer.Typer(
     name="gradwire",
@@ -17,7 +20,23 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(serve)
+
+_COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
+    "Service": {"serve": serve, "demo": demo},
+    "Sessions": {
+        "list": sessions.list_,
+        "show": sessions.show,
+        "watch": watch,
+        "history": sessions.history,
+        "fork": sessions.fork,
+        "export": checkpoints.export,
+        "import": checkpoints.import_,
+        "delete": sessions.delete,
+    },
+}
+for panel, commands in _COMMANDS.items():
+    for name, command in commands.items():
+        app.command(name, rich_help_panel=panel)(command)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,0 +1,101 @@
+"""The commands that move a whole session to and from a safetensors file."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gradwire_service.cli.options import AsJson, SessionId, Token, Url, connect, print_json
+from gradwire_service.cli.text import printable
+
+_PIPE = "-"
+
+
+def export(
+    id: SessionId,
+    file: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[FILE]", help="By default SESSION.safetensors; `-` is standard output."
+        ),
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", "-f", help="Overwrite the file.")] = False,
+    as_json: AsJson = False,
+    url: Url = None,
+    token: Token = None,
+) -> None:
+    """Save a session as one safetensors file, and print its path.
+
+    The file has the parameters, the optimizer's state, the settings and the history. It is
+    written whole or not at all.
+    """
+    if file == _PIPE:
+        if as_json or sys.stdout.isatty():
+            raise typer.BadParameter("`-` needs a pipe, and no --json.", param_hint="FILE")
+        with connect(url, token) as client:
+            sys.stdout.buffer.write(client.session(id).checkpoint())
+        sys.stdout.flush()
+        return
+    with connect(url, token) as client:
+        session = client.session(id)
+        path = _destination(Path(file or "."), session.id, force)
+        try:
+            session.save(path)
+        except OSError as error:
+            error.filename = path  # In place of the draft, which the user never named.
+            raise
+    if as_json:
+        print_json({"id": session.id, "path": str(path), "bytes": path.stat().st_size})
+    else:
+        print(printable(str(path)))
+
+
+def _destination(path: Path, id: str, force: bool) -> Path:
+    from gradwire import Conflict, Invalid
+
+    if path.is_dir():
+        path /= f"{id}.safetensors"
+    if path.exists() and not path.is_file():  # Saving would put a file in place of a device.
+        raise Invalid(f"{path} is not a regular file. Give `-` to write to a pipe.")
+    if path.exists() and not force:
+        raise Conflict(f"{path} exists. Give another name, or --force to overwrite it.")
+    return path
+
+
+def import_(
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="A checkpoint; `-` is standard input.")
+    ],
+    id: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[SESSION]", help="The id to give it; by default, the file's name less suffix."
+        ),
+    ] = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Put an existing session back to the checkpoint.")
+    ] = False,
+    as_json: AsJson = False,
+    url: Url = None,
+    token: Token = None,
+) -> None:
+    """Make a session from a checkpoint, and print its id."""
+    from gradwire import Conflict
+
+    if id is None and file != _PIPE:
+        id = Path(file).stem
+    with connect(url, token) as client:
+        try:
+            source = sys.stdin.buffer if file == _PIPE else file
+            session = client.restore(source, id=id, replace=replace)
+        except Conflict as error:
+            if replace:
+                raise
+            raise Conflict(
+                f"The session {id} exists. Give another id, or --replace to overwrite it."
+            ) from error
+    if as_json:
+        print_json(session.settings)
+    else:
+        print(session.id)

@@ -1,0 +1,112 @@
+"""The commands that list, show, copy and delete sessions."""
+
+import csv
+import sys
+from typing import Annotated
+
+import typer
+
+from gradwire_service.cli import tables
+from gradwire_service.cli.options import (
+    AsJson,
+    SessionId,
+    Token,
+    Url,
+    connect,
+    parse_settings,
+    print_json,
+)
+
+
+def list_(as_json: AsJson = False, url: Url = None, token: Token = None) -> None:
+    """List the sessions, in order of id."""
+    with connect(url, token) as client:
+        summaries = client.sessions()
+    if as_json:
+        print_json(summaries)
+    elif summaries:
+        tables.console().print(tables.sessions(summaries))
+    else:
+        print(f"No sessions yet. Try: gradwire demo --url {client.url}", file=sys.stderr)
+
+
+def show(id: SessionId, as_json: AsJson = False, url: Url = None, token: Token = None) -> None:
+    """Show a session's progress, settings, workers and tensors."""
+    with connect(url, token) as client:
+        session = client.session(id).settings
+    if as_json:
+        print_json(session)
+    else:
+        tables.console().print(tables.description(session))
+
+
+def history(id: SessionId, as_json: AsJson = False, url: Url = None, token: Token = None) -> None:
+    """Print loss, metric, rate, norms and staleness by step, as CSV.
+
+    The service thins a long run evenly to about 500 steps, and always keeps the latest.
+    """
+    with connect(url, token) as client:
+        points = client.session(id).history()
+    if as_json:
+        print_json(points)
+        return
+    columns = ("step", "time", *tables.QUANTITIES)
+    writer = csv.DictWriter(sys.stdout, columns, extrasaction="ignore", lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(points)
+    sys.stdout.flush()  # Now, while a closed pipe still ends the command quietly.
+
+
+def fork(
+    id: SessionId,
+    new_id: Annotated[
+        str | None, typer.Argument(metavar="[NEW]", help="The copy's id; by default, a random one.")
+    ] = None,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set",
+            "-s",
+            metavar="KEY=VALUE",
+            help="A setting to change in the copy, such as `optimizer.lr=0.01`. The value is JSON "
+            "or a bare word. May be repeated.",
+        ),
+    ] = None,
+    as_json: AsJson = False,
+    url: Url = None,
+    token: Token = None,
+) -> None:
+    """Copy a session with its optimizer's state, and print the copy's id."""
+    settings = parse_settings(assignments or [])
+    if reserved := sorted(settings.keys() & {"id", "worker", "self"}):
+        raise typer.BadParameter(f"{reserved[0]} is not a setting.", param_hint="--set")
+    with connect(url, token) as client:
+        copy = client.session(id).fork(new_id, **settings)
+    if as_json:
+        print_json(copy.settings)
+    else:
+        print(copy.id)
+
+
+def delete(
+    ids: Annotated[list[str], typer.Argument(metavar="SESSION...", help="The sessions' ids.")],
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    as_json: AsJson = False,
+    url: Url = None,
+    token: Token = None,
+) -> None:
+    """Delete sessions for good. On a terminal, it asks first.
+
+    If one of them does not exist, none is deleted.
+    """
+    ids = list(dict.fromkeys(ids))
+    with connect(url, token) as client:
+        doomed = [client.session(id) for id in ids]
+        if not yes and sys.stdin.isatty():
+            typer.confirm(f"Delete {', '.join(ids)} for good?", abort=True, err=True)
+        for session in doomed:
+            session.delete()
+            if not as_json:
+                print(f"Deleted {session.id}")
+    if as_json:
+        print_json({"deleted": ids})
