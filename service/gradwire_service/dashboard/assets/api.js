@@ -1,0 +1,79 @@
+// The service's routes. Addresses are relative, so the page also works under a proxy's prefix.
+
+const TOKEN_KEY = "gradwire.token";
+const READ_TIMEOUT_MS = 30_000;
+
+/** Kept for this tab alone, and sent only in a header. */
+export const token = {
+  get: () => sessionStorage.getItem(TOKEN_KEY),
+  set: (secret) => sessionStorage.setItem(TOKEN_KEY, secret),
+  clear: () => sessionStorage.removeItem(TOKEN_KEY),
+};
+
+let clockSkew = 0;
+
+/** Unix seconds on the service's clock, which a laptop's may be far from. */
+export const now = () => Date.now() / 1000 + clockSkew;
+
+function noteClock(response) {
+  const skew = (Date.parse(response.headers.get("Date")) - Date.now()) / 1000;
+  clockSkew = Math.abs(skew) > 5 ? skew : 0; // The header is only good to a second or two.
+}
+
+async function request(method, path, { body, signal, secret = token.get() } = {}) {
+  const headers = {};
+  if (secret) headers.Authorization = `Bearer ${secret}`;
+  if (body) headers["Content-Type"] = "application/json";
+  const options = { method, headers, signal, body: JSON.stringify(body), cache: "no-store" };
+  const response = await fetch(`v1/${path}`, options).catch(() => {
+    throw new Error("The service is not answering.");
+  });
+  noteClock(response);
+  if (response.ok) return response;
+  const problem = await response.json().catch(() => null);
+  const error = new Error(problem?.detail ?? `The service answered ${response.status}.`);
+  throw Object.assign(error, { status: response.status });
+}
+
+async function read(path, signal) {
+  const patience = AbortSignal.any([signal, AbortSignal.timeout(READ_TIMEOUT_MS)]);
+  return (await request("GET", path, { signal: patience })).json();
+}
+
+const pathOf = (id) => `sessions/${encodeURIComponent(id)}`;
+
+export const checkToken = (secret) => request("GET", "sessions?limit=1", { secret });
+
+/** The first `pages` pages of sessions, and whether there are more. */
+export async function listSessions(pages, signal) {
+  let { sessions, next } = await read("sessions", signal);
+  for (let count = 1; next && count < pages; count++) {
+    const page = await read(`sessions?after=${encodeURIComponent(next)}`, signal);
+    [sessions, next] = [sessions.concat(page.sessions), page.next];
+  }
+  return { sessions, hasMore: Boolean(next) };
+}
+
+/** Makes a function that reads a session, and reads its history only if the session changed. */
+export function follow(id, signal) {
+  let points, seenAt;
+  return async () => {
+    const session = await read(pathOf(id), signal);
+    if (session.updated_at !== seenAt) {
+      ({ points } = await read(`${pathOf(id)}/history`, signal));
+      seenAt = session.updated_at;
+    }
+    return { session, points };
+  };
+}
+
+export const changeSession = (id, body) => request("PATCH", pathOf(id), { body });
+export const deleteSession = (id) => request("DELETE", pathOf(id));
+
+export async function forkSession(id, body) {
+  return (await request("POST", `${pathOf(id)}/fork`, { body })).json();
+}
+
+export async function fetchCheckpoint(id) {
+  return (await request("GET", `${pathOf(id)}/checkpoint`)).blob();
+}

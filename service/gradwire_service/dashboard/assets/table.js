@@ -1,0 +1,56 @@
+// A table that is updated in place, so that focus and selection outlast each refresh.
+
+import { button, h, setChildren } from "./dom.js";
+
+/**
+ * Each column is `{ title, cell(item), class, sortKey(item) }`, and only those with a `sortKey`
+ * can be sorted by. `keyOf(item)` says which row is whose.
+ */
+export function liveTable(label, columns, keyOf) {
+  const body = h("tbody");
+  const headers = columns.map((column) => {
+    const title = column.sortKey ? button(column.title, () => sortBy(column)) : column.title;
+    return h("th", { scope: "col", class: column.class }, title);
+  });
+  const table = h("table", { "aria-label": label }, h("thead", {}, h("tr", {}, headers)), body);
+  let rows = new Map();
+  let items = [];
+  let order = null;
+
+  function sortBy(column) {
+    order = { column, sign: order?.column === column ? -order.sign : 1 };
+    headers.forEach((header) => header.removeAttribute("aria-sort"));
+    headers[columns.indexOf(column)].ariaSort = order.sign > 0 ? "ascending" : "descending";
+    update(items);
+  }
+
+  function update(fresh) {
+    items = fresh;
+    const focused = document.activeElement;
+    const sorted = order ? items.toSorted(comparing(order.column.sortKey, order.sign)) : items;
+    rows = new Map(sorted.map((item) => [keyOf(item), fill(item)]));
+    const wanted = [...rows.values()];
+    if (wanted.length !== body.rows.length || wanted.some((row, i) => row !== body.rows[i])) {
+      body.replaceChildren(...wanted);
+      if (body.contains(focused)) focused.focus({ preventScroll: true });
+    }
+  }
+
+  function fill(item) {
+    const emptyCell = (column) => h("td", { class: column.class });
+    const row = rows.get(keyOf(item)) ?? h("tr", {}, columns.map(emptyCell));
+    columns.forEach((column, i) => setChildren(row.cells[i], column.cell(item)));
+    return row;
+  }
+
+  return { element: h("div", { class: "scrolls" }, table), update };
+}
+
+/** What has no value goes last, in either direction. */
+function comparing(sortKey, sign) {
+  return (first, second) => {
+    const [a, b] = [sortKey(first), sortKey(second)];
+    if (a == null || b == null) return (a == null) - (b == null);
+    return sign * (typeof a === "string" ? a.localeCompare(b, "en", { numeric: true }) : a - b);
+  };
+}
