@@ -1,20 +1,19 @@
 """A request: its headers, its query string, and a body that is checked before it takes memory."""
 
-import asyncio
-import time
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 from urllib.parse import unquote, unquote_plus
 
 from fastapi import Depends, Path, Request
 from pydantic import BaseModel
-from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope
+from starlette.types import Scope
 
 from gradwire.protocol import buffers, media, safetensors
-from gradwire.protocol.errors import Invalid, UnsupportedMediaType, UploadStalled, quoted
+from gradwire.protocol.errors import Invalid, UnsupportedMediaType, quoted
 from gradwire.protocol.layout import Array
-from gradwire_service.api import json_text
+from gradwire.protocol.wire import Wire
+from gradwire_service.api import json_text, openapi
+from gradwire_service.api.http import BODY, RequestBody
 from gradwire_service.sessions.creation import ID_PATTERN, read_id
 from gradwire_service.sessions.limits import Reservation
 from gradwire_service.sessions.registry import Registry
@@ -30,21 +29,20 @@ _AS_JSON = ("", "text/plain", "text/json", "application/x-www-form-urlencoded")
 _TEXT_FIELDS = ("worker", "after", "optimizer", "groups", "skip")
 _JSON_FIELDS = ("optimizer", "groups")
 _JSON_GROWTH = 24  # Parsed, "0," is a pointer, a number and a place in an array.
+_WIDTHS = {"float32": 4, "float64": 8}
 _LONGEST_KEY = 64
+_FIRST_PIECE = 2 << 10
 
 
 class Call:
-    def __init__(self, scope: Scope, receive: Receive, registry: Registry) -> None:
+    def __init__(self, scope: Scope, registry: Registry) -> None:
         self.registry, self.limits = registry, registry.limits
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.owner = ""
-        self.bytes_read = 0
+        self.body: RequestBody = scope[BODY]
         self.seconds: dict[str, float] = {}
         """The phases of a step, for the metrics."""
-        self._scope, self._receive = scope, receive
-        self._unread = memoryview(b"")
-        self._has_more = True
-        self._receiving = 0.0
+        self._scope = scope
         self._reservations: list[Reservation] = []
 
     def key(self, id: str) -> SessionKey:
@@ -64,7 +62,7 @@ class Call:
 
     def note_step(self, spent: Mapping[str, float], seconds: float) -> None:
         """What a step did not spend receiving, waiting or committing, it spent computing."""
-        self.seconds = {"receive": self._receiving, **spent}
+        self.seconds = {"receive": self.body.seconds, **spent}
         self.seconds["compute"] = max(0.0, seconds - sum(self.seconds.values()))
 
     @property
@@ -73,13 +71,6 @@ class Call:
         if len(key) > _LONGEST_KEY:
             raise Invalid(f"Idempotency-Key may have {_LONGEST_KEY} characters, not {len(key)}.")
         return key or None
-
-    @property
-    def length(self) -> int | None:
-        """The body's, unless it comes in chunks."""
-        if b"transfer-encoding" in self.headers:
-            return None
-        return int(self.headers.get(b"content-length", 0))
 
     def encoding(self, *known: str) -> str:
         """Which of these the body is in."""
@@ -140,67 +131,56 @@ class Call:
         file = await self.safetensors_file()
         return (await offload(64 * safetensors.header_size(file), safetensors.load, file))[0]
 
-    def expect(self, nbytes: int, holding: str) -> None:
-        """Refuse a body of another length: now if that is known, or else as it is read."""
-        self.limits.check("max_body_bytes", max(nbytes, self.length or 0), "The body")
-        self._expected = nbytes, holding
-        if self.length not in (None, nbytes):
-            raise self._wrong_length(f"{self.length:,}")
+    def expect(self, size: int, dtype: str, wire: Wire | None = None) -> None:
+        """Refuse a body that is not so many values: now if that is known, or else as it is read."""
+        nbytes, length = wire.nbytes(size) if wire else size * _WIDTHS[dtype], self.body.length
+        self._expected = nbytes, size, wire.name if wire else dtype
+        self.limits.check("max_body_bytes", max(nbytes, length or 0), "The body")
+        if length is not None and length != nbytes:
+            raise self._wrong_length(length)
 
     async def read(self, into: memoryview) -> None:
         """The next bytes of a body whose length was given to `expect`."""
-        while len(into):
-            if not (data := await self._next(len(into))):
-                raise self._wrong_length(f"{self.bytes_read:,}")
-            into[: len(data)] = data
-            into = into[len(data) :]
-        if self.length is None and self.bytes_read == self._expected[0] and await self._next(1):
-            raise self._wrong_length("more")
+        body = self.body
+        if await body.read(into) < len(into):
+            raise self._wrong_length(body.bytes_read)
+        is_last = body.length is None and body.bytes_read == self._expected[0]
+        if is_last and await body.read(memoryview(bytearray(1))):
+            raise self._wrong_length(None)
 
-    def _wrong_length(self, found: str) -> Invalid:
-        nbytes, holding = self._expected
-        return Invalid(f"The body must have {nbytes:,} bytes, for {holding}, and it has {found}.")
+    def _wrong_length(self, found: int | None) -> Invalid:
+        nbytes, size, form = self._expected
+        fits = [f", as in {name}" for name, width in _WIDTHS.items() if size * width == found]
+        has = "more" if found is None else f"{found:,}{''.join(fits)}"
+        return Invalid(
+            f"The body must have {nbytes:,} bytes, for {size:,} values in {form}. It has {has}."
+        )
 
     async def _whole_body(self, limit: str, copies: int, fix: str = "") -> memoryview:
-        if (length := self.length) is not None:
-            self.limits.check(limit, length, "The body", fix)
-            self.expect(length, "its Content-Length")
-            self.reserve(copies * length)
-            await self.read(body := buffers.empty(length).data)
-            return body
-        gathered, room = bytearray(), 0
-        while data := await self._next(1 << 20):
-            for bound in (limit, "max_body_bytes"):
-                self.limits.check(bound, self.bytes_read, "The body so far", fix)
-            if self.bytes_read > room:
-                self.reserve(copies * (more := max(len(data), room // 4)))
-                room += more
-            gathered += data
-        return memoryview(gathered)
+        body, pieces = self.body, []
+        while not body.is_done:
+            size = body.length or max(body.bytes_read // 4, _FIRST_PIECE)
+            room = (
+                min(getattr(self.limits, limit), self.limits.max_body_bytes) + 1 - body.bytes_read
+            )
+            self._check_length(limit, body.length or 0, fix)
+            self.reserve((copies + (body.length is None)) * min(size, room))
+            piece = buffers.empty(min(size, room)).data
+            pieces.append(piece[: await body.read(piece)])
+            self._check_length(limit, body.bytes_read, fix)
+        return pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
 
-    async def _next(self, most: int) -> memoryview:
-        while not self._unread and self._has_more:
-            began = time.perf_counter()
-            try:
-                async with asyncio.timeout(self.limits.max_stall_seconds):
-                    message = await self._receive()
-            except TimeoutError:
-                raise UploadStalled(
-                    f"No more of the body came for max_stall_seconds, which is "
-                    f"{self.limits.max_stall_seconds:g}. Send the request again.",
-                    limit="max_stall_seconds",
-                ) from None
-            self._receiving += time.perf_counter() - began
-            if message["type"] != "http.request":
-                raise ClientDisconnect
-            self._unread, self._has_more = memoryview(message["body"]), message["more_body"]
-        data, self._unread = self._unread[:most], self._unread[most:]
-        self.bytes_read += len(data)
-        return data
+    def _check_length(self, limit: str, nbytes: int, fix: str) -> None:
+        self.limits.check(limit, nbytes, "The body", fix)
+        self.limits.check("max_body_bytes", nbytes, "The body")
 
 
 async def _current(request: Request) -> Call:
     call: Call = request.scope["gradwire.call"]
+    takes_query = openapi.takes_query(request.scope["route"])
+    if not takes_query and request.query_params:
+        key = quoted(next(iter(request.query_params)))
+        raise Invalid(f"This route takes no query string. Leave {key} out, or put it in the body.")
     return call
 
 

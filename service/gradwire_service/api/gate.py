@@ -31,7 +31,7 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        call = scope["gradwire.call"] = Call(scope, receive, self._registry)
+        call = scope["gradwire.call"] = Call(scope, self._registry)
         given_id = call.headers.get(b"x-request-id", b"")
         request_id = (
             given_id if given_id and _REQUEST_ID(given_id) else secrets.token_hex(8).encode()

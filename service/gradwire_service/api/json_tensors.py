@@ -77,6 +77,11 @@ def _tensor(name: str, given: Any) -> Array | Rows:
 def _nan(name: str, value: Any) -> float:
     if value is None or (isinstance(value, str) and value.lstrip("+-").lower() in _NOT_FINITE):
         return np.nan
+    if isinstance(value, str) and (" " in value.strip() or value.startswith("System.")):
+        raise Invalid(
+            f"{quoted(name)} holds the text {quoted(value)} in place of a list. "
+            "In PowerShell, give ConvertTo-Json a larger -Depth."
+        )
     if not isinstance(value, dict):
         shown = str(value).lower() if isinstance(value, bool) else f"the text {quoted(value)}"
         raise Invalid(f"{quoted(name)} holds {shown}; send numbers, without quotes.")

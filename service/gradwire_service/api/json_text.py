@@ -1,11 +1,15 @@
 """JSON as people and their tools save it, and a plain message where it is not JSON."""
 
 import json
+import re
 from typing import Any
 
 import jiter
 
 from gradwire.protocol.errors import Refused
+
+_LINE_AND_COLUMN = re.compile(r"at line ([1-9][0-9]*) column ([0-9]+)$")
+_IS_TEXT = re.compile(rb"[ -~\s]*").fullmatch
 
 
 def loads(data: bytes, what: str) -> Any:
@@ -15,7 +19,9 @@ def loads(data: bytes, what: str) -> Any:
         return jiter.from_json(data, catch_duplicate_keys=True, cache_mode="none")
     except ValueError as error:
         cause = str(error)[:200]
-        raise Refused(f"{what} is not valid JSON: {cause}.{_hint(data, cause)}") from None
+        raise Refused(
+            f"{what} is not valid JSON: {cause}{_place(data, cause)}.{_hint(data, cause)}"
+        ) from None
 
 
 def read_object(data: bytes) -> dict[str, Any]:
@@ -24,6 +30,14 @@ def read_object(data: bytes) -> dict[str, Any]:
         return document
     hint = " It looks like JSON that was encoded twice." if isinstance(document, str) else ""
     raise Refused(f"The body must be a JSON object, in braces.{hint}")
+
+
+def _place(data: bytes, cause: str) -> str:
+    """The text around the fault, as a body is often one long line."""
+    if not (found := _LINE_AND_COLUMN.search(cause)):
+        return ""
+    line, column = data.split(b"\n", int(found[1]))[: int(found[1])][-1], int(found[2])
+    return f", near {line[max(0, column - 12) : column + 20].decode(errors='replace')!a}"
 
 
 def _hint(data: bytes, cause: str) -> str:
@@ -36,8 +50,8 @@ def _hint(data: bytes, cause: str) -> str:
         return " It has curly quotes: use straight ones."
     if start.startswith(b"{") and "key must be a string" in cause:
         return " Keys need double quotes, which a shell may have removed."
-    if not start.startswith((b"{", b"[")):
+    if start.startswith((b"{", b"[")):
+        return " Save the text as UTF-8." if "unicode" in cause else ""
+    if not _IS_TEXT(start):
         return " For a binary body, set Content-Type."
-    if "unicode" in cause:
-        return " Save the text as UTF-8."
-    return ""
+    return " To send a file with curl, write @ before its name." * start.endswith(b".json")

@@ -53,7 +53,7 @@ class Metrics:
 
     def count(self, call: Call, status: int, bytes_sent: int, problem: str | None) -> None:
         self._reply(status).inc()
-        self._in.inc(call.bytes_read)
+        self._in.inc(call.body.bytes_read)
         self._out.inc(bytes_sent)
         for phase, seconds in call.seconds.items():
             self._phase(phase).observe(seconds)

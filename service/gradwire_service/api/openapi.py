@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
+from fastapi.routing import APIRoute
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
@@ -74,6 +75,11 @@ def part_route(query: type[BaseModel]) -> dict[str, Any]:
         "headers": _HEADERS,
     }
     return arguments
+
+
+def takes_query(route: APIRoute) -> bool:
+    parameters = (route.openapi_extra or {})["x-own"]["parameters"]
+    return any(parameter["in"] == "query" for parameter in parameters)
 
 
 def describe(app: FastAPI) -> dict[str, Any]:

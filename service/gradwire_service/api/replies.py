@@ -1,11 +1,9 @@
 """Replies: documents, problems, and tensors in each encoding."""
 
-import asyncio
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import msgspec
-from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -15,7 +13,6 @@ from gradwire.protocol.errors import (
     GradwireError,
     Unauthorized,
     Unavailable,
-    UploadStalled,
 )
 from gradwire.protocol.layout import Selection
 from gradwire_service.api import json_tensors
@@ -26,7 +23,7 @@ from gradwire_service.sessions.vectors import Vector
 
 Headers = list[tuple[bytes, bytes]]
 
-_SLICE = 1 << 20
+_JOINED = 1 << 20
 _JSON_BYTES_PER_VALUE = 8  # Of the limit, which so allows as many values out as come in.
 _JSON_MEMORY_PER_VALUE = 48
 
@@ -54,19 +51,12 @@ class Reply(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         status, headers = self.status_code, self.raw_headers
         await send({"type": "http.response.start", "status": status, "headers": headers})
-        if self.length <= _SLICE:
+        if len(self._pieces) == 1 or self.length <= _JOINED:
             body = self._pieces[0] if len(self._pieces) == 1 else b"".join(self._pieces)
             await send({"type": "http.response.body", "body": body})
             return
-        patience = scope["gradwire.call"].limits.max_stall_seconds
         for piece in self._pieces:
-            for start in range(0, len(piece), _SLICE):
-                body = memoryview(piece)[start : start + _SLICE]
-                try:
-                    async with asyncio.timeout(patience):
-                        await send({"type": "http.response.body", "body": body, "more_body": True})
-                except TimeoutError:
-                    raise ClientDisconnect from None
+            await send({"type": "http.response.body", "body": piece, "more_body": True})
         await send({"type": "http.response.body"})
 
 
@@ -78,8 +68,6 @@ def problem(error: GradwireError) -> Reply:
     headers: Headers = []
     if isinstance(error, Unavailable):
         headers.append((b"retry-after", b"0" if "missing" in error.facts else b"1"))
-    if isinstance(error, UploadStalled):
-        headers.append((b"connection", b"close"))
     if isinstance(error, Unauthorized):
         headers.append((b"www-authenticate", b"Bearer"))
     if "allow" in error.facts:

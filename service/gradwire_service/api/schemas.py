@@ -6,8 +6,8 @@ from pydantic import BaseModel, ConfigDict, Field, RootModel, WithJsonSchema
 
 from gradwire_service.optim import Options
 from gradwire_service.sessions.creation import ID_PATTERN, Dimensions, NamedShape
-from gradwire_service.sessions.requests import StepFields, Whole
-from gradwire_service.sessions.settings import Settings
+from gradwire_service.sessions.requests import Measure, StepFields, Whole
+from gradwire_service.sessions.settings import Settings, advice_on_option
 
 _LISTS = {"type": "array", "items": {}}
 _ROWS = {
@@ -83,6 +83,10 @@ class StepBody(StepFields, Options):
     grads: Gradients = Field({}, description="An absent or null tensor is skipped.")
     hessian: Tensor = Field(None, description="For `newton`: n by n over the flat layout.")
 
+    @classmethod
+    def advice_on(cls, unknown_key: str) -> str:
+        return advice_on_option(unknown_key) or super().advice_on(unknown_key)
+
 
 class NewParams(Options):
     model_config = _example(params={"w": [1, 2]})
@@ -95,7 +99,7 @@ class NewParams(Options):
 class Metric(Options):
     model_config = _example(value=0.31)
 
-    value: float = Field(allow_inf_nan=True)
+    value: Measure
     report: Whole | None = Field(
         None, description="Numbers the calls from 0; a repeat counts once."
     )

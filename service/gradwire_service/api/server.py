@@ -17,6 +17,7 @@ from uvicorn.supervisors import Multiprocess
 from gradwire.protocol.errors import GradwireError, Invalid
 from gradwire_service.api.app import create_app
 from gradwire_service.api.config import Config
+from gradwire_service.api.http import Connection
 from gradwire_service.api.metrics import SHARED_FOLDER
 from gradwire_service.store import journal_at
 
@@ -35,13 +36,12 @@ def run(
             partial(create_app, config),
             factory=True,
             workers=workers,
+            http=partial(Connection, stall_seconds=config.limits.max_stall_seconds),  # type: ignore[arg-type]
             ws="none",
             lifespan="on",
             log_config=None,
             access_log=False,
             proxy_headers=False,
-            server_header=False,
-            date_header=False,
             backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=_DRAIN_SECONDS,

@@ -13,6 +13,7 @@ from gradwire_service.sessions.checkpoints import Checkpoint
 from gradwire_service.sessions.limits import Limits
 from gradwire_service.sessions.roster import Roster
 from gradwire_service.sessions.session import Session, require_birth
+from gradwire_service.sessions.settings import OF_CREATION, unboxed
 from gradwire_service.sessions.setup import Setup
 from gradwire_service.sessions.state import State
 from gradwire_service.sessions.tensors import Cargo
@@ -20,18 +21,18 @@ from gradwire_service.sessions.threads import offload
 from gradwire_service.sessions.vectors import Vector
 from gradwire_service.sessions.views import Document
 
-_FIXED = ("id", "dtype", "shapes", "params")
+_FIXED = "A session's wire and its workers' mode are fixed, as its callers rely on them."
 
 
 def changed(state: State, changes: Mapping[str, Any], limits: Limits) -> tuple[Setup, Progress]:
     """The setup and the schedule's progress that these changes lead to."""
-    for name in _FIXED:
+    for name in OF_CREATION:
         if name in changes:
             raise Invalid(f"{name} is not a setting that can be changed.")
     old = state.setup.settings
     setup = state.setup.with_settings(old.changed(changes))
     setup.check(limits)
-    new, options = setup.settings, changes.get("optimizer")
+    new, options = setup.settings, unboxed(changes.get("optimizer"))
     sets_lr = new.optimizer.lr != old.optimizer.lr or (
         isinstance(options, dict) and "lr" in options
     )
@@ -44,11 +45,8 @@ async def patch(session: Session, changes: Mapping[str, Any], key: str | None) -
         if key not in state.ledger.keys:
             old, limits = state.setup, session.host.limits
             setup, progress = await offload(1024 * len(old.layout), changed, state, changes, limits)
-            if (setup.mode, setup.wire) != (old.mode, old.wire):
-                raise Invalid(
-                    "wire and the workers' mode are fixed, as callers rely on them. "
-                    "Fork the session to change them."
-                )
+            if not setup.speaks_as(old):
+                raise Invalid(f"{_FIXED} Fork the session to change them.")
             session.host.admit(session, setup.nbytes)
             event = events.Changed(setup.stored_settings, progress, **_now(state, key))
             await session.commit(event, wake=True)
@@ -98,6 +96,8 @@ async def restore(session: Session, checkpoint: Checkpoint, key: str | None) -> 
             if checkpoint.setup.needs_hessian and checkpoint.setup.layout.names != layout.names:
                 raise Conflict(f"The checkpoint has the tensors in another order. {advice}")
             setup = live.setup.with_settings(checkpoint.setup.settings)
+            if not setup.speaks_as(live.setup):
+                raise Conflict(f"{_FIXED} The checkpoint has others. {advice}")
             session.host.admit(session, setup.nbytes)
             await setup.load_kernels()
             state = await offload(setup.nbytes, checkpoint.state, setup)

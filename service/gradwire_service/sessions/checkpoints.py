@@ -91,14 +91,10 @@ class Checkpoint:
             _fill(f"state/{name}", places[name], given)
         tensors.carry, tensors.hunt_start = self._flat(layout, "carry"), self._flat(layout, "start")
         tensors.window = self._pending(layout)
-        try:
-            ledger = msgspec.convert(self._ledger, Ledger)
-        except msgspec.ValidationError as error:
-            raise Invalid(f"The checkpoint's ledger cannot be read: {error}.") from None
+        ledger = _read_ledger(self._ledger)
         if bool(ledger.window.count) != bool(tensors.window):
             raise Invalid("The checkpoint's ledger and its pending gradients disagree.")
-        ledger.has_params, ledger.stepped_at = params is not None, None
-        ledger.forget_round()
+        ledger.has_params = params is not None
         return State(setup, ledger, tensors)
 
     def _flat(self, layout: Layout, folder: str) -> Array | None:
@@ -164,14 +160,31 @@ def _fill(name: str, place: Array, given: Array) -> None:
 
 def _object(metadata: Mapping[str, str], key: str) -> dict[str, Any]:
     try:
-        document = msgspec.json.decode(metadata.get(key, "{}"), type=dict[str, Any])
-        if key == "ledger":
-            json.loads(metadata.get(key, "{}"), parse_int=_bounded)
+        return msgspec.json.decode(metadata.get(key, "{}"), type=dict[str, Any])
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise Invalid(f"The checkpoint's {key} cannot be read: {error}.") from None
-    return document
 
 
-def _bounded(digits: str) -> None:
-    if not 0 <= int(digits) <= _LARGEST_COUNT:
-        raise ValueError(f"{quoted(digits)} is out of range")
+def _read_ledger(given: dict[str, Any]) -> Ledger:
+    try:
+        ledger = msgspec.convert(given | {"origin": {}}, Ledger)
+    except msgspec.ValidationError as error:
+        raise Invalid(f"The checkpoint's ledger cannot be read: {error}.") from None
+    if _largest_count(ledger) > _LARGEST_COUNT:
+        raise Invalid("The checkpoint's ledger has a count that is out of range.")
+    ledger.forget_round()
+    ledger.stepped_at = None
+    return ledger
+
+
+def _largest_count(value: Any) -> int:
+    """Options are left out: those of a gradient that is in are never used again."""
+    if isinstance(value, msgspec.Struct):
+        value = [
+            field for name, field in msgspec.structs.asdict(value).items() if name != "options"
+        ]
+    if isinstance(value, list | dict):
+        return max(
+            map(_largest_count, value.values() if isinstance(value, dict) else value), default=0
+        )
+    return abs(value) if isinstance(value, int) else 0

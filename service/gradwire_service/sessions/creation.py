@@ -15,7 +15,7 @@ from gradwire.protocol.layout import Layout, Shape
 from gradwire_service.optim import Options
 from gradwire_service.sessions.ledger import Ledger
 from gradwire_service.sessions.limits import Limits
-from gradwire_service.sessions.settings import Settings, parse
+from gradwire_service.sessions.settings import Settings, parse, unboxed
 from gradwire_service.sessions.setup import Setup
 from gradwire_service.sessions.state import State
 
@@ -42,8 +42,7 @@ class Form(Options):
 
 def read_id(given: Any) -> str:
     """An id as a caller wrote it; or given none, an unguessable one."""
-    id = given[0] if isinstance(given, list) and len(given) == 1 else given
-    if id is None:
+    if (id := unboxed(given)) in (None, {}, []):
         return secrets.token_hex(16)
     if type(id) not in (str, int) or not _is_id(str(id)):
         raise Invalid(
@@ -53,17 +52,26 @@ def read_id(given: Any) -> str:
     return str(id)
 
 
+def listed_shapes(given: Any) -> Any:
+    """MATLAB writes a list of one object as that object."""
+    is_one = isinstance(given, dict) and "shape" in given and isinstance(given.get("name"), str)
+    return [given] if is_one else given
+
+
 def read_setup(given: Mapping[str, Any], limits: Limits) -> Setup:
     """`given` holds `shapes`, and may hold `dtype` and any settings."""
-    shapes, dtype = given.get("shapes"), given.get("dtype")
+    settings = Settings.read({k: v for k, v in given.items() if k not in ("shapes", "dtype")})
+    shapes = listed_shapes(given.get("shapes"))
     if not shapes or not isinstance(shapes, list | dict):
         raise Invalid('Give params, as in {"w":[1,2]}, or shapes, as in {"w":[2,3]}.')
     limits.check("max_tensors", len(shapes), "The number of tensors")
-    settings = Settings.read({k: v for k, v in given.items() if k not in ("shapes", "dtype")})
     ordered = isinstance(shapes, list)
     if isinstance(shapes, dict):
-        shapes = [{"name": name, "shape": shape} for name, shape in shapes.items()]
-    form = parse(Form, {"shapes": shapes} | ({} if dtype is None else {"dtype": dtype}))
+        shapes = [
+            parse(NamedShape, {"name": name, "shape": shape}, f"shapes.{name}")
+            for name, shape in shapes.items()
+        ]
+    form = parse(Form, {"shapes": shapes, "dtype": given.get("dtype")})
     by_name: dict[str, Shape] = {tensor.name: tuple(tensor.shape) for tensor in form.shapes}
     if len(by_name) < len(form.shapes):
         ((name, _),) = Counter(tensor.name for tensor in form.shapes).most_common(1)

@@ -1,10 +1,12 @@
 """A step as the service receives it, and as it answers."""
 
+import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
+from gradwire_service.optim.options import with_exponent_read
 from gradwire_service.sessions.ledger import Receipt
 from gradwire_service.sessions.limits import Reservation
 from gradwire_service.sessions.payloads import Payload
@@ -13,12 +15,12 @@ from gradwire_service.sessions.update import Update
 from gradwire_service.sessions.vectors import Vector
 
 
-def _whole(given: Any) -> Any:
-    """R writes 100000 as 1e+05."""
-    return float(given) if isinstance(given, str) and "e" in given.lower() else given
+def _nan_for_na(given: Any) -> Any:
+    return math.nan if given == "NA" else given  # As R writes it.
 
 
-Whole = Annotated[int, Field(ge=0, le=2**53), BeforeValidator(_whole)]
+Whole = Annotated[int, Field(ge=0, le=2**53), BeforeValidator(with_exponent_read)]
+Measure = Annotated[float, Field(allow_inf_nan=True), BeforeValidator(_nan_for_na)]
 
 
 class StepFields(StepOptions):
@@ -36,9 +38,7 @@ class StepFields(StepOptions):
     weight: float = Field(
         1.0, ge=0, le=1e15, allow_inf_nan=False, description="Such as the size of the batch."
     )
-    loss: float | None = Field(
-        None, allow_inf_nan=True, description='For history and schedules. May be "NaN".'
-    )
+    loss: Measure | None = Field(None, description='For history and schedules. May be "NaN".')
 
 
 class Received(NamedTuple):

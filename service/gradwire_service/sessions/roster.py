@@ -58,6 +58,8 @@ class Roster:
         member = self._ledger.members.get(worker)
         if member and self.state(member) == "active":
             return member.clock
+        if member is None and self._awaits_unseen():
+            return 0
         return max(member.clock if member else 0, slowest or 0)
 
     def longest_gone(self) -> str | None:

@@ -13,6 +13,9 @@ Model = TypeVar("Model", bound=BaseModel)
 Count = Annotated[int, Field(ge=1, le=2**31)]
 Seconds = Annotated[float, Field(ge=0, le=1e9)]
 
+OF_CREATION = ("id", "params", "shapes", "dtype")
+"""What a creation gives besides the settings, and nothing changes afterwards."""
+
 _OPTIONS_OF_MODE = {
     "sync": {"count", "quorum", "grace_seconds"},
     "async": {"max_staleness", "staleness_scaling"},
@@ -35,6 +38,11 @@ class Group(Options):
     match: list[str] = Field(description="Exact names or fnmatch patterns.")
     name: str | None = Field(None, description="Another optimizer, with its own defaults.")
     average: bool = Field(False, description="For buffers: the delta is minus the gradient.")
+
+    @field_validator("name")
+    @classmethod
+    def _in_any_case(cls, name: str | None) -> str | None:
+        return name and name.lower()
 
 
 class Workers(Options):
@@ -124,9 +132,14 @@ class Settings(Options):
     ttl_seconds: Seconds | None = Field(None, gt=0, description="Idle time before deletion.")
 
     @classmethod
+    def advice_on(cls, unknown_key: str) -> str:
+        keys = [*cls.model_fields, *OF_CREATION]
+        return advice_on_option(unknown_key) or suggestion(unknown_key, keys)
+
+    @classmethod
     def read(cls, given: Mapping[str, Any]) -> "Settings":
         """Null means the default, and a schedule may have its own default for the rate."""
-        settings = parse(Settings, _without_nulls(given))
+        settings = parse(Settings, given)
         lr = settings.schedule.default_lr
         if lr is None or "lr" in settings.optimizer.model_fields_set:
             return settings
@@ -138,7 +151,9 @@ class Settings(Options):
         merged = self.model_dump(mode="json")
         for key, change in changes.items():
             old = merged.get(key)
-            change = {"name": change} if isinstance(change, str) and _kind(old) else change
+            if isinstance(old, dict):
+                change = unboxed(change)
+                change = {"name": change} if isinstance(change, str) and "name" in old else change
             same_kind = _kind(change) in ("", _kind(old))
             if same_kind and isinstance(old, dict) and isinstance(change, dict):
                 change = old | change
@@ -148,15 +163,18 @@ class Settings(Options):
 
 def _kind(options: Any) -> str:
     kind = options.get("name", options.get("mode", "")) if isinstance(options, dict) else ""
-    return str(kind[0] if isinstance(kind, list) and kind else kind).lower()
+    return str(unboxed(kind) or "").lower()
 
 
-def _without_nulls(given: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: _without_nulls(value) if isinstance(value, dict) else value
-        for key, value in given.items()
-        if value is not None
-    }
+def advice_on_option(key: str) -> str | None:
+    """For an optimizer's option that was written beside the optimizer, not in it."""
+    if key != "name" and any(key in rule.model_fields for rule in RULES.values()):
+        return f'write it inside the optimizer, as in {{"optimizer":{{"{key}":...}}}}'
+    return None
+
+
+def unboxed(given: Any) -> Any:
+    return given[0] if isinstance(given, list) and len(given) == 1 else given
 
 
 def parse(model: type[Model], given: Any, within: str = "") -> Model:
@@ -166,7 +184,12 @@ def parse(model: type[Model], given: Any, within: str = "") -> Model:
     except ValidationError as error:
         causes = []
         for fault in error.errors(include_url=False)[:3]:
-            field = ".".join(str(part)[:80] for part in (within, *fault["loc"]) if part != "")
+            path = [
+                part for part in (within, *fault["loc"]) if part not in ("", *RULES, *SCHEDULES)
+            ]
+            if fault["loc"] and fault["loc"][-1] in RULES and fault["type"] != "value_error":
+                path.append(fault["loc"][-1])  # An option, such as momentum, and not a union's tag.
+            field = ".".join(str(part)[:80] for part in path)
             cause = fault["msg"].removeprefix("Value error, ").rstrip(".")
             if fault["type"] == "extra_forbidden":
                 cause = f"unknown key: {suggestion(field, model.model_fields)}".rstrip(".")

@@ -5,21 +5,31 @@ import fnmatch
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import repeat
 from typing import Any
 
 import numpy as np
-from pydantic import RootModel
+from pydantic import ConfigDict, Field, RootModel
 
 from gradwire.protocol.errors import Invalid, quoted
 from gradwire.protocol.layout import Indices, Layout
 from gradwire.protocol.safetensors import HESSIAN, INDICES, METADATA
 from gradwire.protocol.wire import WIRES
-from gradwire_service.optim import AnyRule, Average, Rule, kernels_loaded, load_kernels
+from gradwire_service.optim import AnyRule, Average, Options, Rule, kernels_loaded, load_kernels
 from gradwire_service.sessions.limits import Limits
 from gradwire_service.sessions.settings import Group, Settings, StepOptions, parse
 
 _NamedRule = RootModel[AnyRule]
 _TENSOR_BYTES = 1024
+
+
+class _Override(Options):
+    """One step's own options. The rule checks the others."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: str | None = None
+    lr: float | None = Field(None, ge=0)
 
 
 class Setup:
@@ -55,6 +65,9 @@ class Setup:
 
     def with_settings(self, settings: Settings) -> "Setup":
         return Setup(self.layout, self.ordered, settings)
+
+    def speaks_as(self, other: "Setup") -> bool:
+        return (self.mode, self.wire) == (other.mode, other.wire)
 
     @property
     def previews(self) -> bool:
@@ -101,7 +114,7 @@ class Setup:
         known, rules = self._last_overridden
         if changes != known:
             rules = [
-                parse(type(rule), rule.model_dump() | own) if own else rule
+                parse(type(rule), rule.model_dump() | own, "optimizer") if own else rule
                 for rule, own in zip(self.rules, changes, strict=True)
             ]
             self._last_overridden = changes, rules
@@ -117,17 +130,15 @@ class Setup:
                 f"groups has {len(given.groups)} entries and the session has {len(groups)} groups. "
                 "Give an object, which may be empty, for each."
             )
-        shared = _with_checked_rate(given.optimizer or {}, "optimizer")
+        shared = _checked(given.optimizer or {}, self.rules[-1], "optimizer")
         if given.lr is not None:
             shared["lr"] = given.lr
         by_group = []
-        for group, own in zip(groups, given.groups or [{}] * len(groups), strict=True):
+        for group, rule, own in zip(groups, self.rules, given.groups or repeat({}), strict=False):
             inherited = (
                 () if group.name or group.average else shared.keys() - (group.model_extra or ())
             )
-            by_group.append(
-                {key: shared[key] for key in inherited} | _with_checked_rate(own, "groups")
-            )
+            by_group.append({key: shared[key] for key in inherited} | _checked(own, rule, "groups"))
         return [*by_group, shared]
 
     def check(self, limits: Limits) -> None:
@@ -153,10 +164,12 @@ class Setup:
             )
 
 
-def _with_checked_rate(options: dict[str, Any], where: str) -> dict[str, Any]:
-    checked = {key: value for key, value in options.items() if value is not None}
-    if "lr" in checked:
-        checked["lr"] = parse(StepOptions, {"lr": checked["lr"]}, where).lr
+def _checked(options: dict[str, Any], rule: Rule, where: str) -> dict[str, Any]:
+    checked = parse(_Override, options, where).model_dump(exclude_none=True) if options else {}
+    if "name" in checked and checked.pop("name").lower() != rule.name:
+        raise Invalid(
+            f"{where}: one step cannot change {rule.name} to another optimizer. Use PATCH."
+        )
     return checked
 
 

@@ -110,7 +110,9 @@ class Step:
             lead = 0 if slowest is None else arrival.clock - slowest
             if lead >= workers.max_lead:
                 return self._wait(workers, lambda: names, roster.unseen)
-            return await self._fold(state, arrival, gradient, wake=lead < 0)
+            member = ledger.members.get(arrival.worker)
+            was_slowest = slowest is None or (member.clock if member else 0) < slowest
+            return await self._fold(state, arrival, gradient, wake=was_slowest)
         return await self._answer(state, ledger.members[arrival.worker])
 
     async def _make_room(self, state: State, workers: Workers, now: float) -> None:

@@ -1,5 +1,6 @@
 """Making, showing, changing and deleting sessions."""
 
+import hashlib
 from typing import Any
 
 from fastapi import APIRouter
@@ -23,7 +24,7 @@ async def create_session(call: ThisCall) -> Reply:
     """Create a session (201). The same `id`, shapes and settings again joins it unchanged (200)."""
     given = await call.json()
     key = call.key(creation.read_id(given.pop("id", None)))
-    setup, params = await offload(64 * call.bytes_read, _read_creation, given, call.limits)
+    setup, params = await offload(64 * call.body.bytes_read, _read_creation, given, call.limits)
     shown, is_new = await call.registry.create(key, setup, params)
     return document(shown, 201 if is_new else 200)
 
@@ -60,7 +61,10 @@ async def delete_session(call: ThisCall, id: SessionId) -> Reply:
 async def fork_session(call: ThisCall, id: SessionId) -> Reply:
     """Copy a session, with any settings changed."""
     settings = await call.json()
-    copy = call.key(creation.read_id(settings.pop("id", None)))
+    if (name := settings.pop("id", None)) is None and call.idempotency_key:
+        birth = (await call.session(id).current()).ledger.birth  # A resend must find the same copy.
+        name = hashlib.sha256(f"{birth}{call.idempotency_key}".encode()).hexdigest()[:32]
+    copy = call.key(creation.read_id(name))
     return document(
         await call.registry.fork(call.key(id), copy, settings, call.idempotency_key), 201
     )
@@ -89,10 +93,10 @@ async def remove_worker(call: ThisCall, id: SessionId, worker: str) -> Reply:
 
 
 def _read_creation(given: dict[str, Any], limits: Limits) -> tuple[Setup, Packed | None]:
-    if (values := given.pop("params", None)) is None:
+    if (values := given.pop("params", None)) in (None, {}, []):
         return creation.read_setup(given, limits), None
     named = json_tensors.read_named(values, "params")
-    shapes = given.get("shapes") or {}
+    shapes = creation.listed_shapes(given.get("shapes")) or {}
     for name in values:
         if name not in named or isinstance(named[name], Rows):
             raise Invalid(f"params needs all the values of {quoted(name)}, as a list of numbers.")

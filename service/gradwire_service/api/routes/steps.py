@@ -91,7 +91,7 @@ async def put_part(
         if index >= parts.count:
             raise Invalid(f"There is no part {index}: they count from 0 to {parts.count - 1}.")
         start, stop = parts.span(index)
-        call.expect(*_raw_length(state.setup, stop - start))
+        call.expect(stop - start, state.setup.dtype_name, state.setup.wire)
     except Invalid:
         await session.check_birth(birth)
         raise
@@ -107,9 +107,12 @@ async def _step_raw(
     selection = _selection(state.setup, fields)
     _make_room_for_reply(call, state.setup, selection, accepted)
     if fields.upload:
-        call.expect(0, "a commit of parts")
+        if await call.body.read(memoryview(bytearray(1))):
+            raise Invalid(
+                "With upload, a step commits parts that were PUT before, and has no body."
+            )
         return await call.registry.intake.commit(session, state, fields, selection)
-    call.expect(*_raw_length(state.setup, selection.size))
+    call.expect(selection.size, state.setup.dtype_name, state.setup.wire)
     return await intake.step_streamed(session, state, fields, selection, call.read)
 
 
@@ -122,13 +125,13 @@ async def _read_json(
             "the query string. For a binary body, set Content-Type."
         )
     given = await call.json()
-    fields = parse(schemas.StepBody, {k: v for k, v in given.items() if v not in (None, {})})
-    if "loss" in given and fields.loss is None:  # JavaScript writes NaN as null.
+    fields = parse(schemas.StepBody, given)
+    if given.get("loss", 0) is None:  # JavaScript writes NaN as null.
         fields = fields.model_copy(update={"loss": math.nan})
-    effort = 8 * call.bytes_read
+    effort = 8 * call.body.bytes_read
     named = await offload(effort, json_tensors.read_named, fields.grads, "grads")
     read_hessian = partial(json_tensors.read_array, "hessian", fields.hessian)
-    hessian = None if fields.hessian is None else await offload(effort, read_hessian)
+    hessian = None if fields.hessian in (None, []) else await offload(effort, read_hessian)
     return fields.model_copy(update={"grads": None, "hessian": None}), named, hessian
 
 
@@ -154,11 +157,6 @@ def _vector(setup: Setup, named: dict[str, Array | Rows], hessian: Array | None)
 def _selection(setup: Setup, fields: RawFields) -> Selection:
     setup.require_order("A raw body")
     return media.from_skip(setup.layout, fields.skip)
-
-
-def _raw_length(setup: Setup, size: int) -> tuple[int, str]:
-    nbytes = setup.wire.nbytes(size) if setup.wire else size * setup.layout.dtype.itemsize
-    return nbytes, f"{size:,} values in {setup.settings.wire or setup.dtype_name}"
 
 
 def _make_room_for_reply(call: Call, setup: Setup, selection: Selection, accepted: str) -> None:

@@ -95,13 +95,13 @@ async def _read_params(call: Call, setup: Setup) -> Packed:
     call.reserve(layout.nbytes)
     if encoding == media.RAW:
         setup.require_order("A raw body")
-        call.expect(layout.nbytes, f"{layout.size:,} values in {setup.dtype_name}")
+        call.expect(layout.size, setup.dtype_name)
         await call.read((vector := Vector.blank(layout.everything)).raw())
         await offload(layout.nbytes, checkpoints.require_finite, vector.packed, "params")
         return vector.packed
     if encoding == media.JSON:
         given = parse(schemas.NewParams, await call.json()).params
-        named = await offload(8 * call.bytes_read, json_tensors.read_named, given, "params")
+        named = await offload(8 * call.body.bytes_read, json_tensors.read_named, given, "params")
     else:
         named = safetensors.with_rows(await call.safetensors())
     return await offload(layout.nbytes, checkpoints.whole, layout, named, "params")

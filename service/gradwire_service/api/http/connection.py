@@ -1,0 +1,184 @@
+"""One connection's requests, in turn: httptools parses each head, and the application does the rest."""
+
+import asyncio
+import json
+import logging
+from contextlib import suppress
+from http import HTTPStatus
+from typing import Any
+from urllib.parse import unquote
+
+import httptools
+from starlette.requests import ClientDisconnect
+from starlette.types import Message, Scope
+from uvicorn import Config
+from uvicorn.server import ServerState
+
+from gradwire.protocol.errors import PROBLEM_TYPE, GradwireError, Refused, TooLarge
+from gradwire_service.api.http.request_body import RequestBody
+from gradwire_service.api.http.stream import INBOX_BYTES, Stream
+
+BODY = "gradwire.body"
+"""The key of the scope that holds the `RequestBody`."""
+
+_ASGI = {"version": "3.0", "spec_version": "2.4"}
+_STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
+_RECEIVED_AT_ONCE = 64 << 10
+
+
+class _Head:
+    """What httptools finds, which also refuses ambiguous lengths and stray bytes."""
+
+    def __init__(self, text: bytes) -> None:
+        self.url = b""
+        self.headers: list[tuple[bytes, bytes]] = []
+        self._parser = httptools.HttpRequestParser(self)
+        with suppress(httptools.HttpParserUpgrade):  # Java offers HTTP/2, and goes on without.
+            self._parser.feed_data(text)
+        del self._parser
+
+    def on_url(self, url: bytes) -> None:
+        self.url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers.append((name.lower(), value.rstrip(b" \t")))
+
+    def on_headers_complete(self) -> None:
+        parser = self._parser
+        self.method, self.version = parser.get_method().decode(), parser.get_http_version()
+        self.keeps_alive = self.version == "1.1" and parser.should_keep_alive()
+
+
+class Connection(Stream):
+    """Given to uvicorn as its `http` protocol, with `stall_seconds` filled in."""
+
+    def __init__(
+        self, config: Config, server_state: ServerState, stall_seconds: float, **_: Any
+    ) -> None:
+        super().__init__(stall_seconds)
+        self._app, self._idle_seconds = config.loaded_app, config.timeout_keep_alive
+        self._server: Any = server_state
+        self._scheme = "https" if config.is_ssl else "http"
+        self._keeps_alive = self._is_idle = True
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._server.connections.add(self)
+        self._server.tasks.add(task := self._loop.create_task(self._serve()))
+        task.add_done_callback(self._server.tasks.discard)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._server.connections.discard(self)
+
+    def shutdown(self) -> None:
+        """uvicorn asks for this connection's end, after any request that is under way."""
+        self._keeps_alive = False
+        if self._is_idle:
+            self.transport.close()
+
+    async def _serve(self) -> None:
+        try:
+            while self._keeps_alive:
+                await self._answer(await self._next_request())
+        except (ClientDisconnect, TimeoutError, GradwireError):
+            pass
+        except Exception:
+            logging.getLogger("gradwire").exception("A connection failed.")
+        finally:
+            self.transport.close()
+            if self.is_open:  # Closing waits for the peer to take the last reply.
+                self._loop.call_later(self._idle_seconds, self.transport.abort)
+
+    async def _next_request(self) -> Scope:
+        self._is_idle = True
+        try:
+            text = b""
+            while not text.strip():
+                text = await self.read_until(b"\r\n\r\n", self._idle_seconds)
+            head = _Head(text)
+            url = httptools.parse_url(head.url)
+            path, named = unquote(url.path.decode("ascii")), dict(head.headers)
+            chunked = named.get(b"transfer-encoding")
+            if chunked is not None and chunked.lower() != b"chunked":
+                raise ValueError("Transfer-Encoding can only be chunked")
+            self._keeps_alive &= head.keeps_alive
+        except OverflowError:
+            raise await self._refuse(
+                TooLarge(f"The URL and headers may have {INBOX_BYTES:,} bytes.", limit="head_bytes")
+            ) from None
+        except (httptools.HttpParserError, ValueError, AttributeError) as error:
+            raise await self._refuse(
+                Refused(f"This is not an HTTP/1.1 request: {error}.")
+            ) from None
+        self._is_idle = False
+        length = None if chunked else int(named.get(b"content-length", 0))
+        awaits_go_ahead = named.get(b"expect", b"").lower() == b"100-continue"
+        return {
+            "type": "http",
+            "asgi": _ASGI,
+            "http_version": head.version,
+            "scheme": self._scheme,
+            "method": head.method,
+            "root_path": "",
+            "path": path,
+            "raw_path": url.path,
+            "query_string": url.query or b"",
+            "headers": head.headers,
+            BODY: RequestBody(self, length, awaits_go_ahead),
+        }
+
+    async def _answer(self, scope: Scope) -> None:
+        self._body: RequestBody = scope[BODY]
+        self._wants_body, self._has_replied, self._has_received = (
+            scope["method"] != "HEAD",
+            False,
+            False,
+        )
+        await self._app(scope, self._receive, self._send)
+        self._keeps_alive &= self._has_replied
+        if self._has_replied and self._body.can_skip and not self._body.is_done:
+            self._is_idle = True
+            await self._body.skip()
+
+    async def _receive(self) -> Message:
+        if self._has_received:
+            await self.closed()
+            return {"type": "http.disconnect"}
+        count = await self._body.read(data := memoryview(bytearray(_RECEIVED_AT_ONCE)))
+        self._has_received = self._body.is_done
+        return {
+            "type": "http.request",
+            "body": bytes(data[:count]),
+            "more_body": not self._has_received,
+        }
+
+    async def _send(self, message: Message) -> None:
+        """The head waits for the start of the body, so that a small reply is one packet."""
+        if "status" in message:
+            self._head = self._head_of(message["status"], message["headers"])
+            return
+        head, self._head = self._head, b""
+        try:
+            await self.write(head, message.get("body", b"") if self._wants_body else b"")
+        except TimeoutError:
+            self.transport.abort()
+            raise ClientDisconnect from None
+        self._has_replied = not message.get("more_body")
+
+    def _head_of(self, status: int, headers: list[tuple[bytes, bytes]]) -> bytes:
+        lines = b"".join([b"%b: %b\r\n" % header for header in headers])
+        if lines.count(b"\n") != len(headers) or lines.count(b"\r") != len(headers):
+            raise ValueError("a header holds a line break")
+        is_framed = b"content-length: " in lines or status in (204, 304)
+        self._keeps_alive &= is_framed and self._body.can_skip
+        ending = b"\r\n" if self._keeps_alive else b"connection: close\r\n\r\n"
+        return _STATUS_LINES[status] + lines + ending
+
+    async def _refuse(self, error: Refused) -> Refused:
+        problem = json.dumps(error.to_problem())
+        headers = (
+            f"content-type: {PROBLEM_TYPE}\r\ncontent-length: {len(problem)}\r\nconnection: close"
+        )
+        await self.write(_STATUS_LINES[error.status], f"{headers}\r\n\r\n{problem}".encode())
+        return error

@@ -1,0 +1,115 @@
+"""A socket's bytes: read to where the caller wants them, and never waited for without limit."""
+
+import asyncio
+from typing import cast
+
+import numpy as np
+from starlette.requests import ClientDisconnect
+
+INBOX_BYTES = 128 << 10
+_READ_AHEAD = 16 << 10  # What is read before anyone asks for it has to be copied.
+_WRITE_BEHIND = 2 << 20
+
+
+class Stream(asyncio.BufferedProtocol):
+    """A wait raises `TimeoutError` after a silence, and `ClientDisconnect` once the peer is gone."""
+
+    def __init__(self, stall_seconds: float) -> None:
+        self.is_open = True
+        self._loop = asyncio.get_running_loop()
+        self._stall_seconds = stall_seconds
+        self._inbox = bytearray()
+        self._landing = np.empty(_READ_AHEAD, np.uint8).data
+        self._target: memoryview | None = None
+        self._is_reading = True
+        self._waiter: asyncio.Future[None] | None = None
+        self._deadline = 0.0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self.transport.set_write_buffer_limits(_WRITE_BEHIND, _WRITE_BEHIND)
+        self._watch()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.is_open = False
+        self._watchdog.cancel()
+        self._wake()
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._target or self._landing
+
+    def buffer_updated(self, nbytes: int) -> None:
+        if self._target:
+            self._target = self._target[nbytes:]
+            if self._target:
+                self._deadline = self._loop.time() + self._stall_seconds
+                return
+        else:
+            self._inbox += self._landing[:nbytes]
+            if len(self._inbox) >= _READ_AHEAD and self._is_reading:
+                self._is_reading = False
+                self.transport.pause_reading()
+        self._wake()
+
+    def resume_writing(self) -> None:
+        self._wake()
+
+    async def read_until(self, end: bytes, idle_seconds: float = 0) -> bytes:
+        """Raises `OverflowError` if `end` is too far off. The first byte may take `idle_seconds`."""
+        while (place := self._inbox.find(end)) < 0:
+            if len(self._inbox) > INBOX_BYTES:
+                raise OverflowError
+            await self._more(self._stall_seconds if self._inbox else idle_seconds)
+        text = bytes(self._inbox[: place + len(end)])
+        del self._inbox[: len(text)]
+        return text
+
+    async def fill(self, target: memoryview) -> None:
+        held = min(len(target), len(self._inbox))
+        target[:held] = memoryview(self._inbox)[:held]
+        del self._inbox[:held]
+        self._target = target[held:]
+        try:
+            while self._target:
+                await self._more(0)
+        finally:
+            self._target = None
+
+    async def write(self, *pieces: bytes | memoryview) -> None:
+        """Returns with little left unsent, so that a slow reader holds little unseen memory."""
+        if self.transport.is_closing():
+            raise ClientDisconnect
+        self.transport.writelines(pieces)
+        while (unsent := self.transport.get_write_buffer_size()) > _WRITE_BEHIND:
+            try:
+                await self._news(self._stall_seconds)
+            except TimeoutError:
+                if self.transport.get_write_buffer_size() == unsent:
+                    raise
+
+    async def closed(self) -> None:
+        while self.is_open:
+            await self._news(float("inf"))
+
+    def _more(self, seconds: float) -> asyncio.Future[None]:
+        if not self._is_reading and self.is_open:
+            self._is_reading = True
+            self.transport.resume_reading()
+        return self._news(seconds or self._stall_seconds)
+
+    def _news(self, seconds: float) -> asyncio.Future[None]:
+        if not self.is_open:
+            raise ClientDisconnect
+        self._deadline = self._loop.time() + seconds
+        self._waiter = self._loop.create_future()
+        return self._waiter
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def _watch(self) -> None:
+        """One timer for the connection's life: setting one for each wait would cost more."""
+        if self._waiter and not self._waiter.done() and self._loop.time() >= self._deadline:
+            self._waiter.set_exception(TimeoutError())
+        self._watchdog = self._loop.call_later(max(self._stall_seconds / 4, 0.01), self._watch)
