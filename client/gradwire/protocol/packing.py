@@ -68,7 +68,10 @@ def _distinct_rows(name: str, given: Rows, shape: Shape) -> Rows:
         raise Invalid(
             f"{quoted(name)} has no row {stray}: its indices count from 0 to {shape[0] - 1}."
         )
-    check_shape(name, given.values, (len(indices), *shape[1:]))
+    try:
+        check_shape(name, given.values, (len(indices), *shape[1:]))
+    except Invalid as error:
+        raise Invalid(f"values needs a row for each of {len(indices)} indices: {error}") from None
     indices, values = indices.astype(np.int64), given.values.reshape(len(indices), *shape[1:])
     if (indices[1:] > indices[:-1]).all():
         return Rows(indices, values)

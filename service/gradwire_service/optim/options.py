@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import re
 from collections.abc import Mapping, Sequence
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -13,6 +14,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from gradwire.protocol.errors import quoted, suggestion
 
 _LISTS = (list, tuple, Sequence)
+_WITH_EXPONENT = re.compile(r"\s*[-+]?[0-9]+\.?[0-9]*[eE][-+]?[0-9]+\s*").fullmatch
 
 
 class Options(BaseModel):
@@ -25,16 +27,35 @@ class Options(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _fit_to_fields(cls, given: Any) -> Any:
+        known = _annotations(cls)
+        if isinstance(given, str | float | int | list):
+            keys = ", ".join(list(known)[:4])
+            raise ValueError(f"write an object with keys such as {keys}, not {quoted(given)}")
         if not isinstance(given, Mapping):
             return given
-        known = {field.alias or name: field for name, field in cls.model_fields.items()}
-        fitted = dict(given)
+        fitted = {}
         for key, value in given.items():
-            if key in known:
-                fitted[key] = _fit(key, value, known[key].annotation)
-            elif cls.model_config["extra"] == "forbid":
-                raise ValueError(f"unknown key {quoted(key)}: {suggestion(str(key), known)}")
+            if key not in known and cls.model_config["extra"] == "forbid":
+                raise ValueError(f"unknown key {quoted(key)}: {cls.advice_on(str(key))}")
+            if not _is_absent(value, known.get(key, float)):
+                fitted[key] = _fit(key, value, known.get(key, Any))
         return fitted
+
+    @classmethod
+    def advice_on(cls, unknown_key: str) -> str:
+        return suggestion(unknown_key, _annotations(cls))
+
+
+@functools.cache
+def _annotations(model: type[BaseModel]) -> dict[str, Any]:
+    return {field.alias or name: field.annotation for name, field in model.model_fields.items()}
+
+
+def _is_absent(value: Any, annotation: Any) -> bool:
+    """Null asks for the default. R writes it as {}, and MATLAB as []."""
+    if isinstance(value, list) and not value:
+        return not any(c is Any or (get_origin(c) or c) in _LISTS for c in _choices(annotation))
+    return value is None or (isinstance(value, dict) and not value)
 
 
 def _fit(key: str, value: Any, annotation: Any) -> Any:
@@ -52,11 +73,20 @@ def _fit(key: str, value: Any, annotation: Any) -> Any:
         return _fit_items(key, [value], lists[0])
     if isinstance(value, bool) and bool not in choices and (int in choices or float in choices):
         raise ValueError(f"{key} takes a number, not {str(value).lower()}")
+    if isinstance(value, str) and int in choices:
+        return with_exponent_read(value)
     return value
+
+
+def with_exponent_read(count: Any) -> Any:
+    """YAML leaves 1e4 as text, and R writes 100000 as 1e+05."""
+    return float(count) if isinstance(count, str) and _WITH_EXPONENT(count) else count
 
 
 def _fit_items(key: str, items: Sequence[Any], annotation: Any) -> list[Any]:
     kinds = [kind for kind in get_args(annotation) if kind is not Ellipsis] or [Any]
+    if len(kinds) > 1 and len(items) != len(kinds):
+        raise ValueError(f"{key} takes a list of {len(kinds)} values, not {len(items)}")
     return [_fit(key, item, kinds[min(i, len(kinds) - 1)]) for i, item in enumerate(items)]
 
 
