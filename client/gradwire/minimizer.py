@@ -15,6 +15,8 @@ from gradwire.transport import progress as bars
 from gradwire.trees import Tree, map_leaves, name_leaves, session_dtype, to_array
 
 _FORGOTTEN_AFTER = 7 * 86_400  # Seconds. A process that is killed cannot delete its session.
+# With torch's least step of 1e-6, a steep function's gradient would never come within `gtol`.
+_RPROP = {"name": "rprop", "step_sizes": [1e-20, 1e6]}
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ def minimize(
             if nit >= maxiter:
                 return replace(now, message=f"Not converged after maxiter={maxiter} steps.")
             if session is None:
-                optimizer = optimizer or ("rprop" if hessian is None else "newton")
+                optimizer = optimizer or (_RPROP if hessian is None else "newton")
                 session = client.create(x, id=None, optimizer=optimizer, **settings)
                 stack.callback(session.delete)
             is_used = session.settings["optimizer"]["name"] == "newton"

@@ -6,6 +6,7 @@ import io
 import math
 import secrets
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, Self, SupportsFloat, Unpack
 
@@ -36,8 +37,8 @@ def new_id() -> str:
 
 
 def session_path(id: str) -> str:
-    if not id:
-        raise Invalid("A session's id cannot be empty.")
+    if not id or "/" in id:  # Even escaped, a slash would lead to another route.
+        raise Invalid(f"A session's id cannot be empty or hold a slash, as {quoted(id)} does.")
     return f"/sessions/{escape(id)}"
 
 
@@ -185,8 +186,9 @@ class BaseSession:
         return self._remove(f"{self._path}/workers/{escape(name)}")
 
     def _delete(self) -> Operation[None]:
-        """Delete the session and all that the service holds for it."""
-        return self._remove(self._path)
+        """Delete the session and all that the service holds for it, unless it is gone already."""
+        with suppress(NotFound):  # A proxy may have sent the request twice.
+            yield from self._remove(self._path)
 
     def _start_from(self, params: Tree, has_params: bool) -> Operation[None]:
         """Give the service its first parameters or, if another caller was first, take theirs."""

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from gradwire.stepping.receivers import Receiver
 from gradwire.stepping.replies import read_tensors, read_values
 from gradwire.transport.effects import Operation
 from gradwire.transport.link import Link
-from gradwire.transport.messages import Reply, Request
+from gradwire.transport.messages import Batches, Reply, Request
 
 _RAW = {"Content-Type": media.RAW}
 _NAMED = {"Content-Type": media.SAFETENSORS}
@@ -51,6 +51,15 @@ class Step:
     raw: RawBody | None
     """None where only safetensors can hold the gradient."""
     attempts: int = 0
+
+    def counted(self, body: Callable[[], Batches] = tuple) -> Callable[[], Batches]:
+        """The body of a request that may apply this step, and that a connection may repeat."""
+
+        def send() -> Batches:
+            self.attempts += 1
+            return body()
+
+        return send
 
 
 class Sender:
@@ -88,7 +97,6 @@ class Sender:
         return Step(position, gradient, f"{query}&skip={skip}" if skip else query, None, raw)
 
     def send(self, step: Step, receiver: Receiver) -> Operation[Answer]:
-        step.attempts += 1
         if (body := step.raw) is None:
             return (yield from self._send_named(step))
         size, chooser = step.gradient.selection.size, self._chooser
@@ -100,9 +108,9 @@ class Sender:
             part_size = min(chooser.part_size(size, nbytes), size) if in_parts else size
             try:
                 if in_parts:
-                    answer = yield from self._send_parts(body, step.query, room, part_size)
+                    answer = yield from self._send_parts(step, body, room, part_size)
                 else:
-                    batches = partial(body.batches, 0, size)
+                    batches = step.counted(partial(body.batches, 0, size))
                     path, into = f"{self._path}/step{step.query}", self._bytes_of(room)
                     request = Request("POST", path, _RAW, nbytes, batches, into)
                     reply = yield from self._link.pipeline((request,), self._timeout)
@@ -119,16 +127,17 @@ class Sender:
     def _send_named(self, step: Step) -> Operation[Answer]:
         pieces = named_body(step.gradient, step.hessian)
         path = f"{self._path}/step{step.query}"
-        request = Request("POST", path, _NAMED, sum(map(len, pieces)), lambda: [pieces])
+        batches = step.counted(lambda: [pieces])
+        request = Request("POST", path, _NAMED, sum(map(len, pieces)), batches)
         reply = yield from self._link.pipeline((request,), self._timeout)
         return reply, read_tensors(self._layout, reply)
 
     def _send_parts(
-        self, body: RawBody, query: str, room: Array, part_size: int
+        self, step: Step, body: RawBody, room: Array, part_size: int
     ) -> Operation[Answer]:
         """Pipeline the parts and the commit, and gather the previews in `room` as they come."""
         upload = secrets.token_hex(12)
-        query += f"&part_size={-(-part_size // BLOCK) * BLOCK}"
+        query = f"{step.query}&part_size={-(-part_size // BLOCK) * BLOCK}"
         if self._clip and self._previews:
             query += f"&clip_norm={number('clip_norm', self._clip.norm(body.as_received()))}"
         rooms, requests, bases = [], [], set()
@@ -147,12 +156,13 @@ class Sender:
                     read_values(reply, rooms[index])
 
         path, into = f"{self._path}/step{query}&upload={upload}", self._bytes_of(room)
-        commit = Request("POST", path + "&previewed=true" * self._previews, _RAW, into=into)
+        previewed = "&previewed=true" * self._previews
+        commit = Request("POST", path + previewed, _RAW, 0, step.counted(), into)
         reply = yield from self._link.pipeline([*requests, commit], self._timeout, heard)
         if reply.headers["gradwire-body"] == "previews":
             if bases == {reply.headers["gradwire-basis"]}:
                 return reply, Packed(body.gradient.selection, room)
-            commit = Request("POST", path, _RAW, into=into)
+            commit = Request("POST", path, _RAW, 0, step.counted(), into)
             reply = yield from self._link.pipeline((commit,), self._timeout)
         return reply, self._tensors(reply, commit, body, room)
 

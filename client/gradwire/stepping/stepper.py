@@ -139,7 +139,7 @@ def _was_refused(step: Step, error: BaseException) -> bool:
     """Whether the step surely did nothing. A refusal at the door says nothing of earlier tries."""
     if not isinstance(error, Refused):
         return False
-    return step.attempts == 1 or not ("from_proxy" in error.facts or error.status in (401, 403))
+    return step.attempts <= 1 or not ("from_proxy" in error.facts or error.status in (401, 403))
 
 
 def _carry_after(step: Step, reply: StepReply) -> Array | None:

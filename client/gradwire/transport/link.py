@@ -170,8 +170,8 @@ def once(content_type: str) -> dict[str, str]:
     return {"Content-Type": content_type, "Idempotency-Key": secrets.token_hex(16)}
 
 
-def to_json(document: Any) -> str:
-    return json.dumps(document, separators=(",", ":"), default=_plain)
+def to_json(document: Any, sort_keys: bool = False) -> str:
+    return json.dumps(document, separators=(",", ":"), default=_plain, sort_keys=sort_keys)
 
 
 def _plain(value: Any) -> Any:

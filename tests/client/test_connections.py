@@ -1,0 +1,178 @@
+"""URLs, tokens, TLS, proxies, threads, fork and refusals in mid-upload."""
+
+import asyncio
+import multiprocessing
+import ssl
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import gradwire
+from gradwire import AsyncClient, Client
+from tests.client.models import MIXED, SMALL, bits, draw, run, start
+from tests.support.programs import program
+from tests.support.proxy import Proxy, answer
+from tests.support.service import Service
+
+
+@pytest.fixture
+def proxy_variable(proxy, monkeypatch):
+    for name in "no_proxy", "NO_PROXY":
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", proxy.url)
+
+
+@pytest.fixture(scope="module")
+def certificate(tmp_path_factory):
+    path = tmp_path_factory.mktemp("tls") / "both.pem"
+    options = "req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    command = [program("openssl"), *options.split(), "-keyout", path, "-out", path]
+    subprocess.run(command, check=True, capture_output=True)
+    return path
+
+
+@pytest.fixture
+def secure(service, certificate):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate)
+    with Proxy(service.port, tls=context) as proxy:
+        yield proxy
+
+
+@pytest.mark.parametrize("form", ["http://127.0.0.1:{}/", " localhost:{}", "127.0.0.1:{}/v1/"])
+def test_urls_as_people_write_them(client, service, monkeypatch, form):
+    monkeypatch.setenv("GRADWIRE_URL", form.format(service.port))
+    with Client() as own:
+        assert run(own, [1]) == run(client, [1])
+
+
+@pytest.mark.parametrize(
+    "url", ["redis://127.0.0.1", "http://", "http://me:hush@127.0.0.1", "127.0.0.1:x"]
+)
+def test_a_bad_url_is_refused_without_repeating_a_secret(url):
+    with pytest.raises(gradwire.Invalid, match="URL") as refusal:
+        Client(url)
+    assert "hush" not in str(refusal.value)
+
+
+def test_a_token_cannot_add_a_header():
+    with pytest.raises(gradwire.Invalid, match="token"):
+        Client(token="secret\r\nX-Other: 1")
+
+
+@pytest.mark.slow
+def test_tokens(client, monkeypatch):
+    with Service(env={"GRADWIRE_TOKENS": "ada:a-long-enough-secret"}) as service:
+        with Client(service.url, "wrong") as stranger, pytest.raises(gradwire.Unauthorized):
+            stranger.sessions()
+        monkeypatch.setenv("GRADWIRE_TOKEN", "a-long-enough-secret\n")
+        with Client(service.url) as ada:
+            assert run(ada, [1]) == run(client, [1])
+
+
+@pytest.mark.parametrize("parts", [False, True])
+def test_tls(client, secure, certificate, parts):
+    shapes = MIXED | {"vast": (1_500_000,)}
+    with Client(secure.url, tls=ssl.create_default_context(cafile=certificate), parts=parts) as own:
+        assert run(own, [1, 2], shapes) == run(client, [1, 2], shapes)
+        assert run(own, [1, 2]) == run(client, [1, 2])
+
+
+def test_an_unknown_certificate_is_not_trusted(secure):
+    with Client(secure.url, patience=0) as own:
+        for call in own.sessions, lambda: own.restore(b"sent the lean way"):
+            with pytest.raises(gradwire.Unreachable, match="certificate"):
+                call()
+    assert not secure.requests
+
+
+def test_a_local_url_ignores_the_proxy_variable(client, service, proxy, proxy_variable):
+    with Client(service.url) as own:
+        assert run(own, [1]) == run(client, [1])
+    assert not proxy.requests
+
+
+@pytest.mark.parametrize("parts", [None, True])
+def test_a_remote_url_goes_through_the_proxy(client, proxy, proxy_variable, parts):
+    with Client("http://gradwire.invalid", parts=parts) as own:
+        assert run(own, [1, 2], MIXED) == run(client, [1, 2], MIXED)
+    assert proxy.count("/step") == 2
+
+
+def test_one_connection_serves_every_step_and_is_replaced_when_closed(client, impatient, proxy):
+    session, params = start(impatient)
+    opened = len(proxy.connections)
+    for seed in 1, 2:
+        session.update(params, draw(SMALL, seed))
+    assert len(proxy.connections) == opened
+    proxy.cut_connections()
+    session.update(params, draw(SMALL, 3))
+    assert bits(params) == run(client, [1, 2, 3])
+
+
+def test_threads_share_a_client(client):
+    def train(seed):
+        return run(client, range(seed, seed + 10), MIXED)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(train, range(4))) == list(map(train, range(4)))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_opens_its_own_connections(proxied, proxy):
+    expected = run(proxied, [1, 2])
+    opened = len(proxy.connections)
+
+    def train():
+        assert run(proxied, [1, 2]) == expected
+        proxied.close()
+
+    child = multiprocessing.get_context("fork").Process(target=train)
+    child.start()
+    child.join()
+    assert (child.exitcode, run(proxied, [1, 2])) == (0, expected)
+    assert len(proxy.connections) == 2 * opened
+
+
+PROBLEM = (
+    b'{"type":"urn:gradwire:too-large","status":413,"detail":"Too much.","limit":"body_bytes"}',
+    {"Content-Type": "application/problem+json"},
+)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [(answer(413, *PROBLEM), "Too much"), (answer(413), "client_max_body_size")],
+)
+def test_a_refusal_in_mid_upload_is_shown(proxy, fault, message):
+    params = np.zeros(2_000_000)
+    with Client(proxy.url, patience=0, parts=False) as own:
+        session = own.create(shapes={"w": params.shape})
+        for call in session.step, session.set_params:
+            proxy.once(fault)
+            with pytest.raises(gradwire.TooLarge, match=message):
+                call(params)
+
+    async def upload():
+        async with AsyncClient(proxy.url, patience=0) as twin:
+            await twin.restore(params.tobytes())
+
+    proxy.once(fault)
+    with pytest.raises(gradwire.TooLarge, match=message):
+        asyncio.run(upload())
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (answer(200), "not Gradwire's"),
+        (answer(404), "answered 404.*Check the URL"),
+        (answer(301, headers={"Location": "https://127.0.0.1/"}), "redirects to, https://127"),
+    ],
+)
+def test_another_server_at_the_url_is_named_as_such(proxied, proxy, fault, message):
+    proxy.once(fault)
+    with pytest.raises(gradwire.GradwireError, match=message):
+        proxied.sessions()

@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+from scipy.optimize import rosen, rosen_der, rosen_hess
+
+import gradwire
+from gradwire import minimize
+
+
+def bowl(x, center):
+    curvature = np.array([1.0, 100.0])
+    return curvature @ (x - center) ** 2 / 2, curvature * (x - center)
+
+
+def test_converges_with_no_settings_and_deletes_its_session(proxy):
+    x0 = np.zeros(2)
+    result = minimize(bowl, x0, ([3, -40],), maxiter=500, url=proxy.url)
+    assert result.success and result.x == pytest.approx([3, -40], abs=1e-5)
+    assert (result.fun, result.nit) == (bowl(result.x, [3, -40])[0], proxy.count("/step"))
+    assert not x0.any() and proxy.requests[-1].startswith("DELETE")
+
+
+def test_a_hessian_means_newton(client):
+    result = minimize(lambda x: (rosen(x), rosen_der(x), rosen_hess(x)), [-1.2, 1], client=client)
+    assert result.nit < 10 and result.x == pytest.approx([1, 1], abs=1e-4)
+
+
+def test_trees_and_the_callback(client):
+    seen = []
+
+    def watch(result):
+        seen.append(result.x)
+        if result.nit == 2:
+            raise StopIteration
+
+    result = minimize(
+        lambda x: (x["a"] ** 2 / 2, {"a": x["a"], "b": None}),
+        {"a": 8, "b": [1, 2]},
+        optimizer={"name": "sgd", "lr": 0.5},
+        callback=watch,
+        client=client,
+    )
+    assert ([x["a"] for x in seen], result.x["b"].tolist(), result.success) == (
+        [8, 4, 2],
+        [1, 2],
+        False,
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "success", "message"),
+    [
+        ({"maxiter": 3}, False, "maxiter=3"),
+        ({"gtol": 0, "ftol": 1e-3}, True, "ftol"),
+        ({"optimizer": {"name": "sgd", "lr": 1e30}}, False, "diverged"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_says_why_it_stopped(client, options, success, message):
+    result = minimize(bowl, [0, 0], ([1, 1],), client=client, **options)
+    assert result.success is success and message in result.message
+
+
+def test_an_error_still_deletes_the_session(proxied, proxy):
+    with pytest.raises(gradwire.Invalid, match="shape"):
+        minimize(lambda x: (1, np.ones(3)), [0, 0], client=proxied)
+    assert proxy.requests[-1].startswith("DELETE")

@@ -1,0 +1,157 @@
+"""Steps in parts, the choice between the two ways, and lossy bodies."""
+
+import numpy as np
+import pytest
+
+import gradwire
+from gradwire import Client
+from gradwire.stepping.chooser import Chooser
+from tests.client.models import HALVING, MIXED, bits, draw, run, start
+from tests.support.proxy import answer, close_after, relay
+
+MEGABYTE = 1 << 20
+SETTINGS = {
+    "adamw": {},
+    "bfloat16": {"wire": "bfloat16"},
+    "int8": {"wire": "int8"},
+    "float64": {"dtype": "float64"},
+    "clipped": {
+        "clip": {"value": 1.5, "norm": 2},
+        "groups": [{"match": ["[bf]"], "average": True}],
+    },
+    "clipped int8": {"clip": {"norm": 2}, "wire": "int8"},
+}
+
+
+@pytest.fixture
+def in_parts(proxy):
+    with Client(proxy.url, parts=True, patience=5) as client:
+        yield client
+
+
+@pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
+def test_previews_give_the_same_bits_as_one_request(client, in_parts, proxy, settings):
+    def train(client):
+        params = draw(MIXED, 0, settings.get("dtype", "float32"))
+        session = client.create(params, optimizer="adamw", **settings)
+        for seed, skipped in enumerate([{}, {"a": None, "b": None}, {}], 1):
+            session.update(params, draw(MIXED, seed) | skipped)
+        assert bits(session.params()) == bits(params)
+        return bits(params)
+
+    def note_commit(exchange):
+        status, headers, body = exchange.forward()
+        commits.append(headers["gradwire-body"])
+        exchange.reply(status, headers, body)
+
+    commits = []
+    proxy.choose = lambda exchange: note_commit if "/step" in exchange.path else relay
+    assert train(in_parts) == train(client)
+    assert commits == ["previews"] * 3 and proxy.count("/parts/") >= 6
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"optimizer": "lamb"}, {"accumulate": 2}, {"workers": {"mode": "async"}, "worker": 0}],
+)
+def test_parts_work_without_previews_too(client, in_parts, settings):
+    assert run(in_parts, [1, 2], MIXED, **settings) == run(client, [1, 2], MIXED, **settings)
+
+
+def test_previews_from_before_a_change_are_not_used(client, in_parts, proxy):
+    session, params = start(in_parts, MIXED, optimizer=HALVING)
+
+    def patch_first(exchange):
+        client.session(session.id).patch(optimizer={"lr": 1})
+        relay(exchange)
+
+    proxy.once(patch_first, "/2?")
+    session.update(params, draw(MIXED, 0))
+    assert not any(array.any() for array in params.values())
+
+
+def test_a_closed_pipeline_goes_on_from_the_first_unanswered_part(client, in_parts, proxy):
+    proxy.choose = lambda _: close_after
+    assert run(in_parts, [1], MIXED) == run(client, [1], MIXED)
+    parts = [request for request in proxy.requests if "/parts/" in request]
+    assert len(parts) == len(set(parts)) == 4
+
+
+def test_a_part_that_goes_missing_starts_the_step_again(client, in_parts, proxy):
+    proxy.once(answer(204, b""), "/1?")
+    assert run(in_parts, [1], MIXED) == run(client, [1], MIXED)
+    assert proxy.count("/step") == 2
+
+
+def test_a_bad_last_part_changes_nothing(client, in_parts):
+    session, params = start(in_parts, MIXED)
+    with pytest.raises(gradwire.Invalid, match="'f'"):
+        session.update(params, draw(MIXED, 1) | {"f": np.full(7, np.inf)})
+    session.update(params, draw(MIXED, 2))
+    assert bits(params) == run(client, [2], MIXED)
+
+
+def test_parts_get_past_a_proxys_body_limit(client, proxied, proxy):
+    session, params = start(proxied, MIXED)
+    proxy.choose = lambda exchange: answer(413) if exchange.length > 20_000 else relay
+    session.update(params, draw(MIXED, 1))
+    proxy.requests.clear()
+    session.update(params, draw(MIXED, 2))
+    assert len({request.split("/")[5] for request in proxy.requests if "/parts/" in request}) == 1
+    assert bits(params) == run(client, [1, 2], MIXED)
+    proxy.choose = lambda _: answer(413)
+    with pytest.raises(gradwire.TooLarge):
+        session.update(params, draw(MIXED, 3))
+
+
+def total_seconds(chooser, steps, plain, parts):
+    total = 0
+    for _ in range(steps):
+        in_parts = chooser.in_parts(MEGABYTE, overlaps=True)
+        chooser.record(in_parts, MEGABYTE, seconds := parts if in_parts else plain)
+        total += seconds
+    return total
+
+
+@pytest.mark.parametrize("is_local", [True, False])
+@pytest.mark.parametrize(("plain", "parts"), [(1, 2), (2, 1)])
+def test_the_choice_costs_little_and_follows_a_change(is_local, plain, parts):
+    chooser = Chooser(None, is_local)
+    assert chooser.in_parts(MEGABYTE, overlaps=True) is not is_local
+    assert total_seconds(chooser, 1000, plain, parts) <= 1020
+    assert total_seconds(chooser, 10_000, parts, plain) <= 10_600
+
+
+def test_parts_are_not_chosen_where_they_cannot_gain():
+    chooser = Chooser(None, is_local=False)
+    assert not chooser.in_parts(4004, overlaps=True)
+    assert not chooser.in_parts(MEGABYTE, overlaps=False)
+
+
+@pytest.mark.parametrize("size", [1, 257, 101_770, 11_689_512, 124_439_808, 5 * 10**9])
+def test_part_sizes_keep_to_the_protocol(size):
+    part_size = Chooser(True, True).part_size(size, 4 * size)
+    assert part_size % 256 == 0 and size / part_size <= 4096
+    assert 4 * part_size <= MEGABYTE or size > 1024 * MEGABYTE
+
+
+@pytest.mark.parametrize("wire", ["bfloat16", "int8"])
+def test_rounding_error_is_carried_forward(client, wire):
+    params = {"w": np.zeros(2), "sometimes": np.zeros(2)}
+    session = client.create(params, optimizer={"name": "sgd", "lr": 1}, wire=wire)
+    gradient = np.array([1.003, 0.001])  # bfloat16 drops the 0.003, and int8 the 0.001.
+    for step in range(100):
+        session.update(params, {"w": gradient, "sometimes": gradient if step % 2 else None})
+    assert params["w"] == pytest.approx(-100 * gradient, abs=0.02)
+    assert params["sometimes"] == pytest.approx(-50 * gradient, abs=0.02)
+    assert bits(params) == bits(session.params())
+
+
+@pytest.mark.parametrize("wire", ["bfloat16", "int8"])
+def test_a_refused_step_leaves_the_carried_error_as_it_was(client, wire):
+    session, params = start(client, MIXED, wire=wire)
+    session.update(params, draw(MIXED, 1))
+    with pytest.raises(gradwire.Invalid):
+        session.update(params, draw(MIXED, 9) | {"d": np.nan})
+    session.fork().update(params, draw(MIXED, 2))
+    assert bits(params) == run(client, [1, 2], MIXED, wire=wire)

@@ -1,0 +1,148 @@
+"""Several callers on one session, and local training rounds."""
+
+import asyncio
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import gradwire
+from gradwire import AsyncClient, Client, LocalRounds, Rows
+from tests.client.models import HALVING, SMALL, bits, draw
+
+PAIR = {"mode": "sync", "count": 2}
+
+
+@pytest.fixture
+def id():
+    return uuid.uuid4().hex
+
+
+def together(work, count=2):
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(work, range(count)))
+
+
+@pytest.mark.parametrize("wire", [None, "int8"])
+def test_workers_that_start_at_once_end_on_one_set_of_weights(service, id, wire):
+    async def work(client, rank):
+        params = draw(SMALL, rank)
+        workers = {"mode": "sync", "count": 4}
+        session = await client.create(
+            params, id=id, worker=f"é &{rank}", workers=workers, wire=wire
+        )
+        for step in range(3):
+            await session.update(params, draw(SMALL, 10 * rank + step))
+        assert bits(params) == bits(await session.params())
+        return session.joined
+
+    async def everyone():
+        async with AsyncClient(service.url) as client:
+            return await asyncio.gather(*(work(client, rank) for rank in range(4)))
+
+    assert sorted(asyncio.run(everyone())) == [False, True, True, True]
+
+
+def test_deltas_cover_what_only_another_worker_sent(client, id):
+    grads = [{"a": np.full(2, 4.0)}, {"b": np.full(2, 8.0), "table": Rows([1], [[12.0]])}]
+
+    def work(rank):
+        params = {"a": np.zeros(2), "b": np.zeros(2), "table": np.zeros((2, 1))}
+        session = client.create(params, id=id, worker=rank, workers=PAIR, optimizer=HALVING)
+        session.update(params, grads[rank])
+        return [array.tolist() for array in params.values()]
+
+    assert together(work) == [[[-1, -1], [-2, -2], [[0], [-3]]]] * 2
+
+
+def test_a_waiting_worker_outlasts_the_socket_timeout(proxy, id):
+    def work(rank):
+        params = np.zeros(1)
+        with Client(proxy.url, timeout=0.4, patience=0) as client:
+            session = client.create(params, id=id, worker=rank, workers=PAIR, optimizer=HALVING)
+            time.sleep(0.8 * rank)
+            session.update(params, [2 + 4 * rank])
+        return params[0]
+
+    assert (together(work), proxy.count("/step")) == ([-2, -2], 2)
+
+
+def test_a_round_that_timed_out_can_be_finished_after_the_other_leaves(impatient, id):
+    params = np.zeros(1)
+    settings = {"id": id, "workers": PAIR | {"timeout_seconds": 0.2}, "optimizer": HALVING}
+    sessions = [impatient.create(params, worker=name, **settings) for name in ("a", "b/c")]
+    together(lambda rank: sessions[rank].step([0]))
+    with pytest.raises(gradwire.WorkersMissing, match="b/c"):
+        sessions[0].update(params, [2])
+    sessions[1].leave()
+    assert (sessions[0].update(params, [2]).step, params[0]) == (2, -1)
+
+
+def test_async_workers_get_parameters(client, id):
+    params = [np.zeros(1), np.zeros(1)]
+    settings = {"id": id, "workers": {"mode": "async"}, "optimizer": HALVING}
+    a, b = (client.create(params[rank], worker=rank, **settings) for rank in range(2))
+    a.update(params[0], [2])
+    b.params()
+    reply = b.update(params[1], [4])
+    assert (reply.staleness, reply.replaced, params[1][0]) == (1, True, -3)
+
+
+@pytest.mark.parametrize(
+    ("method", "moved"),
+    [
+        ("fedavg", 5),
+        ("diloco", 0.7 * 1.9 * 5),
+        ("FedAdam", 0.01 * 5 / 5.001),
+        ("fedyogi", 0.01 * 5 / 5.001),
+    ],
+)
+def test_a_round_optimizes_weights_and_averages_statistics(client, id, method, moved):
+    def work(rank):
+        model = {
+            "weight": np.zeros(2, np.float32),
+            "bn": {"running_var": np.ones(1, np.float32), "count": np.array(rank)},
+            "center": np.zeros((), np.float32),
+        }
+        rounds = LocalRounds(
+            client, model, method, buffers="cent*", id=id, worker=rank, workers=PAIR
+        )
+        for array in model["weight"], model["bn"]["running_var"], model["center"]:
+            array += 2 + 4 * rank
+        rounds.sync(weight=1 + 2 * rank)
+        return model
+
+    for rank, model in enumerate(together(work)):
+        assert model["weight"] == pytest.approx(moved, rel=1e-5)
+        assert (model["bn"]["running_var"], model["center"], model["bn"]["count"]) == (6, 5, rank)
+
+
+def test_a_joiner_of_rounds_starts_from_the_sessions_weights(client, id):
+    first, second = np.ones(2), np.zeros(2)
+    for rank, model in enumerate([first, second]):
+        LocalRounds(client, model, id=id, worker=rank, workers=PAIR)
+    assert second.tolist() == [1, 1]
+
+
+def test_a_narrow_model_keeps_outer_steps_too_small_for_it(client):
+    model = np.ones(1, np.float16)
+    rounds = LocalRounds(client, model, optimizer={"lr": 2**-14})
+    for _ in range(32):
+        model += 1
+        rounds.sync()
+    assert model[0] == 1 + 2**-9
+
+
+@pytest.mark.parametrize(
+    ("params", "options", "message"),
+    [
+        ({"w": np.ones(1)}, {"method": "fedavgg"}, "did you mean 'fedavg'"),
+        ({"mean": np.ones(1)}, {"buffers": ["maen"]}, "did you mean 'mean'"),
+        ({"w": [1.0]}, {}, "writable NumPy array"),
+    ],
+)
+def test_rounds_refuse_slips(client, params, options, message):
+    with pytest.raises(gradwire.Invalid, match=message):
+        LocalRounds(client, params, **options)
