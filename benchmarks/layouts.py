@@ -1,4 +1,4 @@
-"""The parameter shapes that benchmarks step: five models, from a thousand to 124 million values."""
+"""The parameter shapes that benchmarks step: five models, and two with very many tensors."""
 
 import math
 from collections.abc import Iterator
@@ -60,6 +60,8 @@ LAYOUTS: dict[str, dict[str, Shape]] = {
     "char-gpt": dict(_gpt(blocks=4, d=128, tokens=65, positions=256)),
     "resnet18": dict(_resnet(stages=(64, 128, 256, 512), classes=1000)),
     "gpt2": dict(_gpt(blocks=12, d=768, tokens=50_257, positions=1024)),
+    "2000-small": {f"t{index}": (16, 16) for index in range(2000)},
+    "5000-tiny": {f"t{index}": (4,) for index in range(5000)},
 }
 
 

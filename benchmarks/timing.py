@@ -9,21 +9,25 @@ WARM_UP_CALLS = 3
 FEWEST_CALLS = 7
 
 
-def samples_ms(step: Callable[[], object], seconds: float = SECONDS) -> list[float]:
+def samples_ms(
+    step: Callable[[], object], seconds: float = SECONDS, fewest: int = FEWEST_CALLS
+) -> list[float]:
     """Warm `step` up, then time each call for `seconds`, or longer if the calls are slow."""
     for _ in range(WARM_UP_CALLS):
         step()
     samples: list[float] = []
     began = perf_counter()
-    while len(samples) < FEWEST_CALLS or perf_counter() - began < seconds:
+    while len(samples) < fewest or perf_counter() - began < seconds:
         before = perf_counter()
         step()
         samples.append(1000 * (perf_counter() - before))
     return samples
 
 
-def median_ms(step: Callable[[], object], seconds: float = SECONDS) -> float:
-    return statistics.median(samples_ms(step, seconds))
+def median_ms(
+    step: Callable[[], object], seconds: float = SECONDS, fewest: int = FEWEST_CALLS
+) -> float:
+    return statistics.median(samples_ms(step, seconds, fewest))
 
 
 def per_second(repeat: Callable[[int], object], seconds: float = SECONDS) -> float:

@@ -1,0 +1,47 @@
+"""A service and its store, on the server's host of the network that this process is in."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from benchmarks.two_hosts import ROOT, Network, python_module
+from tests.support.redis_servers import RedisServer
+from tests.support.service import Service
+
+STORES = {
+    "memory": "memory-only Redis",
+    "durable": "compose's durable Redis",
+    "sqlite": "SQLite",
+}
+
+
+@contextmanager
+def local(store: str = "memory", *flags: str) -> Iterator[tuple[Service, RedisServer | None]]:
+    """On this process's own host, where the processes can be watched and killed."""
+    os.environ["MALLOC_CONF"] = os.environ["JE_MALLOC_CONF"] = "dirty_decay_ms:-1"  # As in compose.
+    config = (ROOT / "deploy" / "redis.conf").read_text()
+    with ExitStack() as stack:
+        redis = None
+        if store != "sqlite":
+            volatile = ("--appendonly", "no") * (store == "memory")
+            redis = stack.enter_context(RedisServer(*volatile, config=config))
+        yield stack.enter_context(Service(*flags, redis=redis and redis.url)), redis
+
+
+@contextmanager
+def deployed(store: str = "memory") -> Iterator[str]:
+    """The service's URL."""
+    network = Network.current()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with network.serving(python_module(__name__, store), **pipes) as host:
+        yield f"http://{network.server_ip}:{int(host.stdout.readline())}"
+        host.communicate()
+
+
+if __name__ == "__main__":
+    reachable = ("--host", "0.0.0.0", "--allow-anonymous") * Network.current().has_two_hosts
+    with local(sys.argv[1], *reachable) as (service, _):
+        print(service.port, flush=True)
+        sys.stdin.read()

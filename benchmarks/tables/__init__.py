@@ -1,0 +1,36 @@
+"""The tables of docs/speed.md. Each is measured in one run, in a private network of its own."""
+
+from typing import NamedTuple
+
+from benchmarks.two_hosts import LOOPBACK
+
+Cell = str | float | None
+Rows = list[list[Cell]]
+"""The first is the heading."""
+
+
+class Table(NamedTuple):
+    measure: str
+    link: str = LOOPBACK
+
+
+TABLES = {
+    "link": Table("against_peers:across_a_link", "1gbit"),
+    "loopback": Table("against_peers:on_loopback"),
+    "callers": Table("against_peers:many_callers"),
+    "rounds": Table("against_peers:rounds"),
+    "kernels": Table("against_peers:kernels"),
+    "interfaces": Table("interfaces:by_interface"),
+    "features": Table("features:by_feature"),
+    "rules": Table("features:by_rule"),
+    "calls": Table("features:other_calls"),
+    "budgets": Table("budgets:budgets"),
+    "wire": Table("wire:final_losses"),
+}
+
+
+def shown(cell: Cell) -> str:
+    """A figure to three digits, which is more than a run repeats to."""
+    if cell is None or isinstance(cell, str):
+        return cell or ""
+    return f"{cell:,.0f}" if cell >= 100 else f"{cell:#.3g}"

@@ -1,0 +1,92 @@
+"""What each setting, rule and other call costs, on sizes that the step was not tuned to."""
+
+import io
+from functools import partial
+from itertools import count
+from time import perf_counter
+
+import numpy as np
+
+from benchmarks.deployment import deployed, local
+from benchmarks.peers.caller import random_arrays
+from benchmarks.steps import stepping
+from benchmarks.tables import Rows
+from benchmarks.timing import median_ms
+from gradwire import Client
+
+_SECONDS = 0.7
+_LAYOUTS = ["linear", "5000-tiny", "char-gpt", "resnet18"]
+_SETTINGS = {
+    "none": {},
+    "`dtype: float64`": {"dtype": "float64"},
+    "100 `groups`": {"groups": [{"match": [f"*{n}"], "lr": 1 / (n + 9)} for n in range(100)]},
+    "`clip` by value and norm": {"clip": {"value": 2, "norm": 1}},
+    "`schedule: cosine`": {"schedule": {"name": "cosine", "total_steps": 10**6}},
+    "`accumulate: 4`": {"accumulate": 4},
+    "`ema`": {"ema": 0.99},
+    "`wire: bfloat16`": {"wire": "bfloat16"},
+    "`wire: int8`": {"wire": "int8"},
+    "one sync worker": {"workers": {"mode": "sync", "count": 1}, "worker": "a"},
+    "one async worker": {"workers": {"mode": "async"}, "worker": "a"},
+}
+
+
+def by_feature() -> Rows:
+    rows: Rows = [["ms a step", *_LAYOUTS]]
+    with deployed() as url, Client(url) as client:
+        for name, settings in _SETTINGS.items():
+            rows.append([name, *(_step_ms(client, layout, **settings) for layout in _LAYOUTS)])
+    return rows
+
+
+def by_rule() -> Rows:
+    layouts = _LAYOUTS[:3]
+    rows: Rows = [["ms a step", *layouts]]
+    with deployed() as url, Client(url) as client:
+        for rule in sorted(client.optimizers().keys() - {"newton"}):
+            rows.append(
+                [f"`{rule}`", *(_step_ms(client, each, optimizer=rule) for each in layouts)]
+            )
+        (weights, bias), grads = random_arrays("linear"), random_arrays("linear")
+        session, hessian = client.create([weights, bias], optimizer="newton"), np.eye(1001) + 0.1
+        step = partial(session.update, [weights, bias], grads, hessian=hessian)
+        rows.append(["`newton`", median_ms(step, _SECONDS), None, None])
+    return rows
+
+
+def other_calls() -> Rows:
+    columns = [_calls_ms(layout) for layout in _LAYOUTS]
+    rows: Rows = [[call, *(column[call] for column in columns)] for call in columns[0]]
+    with deployed() as url, Client(url) as client:
+        for _ in range(10_000):
+            client.create(shapes={"w": (1000,)})
+        listing = ["list 10,000 sessions", median_ms(client.sessions, _SECONDS), None, None, None]
+    return [["ms a call", *_LAYOUTS], *rows, listing]
+
+
+def _step_ms(client: Client, layout: str, **settings: object) -> float:
+    with stepping(client, layout, **settings) as step:
+        return median_ms(step, _SECONDS, fewest=16)
+
+
+def _calls_ms(layout: str) -> dict[str, float]:
+    params, grads = random_arrays(layout), random_arrays(layout)
+    with local() as (service, _), Client(service.url) as client:
+        session, rates = client.create(params, optimizer="adamw"), count(1000)
+        session.update(params, grads)
+        file = session.checkpoint()
+        calls = {
+            "create, then delete": lambda: client.create(params).delete(),
+            "show": session.info,
+            "patch": lambda: session.patch(optimizer={"lr": 1 / next(rates)}),
+            "metric": partial(session.metric, 1.0),
+            "get params": session.params,
+            "export": session.checkpoint,
+            "import, then delete": lambda: client.restore(io.BytesIO(file)).delete(),
+            "fork, then delete": lambda: session.fork().delete(),
+        }
+        times = {name: median_ms(call, _SECONDS) for name, call in calls.items()}
+        service.restart()
+        began = perf_counter()
+        session.update(params, grads)
+        return times | {"first step after a start": 1000 * (perf_counter() - began)}
