@@ -51,13 +51,13 @@ def draw(curves):
         axes.plot(curve, drawstyle="steps-post" if len(set(curve)) < 10 else "default")
         axes.set_title(schedule["name"], loc="left", fontweight="bold", pad=28)
         label = textwrap.fill("  ".join(options), 38)
-        axes.text(0, 1.2, label, transform=axes.transAxes, va="top", fontsize=8.5, color="0.35")
+        axes.text(0, 1.21, label, transform=axes.transAxes, va="top", fontsize=8.5, color="0.35")
         if schedule["name"] == "hunt":
             axes.set(yscale="log")
             axes.yaxis.set_major_formatter("{x:g}")
         else:
             axes.set(ylim=(0, 1.08 * LR), yticks=[0, LR / 2, LR])
-        axes.set(xlim=(0, STEPS), xticks=range(0, STEPS + 1, 40))
+        axes.set(xlim=(-4, STEPS), xticks=range(0, STEPS + 1, 40))
         axes.spines[["top", "right"]].set_visible(False)
     figure.supxlabel("step")
     figure.supylabel("learning rate")

@@ -49,18 +49,19 @@ def race(client, optimizer):
 
 def draw(paths):
     figure = Figure(figsize=(11, 7), layout="constrained")
-    upper, lower = figure.subfigures(2, height_ratios=[1, 1])
+    upper, lower = figure.subfigures(2)
     maps, losses = upper.subplots(2, 4).flat, lower.subplots()
     x, y = np.meshgrid(np.linspace(-10.5, 3, 200), np.linspace(-5.5, 2, 200))
     heights = loss(np.stack([x, y], axis=-1))
     for number, (axes, runner, path) in enumerate(zip(maps, RUNNERS, paths, strict=True)):
         color = f"C{number}"
         axes.contour(x, y, heights, np.geomspace(0.2, 200, 7), colors="0.82", linewidths=0.7)
-        axes.plot(*path.T, ".-", color=color, linewidth=0.9, markersize=3, scalex=False)
+        axes.plot(*path.T, ".-", color=color, linewidth=0.9, markersize=3)
         axes.plot(*START, "ko", 0, 0, "k+", markersize=6, fillstyle="none")
         axes.set(title=f"{runner['name']}, lr {runner['lr']:g}", xticks=[], yticks=[], aspect=1)
         losses.semilogy(loss(path), color=color, linewidth=1.4, label=runner["name"])
-    losses.set(xlabel="step", ylabel="loss", xlim=(0, STEPS), ylim=(LOWEST_LOSS_SHOWN, 100))
+    losses.set(xlabel="step", ylabel="loss", xlim=(-2, STEPS), ylim=(LOWEST_LOSS_SHOWN, 100))
+    losses.text(1.5, 3 * LOWEST_LOSS_SHOWN, "newton: one step", color="0.35")
     losses.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
     losses.spines[["top", "right"]].set_visible(False)
     return figure
