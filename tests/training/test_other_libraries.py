@@ -63,8 +63,9 @@ def test_the_rules_that_optax_defines_otherwise(create, float64_jax, name):
 
 
 @pytest.mark.parametrize(("call", "ours"), rows("Keras"))
-def test_keras(create, float64_jax, monkeypatch, tmp_path, call, ours):
-    monkeypatch.setenv("KERAS_BACKEND", "jax")
+def test_keras(create, monkeypatch, tmp_path, call, ours):
+    monkeypatch.setenv("KERAS_BACKEND", "numpy")
+    monkeypatch.setenv("KERAS_X64_MODE", "explicit_x64")
     monkeypatch.setenv("KERAS_HOME", str(tmp_path))
     import keras
 
@@ -72,5 +73,4 @@ def test_keras(create, float64_jax, monkeypatch, tmp_path, call, ours):
     w = keras.Variable(START, dtype="float64")
     for gradient in GRADIENTS:
         theirs.apply([keras.ops.convert_to_tensor(gradient)], [w])
-    # Keras rounds its options to float32, which moves 1 - 0.999 in the fifth digit.
-    assert through_the_service(create, ours) == pytest.approx(np.asarray(w.value), abs=2e-5)
+    assert through_the_service(create, ours) == pytest.approx(w.numpy(), abs=1e-12)
