@@ -1,0 +1,63 @@
+"""How long a session lasts: for as long as its optimizer does, and then for its `ttl_seconds`."""
+
+import logging
+import os
+import threading
+from collections import deque
+from contextlib import suppress
+
+from gradwire.client import Client
+from gradwire.protocol.errors import GradwireError, NotFound
+
+_DAY = 86_400.0
+
+_log = logging.getLogger("gradwire")
+_dropped: deque["Lease"] = deque()
+
+
+class Lease:
+    """Renews a session's time to live, so that no pause in a running script lets it expire."""
+
+    def __init__(self, client: Client, id: str, ttl: float | None, disposable: bool) -> None:
+        self.id = id
+        self._client = client
+        self._disposable = disposable
+        self._process = os.getpid()
+        self._over = threading.Event()
+        if ttl is not None:
+            threading.Thread(
+                target=self._renew, args=(ttl / 4,), name="gradwire-lease", daemon=True
+            ).start()
+
+    def drop(self) -> None:
+        """The optimizer is gone. The garbage collector calls this anywhere, so it sends nothing."""
+        if self._disposable and not self._over.is_set():
+            _dropped.append(self)
+        self._over.set()
+
+    def end(self) -> None:
+        self._over.set()
+        if self._disposable and self._process == os.getpid():  # A forked child does not own it.
+            with suppress(NotFound):
+                self._client.session(self.id).delete()
+
+    def _renew(self, interval: float) -> None:
+        while not self._over.wait(interval):
+            try:
+                session = self._client.session(self.id)
+                session.patch(ttl_seconds=session.settings["ttl_seconds"])
+            except GradwireError as error:
+                _log.info("The session %s could not be renewed. %s", self.id, error.detail)
+
+
+def default_ttl(is_named: bool) -> float:
+    """Even without a name, a run that crashes on Friday is still there on Monday."""
+    return _DAY * (30 if is_named else 3)
+
+
+def delete_dropped(url: str) -> None:
+    """A script that drops one optimizer and makes another, as a sweep does, is done with it."""
+    for lease in [lease for lease in _dropped.copy() if lease._client.url == url]:
+        with suppress(ValueError, GradwireError):  # Another thread took it, or it will expire.
+            _dropped.remove(lease)
+            lease.end()

@@ -1,0 +1,197 @@
+"""Keeps a model, its parameter groups and its session in agreement."""
+
+import operator
+import weakref
+from collections.abc import Container, Sequence
+from contextlib import suppress
+from typing import Any
+
+from torch import Tensor
+
+from gradwire.client import Client
+from gradwire.protocol.errors import Conflict, Invalid, NotFound
+from gradwire.session import Document, Session
+from gradwire.stepping.replies import StepReply
+from gradwire.torch import lease
+from gradwire.torch.gradients import are_dense, has_rows, row_indices
+from gradwire.torch.members import Group, Members
+from gradwire.torch.options import Held, Rule
+from gradwire.torch.session import ModelSession
+from gradwire.torch.states import State, form_of, from_checkpoint, to_checkpoint
+from gradwire.torch.weights import Weights
+
+SHAPES_ARE_FIXED = (
+    "Workers share one set of parameters, which cannot change. Give the optimizer all of them at "
+    "the start; those with requires_grad=False are not sent until they are unfrozen."
+)
+_grad_of = operator.attrgetter("grad")
+
+
+class Remote:
+    """Use it under `torch.no_grad()`."""
+
+    _held: Held
+
+    def __init__(
+        self,
+        client: Client,
+        rule: Rule,
+        groups: Sequence[Group],
+        settings: Document,
+        id: str | None,
+        worker: str | int | None,
+    ) -> None:
+        """Creates the session, or joins the one with this `id` and loads its weights."""
+        self.client, self.rule = client, rule
+        self.is_shared = bool(settings.get("workers"))
+        self._is_named = id is not None
+        self._settings = {"ttl_seconds": lease.default_ttl(self._is_named), **settings}
+        self._is_catching_up = False
+        self._exported_at: str | None = None
+        self.last: StepReply | None = None
+        weights = Weights(self._members(groups, ()), {})
+        lease.delete_dropped(client.url)
+        self._origin = self._settings | rule.settings(groups, weights.members.names_by_group)
+        session = client.create(weights.named, id=id, worker=worker, **self._origin)
+        self._go_on_with(session, weights)
+        if session.joined:
+            weights.replace(weights.flat)
+        disposable = id is None and "ttl_seconds" not in settings
+        self._lease = lease.Lease(client, session.id, session.settings["ttl_seconds"], disposable)
+        weakref.finalize(self, self._lease.drop)
+
+    def step(self, groups: Sequence[Group], fields: Document) -> None:
+        self._follow(groups)
+        grads = list(map(_grad_of, self._weights.members.params))
+        rows = {}
+        if not (dense := are_dense(grads)):
+            if all(grad is None for grad in grads):
+                return
+            rows = self._prepare_sparse(groups, grads)
+        self._send_changes(rows)
+        if (overrides := self._held.overrides(groups)) is None:
+            self._patch(groups)
+        options = fields | (overrides or {})
+        session, weights = self.session, self._weights
+        for _ in range(1 + self._workers):
+            reply = session.advance(weights, weights.gradients.gather(grads, dense), **options)
+            # A worker that uploads weights cancels the open round. If they are the ones that this
+            # gradient was computed at, as when all made the same change, it is still good.
+            if reply.applied or not reply.replaced or reply.restarted or weights.moved:
+                break
+        self.last = reply
+
+    def export(self, groups: Sequence[Group]) -> State:
+        self._follow(groups)
+        self._send_changes({})
+        self.session.finish(self._weights)
+        self._exported_at = self.session.stamp
+        return self._download()
+
+    def load(self, groups: Sequence[Group], state: State, rewind: bool) -> None:
+        if self._already_has(groups, state):
+            return
+        if self.is_shared and not rewind and self._has_updated():
+            self._follow(groups)
+            self.session.adopt(self._weights)
+            self._is_catching_up = True
+        else:
+            self._upload(groups, state)
+
+    def close(self) -> None:
+        self._lease.end()
+        if self.is_shared:
+            with suppress(NotFound):
+                self.session.leave()
+
+    def _follow(self, groups: Sequence[Group]) -> None:
+        """Move the state to another layout, if the parameters have outgrown the session's."""
+        if not (self._weights.members.match(groups) and self._weights.follow_storage()):
+            if self.is_shared:
+                raise Invalid(SHAPES_ARE_FIXED)
+            state = self._download()
+            state.rest.pop("carry", None)  # It is laid out as the old session was.
+            self._upload(groups, state)
+
+    def _prepare_sparse(self, groups: Sequence[Group], grads: list[Any]) -> dict[int, Tensor]:
+        """The rows that the step will change, of each tensor whose other rows it leaves alone."""
+        members, rows = self._weights.members, {}
+        for place, grad in enumerate(grads):
+            if grad is not None and has_rows(grad):
+                if self.rule.moves_every_row(groups[members.group_of[place]]):
+                    grads[place] = grad.to_dense()
+                else:
+                    rows[place] = row_indices(grad)
+        combines = self.is_shared or self.session.settings["accumulate"] > 1
+        return {} if combines else rows
+
+    def _send_changes(self, rows: dict[int, Tensor]) -> None:
+        """Give the service what something other than the optimizer did to the weights."""
+        weights, session = self._weights, self.session
+        if weights.are_intact(rows):
+            self._is_catching_up = False
+        elif self._is_catching_up:  # The model's half of a checkpoint that was not to rewind.
+            session.adopt(weights)
+            self._is_catching_up = False
+        else:
+            # Other workers may have moved the weights on, and must not be set back.
+            base = session.params() if self.is_shared else weights.named
+            changed = weights.with_changes(base)
+            session.set_params(session.layout.split(changed))
+            weights.replace(changed)
+
+    def _patch(self, groups: Sequence[Group]) -> None:
+        settings = self.rule.settings(groups, self._weights.members.names_by_group)
+        self._held = Held(self.rule, self.session.patch(**self._held.patch(settings)))
+
+    def _has_updated(self) -> bool:
+        try:
+            return bool(self.session.info()["updates"])
+        except NotFound:
+            return False
+
+    def _already_has(self, groups: Sequence[Group], state: State) -> bool:
+        if self._exported_at != self.session.stamp or not self._weights.members.match(groups):
+            return False
+        try:
+            unmoved = self.session.info()["stamp"] == self._exported_at
+        except NotFound:
+            return False
+        return unmoved and state.is_within(self._download())
+
+    def _download(self) -> State:
+        return from_checkpoint(self.session.checkpoint(), self._weights.members, self.rule.asked)
+
+    def _upload(self, groups: Sequence[Group], state: State) -> None:
+        old, id, worker = self._weights.members, self.session.id, self.session.worker
+        members = old  # If it will do, since a state dict may rename the parameters.
+        if not (old.match(groups) and old.fit_layout() and state.by_param.keys() <= {*old.params}):
+            members = self._members(groups, {*old.params, *state.by_param})
+        weights = Weights(members, state.masters())
+        settings = self._settings | self.rule.settings(groups, members.names_by_group)
+        checkpoint = to_checkpoint(state, weights, settings)
+        if members.lay_out_as(old):
+            if self._is_named:  # If it is gone, it must come back as joiners will ask for it.
+                with suppress(Conflict):
+                    self.client.create(id=id, **form_of(members.layout), **self._origin)
+            session = self.client.restore(checkpoint, id=id, worker=worker, replace=True)
+        elif self.is_shared:
+            raise Invalid(SHAPES_ARE_FIXED)
+        else:  # A session's shapes are fixed. By way of a draft, the run is stored at every moment.
+            draft = self.client.restore(checkpoint)
+            with suppress(NotFound):
+                self.session.delete()
+            session = draft.fork(id)
+            draft.delete()
+        self._go_on_with(session, weights)
+
+    def _members(self, groups: Sequence[Group], also: Container[Tensor]) -> Members:
+        # A session that others find by name has the same shapes whatever is frozen at the time.
+        return Members(groups, also, frozen=self._is_named)
+
+    def _go_on_with(self, session: Session, weights: Weights) -> None:
+        self.session = ModelSession.take_over(self.client, session)
+        self._weights = weights
+        self._held = Held(self.rule, session.settings)
+        self._workers: int = (session.settings.get("workers") or {}).get("count") or 1
+        self._is_catching_up = False

@@ -1,0 +1,41 @@
+"""The client's session, for a caller that brings its own gathered gradient and receiver."""
+
+from typing import Unpack
+
+from gradwire.client import Client
+from gradwire.session import Session, _hessian
+from gradwire.stepping.gathering import Gathered
+from gradwire.stepping.query import StepOptions, to_query
+from gradwire.stepping.replies import StepReply
+from gradwire.torch.weights import Weights
+from gradwire.transport.effects import Operation, blocking
+
+
+class ModelSession(Session):
+    """`update` would check and copy each tensor again, which doubles a step of many small ones."""
+
+    @classmethod
+    def take_over(cls, client: Client, session: Session) -> "ModelSession":
+        """Go on from where `session` stands, with weights that are already the service's."""
+        own = cls(client._link, session.settings, session.worker, client._parts)
+        own._stepper.move(session._stepper.position)
+        return own
+
+    @property
+    def stamp(self) -> str:
+        return self._stepper.position.stamp
+
+    def _advance(
+        self, weights: Weights, gradient: Gathered, **options: Unpack[StepOptions]
+    ) -> Operation[StepReply]:
+        return self._stepper.advance(gradient, to_query(options), _hessian(options), weights)
+
+    def _finish(self, weights: Weights) -> Operation[StepReply | None]:
+        return self._stepper.settle(weights)
+
+    def _adopt(self, weights: Weights) -> Operation[None]:
+        return self._stepper.read(weights, None, adopt=True)
+
+    advance = blocking(_advance)
+    finish = blocking(_finish)
+    adopt = blocking(_adopt)

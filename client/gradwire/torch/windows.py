@@ -1,0 +1,123 @@
+"""How the host reads and writes a model's parameters, wherever and however they are stored."""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain, repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradwire.protocol.buffers import as_bytes
+from gradwire.protocol.layout import Array, Layout
+from gradwire.torch.arrays import offsets_for, slot_like, to_array
+
+Write = Callable[[], Any]
+"""A change that runs no Python code, so that Ctrl-C cannot land in it."""
+
+
+class Window(NamedTuple):
+    """One parameter, beside what it holds unless something other than the optimizer changed it."""
+
+    param: Tensor
+    host: Tensor
+    """Row-major and on the CPU: the parameter's own memory or, if staged, a slot to copy it to."""
+    is_staged: bool
+    master: Tensor
+    expected: Tensor
+    """The master weights themselves, or their rounding to a narrower parameter's type."""
+    memory: bytearray
+    offset: int
+    """Where `expected` lies in `memory`."""
+    host_bytes: memoryview
+    expected_bytes: memoryview
+
+    def rows_are_intact(self, indices: Tensor) -> bool:
+        found = self.param.index_select(0, indices)
+        expected = self.expected.index_select(0, indices.cpu())
+        return to_array(found).tobytes() == to_array(expected).tobytes()
+
+    def row_writes(self, indices: Array, deltas: Array) -> Iterator[Write]:
+        rows = torch.from_numpy(np.array(indices))
+        exact = torch.from_numpy(self.master.numpy()[indices] + deltas)
+        rounded, device = exact.to(self.param.dtype), self.param.device
+        yield partial(self.master.index_copy_, 0, rows, exact)
+        if self.expected is not self.master:
+            yield partial(self.expected.index_copy_, 0, rows, rounded)
+        yield partial(self.param.index_copy_, 0, rows.to(device), rounded.to(device))
+
+    def copy_changes(self, into: Array) -> None:
+        """Only the values that differ, so that the others keep their master weights' precision."""
+        if not self.memory.startswith(self.host_bytes, self.offset):
+            found, bits = to_array(self.host), f"u{self.host.itemsize}"
+            np.copyto(into, found, where=found.view(bits) != to_array(self.expected).view(bits))
+
+
+class Windows:
+    """Several windows, worked on together with no Python code for each."""
+
+    def __init__(self, windows: Sequence[Window]) -> None:
+        self.each = windows
+        self._params = [window.param for window in windows]
+        self._memories = [window.memory for window in windows]
+        self._offsets = [window.offset for window in windows]
+        self._hosts: list[Any] = [window.host_bytes for window in windows]
+        self._expected = [window.expected_bytes for window in windows]
+        self.fetch = _copies((w.host, w.param) for w in windows if w.is_staged)
+        self._send = _copies((w.param, w.host) for w in windows if w.is_staged)
+        self._round = _copies((w.expected, w.master) for w in windows if w.expected is not w.master)
+
+    def are_intact(self) -> bool:
+        """Compares every bit: torch's version counters miss writes through `.data` or NumPy."""
+        self.fetch()
+        # `startswith` is the standard library's memcmp: it allocates nothing, and stops early.
+        return all(map(bytearray.startswith, self._memories, self._hosts, self._offsets))
+
+    def writes(self) -> Iterable[Any]:
+        """Puts the master weights in the parameters, as it is iterated."""
+        torch.autograd.graph.increment_version(self._params)  # Autograd cannot see these writes.
+        return chain(
+            map(operator.call, (self._round,)),
+            map(operator.setitem, self._hosts, repeat(slice(None)), self._expected),
+            map(operator.call, (self._send,)),
+        )
+
+
+def open_windows(params: Sequence[Tensor], layout: Layout, memory: bytearray) -> list[Window]:
+    """`memory` holds the master weights. All staged parameters share one buffer."""
+    masters = map(torch.from_numpy, layout.split(np.frombuffer(memory, layout.dtype)).values())
+    staged = [param for param in params if not _is_addressable(param)]
+    *slots, size = offsets_for(staged)
+    stage = _staging_buffer(size, pinned=any(param.is_cuda for param in staged))
+    slot_of = dict(zip(staged, slots, strict=True))
+    windows = []
+    for param, master, start in zip(params, masters, layout.offsets.tolist(), strict=True):
+        is_staged = param in slot_of
+        host = slot_like(param, stage, slot_of[param]) if is_staged else param.detach()
+        expected = master, memory, start * master.itemsize
+        if param.dtype != master.dtype:
+            expected = _rounded(master, param)
+        views = as_bytes(to_array(host)), as_bytes(to_array(expected[0]))
+        windows.append(Window(param, host, is_staged, master, *expected, *views))
+    return windows
+
+
+def _copies(pairs: Iterable[tuple[Tensor, Tensor]]) -> Write:
+    """One call that copies the second of each pair into the first, and waits for any device."""
+    columns = tuple(zip(*pairs, strict=True))
+    return partial(torch._foreach_copy_, columns[0], columns[1]) if columns else tuple
+
+
+def _is_addressable(param: Tensor) -> bool:
+    return param.is_cpu and param.is_contiguous()
+
+
+def _staging_buffer(size: int, pinned: bool) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+
+
+def _rounded(master: Tensor, param: Tensor) -> tuple[Tensor, bytearray, int]:
+    memory = bytearray(max(param.nbytes, 1))  # torch refuses an empty buffer.
+    return slot_like(param, torch.frombuffer(memory, dtype=torch.uint8), 0).copy_(master), memory, 0
