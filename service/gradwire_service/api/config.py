@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 import psutil
@@ -10,7 +11,7 @@ import psutil
 from gradwire.protocol.errors import Invalid
 from gradwire_service.sessions.limits import Limits
 
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_CGROUP_LIMITS = {"/sys/fs/cgroup": "memory.max", "/sys/fs/cgroup/memory": "memory.limit_in_bytes"}
 _TOKEN = re.compile(r"([A-Za-z0-9][A-Za-z0-9._-]{0,63})\s*:\s*([!-~]+)")
 
 
@@ -25,6 +26,12 @@ class Config:
     allow_anonymous: bool
     cors_origins: list[str]
     log_level: str
+
+    def __post_init__(self) -> None:
+        if "*" in self.cors_origins and not self.owners:
+            raise Invalid(
+                "--cors-origins '*' would let in every web page. Set GRADWIRE_TOKENS too."
+            )
 
 
 def read_tokens(text: str) -> dict[str, str]:
@@ -43,9 +50,13 @@ def read_tokens(text: str) -> dict[str, str]:
 
 
 def memory_bytes() -> int:
-    """The machine's memory, or the container's share of it."""
-    bounds = [psutil.virtual_memory().total]
-    for path in _CGROUP_LIMITS:
-        with suppress(OSError, ValueError):  # No such cgroup, or its limit is "max".
-            bounds.append(int(Path(path).read_text()))
+    """The machine's memory, or the share of it that this process's control groups allow."""
+    bounds, groups = [psutil.virtual_memory().total], [Path()]
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            group = Path(line.split(":", 2)[2].lstrip("/"))
+            groups += [group, *group.parents]
+    for group, (root, name) in product(groups, _CGROUP_LIMITS.items()):
+        with suppress(OSError, ValueError):  # No such group, or its limit is "max".
+            bounds.append(int(Path(root, group, name).read_text()))
     return min(bounds)

@@ -6,15 +6,18 @@ import os
 import signal
 import socket
 import ssl
+import sys
 import tempfile
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import uvicorn
+from uvicorn.config import STARTUP_FAILURE
 from uvicorn.supervisors import Multiprocess
 
 from gradwire.protocol.errors import GradwireError, Invalid
+from gradwire_service.api import logs
 from gradwire_service.api.app import create_app
 from gradwire_service.api.config import Config
 from gradwire_service.api.http import Connection
@@ -30,7 +33,9 @@ _HEALTH_SECONDS = 60  # Parsing a large body can hold the interpreter for second
 def run(
     config: Config, host: str, port: int, workers: int, tls: tuple[Path, Path | None] | None
 ) -> None:
-    with _listen(host, port, config) as listener, tempfile.TemporaryDirectory() as shared:
+    with _listen(host, port, config) as listener:
+        logs.configure(config.log_level)
+        _allow_many_connections()
         store = asyncio.run(_check_store(config))
         settings = uvicorn.Config(
             partial(create_app, config),
@@ -55,13 +60,29 @@ def run(
         url = f"http{'s' * bool(tls)}://{shown}:{listener.getsockname()[1]}"
         print(f"Gradwire listens on {url} and stores in {store}", flush=True)
         if workers > 1:
-            os.environ[SHARED_FOLDER] = shared
-            Multiprocess(settings, [listener]).run()
+            _supervise(settings, listener)
             return
         # uvicorn raises its signal again once it has drained, and that is a clean end.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with suppress(KeyboardInterrupt):
             uvicorn.Server(settings).run([listener])
+
+
+def _supervise(settings: uvicorn.Config, listener: socket.socket) -> None:
+    with tempfile.TemporaryDirectory(prefix="gradwire-metrics-") as os.environ[SHARED_FOLDER]:
+        (supervisor := Multiprocess(settings, [listener])).run()
+    if any(worker.exitcode == STARTUP_FAILURE for worker in supervisor.processes):
+        raise GradwireError("A worker could not start. The log above says why.")
+
+
+def _allow_many_connections() -> None:
+    """Each waiting worker holds one, and 1,024 files is a common default."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, hard), hard))
 
 
 def _listen(host: str, port: int, config: Config) -> socket.socket:

@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 from gradwire.protocol.errors import Conflict, Invalid, StepConflict, quoted
-from gradwire_service.sessions import outcomes
+from gradwire_service.sessions import arithmetic, outcomes
 from gradwire_service.sessions.events import Arrival
 from gradwire_service.sessions.limits import Limits
 from gradwire_service.sessions.requests import Received, StepFields
@@ -15,8 +15,8 @@ from gradwire_service.sessions.settings import Workers
 from gradwire_service.sessions.state import State
 from gradwire_service.sessions.threads import offload
 
-# By the size of a value: past this norm, a square may overflow.
-_SUSPICIOUS_NORM = {4: 1e15, 8: 1e140}
+# By the bytes in a value: past this, a square may overflow.
+_SUSPICIOUS_SIZE = {4: 1e15, 8: 1e140}
 
 
 def place_of(state: State, fields: StepFields, limits: Limits) -> tuple[str, int]:
@@ -102,6 +102,15 @@ async def _try_alone(state: State, arrival: Arrival, gradient: Received) -> None
     if arrival.options or (vector.packed.selection.rows and not setup.elementwise):
         terms = outcomes.terms_for(state, arrival.options, 0.0, False)
         state.tensors.update(vector, terms)
-    if gradient.norm > _SUSPICIOUS_NORM[setup.layout.dtype.itemsize] and not state.probing:
-        arguments = state, vector, arrival.options, gradient.norm, False
-        await offload(state.effort(vector.packed.values.nbytes), outcomes.work_out, *arguments)
+    weight = arrival.weight if setup.settings.reduce == "sum" else 1.0
+    options = [
+        abs(v) for own in arrival.options for v in own.values() if isinstance(v, float | int)
+    ]
+    size = max(1.0, gradient.norm * weight) * max([1.0, *options])
+
+    def work_out() -> None:
+        weighted = arithmetic.weighted_sum([(vector, weight)])
+        outcomes.work_out(state, weighted, arrival.options, gradient.norm * weight, False)
+
+    if size > _SUSPICIOUS_SIZE[setup.layout.dtype.itemsize] and not state.probing:
+        await offload(state.effort(vector.packed.values.nbytes), work_out)

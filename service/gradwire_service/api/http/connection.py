@@ -1,4 +1,4 @@
-"""One connection's requests, in turn: httptools parses each head, and the application does the rest."""
+"""One connection's requests, in turn. httptools parses each head."""
 
 import asyncio
 import json

@@ -12,7 +12,7 @@ _WRITE_BEHIND = 2 << 20
 
 
 class Stream(asyncio.BufferedProtocol):
-    """A wait raises `TimeoutError` after a silence, and `ClientDisconnect` once the peer is gone."""
+    """A wait raises `TimeoutError` after a silence, or `ClientDisconnect` if the peer is gone."""
 
     def __init__(self, stall_seconds: float) -> None:
         self.is_open = True
@@ -55,7 +55,7 @@ class Stream(asyncio.BufferedProtocol):
         self._wake()
 
     async def read_until(self, end: bytes, idle_seconds: float = 0) -> bytes:
-        """Raises `OverflowError` if `end` is too far off. The first byte may take `idle_seconds`."""
+        """Raises `OverflowError` if `end` is too far. The first byte may take `idle_seconds`."""
         while (place := self._inbox.find(end)) < 0:
             if len(self._inbox) > INBOX_BYTES:
                 raise OverflowError
