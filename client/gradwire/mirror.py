@@ -1,0 +1,147 @@
+"""Updates for a caller whose arrays are immutable, and which may change them as it likes."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradwire.protocol.errors import Conflict, StepConflict, quoted
+from gradwire.protocol.layout import Array
+from gradwire.session import Session
+from gradwire.stepping.replies import ParamsReplaced
+
+Tensors = Mapping[str, Array]
+
+
+class Mark(NamedTuple):
+    """How far a caller has come: its number of updates, and the session's `step`."""
+
+    calls: int
+    step: int
+
+
+class _Update(NamedTuple):
+    start: Mark
+    inputs: tuple[Tensors, Tensors]
+    updates: Tensors
+
+
+class Mirror:
+    """A copy of the session's parameters, and of what the caller should be holding.
+
+    The two differ where the caller's type is narrower than the session's. Each update makes up
+    the difference, so that changes too small for that type still add up.
+    """
+
+    def __init__(self, session: Session, theirs: Tensors, held: Tensors | None = None) -> None:
+        """`theirs` are the session's parameters, and `held` the caller's, if they are known."""
+        self.session = session
+        settings = session.settings
+        self.mark = Mark(settings["updates"] * settings["accumulate"], session.next_step)
+        self._theirs = self._held = theirs
+        self._must_load = False
+        self._latest: _Update | None = None
+        self._lock = threading.Lock()  # Under pmap, each device sends the same update.
+        if held is not None:
+            self._held = _cast(theirs, held)
+            self._must_load = not _same(held, self._held)
+
+    def load(self, like: Tensors) -> Tensors:
+        """What the caller should be holding, in the types of `like`."""
+        self._held, self._must_load = _cast(self._held, like), False
+        return self._held
+
+    def update(
+        self, start: Mark, grads: Tensors, params: Tensors | None, options: Mapping[str, Any]
+    ) -> tuple[Tensors, Mark]:
+        """What to add to the parameters. The latest update may be asked for again."""
+        with self._lock:
+            if start == self.mark:
+                self._advance(grads, params, options)
+            elif not self._is_repeat(start, grads, params, options):
+                raise StepConflict(
+                    "This optimizer state has been used already, and a remote one cannot go back. "
+                    "Pass the state that the latest update returned. In place of "
+                    "optax.MultiSteps, use accumulate=.",
+                    step=self.mark.step,
+                )
+            assert self._latest
+            return self._latest.updates, self.mark
+
+    def _advance(self, grads: Tensors, params: Tensors | None, options: Mapping[str, Any]) -> None:
+        if params is not None:
+            self._follow(params)
+        if self._must_load:
+            raise self._out_of_step()
+        held, before = self._held, self._theirs
+        try:
+            deltas = self.session.step({name: grads.get(name) for name in before}, **options)
+            after = {name: np.asarray(before[name] + deltas[name]) for name in before}
+        except ParamsReplaced as replaced:
+            before = after = replaced.params
+            deltas = dict.fromkeys(after, 0)
+        updates, self._held = {}, dict(after)
+        for name, array in held.items():
+            dtype = (params or grads).get(name, array).dtype
+            if array is before[name] and dtype == array.dtype:
+                updates[name] = deltas[name]
+            else:
+                updates[name] = np.asarray(before[name] - array + deltas[name], dtype)
+                moved = np.asarray(array + updates[name], array.dtype)
+                self._held[name] = _keep(moved, after[name])
+        self._latest = _Update(self.mark, (_copy(grads), _copy(options)), updates)
+        self._theirs, self.mark = after, Mark(self.mark.calls + 1, self.session.next_step)
+
+    def _follow(self, params: Tensors) -> None:
+        """Tell the service of whatever else has changed the parameters, as decay needs them."""
+        held = _cast(self._held, params)
+        if not _same(params, held):
+            if self._must_load or self.session.settings.get("workers"):
+                raise self._out_of_step()
+            theirs = {
+                name: np.where(params[name] == held[name], array, params[name].astype(array.dtype))
+                for name, array in self._theirs.items()
+            }
+            self.session.set_params(theirs)
+            self._theirs = theirs
+            held = {name: _keep(params[name], array) for name, array in theirs.items()}
+        self._held, self._must_load = held, False
+
+    def _is_repeat(
+        self, start: Mark, grads: Tensors, params: Tensors | None, options: Tensors
+    ) -> bool:
+        if (latest := self._latest) is None or latest.start != start:
+            return False
+        if params is not None:
+            moved = {name: array + latest.updates[name] for name, array in params.items()}
+            if not _same(moved, self._held):
+                return False
+        return all(map(_same, (grads, options), latest.inputs))
+
+    def _out_of_step(self) -> Conflict:
+        return Conflict(
+            f"These are not the parameters of the session {quoted(self.session.id)}, which this "
+            "caller joined or shares. Take those with params = optimizer.load(state, params), "
+            "and change them only by adding the updates."
+        )
+
+
+def _cast(tensors: Tensors, like: Tensors) -> Tensors:
+    return {name: array.astype(like[name].dtype, copy=False) for name, array in tensors.items()}
+
+
+def _keep(held: Array, theirs: Array) -> Array:
+    """A copy of `held`. Where `theirs` is one, that says that there is nothing to make up."""
+    return theirs if held.dtype == theirs.dtype and np.array_equal(held, theirs) else held.copy()
+
+
+def _copy(tensors: Tensors) -> Tensors:
+    return {name: np.array(array) for name, array in tensors.items()}
+
+
+def _same(some: Tensors, others: Tensors) -> bool:
+    return some.keys() == others.keys() and all(
+        np.array_equal(array, others[name]) or array.tobytes() == others[name].tobytes()  # NaN
+        for name, array in some.items()
+    )
