@@ -1,0 +1,1 @@
+from tests.client.conftest import proxy  # noqa: F401 (a fixture)

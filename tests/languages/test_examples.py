@@ -1,0 +1,100 @@
+"""The examples in other languages, run as a user would run them."""
+
+import json
+import shlex
+import subprocess
+
+import numpy as np
+import pytest
+
+from tests.support import proxy as faults
+from tests.support.programs import ROOT, TOOLS, program
+from tests.support.server import clean_environment
+
+pytestmark = pytest.mark.slow
+
+EXAMPLES = ROOT / "examples" / "languages"
+RUNNERS = {".sh": "bash", ".mjs": "node", ".R": "Rscript"}
+BEST_FIT = np.polyfit([-2, -1, 0, 1, 2], [-8.2, -4.9, -2.1, 1.3, 3.9], 1)
+
+
+@pytest.fixture(scope="module", params=sorted(path.name for path in EXAMPLES.glob("train*.*")))
+def command(request, tmp_path_factory):
+    source = EXAMPLES / request.param
+    if source.suffix != ".c":
+        return [program(RUNNERS[source.suffix]), source]
+    binary = tmp_path_factory.mktemp("c") / "train"
+    flags = subprocess.check_output([program("curl-config"), "--cflags", "--libs"], text=True)
+    strict = ["-Wall", "-Wextra", "-Werror"]
+    subprocess.run([program("cc"), *strict, source, "-o", binary, *shlex.split(flags)], check=True)
+    return [binary]
+
+
+@pytest.fixture(scope="module")
+def calm(command, service, http):
+    with faults.Proxy(service.port) as proxy:
+        return train(command, proxy, http), proxy.requests
+
+
+def run(command, proxy, **variables):
+    environment = clean_environment(GRADWIRE_URL=proxy.url, no_proxy="127.0.0.1", **variables)
+    environment["PATH"] = f"{TOOLS / 'bin'}:{environment['PATH']}"
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+def train(command, proxy, http, last_fault=faults.relay):
+    """What the example prints, having checked it against the service's last parameters."""
+    final = {}
+
+    def read_before_deleting(exchange):
+        final.update(http.get(f"{exchange.path}/params").json())
+        last_fault(exchange)
+
+    proxy.once(read_before_deleting, "DELETE")
+    done = run(command, proxy)
+    assert done.returncode == 0, done.stderr
+    printed = json.loads(done.stdout)
+    assert printed == final["params"] | {"step": final["step"]}
+    assert http.get(proxy.requests[-1].removeprefix("DELETE ")).status_code == 404
+    return printed
+
+
+def test_converges_with_a_request_for_each_step(calm):
+    printed, requests = calm
+    assert [printed["w"], printed["b"]] == pytest.approx(BEST_FIT, abs=1e-4)
+    assert len(requests) == printed["step"] + 2 < 100
+
+
+def test_lost_replies_change_no_bit(command, calm, proxy, http):
+    proxy.once(faults.drop_reply, "POST /v1/sessions")
+    busy = faults.answer(503, headers={"Retry-After": "0"})
+    for fault in faults.drop_reply, faults.cut_reply, faults.drop_request, busy:
+        proxy.once(fault, "/step")
+        proxy.once(faults.duplicate, "/step")
+    assert train(command, proxy, http, faults.drop_reply) == calm[0]
+    assert len(proxy.requests) == len(calm[1]) + 6
+
+
+def test_takes_parameters_in_place_of_deltas(command, proxy, http):
+    def replace_parameters_first(exchange):
+        session = exchange.path.partition("/step")[0]
+        http.put(f"{session}/params", json={"params": {"w": 3, "b": -1}}).raise_for_status()
+        faults.relay(exchange)
+
+    proxy.once(faults.relay, "/step")
+    proxy.once(replace_parameters_first, "/step")
+    printed = train(command, proxy, http)
+    assert [printed["w"], printed["b"]] == pytest.approx(BEST_FIT, abs=1e-4)
+
+
+def test_sends_its_token_and_stops_at_a_refusal(command, proxy):
+    def refuse(exchange):
+        sent.append(exchange.headers["Authorization"])
+        assert exchange.body
+        exchange.reply(401, {}, b'{"detail": "The token is unknown."}')
+
+    sent = []
+    proxy.choose = lambda _: refuse
+    done = run(command, proxy, GRADWIRE_TOKEN="secret")
+    assert (done.returncode, sent) == (1, ["Bearer secret"])
+    assert "The token is unknown." in done.stderr
