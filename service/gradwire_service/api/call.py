@@ -52,9 +52,12 @@ class Call:
         return self.registry.session(self.key(id))
 
     def reserve(self, nbytes: int) -> Reservation:
-        """Count memory against the limit until the reply has gone."""
-        self._reservations.append(reservation := self.registry.in_flight.reserve(nbytes))
+        self.hold(reservation := self.registry.in_flight.reserve(nbytes))
         return reservation
+
+    def hold(self, reservation: Reservation) -> None:
+        """Count memory against the limit until the reply has gone."""
+        self._reservations.append(reservation)
 
     def close(self) -> None:
         for reservation in self._reservations:

@@ -118,6 +118,8 @@ def _parameters(query: type[BaseModel] | None) -> list[dict[str, Any]]:
     parameters = []
     for name, field in (query.model_json_schema()["properties"] if query else {}).items():
         schema = field.get("anyOf", [field])[0]  # A query string has no null.
+        # Generated clients would send each default, also beside a JSON body.
+        schema = {k: v for k, v in schema.items() if k not in ("default", "title", "description")}
         if schema["type"] in ("object", "array"):
             schema = {"type": "string", "contentMediaType": media.JSON}
         about = field.get("description", "")

@@ -2,27 +2,31 @@
 
 import secrets
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, Protocol
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 from xxhash import xxh3_64_hexdigest
 
 from gradwire.protocol.errors import Invalid, PartsMissing
 from gradwire.protocol.layout import Selection
 from gradwire.protocol.wire import BLOCK
+from gradwire_service.optim.options import with_exponent_read
 from gradwire_service.sessions.limits import Reservation
 from gradwire_service.sessions.norms import Norm
-from gradwire_service.sessions.requests import Answer, Received, StepFields, Whole
+from gradwire_service.sessions.requests import Answer, Received, StepFields
 from gradwire_service.sessions.session import Session
 from gradwire_service.sessions.state import State
 from gradwire_service.sessions.stepping import Step
 from gradwire_service.sessions.threads import offload
-from gradwire_service.sessions.uploads import Reader, Upload
+from gradwire_service.sessions.uploads import Upload
 from gradwire_service.sessions.vectors import Vector
 from gradwire_service.store import CHUNK_BYTES, INLINE_BYTES, SessionKey
 
 MOST_PARTS = 4096
 UPLOAD_PATTERN = r"^[A-Za-z0-9]{1,32}$"
+PartSize = Annotated[
+    int, Field(gt=0, le=2**40, multiple_of=BLOCK), BeforeValidator(with_exponent_read)
+]
 
 
 class RawFields(StepFields):
@@ -30,13 +34,19 @@ class RawFields(StepFields):
 
     skip: str = Field("", description="Places in `layout` that a raw body leaves out: `0,4-7`.")
     upload: str | None = Field(None, pattern=UPLOAD_PATTERN, description="Commits these parts.")
-    part_size: Annotated[Whole, Field(gt=0, multiple_of=BLOCK)] | None = Field(
-        None, description="The values in each part."
-    )
+    part_size: PartSize | None = Field(None, description="The values in each part.")
     clip_norm: float | None = Field(
         None, ge=0, description="The gradient's norm, for previews under `clip.norm`."
     )
     previewed: bool = Field(False, description="The caller holds a preview of each part.")
+
+
+class Request(Protocol):
+    async def read(self, into: memoryview) -> None:
+        """The next bytes of the body."""
+
+    def hold(self, reservation: Reservation) -> None:
+        """Release this once the reply has gone."""
 
 
 async def step_whole(
@@ -54,21 +64,22 @@ async def step_whole(
 
 
 async def step_streamed(
-    session: Session, state: State, fields: RawFields, selection: Selection, read: Reader
+    session: Session, state: State, fields: RawFields, selection: Selection, request: Request
 ) -> Answer:
     """A raw body. A long one is stored and worked on while the rest of it arrives."""
     setup = state.setup
     itemsize = setup.layout.dtype.itemsize
     if selection.size * itemsize <= INLINE_BYTES:
         vector = Vector.blank(selection, setup.wire)
-        await read(vector.raw())
+        await request.read(vector.raw())
         vector.decode(0, selection.size)
         return await step_whole(session, state, fields, vector, Reservation(0))
     await setup.load_kernels()
     upload = Upload(session, state, selection, CHUNK_BYTES // itemsize, secrets.token_hex(8))
+    request.hold(upload.reservation)
     async with upload.payload:
         for index in range(upload.count):
-            await upload.receive(index, read)
+            await upload.receive(index, request.read)
             await upload.preview(index, fields, fields.clip_norm)
         return await Step(session, upload.birth, fields, await upload.finish(), upload.tag).run()
 
@@ -96,7 +107,12 @@ class Intake:
         return last
 
     async def commit(
-        self, session: Session, state: State, fields: RawFields, selection: Selection
+        self,
+        session: Session,
+        state: State,
+        fields: RawFields,
+        selection: Selection,
+        request: Request,
     ) -> Answer:
         caller, tag = (session.key, fields.worker), _tag(state, fields, selection)
         birth, last = state.ledger.birth, self._uploads.get(caller)
@@ -105,6 +121,7 @@ class Intake:
                 return await Step(session, birth, fields, None, tag).run()
         upload = await self.upload(session, state, fields, selection)
         del self._uploads[caller]
+        request.hold(upload.reservation)
         async with upload.payload:
             return await Step(session, birth, fields, await upload.finish(), tag).run()
 

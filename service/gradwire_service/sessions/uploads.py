@@ -45,7 +45,7 @@ class Upload:
         self.count = math.ceil(selection.size / part_size)
         self.touched_at = time.monotonic()
         self.basis: str | None = None
-        self._reservation = session.host.in_flight.reserve_step(selection, bool(state.setup.wire))
+        self.reservation = session.host.in_flight.reserve_step(selection, bool(state.setup.wire))
         self.vector = Vector.blank(selection, state.setup.wire)
         self.payload = session.payload()
         self._session, self._setup, self._part_size = session, state.setup, part_size
@@ -122,10 +122,10 @@ class Upload:
         checked_bytes = self.vector.packed.values.nbytes * self._setup.has_averages
         norm = await offload(checked_bytes, self._norm.finish)
         previews = {self._head: self._update} if self._update else {}
-        return Received(self.vector, self.payload, self._reservation, norm, previews)
+        return Received(self.vector, self.payload, self.reservation, norm, previews)
 
     async def abandon(self) -> None:
-        self._reservation.release()
+        self.reservation.release()
         await self.payload.withdraw()
 
     def _begin(self, state: State, fields: StepFields, clip_norm: float | None) -> None:

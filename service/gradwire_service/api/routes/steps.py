@@ -111,9 +111,9 @@ async def _step_raw(
             raise Invalid(
                 "With upload, a step commits parts that were PUT before, and has no body."
             )
-        return await call.registry.intake.commit(session, state, fields, selection)
+        return await call.registry.intake.commit(session, state, fields, selection, call)
     call.expect(selection.size, state.setup.dtype_name, state.setup.wire)
-    return await intake.step_streamed(session, state, fields, selection, call.read)
+    return await intake.step_streamed(session, state, fields, selection, call)
 
 
 async def _read_json(
