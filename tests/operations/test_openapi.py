@@ -1,0 +1,97 @@
+"""The OpenAPI document is valid, and no request made from it gets a reply that it leaves out.
+
+For a longer search: FUZZ_EXAMPLES=300 FUZZ_SEED=2 pytest tests/operations/test_openapi.py
+"""
+
+import os
+import subprocess
+import sys
+
+import jsonschema
+import pytest
+import schemathesis
+
+from tests.operations import samples
+from tests.operations.tools import connect, create, read_log
+from tests.support.service import Service
+
+pytestmark = pytest.mark.slow
+
+CHECKS = (
+    "not_a_server_error,status_code_conformance,content_type_conformance,"
+    "response_headers_conformance,response_schema_conformance,unsupported_method"
+)
+# Ids and tensors made at random would only ever meet 404 and 422.
+HOOKS = """
+import schemathesis
+
+@schemathesis.hook
+def before_call(context, case, **options):
+    if len(str(case.path_parameters.get("id", ""))) % 4 == 1 and case.method != "DELETE":
+        case.path_parameters["id"] = "live"
+    if isinstance(case.body, dict) and len(str(case.body)) % 2:
+        case.body.pop("shapes", None)
+        field = "grads" if case.path.endswith("step") else "params"
+        if case.path.endswith(("step", "params", "sessions")):
+            case.body[field] = {"w": [1, 2]}
+"""
+
+
+@pytest.fixture(scope="module")
+def document(http):
+    return http.get("/openapi.json").json()
+
+
+def fits(document, schema, value):
+    jsonschema.validate(value, schema | {"components": document["components"]})
+
+
+def test_the_document_is_valid_and_its_examples_fit_their_schemas(document):
+    schemathesis.openapi.from_dict(document).validate()
+    models = document["components"]["schemas"].values()
+    examples = [(model, example) for model in models for example in model.get("examples", [])]
+    assert len(examples) > 5
+    for model, example in examples:
+        fits(document, model, example)
+
+
+@pytest.mark.parametrize("settings", samples.SETTINGS)
+def test_a_real_run_is_as_documented_in_both_directions(document, http, settings):
+    def call(method, route, body=None):
+        operation = document["paths"][f"/v1/sessions{route}"][method]
+        if body:
+            fits(document, operation["requestBody"]["content"]["application/json"]["schema"], body)
+        reply = http.request(method, f"/v1/sessions{route}".format(id=id), json=body)
+        described = operation["responses"][str(reply.raise_for_status().status_code)]
+        fits(document, described["content"]["application/json"]["schema"], reply.json())
+        return reply.json()
+
+    id = None
+    id = call("post", "", {"params": samples.PARAMS, **settings})["id"]
+    for step in range(2):
+        call("post", "/{id}/step", {"step": step, **samples.STEP})
+    call("post", "/{id}/metric", {"value": 1})
+    call("patch", "/{id}", {"optimizer": {"lr": 0.5}})
+    call("put", "/{id}/params", call("get", "/{id}/params"))
+    call("post", "/{id}/fork", {"ema": 0.5})
+    for route in ("", "/{id}", "/{id}/history"):
+        call("get", route)
+
+
+@pytest.mark.timeout(3600)
+def test_schemathesis_finds_no_failure_and_no_undocumented_reply(own_redis, tmp_path):
+    (tmp_path / "hooks.py").write_text(HOOKS)
+    with Service("--max-parameters", "100000", redis=own_redis.url) as service:
+        with connect(service) as http:
+            create(http, id="live")
+        command = [sys.executable, "-m", "schemathesis.cli", "run", f"{service.url}/openapi.json"]
+        command += ["--checks", CHECKS, "--phases", "examples,fuzzing", "--no-shrink"]
+        command += ["--max-examples", os.environ.get("FUZZ_EXAMPLES", "20")]
+        command += ["--seed", os.environ.get("FUZZ_SEED", "1"), "--suppress-health-check", "all"]
+        env = os.environ | {"SCHEMATHESIS_HOOKS": "hooks", "no_proxy": "*"}
+        ran = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+        log = read_log(service)
+    print(ran.stdout, ran.stderr)
+    assert [line for line in log if line["level"] == "error"] == []
+    assert ran.returncode == 0
+    assert sum(line.get("status") == 200 for line in log) > 10

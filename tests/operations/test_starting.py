@@ -1,0 +1,99 @@
+"""`gradwire serve` says where it listens and stores, or in one line why it cannot."""
+
+import signal
+import socket
+import ssl
+
+import httpx
+import numpy as np
+import psutil
+import pytest
+
+from gradwire import Client
+from gradwire.protocol.errors import Unreachable
+from tests.operations.tools import STEP, connect, create, problem, refusal_to_start
+from tests.support.ports import free_port
+from tests.support.redis_servers import RedisServer, make_certificate, wait_until
+from tests.support.service import Service
+
+pytestmark = pytest.mark.slow
+
+
+def test_it_listens_on_loopback_alone_and_says_so(service, redis):
+    first = service.log.splitlines()[0]
+    assert service.url in first
+    assert f"127.0.0.1:{redis.port}" in first
+    sockets = psutil.Process(service.pid).net_connections()
+    assert [s.laddr for s in sockets if s.status == "LISTEN"] == [("127.0.0.1", service.port)]
+
+
+def test_a_busy_port():
+    service = Service()
+    with socket.create_server(("127.0.0.1", service.port)):
+        line = refusal_to_start(service)
+    assert all(words in line for words in (str(service.port), "in use", "--port"))
+
+
+def test_an_unreachable_redis_is_named_without_its_password():
+    port = free_port()
+    line = refusal_to_start(Service(redis=f"redis://:hush@127.0.0.1:{port}"))
+    assert f"127.0.0.1:{port}" in line
+    assert "hush" not in line
+
+
+def test_a_redis_that_may_evict():
+    with RedisServer("--maxmemory", "64mb", "--maxmemory-policy", "allkeys-lru") as redis:
+        line = refusal_to_start(Service(redis=redis.url))
+    assert all(words in line for words in ("allkeys-lru", "maxmemory-policy", "noeviction"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "fix"),
+    [
+        (["--host", "0.0.0.0"], {}, "--allow-anonymous"),
+        ([], {"GRADWIRE_TOKENS": "nameless"}, "name:secret"),
+        (["--tls-cert", __file__], {}, "TLS certificate"),
+        (["--cors-origins", "*"], {}, "GRADWIRE_TOKENS"),
+        (["--data", __file__], {}, __file__),
+    ],
+    ids=["open to all", "tokens", "certificate", "any page", "data folder"],
+)
+def test_a_setting_that_cannot_be_used(flags, env, fix):
+    assert fix in refusal_to_start(Service(*flags, env=env))
+
+
+class TlsService(Service):
+    def __init__(self, certificate):
+        key = certificate.with_suffix(".key")
+        super().__init__("--tls-cert", str(certificate), env={"GRADWIRE_TLS_KEY": str(key)})
+        self.url = self.url.replace("http:", "https:")
+
+
+def test_tls_carries_large_steps_for_callers_that_trust_the_certificate(tmp_path):
+    certificate = make_certificate(tmp_path)
+    trusting = ssl.create_default_context(cafile=certificate)
+    grads = np.arange(400_000.0)
+    with TlsService(certificate) as service:
+        assert service.url in service.log
+        with Client(service.url, tls=trusting) as client:
+            session = client.create(np.zeros_like(grads), optimizer={"name": "sgd", "lr": 1})
+            np.testing.assert_array_equal(session.step(grads), -grads)
+        with Client(service.url, patience=0) as client, pytest.raises(Unreachable, match="CERTIF"):
+            client.create(grads)
+        with pytest.raises(httpx.TransportError):
+            httpx.get(service.url.replace("https:", "http:"), trust_env=False)
+
+
+def test_readiness_follows_the_store_and_ctrl_c_ends_it_cleanly(own_redis):
+    with Service(redis=own_redis.url) as service, connect(service) as http:
+        own_redis.kill()
+        assert str(own_redis.port) not in problem(http.get("/readyz"), 503)["detail"]
+        assert http.get("/healthz").status_code == 200
+
+        own_redis.start()
+        wait_until(service.is_ready, "the service is ready again")
+        assert http.post(f"{create(http)}/step", json=STEP).status_code == 200
+
+        (process := psutil.Process(service.pid)).send_signal(signal.SIGINT)
+        assert process.wait(60) == 0
+        assert "Traceback" not in service.log

@@ -1,0 +1,154 @@
+"""With tokens, every caller needs one, and sees only the sessions of its name."""
+
+import pytest
+
+from gradwire import Client
+from gradwire.protocol.errors import Invalid, Unauthorized
+from gradwire_service.api.config import read_tokens
+from tests.operations.tools import RAW, STEP, connect, create, problem, read_log
+from tests.support.redis_servers import wait_until
+from tests.support.service import Service
+
+# One name begins another, and the first has two secrets, as it would while one replaces the other.
+TOKENS = "team:first-secret,team:next-secret, team-b:other:secret"
+
+
+@pytest.fixture(scope="module")
+def guarded(redis):
+    env = {"GRADWIRE_TOKENS": TOKENS, "GRADWIRE_CORS_ORIGINS": "https://lab.example"}
+    with Service("--log-level", "debug", redis=redis.url, env=env) as service:
+        yield service
+
+
+@pytest.fixture
+def nobody(guarded):
+    with connect(guarded) as http:
+        yield http
+
+
+@pytest.fixture
+def team(guarded):
+    with connect(guarded, "first-secret") as http:
+        yield http
+
+
+@pytest.fixture
+def others(guarded):
+    with connect(guarded, "other:secret") as http:
+        yield http
+
+
+def test_every_documented_route_but_health_needs_a_token(nobody):
+    answered = set()
+    for template, operations in nobody.get("/openapi.json").json()["paths"].items():
+        path = template.format(id="a", upload="a", index=0, worker="a")
+        for method, operation in operations.items():
+            reply = nobody.request(method, path)
+            assert (reply.status_code == 401) == bool(operation["security"]), (method, path)
+            answered |= {path} if reply.status_code != 401 else set()
+    assert answered == {"/healthz", "/readyz"}
+
+
+@pytest.mark.parametrize(
+    "path", ["/metrics", "/v1/unknown", "//v1/sessions", "/healthz/%2e%2e/v1/sessions"]
+)
+def test_other_paths_need_one_too(nobody, guarded, path):
+    problem(nobody.get(guarded.url + path), 401)
+
+
+def test_the_pages_load_without_a_token_so_that_they_can_ask_for_one(nobody):
+    assert [nobody.get(path).status_code for path in ("/", "/docs", "/assets/main.js")] == [200] * 3
+    problem(nobody.get("/assets/%2e%2e/v1/sessions"), 404)
+
+
+@pytest.mark.parametrize(
+    "authorization",
+    [
+        *(b"", b"Bearer", b"first-secret", b"Basic first-secret", b"Bearer first-secre"),
+        *(b"Bearer first-secrets", b"Bearer FIRST-SECRET", b"Bearer team:first-secret"),
+        *(b"Bearer team", b"Bearer \xff\xfe"),
+    ],
+)
+def test_a_near_miss_is_refused(nobody, authorization):
+    reply = nobody.get("/v1/sessions", headers={b"Authorization": authorization})
+    assert "Authorization: Bearer" in problem(reply, 401)["detail"]
+    assert reply.headers["WWW-Authenticate"] == "Bearer"
+
+
+def test_both_secrets_of_a_name_see_its_sessions(nobody, team):
+    path = create(team)
+    assert nobody.get(path, headers={"Authorization": "bearer  next-secret"}).status_code == 200
+
+
+def test_another_names_session_does_not_exist_on_any_route(team, others, http):
+    path = create(team, workers={"mode": "async"})
+    before = team.get(path).json()
+    requests = [
+        *(("GET", suffix, {}) for suffix in ("", "/params", "/checkpoint", "/history")),
+        ("PATCH", "", {"json": {"optimizer": {"lr": 9}}}),
+        ("POST", "/step", {"json": {**STEP, "worker": "a"}}),
+        ("PUT", "/parts/a/0?step=0&part_size=256", {"content": bytes(16), "headers": RAW}),
+        ("PUT", "/params", {"json": {"params": {"w": [0, 0]}}}),
+        ("POST", "/metric", {"json": {"value": 1}}),
+        ("POST", "/fork", {"json": {}}),
+        ("DELETE", "/workers/a", {}),
+        ("DELETE", "", {}),
+    ]
+    for stranger in (others, http):  # The second calls a service without tokens, on the same Redis.
+        for method, suffix, options in requests:
+            problem(stranger.request(method, path + suffix, **options), 404)
+        assert before["id"] not in stranger.get("/v1/sessions?limit=1000").text
+    assert team.get(path).json() == before
+
+
+def test_two_names_can_use_one_id(team, others):
+    path = create(team, id="same", params={"w": [1, 2]})
+    create(others, id="same", params={"w": [5, 6]})
+    team.post(f"{path}/step", json=STEP).raise_for_status()
+    checkpoint = others.get(f"{path}/checkpoint").content
+    others.put(f"{path}/checkpoint?replace=true", content=checkpoint).raise_for_status()
+
+    assert others.get(f"{path}/params").json()["params"] == {"w": [5, 6]}
+    others.delete(path).raise_for_status()
+    assert team.get(f"{path}/params").json()["params"] == {"w": [0.5, 2.5]}
+
+
+def test_a_token_is_enough_from_any_host_and_a_listed_page_can_read_a_refusal(nobody, team):
+    page = {"Host": "gradwire.example", "Origin": "https://lab.example"}
+    assert team.get("/v1/sessions", headers=page).status_code == 200
+    assert nobody.options("/v1/sessions", headers=page | _PREFLIGHT).status_code == 200
+    refusal = nobody.get("/v1/sessions", headers=page)
+    assert refusal.headers["Access-Control-Allow-Origin"] == "https://lab.example"
+
+
+_PREFLIGHT = {
+    "Access-Control-Request-Method": "POST",
+    "Access-Control-Request-Headers": "authorization",
+}
+
+
+def test_the_client_sends_its_token(guarded, monkeypatch):
+    with Client(guarded.url, "unknown") as client, pytest.raises(Unauthorized):
+        client.create({"w": [1.0]})
+    monkeypatch.setenv("GRADWIRE_TOKEN", "first-secret")
+    with Client(guarded.url) as client:
+        session = client.create({"w": [1.0]}, optimizer={"name": "sgd", "lr": 1})
+        assert session.step({"w": [2.0]})["w"] == [-2]
+
+
+def test_the_log_names_the_owner_and_no_secret(guarded, nobody, team):
+    nobody.get("/v1/sessions?token=query-secret", headers={"Authorization": "Bearer bad-secret"})
+    team.get("/v1/sessions", headers={"X-Request-Id": "last"})
+    wait_until(lambda: read_log(guarded)[-1].get("request_id") == "last", "it is logged")
+    assert read_log(guarded)[-1]["owner"] == "team"
+    assert "secret" not in guarded.log
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["hush", ":hush", "a:", "a b:hush", "a:hu sh", "a:hush,b:hush", "{a}:hush", ",", "a:hushé"],
+)
+def test_a_malformed_list_is_refused_without_showing_it(text):
+    with pytest.raises(Invalid, match="GRADWIRE_TOKENS") as refusal:
+        read_tokens(text)
+    assert "hush" not in str(refusal.value)
