@@ -29,7 +29,7 @@ def test_it_is_a_torch_optimizer_with_torchs_defaults(client):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("hidden", [5, 6000])
+@pytest.mark.parametrize("hidden", [5, 40_000])
 def test_small_and_large_tensors_follow_torch_and_equal_the_services(client, dtype, hidden):
     twins = Twins(client, perceptron(dtype, hidden=hidden), params=nn.Module.named_parameters)
     twins.step(4)
@@ -203,6 +203,17 @@ def test_a_gradient_that_is_not_finite_changes_nothing(client):
     assert_same(twins.model, before)
     twins.step()
     twins.check()
+
+
+def test_a_lossy_wire_keeps_the_services_bits(client):
+    model, exact = perceptron(torch.float32), Twins(client, perceptron(torch.float32))
+    optimizer = RemoteOptimizer(
+        model.named_parameters(), "adamw", client=client, wire="bfloat16", **ADAMW
+    )
+    train(model, optimizer, range(4))
+    exact.step(4)
+    assert_close(model, exact.model, rtol=0, atol=2e-3)
+    assert (optimizer.session().params()["2.weight"] == model[2].weight.detach().numpy()).all()
 
 
 def test_the_sessions_settings_pass_through(client):

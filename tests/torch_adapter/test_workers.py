@@ -94,7 +94,7 @@ def test_a_new_session_starts_from_the_state_that_all_load(client):
 
 
 @pytest.mark.parametrize("model_first", [True, False])
-def test_a_restarted_worker_does_not_rewind_the_others(client, model_first):
+def test_a_restarted_worker_does_not_rewind_the_others(client, caplog, model_first):
     members = team(client)
     together(members, fit)
     weights, state = copy.deepcopy((members[2][0].state_dict(), members[2][1].state_dict()))
@@ -103,7 +103,11 @@ def test_a_restarted_worker_does_not_rewind_the_others(client, model_first):
     loads = [(model, weights), (optimizer, state)]
     for target, loaded in loads if model_first else reversed(loads):
         target.load_state_dict(loaded)
-    assert optimizer.state_dict()["state"][0]["step"] == 6
+        optimizer.load_state_dict(optimizer.state_dict())  # As Accelerate does in between.
+    if not model_first:
+        fit(model, optimizer, SHARDS[2], steps=1)
+        assert optimizer.last is None
+    assert "rewind=True" in caplog.text
     together(members, fit)
     expected, local = alone()
     fit(expected, local, INPUTS, 9)

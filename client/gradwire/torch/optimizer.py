@@ -64,7 +64,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
             is_count = not isinstance(workers, Mapping)
             settings["workers"] = {"mode": "sync", "count": workers} if is_count else workers
             worker = _own_name() if worker is None else worker
-        client = client or Client(url, token)
+        self._owns_client, client = client is None, client or Client(url, token)
         rule = Rule(client, optimizer, options)
         super().__init__(params, dict(rule.defaults))
         with torch.no_grad():
@@ -171,6 +171,8 @@ class RemoteOptimizer(torch.optim.Optimizer):
     def close(self) -> None:
         """Be done: leave the other workers, and delete the session unless it was to be kept."""
         self._remote.close()
+        if self._owns_client:
+            self._remote.client.close()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         groups, arguments, state = self._recipe()

@@ -1,5 +1,6 @@
 """Keeps a model, its parameter groups and its session in agreement."""
 
+import logging
 import operator
 import weakref
 from collections.abc import Container, Sequence
@@ -24,6 +25,11 @@ SHAPES_ARE_FIXED = (
     "Workers share one set of parameters, which cannot change. Give the optimizer all of them at "
     "the start; those with requires_grad=False are not sent until they are unfrozen."
 )
+_NOT_REWOUND = (
+    "Workers have updated the session %s, so this one goes on from their weights and state. "
+    "To take them all back to the loaded state, call load_state_dict with rewind=True."
+)
+_log = logging.getLogger("gradwire")
 _grad_of = operator.attrgetter("grad")
 
 
@@ -31,6 +37,7 @@ class Remote:
     """Use it under `torch.no_grad()`."""
 
     _held: Held
+    _is_catching_up: bool
 
     def __init__(
         self,
@@ -46,7 +53,6 @@ class Remote:
         self.is_shared = bool(settings.get("workers"))
         self._is_named = id is not None
         self._settings = {"ttl_seconds": lease.default_ttl(self._is_named), **settings}
-        self._is_catching_up = False
         self._exported_at: str | None = None
         self.last: StepReply | None = None
         weights = Weights(self._members(groups, ()), {})
@@ -68,23 +74,22 @@ class Remote:
             if all(grad is None for grad in grads):
                 return
             rows = self._prepare_sparse(groups, grads)
-        self._send_changes(rows)
+        if not self._weights.are_intact(rows):
+            if self._is_catching_up:
+                # The model's half of a checkpoint came second. The gradient is of those weights.
+                self.session.adopt(self._weights)
+                self._is_catching_up, self.last = False, None
+                return
+            self._send_changes()
+        self._is_catching_up = False
         if (overrides := self._held.overrides(groups)) is None:
             self._patch(groups)
-        options = fields | (overrides or {})
-        session, weights = self.session, self._weights
-        for _ in range(1 + self._workers):
-            reply = session.advance(weights, weights.gradients.gather(grads, dense), **options)
-            # A worker that uploads weights cancels the open round. If they are the ones that this
-            # gradient was computed at, as when all made the same change, it is still good.
-            if reply.applied or not reply.replaced or reply.restarted or weights.moved:
-                break
-        self.last = reply
+        self.last = self._advance(grads, dense, fields | (overrides or {}))
 
     def export(self, groups: Sequence[Group]) -> State:
         self._follow(groups)
-        self._send_changes({})
-        self.session.finish(self._weights)
+        if self._weights.are_intact({}):  # Or finishing an interrupted step would undo a change.
+            self.session.finish(self._weights)
         self._exported_at = self.session.stamp
         return self._download()
 
@@ -95,6 +100,7 @@ class Remote:
             self._follow(groups)
             self.session.adopt(self._weights)
             self._is_catching_up = True
+            _log.warning(_NOT_REWOUND, self.session.id)
         else:
             self._upload(groups, state)
 
@@ -103,6 +109,16 @@ class Remote:
         if self.is_shared:
             with suppress(NotFound):
                 self.session.leave()
+
+    def _advance(self, grads: list[Any], dense: bool, options: Document) -> StepReply:
+        session, weights = self.session, self._weights
+        for _ in range(1 + self._workers):
+            reply = session.advance(weights, weights.gradients.gather(grads, dense), **options)
+            # A worker that uploads weights cancels the open round. If they are the ones that this
+            # gradient was computed at, as when all made the same change, it is still good.
+            if reply.applied or not reply.replaced or reply.restarted or weights.moved:
+                break
+        return reply
 
     def _follow(self, groups: Sequence[Group]) -> None:
         """Move the state to another layout, if the parameters have outgrown the session's."""
@@ -125,20 +141,13 @@ class Remote:
         combines = self.is_shared or self.session.settings["accumulate"] > 1
         return {} if combines else rows
 
-    def _send_changes(self, rows: dict[int, Tensor]) -> None:
+    def _send_changes(self) -> None:
         """Give the service what something other than the optimizer did to the weights."""
         weights, session = self._weights, self.session
-        if weights.are_intact(rows):
-            self._is_catching_up = False
-        elif self._is_catching_up:  # The model's half of a checkpoint that was not to rewind.
-            session.adopt(weights)
-            self._is_catching_up = False
-        else:
-            # Other workers may have moved the weights on, and must not be set back.
-            base = session.params() if self.is_shared else weights.named
-            changed = weights.with_changes(base)
-            session.set_params(session.layout.split(changed))
-            weights.replace(changed)
+        # Other workers may have moved the weights on, and must not be set back.
+        changed = weights.with_changes(session.params() if self.is_shared else weights.named)
+        session.set_params(session.layout.split(changed))
+        weights.replace(changed)
 
     def _patch(self, groups: Sequence[Group]) -> None:
         settings = self.rule.settings(groups, self._weights.members.names_by_group)

@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from gradwire.protocol.buffers import as_bytes
 from gradwire.protocol.layout import Array, Packed
 from gradwire.stepping.receivers import InPlace
 from gradwire.torch.arrays import to_array
 from gradwire.torch.gradients import Gradients
 from gradwire.torch.members import Members
-from gradwire.torch.windows import Windows, open_windows
+from gradwire.torch.windows import Windows, blockwise, open_windows
 
 _STORAGE = (Tensor.data_ptr, Tensor.numel, Tensor.is_contiguous, operator.attrgetter("dtype"))
 
@@ -73,8 +74,11 @@ class Weights(InPlace):
 
     def writes(self, packed: Packed, replace: bool) -> Iterable[Any]:
         selection, values = packed
+        if values is self._inbox and self._usual_writes and not replace:
+            self._windows.tell_autograd()
+            return map(operator.call, self._usual_writes)
         if selection.is_everything and replace:
-            self.moved = not np.array_equal(values, self.flat)
+            self.moved = not self._memory.startswith(as_bytes(values))
             return chain(map(np.copyto, (self.flat,), (values,)), self._windows.writes())
         if selection.is_everything:
             return chain(map(operator.iadd, (self.flat,), (values,)), self._windows.writes())
@@ -93,6 +97,7 @@ class Weights(InPlace):
     def _open(self) -> None:
         self.members.refuse_overlaps()
         self._windows = Windows(open_windows(self.members.params, self._layout, self._memory))
+        self._usual_writes = blockwise(self._windows.each, self.flat, self._inbox)
         self.gradients = Gradients(self._layout, self._windows.each)
         self._storage = self._storage_now()
 

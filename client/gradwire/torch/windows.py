@@ -14,6 +14,8 @@ from gradwire.protocol.buffers import as_bytes
 from gradwire.protocol.layout import Array, Layout
 from gradwire.torch.arrays import offsets_for, slot_like, to_array
 
+_BLOCK_BYTES = 1 << 19
+
 Write = Callable[[], Any]
 """A change that runs no Python code, so that Ctrl-C cannot land in it."""
 
@@ -75,9 +77,13 @@ class Windows:
         # `startswith` is the standard library's memcmp: it allocates nothing, and stops early.
         return all(map(bytearray.startswith, self._memories, self._hosts, self._offsets))
 
+    def tell_autograd(self) -> None:
+        """It cannot see writes to the memory, and must refuse a graph of the old weights."""
+        torch.autograd.graph.increment_version(self._params)
+
     def writes(self) -> Iterable[Any]:
         """Puts the master weights in the parameters, as it is iterated."""
-        torch.autograd.graph.increment_version(self._params)  # Autograd cannot see these writes.
+        self.tell_autograd()
         return chain(
             map(operator.call, (self._round,)),
             map(operator.setitem, self._hosts, repeat(slice(None)), self._expected),
@@ -102,6 +108,26 @@ def open_windows(params: Sequence[Tensor], layout: Layout, memory: bytearray) ->
         views = as_bytes(to_array(host)), as_bytes(to_array(expected[0]))
         windows.append(Window(param, host, is_staged, master, *expected, *views))
     return windows
+
+
+def blockwise(windows: Sequence[Window], masters: Array, deltas: Array) -> list[Write] | None:
+    """Adds the deltas, and copies each block into the model while the processor's cache has it.
+
+    None unless the parameters are all on the CPU, row-major and of the master weights' type.
+    """
+    if any(window.is_staged or window.expected is not window.master for window in windows):
+        return None
+    writes: list[Write] = []
+    added = 0
+    for window in windows:
+        for start in range(0, window.master.nbytes, _BLOCK_BYTES):
+            span = slice(start, start + _BLOCK_BYTES)
+            target, source = window.host_bytes[span], window.expected_bytes[span]
+            if added * masters.itemsize < window.offset + start + len(source):
+                block = slice(added, added := added + _BLOCK_BYTES // masters.itemsize)
+                writes.append(partial(operator.iadd, masters[block], deltas[block]))
+            writes.append(partial(target.__setitem__, slice(None), source))
+    return writes
 
 
 def _copies(pairs: Iterable[tuple[Tensor, Tensor]]) -> Write:
