@@ -1,0 +1,66 @@
+"""The runs that the fixtures hold. A release adds a folder; those of earlier ones never change."""
+
+from contextlib import suppress
+
+import numpy as np
+
+from gradwire import Client, Rows, WorkersMissing
+from gradwire.protocol.layout import Layout
+
+STORED_STEPS, LATER_STEPS = 5, 3
+SHAPES = {"matrix": (4, 3), "bias": (3,)}
+RULES = (
+    "adadelta adafactor adagrad adam adamax adamw asgd lamb lion momentum muon nadam nesterov "
+    "newton radam rmsprop rprop schedule_free_adamw sgd yogi"
+).split()
+SYNC = {"mode": "sync", "count": 2, "timeout_seconds": 0.2}
+
+RUNS = {
+    **{
+        f"{rule}-{dtype}": {"optimizer": {"name": rule, "weight_decay": 0.1}, "dtype": dtype}
+        for rule in RULES
+        for dtype in ("float32", "float64")
+    },
+    "window": {"accumulate": 3, "ema": 0.5, "clip": {"norm": 0.5}},
+    "groups": {"groups": [{"match": ["bias"], "average": True}], "schedule": "plateau"},
+    "hunt": {"optimizer": "sgd", "schedule": {"name": "hunt", "probe_steps": 7}},
+    "bfloat16": {"wire": "bfloat16"},
+    "int8": {"wire": "int8"},
+    "rows": {},
+    "chunks": {"optimizer": "sgd", "dtype": "float32"},
+    "sync": {"workers": SYNC},
+    "async": {"workers": {"mode": "async", "staleness_scaling": "inverse"}, "accumulate": 2},
+}
+USES_BLAS = ("muon", "newton")
+
+
+def values(run, seed):
+    """Made by whole-number arithmetic, so that no library's generator can change them."""
+    layout = Layout({"matrix": (8200, 1)} if run == "chunks" else SHAPES, "float64")
+    flat = ((np.arange(layout.size) + 3) ** 2 * (2 * seed + 7) % 61 - 30) / 32
+    return layout.split(flat.astype(RUNS[run].get("dtype", "float64")))
+
+
+def send(client, run, step, worker=None, id=None):
+    """One gradient, from a caller that remembers nothing."""
+    session, params = client.session(id or run, worker=worker), values(run, 0)
+    grads = values(run, step + 20 * (worker == "b"))
+    if run == "rows":
+        grads = {"matrix": Rows(np.array([step % 4]), grads["matrix"][:1])}
+    hessian = 2 * np.eye(15) + 0.125 if run.startswith("newton") else None
+    session.update(params, grads, loss=1 / (step + 1), hessian=hessian)
+
+
+def advance(url, run, steps, id=None):
+    with Client(url, patience=0, first_patience=0) as client:
+        for step in steps:
+            if run != "sync":
+                send(client, run, step, "ab"[step % 2] if run == "async" else None, id)
+                continue
+            start_round(client, step, id)
+            send(client, run, step, "b", id)
+
+
+def start_round(client, step, id=None):
+    with suppress(WorkersMissing):
+        send(client, "sync", step, "a", id)

@@ -1,0 +1,67 @@
+"""Write a release's fixtures: python -m tests.stored.write FOLDER"""
+
+import gzip
+import sys
+import zipfile
+from pathlib import Path
+
+from safetensors.numpy import save_file
+
+from gradwire import Client
+from tests.stored.runs import LATER_STEPS, RUNS, STORED_STEPS, advance, start_round, values
+from tests.support.redis_servers import RedisServer
+from tests.support.service import Service
+
+
+def fill(url):
+    """Each run gets a snapshot with state in it, then a journal with every kind of event."""
+    with Client(url, patience=0, first_patience=0) as client:
+        for run, settings in RUNS.items():
+            draft = client.create(values(run, 0), id="draft", **settings)
+            advance(url, run, range(2), id="draft")
+            session = draft.fork(run)
+            draft.delete()
+            advance(url, run, [2])
+            if run in ("groups", "sync"):
+                session.set_params(values(run, 9))
+                session.restore(session.checkpoint())
+                session.patch(optimizer={"lr": 0.125})
+                session.metric(0.5, report=0)
+            if run == "async":
+                session.leave("a")
+            advance(url, run, range(3, STORED_STEPS))
+        start_round(client, STORED_STEPS)
+
+
+def params_of(url, moment):
+    with Client(url) as client:
+        return {
+            f"{moment}/{run}/{name}": array.copy()
+            for run in RUNS
+            for name, array in client.session(run).params().items()
+        }
+
+
+def write(folder):
+    folder.mkdir()
+    with Service() as service:
+        fill(service.url)
+        service.terminate()
+        with zipfile.ZipFile(folder / "sqlite.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+            for file in (service.folder / "data").iterdir():
+                archive.write(file, file.name)
+    with RedisServer() as redis, Service(redis=redis.url) as service, Client(service.url) as client:
+        fill(service.url)
+        redis.client().save()
+        (folder / "dump.rdb.gz").write_bytes(gzip.compress((redis.dir / "dump.rdb").read_bytes()))
+        with zipfile.ZipFile(folder / "checkpoints.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+            for run in RUNS:
+                archive.writestr(f"{run}.safetensors", client.session(run).checkpoint())
+        expected = params_of(service.url, "stored")
+        for run in RUNS:
+            advance(service.url, run, range(STORED_STEPS, STORED_STEPS + LATER_STEPS))
+        save_file(expected | params_of(service.url, "later"), folder / "params.safetensors")
+
+
+if __name__ == "__main__":
+    write(Path(sys.argv[1]))
