@@ -25,7 +25,7 @@ def list_(as_json: AsJson = False, url: Url = None, token: Token = None) -> None
     if as_json:
         print_json(summaries)
     elif summaries:
-        tables.console().print(tables.sessions(summaries))
+        tables.display(tables.sessions(summaries))
     else:
         print(f"No sessions yet. Try: gradwire demo --url {client.url}", file=sys.stderr)
 
@@ -37,7 +37,7 @@ def show(id: SessionId, as_json: AsJson = False, url: Url = None, token: Token =
     if as_json:
         print_json(session)
     else:
-        tables.console().print(tables.description(session))
+        tables.display(tables.description(session))
 
 
 def history(id: SessionId, as_json: AsJson = False, url: Url = None, token: Token = None) -> None:

@@ -1,6 +1,5 @@
 """Sessions as tables. Every cell passes through `plain`, so no name is read as markup."""
 
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,13 +13,16 @@ Document = Mapping[str, Any]
 
 QUANTITIES = ("loss", "metric", "lr", "grad_norm", "update_norm", "staleness")
 _SETTINGS = ("optimizer", "schedule", "clip", "ema", "workers", "wire", "ttl_seconds")
-_NUMERIC = {"PARAMETERS", "STEP", "LOSS", "STEPS/S", "GRADIENTS", "STALENESS"}
+_NUMERIC = {"PARAMS", "STEP", "LOSS", "STEPS/S", "GRADIENTS", "STALENESS"}
 _TENSORS_SHOWN = 20
 
 
-def console() -> Console:
-    # In a pipe, a row must stay one line however long it is.
-    return Console(width=None if sys.stdout.isatty() else 100_000, highlight=False)
+def display(renderable: RenderableType) -> None:
+    """Print each row as one line, however long, so that an id can be copied or matched whole."""
+    console = Console(width=100_000)
+    with console.capture() as capture:
+        console.print(renderable)
+    print(*map(str.rstrip, capture.get().splitlines()), sep="\n", flush=True)
 
 
 def plain(value: str, style: str = "") -> Text:
@@ -28,7 +30,7 @@ def plain(value: str, style: str = "") -> Text:
 
 
 def sessions(summaries: Iterable[Document]) -> Table:
-    headers = ("SESSION", "OPTIMIZER", "WORKERS", "PARAMETERS", "STEP", "LOSS", "STEPS/S", "ACTIVE")
+    headers = ("SESSION", "OPTIMIZER", "WORKERS", "PARAMS", "STEP", "LOSS", "STEPS/S", "ACTIVE")
     rows = (
         (
             summary["id"],
@@ -37,7 +39,7 @@ def sessions(summaries: Iterable[Document]) -> Table:
             text.count(summary["parameters"]),
             text.count(summary["step"]),
             text.number(summary["loss"]),
-            text.pace(summary["steps_per_second"]),
+            text.pace(summary),
             text.ago(summary["updated_at"]),
         )
         for summary in summaries
@@ -54,7 +56,7 @@ def description(session: Document) -> Group:
         ("step", f"{session['step']:,} ({session['updates']:,} updates)"),
         ("loss", text.number(session["loss"])),
         ("lr", text.number(session["lr"])),
-        ("steps/s", text.pace(session["steps_per_second"])),
+        ("steps/s", text.pace(session)),
         ("created", text.ago(session["created_at"])),
         ("active", text.ago(session["updated_at"])),
     ]
@@ -68,15 +70,23 @@ def progress(session: Document, points: Sequence[Document], width: int) -> Group
     """What `watch` redraws."""
     heading = (
         f"{session['id']}  step {session['step']:,}  "
-        f"{text.pace(session['steps_per_second'])} steps/s  "
+        f"{text.pace(session)} steps/s  "
         f"active {text.ago(session['updated_at'])}"
     )
     curves = Table.grid(Column(style="dim"), Column(justify="right"), Column(), padding=(0, 2))
+    newest = latest(points)
     for quantity in QUANTITIES:
         if values := [point[quantity] for point in points if point[quantity] is not None]:
             curve = text.sparkline(values, max(10, min(width - 28, 72)))
-            curves.add_row(quantity, plain(text.number(values[-1])), plain(curve, "cyan"))
+            curves.add_row(quantity, plain(text.number(newest[quantity])), plain(curve, "cyan"))
     return _stack(plain(heading, "bold"), curves, *_workers(session))
+
+
+def latest(points: Sequence[Document]) -> dict[str, float | None]:
+    """The last update's quantities, and the last metric. An older loss could hide a divergence."""
+    update = next((point for point in reversed(points) if point["lr"] is not None), {})
+    metric = next((p["metric"] for p in reversed(points) if p["metric"] is not None), None)
+    return {name: update.get(name) for name in QUANTITIES} | {"metric": metric}
 
 
 def awaited(roster: Document) -> list[str]:

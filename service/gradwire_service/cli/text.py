@@ -3,7 +3,7 @@
 import json
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from statistics import fmean
 from typing import Any
@@ -17,21 +17,20 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def number(value: float | str | None) -> str:
-    """Four digits. The service writes what is not finite as a string, such as "NaN"."""
-    if value is None:
-        return ABSENT
-    return value if isinstance(value, str) else f"{value:.4g}"
+def number(value: float | None) -> str:
+    return ABSENT if value is None else f"{value:.4g}"
 
 
 def count(value: int | None) -> str:
     return ABSENT if value is None else f"{value:,}"
 
 
-def pace(steps_per_second: float | None) -> str:
-    if not steps_per_second:
+def pace(session: Mapping[str, Any]) -> str:
+    """Steps a second, unless the session has been quiet for more than a few of its own steps."""
+    rate = session["steps_per_second"]
+    if not rate or time.time() - session["updated_at"] > max(5, 3 / rate):
         return ABSENT
-    return f"{steps_per_second:,.0f}" if steps_per_second >= 100 else f"{steps_per_second:.3g}"
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
 
 
 def ago(moment: float | None) -> str:
@@ -58,16 +57,15 @@ def _compact(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
-def sparkline(values: Sequence[float | str], width: int) -> str:
-    """The finite values as at most `width` bars, on a log scale if they span decades."""
-    heights = [value for value in values if not isinstance(value, str)]
-    if len(heights) < 2:
+def sparkline(values: Sequence[float], width: int) -> str:
+    """At most `width` bars, on a log scale if the values span decades."""
+    if len(values) < 2:
         return ""
-    if 0 < 100 * min(heights) < max(heights):
-        heights = [math.log(height) for height in heights]
+    if 0 < 100 * min(values) < max(values):
+        heights = [math.log(value) for value in values]
     else:  # To within [-1, 1], so that no sum or difference overflows.
-        largest = max(map(abs, heights)) or 1
-        heights = [height / largest for height in heights]
+        largest = max(map(abs, values)) or 1
+        heights = [value / largest for value in values]
     bars = min(width, len(heights))
     edges = [len(heights) * bar // bars for bar in range(bars + 1)]
     means = [fmean(heights[start:end]) for start, end in pairwise(edges)]

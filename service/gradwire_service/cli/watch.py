@@ -54,7 +54,8 @@ def _follow(
 ) -> Iterator[Sighting]:
     info, points, changed_at = session.settings, session.history(), time.monotonic()
     while True:
-        yield info, points
+        # The history was read later, and the values must be those of the step that is shown.
+        yield {**info, "step": max(info["step"], points[-1]["step"] if points else 0)}, points
         if until_step is not None and info["step"] >= until_step:
             return
         if until_idle is not None and time.monotonic() - changed_at >= until_idle:
@@ -66,19 +67,15 @@ def _follow(
 
 
 def _draw(sightings: Iterator[Sighting]) -> None:
-    console = tables.console()
-    with Live(console=console, auto_refresh=False) as live:
+    with Live(auto_refresh=False) as live:
         for session, points in sightings:
-            live.update(tables.progress(session, points, console.width), refresh=True)
+            live.update(tables.progress(session, points, live.console.width), refresh=True)
 
 
 def _log(sightings: Iterator[Sighting], as_json: bool) -> None:
     printed = None
     for session, points in sightings:
-        latest = {"step": session["step"]} | {
-            name: next((p[name] for p in reversed(points) if p[name] is not None), None)
-            for name in tables.QUANTITIES
-        }
+        latest = {"step": session["step"], **tables.latest(points)}
         roster = session.get("roster")
         awaited = tables.awaited(roster) if roster else []
         if (latest, awaited) == printed:

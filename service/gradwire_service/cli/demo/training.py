@@ -1,6 +1,7 @@
 """The demo's training loop, and what it tells the user."""
 
 import secrets
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -9,7 +10,6 @@ import numpy as np
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from gradwire import Client, Session
-from gradwire_service.cli import tables
 from gradwire_service.cli.demo import spirals
 
 _BATCH = 128
@@ -36,10 +36,9 @@ def train(client: Client, optimizers: list[str], lr: float, steps: int) -> None:
     view = "session" if len(runs) == 1 else "compare"
     print(f"Dashboard: {client.url}/#{view}={ids}\n", flush=True)
 
-    console = tables.console()
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
     scores = TextColumn("{task.fields[scores]}")
-    with Progress(*columns, scores, console=console, disable=not console.is_terminal) as progress:
+    with Progress(*columns, scores, disable=not sys.stdout.isatty()) as progress:
         bars = [progress.add_task(run.optimizer, total=steps, scores="") for run in runs]
         for report, (step, losses, accuracies) in enumerate(_fit(runs, steps), start=1):
             for run, bar, loss, accuracy in zip(runs, bars, losses, accuracies, strict=True):

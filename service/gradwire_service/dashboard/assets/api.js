@@ -32,8 +32,12 @@ async function request(method, path, { body, signal, secret = token.get() } = {}
   if (response.ok) return response;
   const problem = await response.json().catch(() => null);
   const error = new Error(problem?.detail ?? `The service answered ${response.status}.`);
-  throw Object.assign(error, { status: response.status });
+  throw Object.assign(error, { status: response.status, type: problem?.type });
 }
+
+/** Whether a read failed because no session has, or could have, the id. A proxy's 404 may pass. */
+export const isMissing = ({ type }) =>
+  ["urn:gradwire:not-found", "urn:gradwire:invalid"].includes(type);
 
 async function read(path, signal) {
   const patience = AbortSignal.any([signal, AbortSignal.timeout(READ_TIMEOUT_MS)]);
@@ -54,6 +58,9 @@ export async function listSessions(pages, signal) {
   return { sessions, hasMore: Boolean(next) };
 }
 
+/** A point of the history is an update's, or holds only a metric. */
+export const isUpdate = (point) => point.lr != null;
+
 /** Makes a function that reads a session, and reads its history only if the session changed. */
 export function follow(id, signal) {
   let points, seenAt;
@@ -63,7 +70,9 @@ export function follow(id, signal) {
       ({ points } = await read(`${pathOf(id)}/history`, signal));
       seenAt = session.updated_at;
     }
-    return { session, points };
+    // The history was read later. Figures that lag behind the charts would look like a fault.
+    const { step, loss } = points.findLast(isUpdate) ?? {};
+    return { session: step > session.step ? { ...session, step, loss } : session, points };
   };
 }
 

@@ -12,9 +12,8 @@ export const count = (value) => (value == null ? ABSENT : grouped.format(value))
 export const size = (value) => compact.format(value);
 export const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
 
-/** The service writes what is not finite as a string, such as "NaN". */
 export function number(value, digits = 4) {
-  if (typeof value !== "number") return value ?? ABSENT;
+  if (value == null) return ABSENT;
   const rounded = Number(value.toPrecision(digits));
   const isPlain = rounded === 0 || (Math.abs(rounded) >= 1e-3 && Math.abs(rounded) < 1e6);
   return isPlain ? String(rounded) : rounded.toExponential().replace("e+", "e");
@@ -26,9 +25,9 @@ export function ago(moment) {
   return unit ? `${Math.floor(seconds / length)} ${unit} ago` : "just now";
 }
 
-/** Running means heard from within a few of its own steps, however slow those are. */
-export function isRunning({ steps_per_second: pace, updated_at }) {
-  return pace > 0 && now() - updated_at < Math.max(5, 3 / pace);
+/** Heard from within a few of its own steps, however slow. A new fork only inherits a pace. */
+export function isRunning({ steps_per_second: pace, created_at, updated_at }) {
+  return pace > 0 && updated_at > created_at && now() - updated_at < Math.max(5, 3 / pace);
 }
 
 export function pace(session) {

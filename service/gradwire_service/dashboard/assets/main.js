@@ -2,7 +2,7 @@
 //
 // A view is `{ title, element, load }`. `load` fetches and draws, and is called again and again.
 
-import { token } from "./api.js";
+import { isMissing, token } from "./api.js";
 import { setText } from "./dom.js";
 import { poll } from "./poll.js";
 import { compareView } from "./views/compare.js";
@@ -49,7 +49,7 @@ async function refresh(view, signal) {
     if (error.status === 401) {
       token.clear();
       show(() => signInView(route));
-    } else if (error.status === 404) {
+    } else if (isMissing(error)) {
       show(() => missingView(error.message));
     } else {
       setText(trouble, `${error.message} Trying again…`);

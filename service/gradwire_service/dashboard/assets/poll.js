@@ -2,7 +2,7 @@
 
 const SHORTEST_PAUSE_MS = 1000;
 const LONGEST_PAUSE_MS = 10_000;
-const PAUSE_PER_WORK = 9;
+const PAUSE_PER_WORK = 4;
 
 let wake = () => {};
 

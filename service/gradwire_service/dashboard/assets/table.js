@@ -43,7 +43,9 @@ export function liveTable(label, columns, keyOf) {
     return row;
   }
 
-  return { element: h("div", { class: "scrolls" }, table), update };
+  // With no button to focus, a keyboard could not otherwise scroll it.
+  const tabindex = columns.some((column) => column.sortKey) ? null : 0;
+  return { element: h("div", { class: "scrolls", tabindex }, table), update };
 }
 
 /** What has no value goes last, in either direction. */

@@ -1,5 +1,6 @@
 // One quantity against the step, with a line for each session.
 
+import { isUpdate } from "../api.js";
 import { button, h, setText } from "../dom.js";
 import * as format from "../format.js";
 import { createPlot } from "./plot.js";
@@ -15,15 +16,16 @@ export function chart(quantity, ids, shared, signal) {
   const preference = `gradwire.log.${quantity.key}`;
   let isLog = JSON.parse(localStorage.getItem(preference));
   let lines = ids.map(() => []); // Each a list of [step, value].
+  let lacking = 0;
   let plot, scale, cursor;
 
   const swatches = ids.map((_, place) => swatch(place));
   const values = ids.map(() => h("span", { class: "value" }));
-  const where = h("span", { class: "muted" });
+  const where = h("span", { class: "where muted" });
   const readings = ids.map((id, i) =>
     h("span", { title: id }, swatches[i], h("span", { class: "unseen" }, `${id} `), values[i]),
   );
-  const readout = h("p", { class: "readout" }, readings, where);
+  const readout = h("p", { class: "readout" }, readings);
   const toggle = button("log", toggleLog, { "aria-label": `${quantity.title}: log scale` });
   const host = h("div", {
     class: "plot",
@@ -31,7 +33,7 @@ export function chart(quantity, ids, shared, signal) {
     role: "application",
     "aria-label": `${quantity.title} by step. Arrows read values; plus and minus zoom.`,
     onkeydown,
-    onfocus: () => (readout.ariaLive = "polite"),
+    onfocus: () => (where.ariaLive = readout.ariaLive = "polite"),
     onblur,
     ondblclick: () => shared.onZoom(null),
   });
@@ -40,7 +42,7 @@ export function chart(quantity, ids, shared, signal) {
   const element = h(
     "figure",
     { class: `card chart ${quantity.key}`, "aria-label": quantity.title },
-    h("figcaption", {}, h("h2", {}, quantity.title), toggle),
+    h("figcaption", {}, h("h2", {}, quantity.title), where, toggle),
     readout,
     host,
     placeholder,
@@ -72,7 +74,7 @@ export function chart(quantity, ids, shared, signal) {
   }
 
   function onblur() {
-    readout.ariaLive = null;
+    where.ariaLive = readout.ariaLive = null;
     moveCursor(null);
   }
 
@@ -89,19 +91,20 @@ export function chart(quantity, ids, shared, signal) {
     );
     found.forEach((point, i) => setText(values[i], format.number(point?.[1])));
     const steps = [...new Set(found.filter(Boolean).map(([at]) => at))];
-    const vague = step == null ? "latest" : `nearest to step ${format.count(Math.round(step))}`;
+    const vague = step == null ? "latest" : `near step ${format.count(Math.round(step))}`;
     setText(where, steps.length === 1 ? `at step ${format.count(steps[0])}` : vague);
   }
 
   function draw() {
     const all = lines.flat().map(([, value]) => value);
-    host.hidden = readout.hidden = toggle.hidden = all.length === 0;
+    host.hidden = where.hidden = readout.hidden = toggle.hidden = all.length === 0;
     placeholder.hidden = all.length > 0;
     element.hidden = all.length === 0 && !quantity.absent;
-    const suitsLog = quantity.suitsLog && all.filter(Number.isFinite).every(logScale.accepts);
+    const suitsLog = quantity.suitsLog && all.every(logScale.accepts);
     scale = (isLog ?? suitsLog) ? logScale : linearScale(all);
     toggle.ariaPressed = String(scale === logScale);
-    setText(note, omissions(all, scale));
+    const refused = all.filter((value) => !scale.accepts(value)).length;
+    setText(note, all.length ? omissions(lacking, refused) : "");
     if (all.length === 0) return;
 
     plot ??= createPlot(host, swatches, { ...shared, scale: () => scale, onCursor: read }, signal);
@@ -120,6 +123,9 @@ export function chart(quantity, ids, shared, signal) {
     lines = histories.map((points) => [
       ...new Map(points.filter((p) => p[key] != null).map((p) => [p.step, p[key]])),
     ]);
+    // A loss of NaN or infinity is recorded as none, and a diverged run must not look healthy.
+    if (key === "loss")
+      lacking = histories.flat().filter((p) => isUpdate(p) && p.loss == null).length;
     draw();
   }
 
@@ -131,13 +137,10 @@ function nearest(items, step, stepOf) {
   return items.reduce((best, item) => (distance(item) < distance(best) ? item : best), items[0]);
 }
 
-function omissions(values, scale) {
-  const finite = values.filter(Number.isFinite);
-  const counts = {
-    "not finite": values.length - finite.length,
-    "not above zero": finite.length - finite.filter(scale.accepts).length,
-  };
-  const causes = Object.entries(counts).filter(([, n]) => n > 0);
-  const text = causes.map(([cause, n]) => `${format.plural(n, "value")} ${cause}`).join(", ");
-  return text && `Left out: ${text}`;
+function omissions(lacking, refused) {
+  const causes = [
+    lacking && `${format.plural(lacking, "update")} with no finite loss`,
+    refused && `${format.plural(refused, "value")} not above zero`,
+  ].filter(Boolean);
+  return causes.length ? `Left out: ${causes.join(", ")}` : "";
 }

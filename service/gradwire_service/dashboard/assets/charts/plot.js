@@ -3,7 +3,6 @@
 import * as format from "../format.js";
 import { padded } from "./scales.js";
 
-const FONT = "11px system-ui, sans-serif";
 const WHOLE_STEPS = [...Array(16).keys()].flatMap((power) => [1, 2, 5].map((n) => n * 10 ** power));
 
 /**
@@ -13,7 +12,7 @@ const WHOLE_STEPS = [...Array(16).keys()].flatMap((power) => [1, 2, 5].map((n) =
 export function createPlot(host, swatches, view, signal) {
   const colorOf = (element) => () => getComputedStyle(element).color;
   const axis = {
-    font: FONT,
+    font: `11px ${getComputedStyle(host).fontFamily}`,
     stroke: colorOf(host),
     ticks: { show: false },
     grid: { width: 1, stroke: () => getComputedStyle(host).borderTopColor },

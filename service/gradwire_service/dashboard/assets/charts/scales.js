@@ -4,7 +4,7 @@
 const TICKS = 4;
 
 export const logScale = {
-  accepts: (value) => Number.isFinite(value) && value > 0,
+  accepts: (value) => value > 0,
   toHeight: Math.log10,
   toValue: (height) => 10 ** height,
   ticks(low, high) {
@@ -17,10 +17,10 @@ export const logScale = {
 };
 
 export function linearScale(values) {
-  const largest = Math.max(...values.filter(Number.isFinite).map(Math.abs), 1e-300);
+  const largest = Math.max(...values.map(Math.abs), 1e-300);
   const unit = 10 ** Math.floor(Math.log10(largest));
   return {
-    accepts: Number.isFinite,
+    accepts: () => true,
     toHeight: (value) => value / unit,
     toValue: (height) => height * unit,
     ticks: (low, high) => (largest > 1e-300 ? roundNumbers(low, high) : [0]),

@@ -1,6 +1,6 @@
 // Several sessions on the same charts, with the settings in which they differ.
 
-import { follow } from "../api.js";
+import { follow, isMissing } from "../api.js";
 import { swatch } from "../charts/chart.js";
 import { chartGrid } from "../charts/grid.js";
 import { card, h, sessionLink, setChildren } from "../dom.js";
@@ -19,9 +19,14 @@ const figure = (title, text) => ({
   cell: ({ session, points }) => (session ? text(session, points) : format.ABSENT),
 });
 
+const name = ({ place, id, session }) => [
+  swatch(place),
+  session ? sessionLink(id) : `${id} (no such session)`,
+];
+
 const COLUMNS = [
-  { title: "Session", class: "name", cell: (run) => [swatch(run.place), sessionLink(run.id)] },
-  { title: "Optimizer", cell: ({ session }) => session?.optimizer.name ?? "no such session" },
+  { title: "Session", class: "name", cell: name },
+  { title: "Optimizer", cell: ({ session }) => session?.optimizer.name ?? format.ABSENT },
   figure("Step", (session) => format.count(session.step)),
   figure("Loss", (session) => format.number(session.loss)),
   figure("Metric", (_, points) => format.number(format.latest(points, "metric"))),
@@ -36,7 +41,7 @@ export function compareView(named, signal) {
 
   const table = liveTable("Compared sessions", COLUMNS, (run) => run.id);
   const charts = chartGrid(ids, signal);
-  const differences = h("div", { class: "scrolls" });
+  const differences = h("div", { class: "scrolls", tabindex: 0 });
   const body = h(
     "div",
     { class: "stack", hidden: true },
@@ -62,7 +67,7 @@ export function compareView(named, signal) {
 
 /** One deleted session must not take the others' charts away. */
 function allowMissing(error) {
-  if (error.status !== 404) throw error;
+  if (!isMissing(error)) throw error;
   return { session: null, points: NO_POINTS };
 }
 

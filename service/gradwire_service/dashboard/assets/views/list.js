@@ -33,7 +33,7 @@ const COLUMNS = [
   ),
   figure(
     "Loss",
-    (s) => (Number.isFinite(s.loss) ? s.loss : null),
+    (s) => s.loss,
     (s) => format.number(s.loss),
   ),
   figure("Steps/s", (s) => (format.isRunning(s) ? s.steps_per_second : null), format.pace),

@@ -6,7 +6,7 @@ import { h, setChildren, setText } from "../dom.js";
 import * as format from "../format.js";
 import { actions } from "./actions.js";
 import { settingsCard, tensorsCard } from "./settings.js";
-import { workersCard } from "./workers.js";
+import { isRoundOpen, workersCard } from "./workers.js";
 
 const FIGURES = {
   Step: (session) => format.count(session.step),
@@ -57,11 +57,12 @@ export function sessionView(id, signal) {
 }
 
 function describe(session) {
-  const state = format.isRunning(session) ? "running" : "idle";
+  const atRest = session.roster && isRoundOpen(session.roster) ? "waiting" : "idle";
+  const state = format.isRunning(session) ? "running" : atRest;
   const facts = [
     session.optimizer.name,
     `${session.schedule.name} schedule`,
-    `last activity ${format.ago(session.updated_at)}`,
+    `changed ${format.ago(session.updated_at)}`,
   ];
   return [h("span", { class: `state ${state}` }, state), ` · ${facts.join(" · ")}`];
 }

@@ -51,11 +51,13 @@ export function workersCard() {
   return { element, update };
 }
 
-function awaited({ members, waiting_for: names, unseen }) {
-  const isOpen = members.some((member) => member.state === "waiting");
+export const isRoundOpen = ({ members }) => members.some((member) => member.state === "waiting");
+
+function awaited(roster) {
+  const { waiting_for: names, unseen } = roster;
   return [
     ...names.slice(0, MOST_NAMED),
     names.length > MOST_NAMED && `${names.length - MOST_NAMED} more`,
-    isOpen && unseen && `${format.plural(unseen, "worker")} not yet seen`,
+    isRoundOpen(roster) && unseen && `${format.plural(unseen, "worker")} not yet seen`,
   ].filter(Boolean);
 }
