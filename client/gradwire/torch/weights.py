@@ -21,7 +21,7 @@ from gradwire.torch.gradients import Gradients
 from gradwire.torch.members import Members
 from gradwire.torch.windows import Windows, blockwise, open_windows
 
-_STORAGE = (Tensor.data_ptr, Tensor.numel, Tensor.is_contiguous, operator.attrgetter("dtype"))
+_STORAGE = (Tensor.data_ptr, Tensor.numel, Tensor.is_contiguous)
 
 
 class Weights(InPlace):
@@ -99,7 +99,10 @@ class Weights(InPlace):
         self._windows = Windows(open_windows(self.members.params, self._layout, self._memory))
         self._usual_writes = blockwise(self._windows.each, self.flat, self._inbox)
         self.gradients = Gradients(self._layout, self._windows.each)
+        self._staged = [window.param for window in self._windows.each if window.is_staged]
         self._storage = self._storage_now()
 
     def _storage_now(self) -> list[list[Any]]:
-        return [list(map(read, self.members.params)) for read in _STORAGE]
+        # Nothing here holds on to a staged tensor's memory, so another type may reuse its address.
+        types = [param.dtype for param in self._staged]
+        return [types, *[list(map(read, self.members.params)) for read in _STORAGE]]

@@ -15,6 +15,7 @@ from gradwire.protocol.layout import Array, Layout
 from gradwire.torch.arrays import offsets_for, slot_like, to_array
 
 _BLOCK_BYTES = 1 << 19
+_WHOLE = slice(None)
 
 Write = Callable[[], Any]
 """A change that runs no Python code, so that Ctrl-C cannot land in it."""
@@ -86,7 +87,7 @@ class Windows:
         self.tell_autograd()
         return chain(
             map(operator.call, (self._round,)),
-            map(operator.setitem, self._hosts, repeat(slice(None)), self._expected),
+            map(operator.setitem, self._hosts, repeat(_WHOLE), self._expected),
             map(operator.call, (self._send,)),
         )
 
@@ -122,11 +123,12 @@ def blockwise(windows: Sequence[Window], masters: Array, deltas: Array) -> list[
     for window in windows:
         for start in range(0, window.master.nbytes, _BLOCK_BYTES):
             span = slice(start, start + _BLOCK_BYTES)
-            target, source = window.host_bytes[span], window.expected_bytes[span]
+            target: Any = window.host_bytes[span]
+            source = window.expected_bytes[span]
             if added * masters.itemsize < window.offset + start + len(source):
                 block = slice(added, added := added + _BLOCK_BYTES // masters.itemsize)
                 writes.append(partial(operator.iadd, masters[block], deltas[block]))
-            writes.append(partial(target.__setitem__, slice(None), source))
+            writes.append(partial(operator.setitem, target, _WHOLE, source))
     return writes
 
 
