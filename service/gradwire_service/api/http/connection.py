@@ -23,7 +23,9 @@ BODY = "gradwire.body"
 
 _ASGI = {"version": "3.0", "spec_version": "2.4"}
 _STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
+_END_OF_HEAD = b"\r\n\r\n"
 _RECEIVED_AT_ONCE = 64 << 10
+_ENCRYPTED_AT_ONCE = 1 << 20
 
 
 class _Head:
@@ -95,12 +97,14 @@ class Connection(Stream):
         try:
             text = b""
             while not text.strip():
-                text = await self.read_until(b"\r\n\r\n", self._idle_seconds)
+                if _END_OF_HEAD not in (start := await self.peek(self._idle_seconds)):
+                    _Head(bytes(start))  # What is not HTTP, such as TLS, may never have that end.
+                text = await self.read_until(_END_OF_HEAD)
             head = _Head(text)
             url = httptools.parse_url(head.url)
             path, named = unquote(url.path.decode("ascii")), dict(head.headers)
-            chunked = named.get(b"transfer-encoding")
-            if chunked is not None and chunked.lower() != b"chunked":
+            chunked = [text.lower() for name, text in head.headers if name == b"transfer-encoding"]
+            if chunked not in ([], [b"chunked"]):
                 raise ValueError("Transfer-Encoding can only be chunked")
             self._keeps_alive &= head.keeps_alive
         except OverflowError:
@@ -159,8 +163,12 @@ class Connection(Stream):
             self._head = self._head_of(message["status"], message["headers"])
             return
         head, self._head = self._head, b""
+        body = message.get("body", b"") if self._wants_body else b""
         try:
-            await self.write(head, message.get("body", b"") if self._wants_body else b"")
+            while self._scheme == "https" and len(body) > _ENCRYPTED_AT_ONCE:  # TLS makes a copy.
+                await self.write(head, memoryview(body)[:_ENCRYPTED_AT_ONCE])
+                head, body = b"", memoryview(body)[_ENCRYPTED_AT_ONCE:]
+            await self.write(head, body)
         except TimeoutError:
             self.transport.abort()
             raise ClientDisconnect from None

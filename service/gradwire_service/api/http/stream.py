@@ -54,12 +54,18 @@ class Stream(asyncio.BufferedProtocol):
     def resume_writing(self) -> None:
         self._wake()
 
-    async def read_until(self, end: bytes, idle_seconds: float = 0) -> bytes:
-        """Raises `OverflowError` if `end` is too far. The first byte may take `idle_seconds`."""
+    async def peek(self, idle_seconds: float) -> bytearray:
+        """What has come so far, once anything has."""
+        while not self._inbox:
+            await self._more(idle_seconds)
+        return self._inbox
+
+    async def read_until(self, end: bytes) -> bytes:
+        """Raises `OverflowError` if `end` is too far."""
         while (place := self._inbox.find(end)) < 0:
             if len(self._inbox) > INBOX_BYTES:
                 raise OverflowError
-            await self._more(self._stall_seconds if self._inbox else idle_seconds)
+            await self._more(self._stall_seconds)
         text = bytes(self._inbox[: place + len(end)])
         del self._inbox[: len(text)]
         return text
@@ -71,7 +77,7 @@ class Stream(asyncio.BufferedProtocol):
         self._target = target[held:]
         try:
             while self._target:
-                await self._more(0)
+                await self._more(self._stall_seconds)
         finally:
             self._target = None
 
@@ -95,7 +101,7 @@ class Stream(asyncio.BufferedProtocol):
         if not self._is_reading and self.is_open:
             self._is_reading = True
             self.transport.resume_reading()
-        return self._news(seconds or self._stall_seconds)
+        return self._news(seconds)
 
     def _news(self, seconds: float) -> asyncio.Future[None]:
         if not self.is_open:
