@@ -52,6 +52,8 @@ class Call:
         return self.registry.session(self.key(id))
 
     def reserve(self, nbytes: int) -> Reservation:
+        own = nbytes + sum(reservation.nbytes for reservation in self._reservations)
+        self.limits.check("max_in_flight_bytes", own, "The memory that this request needs")
         self.hold(reservation := self.registry.in_flight.reserve(nbytes))
         return reservation
 
