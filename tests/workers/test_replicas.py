@@ -85,26 +85,39 @@ def test_in_ssp_each_gradient_of_the_slowest_wakes_the_other_replica(form, other
 
 
 @pytest.mark.parametrize(
-    "workers",
-    [{"mode": "sync", "count": 6}, {"mode": "async"}, {"mode": "ssp", "count": 6, "max_lead": 2}],
-    ids=lambda workers: workers["mode"],
+    ("workers", "size", "steps"),
+    [
+        # These pass a snapshot.
+        pytest.param({"mode": "sync", "count": 6}, 8000, 90, id="sync"),
+        pytest.param({"mode": "async"}, 8000, 90, id="async"),
+        pytest.param({"mode": "ssp", "count": 6, "max_lead": 2}, 8000, 90, id="ssp"),
+        # Two such requests fill max_in_flight_bytes, and each replica must take three.
+        pytest.param({"mode": "sync", "count": 6}, 50_000, 2, id="crowded"),
+    ],
 )
-def test_workers_that_race_on_two_replicas_count_each_gradient_once(urls, workers):
-    """They create the session at once, too. Only two of their requests fit in flight."""
-    shapes, steps = {"w": (50_000,)}, 16
-
+def test_workers_that_race_on_two_replicas_count_each_gradient_once(urls, workers, size, steps):
     def work(id, rank):
-        params = {"w": np.full(shapes["w"], rank, np.float32)}
+        params = np.full(size, rank, np.float32)
         with Client(urls[rank % 2], parts=rank < 2) as client:
             settings = {"optimizer": DESCENT, "reduce": "sum", "workers": workers}
             session = client.create(params, id=id, worker=rank, **settings)
             for _ in range(steps):
-                assert session.update(params, {"w": np.full(shapes["w"], 10 * 2**rank)}).applied
-        return session.next_step, params["w"]
+                assert session.update(params, np.full(size, 10 * 2**rank)).applied
+        return session.next_step, params
 
     _, last = max(together(work, 6), key=lambda result: result[0])
     (start,) = np.unique(last + steps * 10 * (2**6 - 1))
     assert start in range(6)
+
+
+def test_a_failed_commit_of_parts_keeps_no_room_from_other_workers(http, url):
+    params, workers = np.zeros(100_000, np.float32), {"mode": "async"}
+    with Client(url, patience=0) as client:
+        session = client.create(params, optimizer=DESCENT, workers=workers, worker="a")
+        query = {"worker": "b", "step": 0, "part_size": 1024, "upload": "unsent"}
+        reply = http.post(f"{url}/v1/sessions/{session.id}/step", params=query)
+        assert problem(reply.json()) == (409, "parts-missing")
+        assert session.update(params, params).applied
 
 
 def test_a_full_roster_forgets_only_a_worker_that_is_gone(form, other):
