@@ -13,9 +13,11 @@ import socket
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from threading import Barrier
 
 import httpx
 import numpy as np
@@ -45,10 +47,10 @@ def memory(service: Service, field: str) -> float:
     )
 
 
-def train(service: Service, number: int, until: float) -> int:
+def train(service: Service, number: int, start: Callable[[], float]) -> int:
     """Step until the time is up, check the result, and say how many steps there were."""
     gradient = np.resize(np.float32([1, -2, 3]), SIZES[number])
-    params, steps = np.zeros_like(gradient), 0
+    params, steps, until = np.zeros_like(gradient), 0, start()
     with Client(service.url, patience=600) as client, connect(service) as http:
         session = client.session(f"s{number}")
         while not steps or time.monotonic() < until:
@@ -72,20 +74,20 @@ def json_step(http: httpx.Client, id: str, step: int, gradient: np.ndarray) -> n
     return np.float32(reply.raise_for_status().json()["deltas"]["w"])
 
 
-def misbehave(service: Service, kind: str, until: float) -> int:
+def misbehave(service: Service, kind: str, start: Callable[[], float]) -> int:
     """Aimed at the good callers' sessions, where any trace would spoil a result."""
-    requests = 0
+    requests, until = 0, start()
     while time.monotonic() < until:
         size = random.choice(sorted(set(SIZES)))
         path = f"/v1/sessions/s{random.choice([n for n, s in enumerate(SIZES) if s == size])}"
         length, headers = 4 * size, random.choice([RAW, SAFETENSORS, {}])
         if kind == "not reading":
-            start = head("GET", f"{path}/checkpoint")
+            data = head("GET", f"{path}/checkpoint")
         elif kind == "oversized":
-            start = head("POST", f"{path}/step", 1 << 40, headers) + bytes(length // 2)
+            data = head("POST", f"{path}/step", 1 << 40, headers) + bytes(length // 2)
         else:
-            start = head("POST", f"{path}/step", length, headers) + bytes(length - 1)
-        with suppress(ConnectionError, TimeoutError), begun(service, start) as line:
+            data = head("POST", f"{path}/step", length, headers) + bytes(length - 1)
+        with suppress(ConnectionError, TimeoutError), begun(service, data) as line:
             if kind == "not reading":
                 time.sleep(max(0, min(45, until - time.monotonic())))
             elif kind != "truncated":
@@ -96,19 +98,25 @@ def misbehave(service: Service, kind: str, until: float) -> int:
 
 
 def crowd(seconds: float) -> None:
+    everyone, counts = Barrier(len(SIZES) + sum(BAD_CALLERS.values())), Counter[str]()
+
+    def start() -> float:
+        """Wait for the other callers, and give the time at which to stop."""
+        everyone.wait()
+        return time.monotonic() + seconds
+
     flags = ["--max-in-flight-bytes", str(int(_MEMORY_IN_FLIGHT * CAP))]
     flags += ["--max-cache-bytes", str(int(_MEMORY_CACHED * CAP))]
     with local("memory", *flags) as (service, _), connect(service) as http:
         with Client(service.url) as client:
             for number, size in enumerate(SIZES):
                 client.create({"w": np.zeros(size, np.float32)}, id=f"s{number}", optimizer=ADAM)
-        until, counts = time.monotonic() + seconds, Counter[str]()
-        with ThreadPoolExecutor(len(SIZES) + sum(BAD_CALLERS.values())) as pool:
+        with ThreadPoolExecutor(everyone.parties) as pool:
             callers = [
-                (f"steps of {size:,} values", pool.submit(train, service, number, until))
+                (f"steps of {size:,} values", pool.submit(train, service, number, start))
                 for number, size in enumerate(SIZES)
             ] + [
-                (f"{kind} requests", pool.submit(misbehave, service, kind, until))
+                (f"{kind} requests", pool.submit(misbehave, service, kind, start))
                 for kind in Counter(BAD_CALLERS).elements()
             ]
         for what, caller in callers:

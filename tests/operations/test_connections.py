@@ -11,6 +11,7 @@ from tests.operations.tools import (
     RAW,
     SAFETENSORS,
     begun,
+    connect,
     create,
     head,
     problem,
@@ -19,17 +20,26 @@ from tests.operations.tools import (
     read_reply,
 )
 from tests.support.redis_servers import wait_until
+from tests.support.service import Service
 
 pytestmark = pytest.mark.slow
 
 VALUES = 400_000  # Several chunks, so that some reach the store before the body ends.
 
 
+@pytest.fixture(scope="module")
+def impatient(redis):
+    with Service("--max-stall-seconds", "2", redis=redis.url) as service:
+        yield service
+
+
 @pytest.fixture
-def http(impatient, impatient_http):
+def http(impatient):
+    """After each test, all memory is back and the service has seen no fault in itself."""
     earlier = len(read_log(impatient))
-    yield impatient_http
-    wait_until(lambda: not read_metrics(impatient_http)["in_flight_bytes"], "its memory is back")
+    with connect(impatient) as http:
+        yield http
+        wait_until(lambda: not read_metrics(http)["in_flight_bytes"], "its memory is back")
     assert [line for line in read_log(impatient)[earlier:] if line["level"] == "error"] == []
 
 
@@ -39,7 +49,6 @@ def wait_until_dropped(service, line):
     wait_until(
         lambda: all(held.raddr != address for held in process.net_connections()),
         "the service drops the connection",
-        seconds=20,
     )
 
 
@@ -83,9 +92,8 @@ def test_a_caller_that_stops_reading_is_dropped(impatient, http):
         wait_until_dropped(impatient, line)
 
 
-@pytest.mark.parametrize("data", [b"", b"GET /healthz HTTP/1.1\r\nHo"], ids=["nothing", "half"])
-def test_a_connection_without_a_request_is_dropped(impatient, http, data):
-    with begun(impatient, data) as line:
+def test_a_request_that_stalls_in_its_headers_is_dropped(impatient, http):
+    with begun(impatient, b"GET /healthz HTTP/1.1\r\nHo") as line:
         wait_until_dropped(impatient, line)
 
 

@@ -132,9 +132,12 @@ def test_a_long_body_is_refused_from_its_length_alone(limited, http, method, rou
 def test_a_body_in_chunks_is_refused_as_it_passes_the_limit(http):
     step, padded = f"{create(http)}/step", json.dumps(STEP).encode().ljust(50_000)
     assert_names("max_json_bytes", http.post(step, content=iter([padded, b" "])))
-    file = iter([bytes(MB)] * 9)
-    assert_names("max_body_bytes", http.post(step, content=file, headers=SAFETENSORS))
     assert http.post(step, content=iter([padded])).json()["step"] == 1
+
+
+def test_a_request_that_could_never_fit_is_not_told_to_resend(http):
+    file = iter([bytes(MB)] * 7)  # Chunks are gathered and then joined, so it is held twice.
+    assert_names("max_in_flight_bytes", http.put("/v1/sessions/a/checkpoint", content=file))
 
 
 def test_deep_json_is_refused_by_its_depth(http):

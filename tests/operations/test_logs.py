@@ -35,14 +35,15 @@ def line_for(service, reply):
 
 
 def test_a_line_describes_its_request(verbose, http):
-    line = line_for(verbose, http.delete("/v1/sessions/logs-absent?x=1"))
+    line = line_for(verbose, http.delete("/v1/sessions/logs-absent"))
     assert datetime.fromisoformat(line.pop("time")).utcoffset().total_seconds() == 0
     assert line.pop("ms") > 0
     assert re.fullmatch("[0-9a-f]{16}", line.pop("request_id"))
-    assert line.pop("problem") and 400 <= line.pop("status") < 500
     assert line == {
         "level": "info",
         "message": "request",
+        "status": 404,
+        "problem": "not-found",
         "method": "DELETE",
         "path": "/v1/sessions/logs-absent",
     }
@@ -54,11 +55,12 @@ def test_a_callers_own_id_is_kept_if_it_is_plain(verbose, http, given, kept):
     assert (line_for(verbose, reply)["request_id"] == given) == kept
 
 
-def test_by_default_changes_are_logged_and_steps_are_not(impatient, impatient_http):
-    path = create(impatient_http)
-    step = impatient_http.post(f"{path}/step", json=STEP)
-    assert line_for(impatient, impatient_http.delete(path))["status"] == 204
-    assert lines_for(impatient, step) == []
+def test_by_default_changes_are_logged_and_steps_are_not(service):
+    with connect(service) as http:
+        path = create(http)
+        step = http.post(f"{path}/step", json=STEP)
+        assert line_for(service, http.delete(path))["status"] == 204
+    assert lines_for(service, step) == []
 
 
 def test_no_value_of_a_tensor_is_logged(verbose, http):

@@ -21,8 +21,7 @@ def settled(http, name, value):
     return read_metrics(http)
 
 
-def test_steps_bytes_and_refusals_are_counted_without_any_callers_words(impatient_http):
-    http = impatient_http
+def test_steps_bytes_and_refusals_are_counted_without_any_callers_words(http):
     path, body = create(http, id="metrics-secret-id"), json.dumps(STEP)
     before = read_metrics(http)
     reply = http.post(f"{path}/step", content=body)

@@ -6,6 +6,7 @@ For a longer search: FUZZ_EXAMPLES=300 FUZZ_SEED=2 pytest tests/operations/test_
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import jsonschema
 import pytest
@@ -17,24 +18,11 @@ from tests.support.service import Service
 
 pytestmark = pytest.mark.slow
 
+STEERING = Path(__file__).with_name("steering.py")
 CHECKS = (
     "not_a_server_error,status_code_conformance,content_type_conformance,"
     "response_headers_conformance,response_schema_conformance,unsupported_method"
 )
-# Ids and tensors made at random would only ever meet 404 and 422.
-HOOKS = """
-import schemathesis
-
-@schemathesis.hook
-def before_call(context, case, **options):
-    if len(str(case.path_parameters.get("id", ""))) % 4 == 1 and case.method != "DELETE":
-        case.path_parameters["id"] = "live"
-    if isinstance(case.body, dict) and len(str(case.body)) % 2:
-        case.body.pop("shapes", None)
-        field = "grads" if case.path.endswith("step") else "params"
-        if case.path.endswith(("step", "params", "sessions")):
-            case.body[field] = {"w": [1, 2]}
-"""
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +68,6 @@ def test_a_real_run_is_as_documented_in_both_directions(document, http, settings
 
 @pytest.mark.timeout(3600)
 def test_schemathesis_finds_no_failure_and_no_undocumented_reply(own_redis, tmp_path):
-    (tmp_path / "hooks.py").write_text(HOOKS)
     with Service("--max-parameters", "100000", redis=own_redis.url) as service:
         with connect(service) as http:
             create(http, id="live")
@@ -88,7 +75,8 @@ def test_schemathesis_finds_no_failure_and_no_undocumented_reply(own_redis, tmp_
         command += ["--checks", CHECKS, "--phases", "examples,fuzzing", "--no-shrink"]
         command += ["--max-examples", os.environ.get("FUZZ_EXAMPLES", "20")]
         command += ["--seed", os.environ.get("FUZZ_SEED", "1"), "--suppress-health-check", "all"]
-        env = os.environ | {"SCHEMATHESIS_HOOKS": "hooks", "no_proxy": "*"}
+        command += ["--request-timeout", "120"]
+        env = os.environ | {"SCHEMATHESIS_HOOKS": str(STEERING), "no_proxy": "*"}
         ran = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
         log = read_log(service)
     print(ran.stdout, ran.stderr)

@@ -11,6 +11,10 @@ from tests.support.service import Service
 
 # One name begins another, and the first has two secrets, as it would while one replaces the other.
 TOKENS = "team:first-secret,team:next-secret, team-b:other:secret"
+PREFLIGHT = {
+    "Access-Control-Request-Method": "POST",
+    "Access-Control-Request-Headers": "authorization",
+}
 
 
 @pytest.fixture(scope="module")
@@ -116,15 +120,9 @@ def test_two_names_can_use_one_id(team, others):
 def test_a_token_is_enough_from_any_host_and_a_listed_page_can_read_a_refusal(nobody, team):
     page = {"Host": "gradwire.example", "Origin": "https://lab.example"}
     assert team.get("/v1/sessions", headers=page).status_code == 200
-    assert nobody.options("/v1/sessions", headers=page | _PREFLIGHT).status_code == 200
+    assert nobody.options("/v1/sessions", headers=page | PREFLIGHT).status_code == 200
     refusal = nobody.get("/v1/sessions", headers=page)
     assert refusal.headers["Access-Control-Allow-Origin"] == "https://lab.example"
-
-
-_PREFLIGHT = {
-    "Access-Control-Request-Method": "POST",
-    "Access-Control-Request-Headers": "authorization",
-}
 
 
 def test_the_client_sends_its_token(guarded, monkeypatch):

@@ -19,7 +19,8 @@ STEP = {"step": 0, "grads": {"w": [0.5, -0.5]}}
 def connect(service, token=None):
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     options = {"trust_env": False, "verify": False, "timeout": PATIENCE_SECONDS}
-    return httpx.Client(base_url=service.url, headers=headers, **options)
+    staying = httpx.Limits(keepalive_expiry=60)
+    return httpx.Client(base_url=service.url, headers=headers, limits=staying, **options)
 
 
 def create(http, **settings):
