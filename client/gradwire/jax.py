@@ -27,6 +27,7 @@ _LONGEST_ID = 128
 _FORGOTTEN_AFTER = 30 * 86_400  # Seconds. Optax has no moment at which a state is closed.
 _SETTINGS = {"accumulate", "clip", "dtype", "ema", "groups", "reduce", "schedule", "ttl_seconds"}
 _SETTINGS |= {"wire", "workers"}
+_EXTRAS = ("loss", "lr", "weight")
 
 
 class RemoteState(NamedTuple):
@@ -62,10 +63,14 @@ def remote(
         id: The session that `init` creates or joins. By default each `init` makes a new one,
             which expires after 30 days without a step.
         options: The session's settings (`schedule`, `clip`, `workers`, ...) and the optimizer's
-            options, under torch's names. `lr` may be an Optax schedule.
+            options, under torch's names. `lr`, or `learning_rate`, may be an Optax schedule.
     """
     rule: dict[str, Any] = {"name": optimizer} if isinstance(optimizer, str) else dict(optimizer)
     settings = {name: options.pop(name) for name in _SETTINGS & options.keys()}
+    if "learning_rate" in options and "lr" not in options:
+        options["lr"] = options.pop("learning_rate")
+    if settings.get("dtype") is not None:
+        settings["dtype"] = np.dtype(settings["dtype"]).name
     settings["optimizer"] = rule = rule | options
     rate = rule.pop("lr") if callable(rule.get("lr")) else None
     if rate and settings.get("schedule"):
@@ -86,10 +91,10 @@ class Remote(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
             updates: Tree, state: RemoteState, params: Tree = None, **extra: Any
         ) -> tuple[Tree, RemoteState]:
             # A chain hands every extra argument to every member, so the rest are not ours.
-            options = {"loss": extra.get("loss", extra.get("value")), "weight": extra.get("weight")}
-            if rate:
+            extra = {"loss": extra.get("value"), **extra}
+            options = {name: extra[name] for name in _EXTRAS if extra.get(name) is not None}
+            if rate and "lr" not in options:
                 options["lr"] = rate(state.calls // (host.settings.get("accumulate") or 1))
-            options = {name: value for name, value in options.items() if value is not None}
             grads, held = _named(updates), None if params is None else _named(params)
             shapes = {
                 name: _Shaped(grad.shape, (held or grads).get(name, grad).dtype)

@@ -76,7 +76,7 @@ class Mirror:
             raise self._out_of_step()
         held, before = self._held, self._theirs
         try:
-            deltas = self.session.step({name: grads.get(name) for name in before}, **options)
+            deltas = self.session.step({**dict.fromkeys(before), **grads}, **options)
             after = {name: np.asarray(before[name] + deltas[name]) for name in before}
         except ParamsReplaced as replaced:
             before = after = replaced.params

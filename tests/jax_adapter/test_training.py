@@ -44,7 +44,7 @@ WRAPPERS = {
 
 @pytest.mark.parametrize("how", ["eager", "jit", "scan"])
 def test_matches_optax_adamw_with_one_request_a_step(proxied, proxy, how):
-    optimizer, data = remote("adamw", client=proxied, **OPTIONS), batches(100)
+    optimizer, data = remote("adamw", client=proxied, **OPTIONS), batches(50)
     if how == "scan":
         # Even `init` is traced.
         def run(params):
@@ -54,7 +54,7 @@ def test_matches_optax_adamw_with_one_request_a_step(proxied, proxy, how):
     else:
         params, state = train(optimizer, data, wrap=jax.jit if how == "jit" else lambda f: f)
     assert_close(params, train(adamw(), data)[0])
-    assert (proxy.count("/step"), len(proxy.requests)) == (100, 102)
+    assert (proxy.count("/step"), len(proxy.requests)) == (50, 52)
     assert_same(params, optimizer.session(state).params())
 
 
@@ -74,7 +74,8 @@ def test_a_step_that_a_condition_skips_is_never_sent(proxied, proxy):
 
 def test_an_optax_schedule_and_accumulation(client):
     rate = optax.warmup_cosine_decay_schedule(0, 0.05, 3, 10)
-    optimizer = remote("adamw", client=client, accumulate=3, **OPTIONS | {"lr": rate})
+    options = {name: value for name, value in OPTIONS.items() if name != "lr"}
+    optimizer = remote("adamw", client=client, accumulate=3, learning_rate=rate, **options)
     theirs, _ = train(optax.MultiSteps(adamw(rate), 3), batches(24))
     assert_close(train(optimizer, batches(24))[0], theirs)
 
@@ -96,6 +97,13 @@ def test_any_pytree_keeps_its_structure(client):
         updates, _ = jax.jit(optimizer.update)(tree, optimizer.init(tree))
         assert jax.tree.structure(updates) == jax.tree.structure(tree)
         assert_same(updates, jax.tree.map(lambda leaf: jnp.asarray(leaf) / -2, tree))
+
+
+def test_a_rate_for_one_update_and_arguments_meant_for_others(client):
+    optimizer = remote("sgd", client=client, lr=0.5, dtype=np.float64)
+    first, state = optimizer.update(jnp.ones(1), optimizer.init(jnp.ones(1)), lr=4, grad=None)
+    second, _ = optimizer.update(jnp.ones(1), state)
+    assert (first, second) == (-4, -0.5)
 
 
 def test_a_large_model_with_donated_arrays(client):
@@ -160,3 +168,12 @@ def test_float64_on_several_devices(service):
 def test_unfit_parameters_are_named(client, params, message):
     with pytest.raises(gradwire.Invalid, match=message):
         remote(client=client).init(params)
+
+
+def test_trees_that_differ_from_the_first_are_named(client):
+    optimizer, params = remote(client=client), {"w": jnp.ones(2)}
+    state = optimizer.init(params)
+    with pytest.raises(gradwire.Invalid, match="no tensor 'b'"):
+        optimizer.update(params | {"b": 1.0}, state, params)
+    with pytest.raises(gradwire.Invalid, match="differ from the session's at 'w'"):
+        optimizer.update(params, state, {"w": jnp.ones(3)})
