@@ -168,7 +168,7 @@ class Client(BaseClient[Session]):
 
 
 class AsyncClient(BaseClient[AsyncSession]):
-    """`Client` for asyncio: the same calls, awaited. It belongs to one event loop."""
+    """`Client` for asyncio: the same calls, awaited. It serves one event loop at a time."""
 
     _session_type = AsyncSession
 

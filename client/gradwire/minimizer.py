@@ -35,7 +35,7 @@ class MinimizeResult:
 def minimize(
     fun: Callable[..., Sequence[Any]],
     x0: Tree,
-    args: Sequence[Any] = (),
+    args: Any = (),
     *,
     optimizer: str | dict[str, Any] | None = None,
     maxiter: int = 10_000,
@@ -52,6 +52,7 @@ def minimize(
 
     Args:
         x0: The starting point, an array or a tree of arrays. It is not changed.
+        args: A tuple, or else the one further argument.
         optimizer: By default `newton` if `fun` gives a Hessian, else `rprop`, which needs no rate.
         gtol: Succeed once no component of the gradient is larger than this.
         ftol: Succeed once a step changes the loss by less than this, relative to max(|loss|, 1).
@@ -69,7 +70,7 @@ def minimize(
         client = client or stack.enter_context(Client(url, token))
         advance = stack.enter_context(bars.bar("Minimizing", maxiter, progress, unit="step"))
         while True:
-            loss, jac, hessian, *_ = *fun(map_leaves(np.copy, x), *args), None
+            loss, jac, hessian = _evaluate(fun, map_leaves(np.copy, x), args)
             now = MinimizeResult(map_leaves(np.copy, x), np.asarray(loss).item(), jac, nit)
             try:
                 if callback:
@@ -93,6 +94,13 @@ def minimize(
                 return replace(now, message=f"The run diverged: {error.detail}")
             earlier_loss, nit = np.inf if reply.restarted else now.fun, nit + 1
             advance(1)
+
+
+def _evaluate(fun: Callable[..., Any], x: Tree, args: Any) -> tuple[Any, Tree, Any]:
+    match fun(x, *args) if isinstance(args, tuple) else fun(x, args):
+        case (loss, jac, *hessian) if jac is not None and len(hessian) <= 1:
+            return loss, jac, hessian[0] if hessian else None
+    raise Invalid("`fun` must return (loss, gradient) or (loss, gradient, Hessian).")
 
 
 def _converged(

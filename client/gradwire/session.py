@@ -37,7 +37,7 @@ def new_id() -> str:
 
 
 def session_path(id: str) -> str:
-    if not id or "/" in id:  # Even escaped, a slash would lead to another route.
+    if not (id := str(id)) or "/" in id:  # Even escaped, a slash would lead to another route.
         raise Invalid(f"A session's id cannot be empty or hold a slash, as {quoted(id)} does.")
     return f"/sessions/{escape(id)}"
 

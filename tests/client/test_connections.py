@@ -11,7 +11,7 @@ import pytest
 
 import gradwire
 from gradwire import AsyncClient, Client
-from tests.client.models import MIXED, SMALL, bits, draw, run, start
+from tests.client.models import ADAMW, MIXED, SMALL, bits, draw, run, start
 from tests.support.programs import program
 from tests.support.proxy import Proxy, answer
 from tests.support.service import Service
@@ -110,6 +110,15 @@ def test_one_connection_serves_every_step_and_is_replaced_when_closed(client, im
     proxy.cut_connections()
     session.update(params, draw(SMALL, 3))
     assert bits(params) == run(client, [1, 2, 3])
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_an_async_client_outlives_its_event_loop(client, service):
+    twin, params = AsyncClient(service.url), draw(SMALL, 0)
+    session = asyncio.run(twin.create(params, optimizer=ADAMW))
+    asyncio.run(session.update(params, draw(SMALL, 1)))
+    assert bits(asyncio.run(session.params())) == run(client, [1])
+    asyncio.run(twin.close())
 
 
 def test_threads_share_a_client(client):

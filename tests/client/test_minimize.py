@@ -64,3 +64,13 @@ def test_an_error_still_deletes_the_session(proxied, proxy):
     with pytest.raises(gradwire.Invalid, match="shape"):
         minimize(lambda x: (1, np.ones(3)), [0, 0], client=proxied)
     assert proxy.requests[-1].startswith("DELETE")
+
+
+def test_args_that_are_no_tuple_are_one_argument(client):
+    assert minimize(bowl, [0, 0], [1, 2], client=client).x == pytest.approx([1, 2], abs=1e-5)
+
+
+@pytest.mark.parametrize("fun", [lambda x: x @ x, lambda x: 2 * x, lambda x: (x @ x, None)])
+def test_a_function_without_a_gradient_is_told_so(client, fun):
+    with pytest.raises(gradwire.Invalid, match=r"must return \(loss, gradient\)"):
+        minimize(fun, [1, 1], client=client)

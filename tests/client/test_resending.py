@@ -102,7 +102,7 @@ def test_a_service_that_never_answered_is_given_little_time():
 
 
 def test_silence_is_a_lost_reply(client, proxy):
-    with Client(proxy.url, timeout=0.3) as hasty:
+    with Client(proxy.url, timeout=0.3, first_patience=120) as hasty:
         proxy.once(faults.Withhold(forward=True), "/step")
         assert run(hasty, [1, 2]) == run(client, [1, 2])
 

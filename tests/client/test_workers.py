@@ -60,7 +60,7 @@ def test_deltas_cover_what_only_another_worker_sent(client, id):
 def test_a_waiting_worker_outlasts_the_socket_timeout(proxy, id):
     def work(rank):
         params = np.zeros(1)
-        with Client(proxy.url, timeout=0.4, patience=0) as client:
+        with Client(proxy.url, timeout=0.4, first_patience=120) as client:
             session = client.create(params, id=id, worker=rank, workers=PAIR, optimizer=HALVING)
             time.sleep(0.8 * rank)
             session.update(params, [2 + 4 * rank])
@@ -71,9 +71,10 @@ def test_a_waiting_worker_outlasts_the_socket_timeout(proxy, id):
 
 def test_a_round_that_timed_out_can_be_finished_after_the_other_leaves(impatient, id):
     params = np.zeros(1)
-    settings = {"id": id, "workers": PAIR | {"timeout_seconds": 0.2}, "optimizer": HALVING}
+    settings = {"id": id, "workers": PAIR, "optimizer": HALVING}
     sessions = [impatient.create(params, worker=name, **settings) for name in ("a", "b/c")]
     together(lambda rank: sessions[rank].step([0]))
+    sessions[0].patch(workers={"timeout_seconds": 0.2})
     with pytest.raises(gradwire.WorkersMissing, match="b/c"):
         sessions[0].update(params, [2])
     sessions[1].leave()

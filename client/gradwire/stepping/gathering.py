@@ -81,10 +81,10 @@ class Gatherer:
                 leaf = Rows(**leaf)
             if isinstance(leaf, Rows):
                 return Rows(to_array(name, leaf.indices), to_array(name, leaf.values))
-            leaf = to_array(name, leaf)
-        if leaf.shape != shape or leaf.dtype.kind != "f":
-            packing.check_shape(name, leaf, shape)
-        return leaf
+        array = to_array(name, leaf)
+        if array.shape != shape or array.dtype.kind != "f":
+            packing.check_shape(name, array, shape)
+        return array
 
 
 class _Plan:

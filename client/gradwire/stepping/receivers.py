@@ -113,7 +113,7 @@ _is_writable = operator.attrgetter("flags.writeable")
 
 def _dense_writes(arrays: list[Array], values: Iterable[Array], replace: bool) -> Iterable[Any]:
     if replace:
-        return map(operator.setitem, arrays, repeat(...), values)
+        return map(operator.setitem, arrays, repeat(...), values)  # type: ignore[arg-type]
     return map(operator.iadd, arrays, values)
 
 

@@ -1,5 +1,6 @@
 """Requests that httpx carries: all but steps and uploads, and those too where it must."""
 
+import asyncio
 import io
 import ssl
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -30,14 +31,19 @@ class Pools:
             "trust_env": False,
             "limits": httpx.Limits(max_connections=None, keepalive_expiry=2),
         }
+        self._looped: tuple[asyncio.AbstractEventLoop, httpx.AsyncClient] | None = None
 
     @cached_property
     def threaded(self) -> httpx.Client:
         return httpx.Client(**self._options)
 
-    @cached_property
+    @property
     def looped(self) -> httpx.AsyncClient:
-        return httpx.AsyncClient(**self._options)
+        """Connections die with their event loop, as at the end of each `asyncio.run`."""
+        loop = asyncio.get_running_loop()
+        if self._looped is None or self._looped[0] is not loop:
+            self._looped = loop, httpx.AsyncClient(**self._options)
+        return self._looped[1]
 
     def block(self) -> None:
         self.threaded.close()
