@@ -44,9 +44,10 @@ def test_twenty_kills_at_random_moments_end_on_a_calm_runs_bits(client, redis, t
     rng, snapshot, snapshots_cut_short = random.Random(0), 0, set()
     with Service(**store) as service, impatient(service) as caller:
         run = Run(caller, LARGE)
+        creation = stored(run.id, **store).head_number
         for _ in range(20):
             if rng.random() < 0.3:  # Aim at the next snapshot.
-                steps, seconds = max(0, snapshot + SNAPSHOT_EVERY - run.steps), 0.002
+                steps, seconds = max(0, snapshot + SNAPSHOT_EVERY - creation - run.steps), 0.002
             else:  # After no steps, the kill may fall in the recovery.
                 steps, seconds = rng.randrange(SNAPSHOT_EVERY), 0.05
             run.step(steps)
@@ -55,14 +56,13 @@ def test_twenty_kills_at_random_moments_end_on_a_calm_runs_bits(client, redis, t
             with pytest.raises(Unavailable):
                 run.step(10**6)
             tail = stored(run.id, **store)
-            assert tail.head_number - run.steps in (0, 1)
+            assert tail.head_number - creation - run.steps in (0, 1)
             if tail.head_number >= (snapshot := tail.snapshot_number) + SNAPSHOT_EVERY:
                 snapshots_cut_short.add(snapshot)
             service.restart()
         assert run.step().is_calm(client)
         assert run.session.info()["step"] == run.steps
         assert snapshot and snapshots_cut_short
-        print("MEASURE", run.steps, len(snapshots_cut_short))
         assert "Traceback" not in service.log
         run.session.delete()
 

@@ -112,6 +112,8 @@ def test_workers_that_race_on_two_replicas_count_each_gradient_once(urls, worker
 
 def test_a_failed_commit_of_parts_keeps_no_room_from_other_workers(http, url):
     params, workers = np.zeros(100_000, np.float32), {"mode": "async"}
+    idle = "gradwire_in_flight_bytes 0.0"
+    wait_until(lambda: idle in http.get(f"{url}/metrics").text, "earlier requests have ended")
     with Client(url, patience=0) as client:
         session = client.create(params, optimizer=DESCENT, workers=workers, worker="a")
         query = {"worker": "b", "step": 0, "part_size": 1024, "upload": "unsent"}

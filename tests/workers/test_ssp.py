@@ -67,14 +67,11 @@ def test_a_worker_that_leaves_holds_nobody_up_and_returns_level(form):
     assert held_up_by(team, "a", run(team, "a", 3)) == ["b"]
 
 
-def test_a_silent_worker_holds_nobody_up_and_returns_level(form):
+def test_a_silent_worker_holds_nobody_up(form):
     team = form("ssp", count=2, max_lead=2, timeout_seconds=0.3)
     run(team, "b", 1)
     run(team, "a", 10)
     assert team.states()["b"] == "silent"
-    run(team, "b", 1)
-    team.patch(workers={"timeout_seconds": FOREVER})
-    run(team, "a", 1)
 
 
 def test_a_worker_that_never_calls_is_given_up_on(form):

@@ -1,8 +1,8 @@
-"""When a round is due, on a clock that the test sets: a real one would make these flaky."""
+"""What silence changes, on a clock that the test sets: a real one would make these flaky."""
 
 from gradwire_service.sessions import events
 from gradwire_service.sessions.events import Arrival
-from gradwire_service.sessions.ledger import Ledger
+from gradwire_service.sessions.ledger import Ledger, Member
 from gradwire_service.sessions.roster import Roster
 from gradwire_service.sessions.settings import Workers
 
@@ -33,3 +33,10 @@ def test_a_long_pause_of_everyone_makes_nobody_silent():
     ledger = Ledger()
     due(ledger, a=0, b=0, c=0)
     assert due(ledger, a=1000, b=1001) == 1006
+
+
+def test_in_ssp_a_worker_returns_from_silence_level_with_the_slowest():
+    members = {"a": Member(100, clock=9), "b": Member(100, clock=7), "away": Member(0, clock=1)}
+    roster = Roster(Ledger(members=members), Workers(mode="ssp", count=3, max_lead=3), 110)
+    assert roster.slowest(besides="a") == roster.slowest(besides="away") == (7, ["b"])
+    assert (roster.clock_of("away", 7), roster.clock_of("b", 9)) == (7, 7)
