@@ -9,6 +9,8 @@ from urllib.parse import unquote
 import numpy as np
 import safetensors.numpy
 
+from tests.service.wires import decode_wire, encode_wire
+
 JSON = "application/json"
 RAW = "application/octet-stream"
 SAFETENSORS = "application/x-safetensors"
@@ -18,7 +20,6 @@ INDICES = "__indices__."
 SGD = {"name": "sgd", "lr": 0.1}
 ADAMW = {"name": "adamw", "lr": 0.01, "weight_decay": 0.1}
 
-_INT8_BLOCK = np.dtype([("scale", "<f4"), ("levels", "i1", 256)])
 _TEXT_HEADERS = ("stamp", "reason", "body", "basis", "wire", "skip")
 
 
@@ -68,25 +69,6 @@ def open_file(file):
     """A safetensors file's arrays and metadata."""
     header = json.loads(file[8 : 8 + int.from_bytes(file[:8], "little")])
     return safetensors.numpy.load(file), header.get("__metadata__", {})
-
-
-def encode_wire(values, wire):
-    values = values.astype(np.float32)
-    if wire == "bfloat16":
-        words = values.view(np.uint32)
-        return ((words + 0x7FFF + (words >> 16 & 1)) >> 16).astype("<u2").tobytes()
-    grid = np.pad(values, (0, -len(values) % 256)).reshape(-1, 256)
-    blocks = np.zeros(len(grid), _INT8_BLOCK)
-    blocks["scale"] = np.maximum(abs(grid).max(axis=1), 1e-30) / 127
-    blocks["levels"] = np.rint(grid / blocks["scale"][:, None])
-    return blocks.tobytes()
-
-
-def decode_wire(data, wire):
-    if wire == "bfloat16":
-        return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
-    blocks = np.frombuffer(data, _INT8_BLOCK)
-    return (blocks["levels"] * blocks["scale"][:, None]).reshape(-1)
 
 
 def header_fields(response):

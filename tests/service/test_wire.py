@@ -14,13 +14,12 @@ from tests.service.calls import (
     Rows,
     Session,
     bits,
-    decode_wire,
-    encode_wire,
     follow,
     ok,
     random_tensors,
     refused,
 )
+from tests.service.wires import decode_wire, encode_wire
 
 SHAPES = {"a": (20, 15), "b": (7,), "c": (300,)}
 HALVED = {"name": "sgd", "lr": 0.5}
