@@ -1,7 +1,8 @@
 """The Dockerfile's own commands, carried out without a Docker engine.
 
 A folder stands for the file system, a clean venv for the base image, and setpriv for USER.
-`useradd` is the one command that is imitated, since it would change this machine.
+`useradd` is imitated, since it would change this machine. Of the kernels only Adam's are built, as
+the tests use no other and all of them would take minutes.
 """
 
 import json
@@ -12,6 +13,14 @@ from pathlib import Path
 
 from tests.install.tools import make_venv, run
 from tests.support.programs import program
+
+STAND_INS_FOR_OTHER_KERNELS = """
+from gradwire_service.optim.compile import RULES, all_variants, cache, machine, variants_for
+adams = variants_for([RULES["adam"]()], "float64")
+for label, variant in all_variants().items():
+    for cpu in () if variant in adams else machine.CPUS:
+        cache.write(label, cpu, b"")
+"""
 
 
 class Image:
@@ -70,8 +79,10 @@ class Image:
         if user := re.fullmatch(r"useradd --uid \d+ --create-home (\w+)", command):
             self._home = self.root / "home" / user[1]
             self._home.mkdir(parents=True)
-        else:
-            run(*self.as_user(["sh", "-c", command]), cwd=self.workdir, env=self.env)
+            return
+        if command.endswith("optim.compile"):
+            run("python", "-c", STAND_INS_FOR_OTHER_KERNELS, cwd=self.workdir, env=self.env)
+        run(*self.as_user(["sh", "-c", command]), cwd=self.workdir, env=self.env)
 
     def _user(self, uid: str) -> None:
         self.uid = int(uid)

@@ -31,6 +31,7 @@ class RedisContainer(Server):
         server = Path(program("redis-server-8")).resolve()
         address = ("--bind", "127.0.0.1", "--port", str(self.port))
         self.command = image.as_user([str(server), *arguments, *address])
+        self.env = service["environment"]
         image.give_to_user(self.folder)
         _, cli, *arguments = service["healthcheck"]["test"]
         self._health_check = [server.with_name(cli), "-p", str(self.port), *arguments]

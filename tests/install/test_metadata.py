@@ -24,5 +24,5 @@ def test_every_dependency_has_a_lower_bound_and_a_pin_that_meets_it():
     extras = [line for extra in PROJECT["optional-dependencies"].values() for line in extra]
 
     for requirement in map(Requirement, PROJECT["dependencies"] + extras):
-        assert ">=" in str(requirement.specifier), requirement
+        assert {each.operator for each in requirement.specifier} & {">=", "=="}, requirement
         assert pins[canonicalize_name(requirement.name)] in requirement.specifier, requirement

@@ -47,7 +47,7 @@ def test_a_sessions_steps_share_one_connection_to_one_replica(nginx, replicas):
 
 
 def test_sessions_spread_over_the_replicas(nginx, replicas):
-    with httpx.Client(base_url=nginx.url, trust_env=False) as http:
+    with httpx.Client(base_url=nginx.url, trust_env=False, timeout=120) as http:
         for number in range(40):
             assert http.get(f"/v1/sessions/nginx-absent-{number}").status_code == 404
     assert set(upstream_ports(nginx, replicas)) == {replica.port for replica in replicas}

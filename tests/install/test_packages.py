@@ -23,11 +23,6 @@ def from_the_folder(checkout, folder):
     return pip_install(make_venv(OLDEST, folder), checkout, "-c", "constraints.txt", ".")
 
 
-def from_a_git_url(checkout, folder):
-    url = f"git+{checkout.as_uri()}"
-    return pip_install(make_venv(OLDEST, folder), checkout, "-c", "constraints.txt", url)
-
-
 def from_a_wheel_with_the_newest_of_everything(checkout, folder):
     # This builds the wheel from a source distribution, so that is tested too.
     run(sys.executable, "-m", "build", "--outdir", folder / "dist", checkout)
@@ -37,18 +32,29 @@ def from_a_wheel_with_the_newest_of_everything(checkout, folder):
 
 @pytest.fixture(
     scope="module",
-    params=[from_the_folder, from_a_git_url, from_a_wheel_with_the_newest_of_everything],
+    params=[from_the_folder, from_a_wheel_with_the_newest_of_everything],
 )
 def programs(request, checkout, tmp_path_factory):
     return request.param(checkout, tmp_path_factory.mktemp("venv"))
 
 
-def test_every_file_of_both_packages_is_installed(programs, checkout):
-    (site,) = programs.parent.glob("lib/python3.*/site-packages")
+def assert_every_file_is_in(site, checkout):
     for package in (checkout / "client/gradwire", checkout / "service/gradwire_service"):
         names = [path.relative_to(package.parent) for path in package.rglob("*")]
         assert names
         assert [name for name in names if not (site / name).exists()] == []
+
+
+def test_every_file_of_both_packages_is_installed(programs, checkout):
+    (site,) = programs.parent.glob("lib/python3.*/site-packages")
+    assert_every_file_is_in(site, checkout)
+
+
+def test_a_git_url_installs_the_same_files(checkout, tmp_path):
+    options = ("--no-compile", "--no-deps", "--target", tmp_path)
+    run(sys.executable, "-m", "pip", "install", *options, f"git+{checkout.as_uri()}")
+    assert_every_file_is_in(tmp_path, checkout)
+    assert (tmp_path / "bin" / "gradwire").exists()
 
 
 def test_gradwire_serve_takes_a_step(programs):
