@@ -76,6 +76,16 @@ def test_a_change_to_a_parameter_without_a_gradient_is_kept(client):
     twins.check()
 
 
+def test_a_model_may_be_narrowed_in_the_middle_of_a_run(client):
+    model = perceptron(torch.float32)
+    optimizer = RemoteOptimizer(model.named_parameters(), client=client)
+    train(model, optimizer, [0])
+    train(model.bfloat16(), optimizer, [1, 2])
+    master = optimizer.state_dict()["state"][0]["master_weight"]
+    assert torch.equal(master.bfloat16(), model[0].weight)
+    assert not torch.equal(master, model[0].weight.float())
+
+
 def test_a_model_may_be_widened_or_resized_after_its_optimizer_is_made(client):
     def change(model, _):
         model.double()

@@ -78,6 +78,17 @@ def test_a_group_added_later_starts_fresh_and_the_rest_go_on(client, id):
     assert len(twins.remote.session().history()) == 6
 
 
+@pytest.mark.parametrize("settings", [{"wire": "int8"}, {"accumulate": 2}, {"ema": 0.5}])
+def test_a_group_can_be_added_whatever_else_the_session_holds(client, settings):
+    model = perceptron()
+    optimizer = RemoteOptimizer(model[0].parameters(), client=client, **settings)
+    train(model, optimizer, range(3))
+    optimizer.add_param_group({"params": model[2].parameters()})
+    train(model, optimizer, range(3))
+    counts = [slots["step"] for slots in optimizer.state_dict()["state"].values()]
+    assert counts == ([3, 3, 2, 2] if "accumulate" in settings else [6, 6, 3, 3])
+
+
 def test_a_list_of_parameters_may_be_edited_in_place(client):
     twins = Twins(client, params=lambda model: model[0].parameters())
     twins.step(2)

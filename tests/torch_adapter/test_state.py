@@ -102,6 +102,16 @@ def test_loading_its_own_state_leaves_the_session_alone(watched, proxy, steps):
     twins.check()
 
 
+def test_a_state_may_rename_the_parameters(client):
+    twins = Twins(client, params=nn.Module.named_parameters)
+    twins.step(2)
+    twins.remote = RemoteOptimizer(twins.model.parameters(), "adamw", client=client)
+    twins.remote.load_state_dict(saved(twins.local))
+    twins.step(2)
+    twins.check()
+    assert twins.remote.session().layout.names == ["0", "1", "2", "3"]
+
+
 def test_an_edit_to_its_own_state_is_not_taken_for_a_reload(client):
     def edit(_, optimizer):
         state = optimizer.state_dict()

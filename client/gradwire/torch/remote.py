@@ -88,8 +88,7 @@ class Remote:
 
     def export(self, groups: Sequence[Group]) -> State:
         self._follow(groups)
-        if self._weights.are_intact({}):  # Or finishing an interrupted step would undo a change.
-            self.session.finish(self._weights)
+        self._settle()
         self._exported_at = self.session.stamp
         return self._download()
 
@@ -99,7 +98,7 @@ class Remote:
         if self.is_shared and not rewind and self._has_updated():
             self._follow(groups)
             self.session.adopt(self._weights)
-            self._is_catching_up = True
+            self._held, self._is_catching_up = Held(self.rule, self.session.settings), True
             _log.warning(_NOT_REWOUND, self.session.id)
         else:
             self._upload(groups, state)
@@ -125,9 +124,13 @@ class Remote:
         if not (self._weights.members.match(groups) and self._weights.follow_storage()):
             if self.is_shared:
                 raise Invalid(SHAPES_ARE_FIXED)
-            state = self._download()
-            state.rest.pop("carry", None)  # It is laid out as the old session was.
-            self._upload(groups, state)
+            self._settle()
+            self._upload(groups, self._download().for_another_layout())
+
+    def _settle(self) -> None:
+        """Finish an interrupted step, unless that would undo a change made since."""
+        if self._weights.follow_storage() and self._weights.are_intact({}):
+            self.session.finish(self._weights)
 
     def _prepare_sparse(self, groups: Sequence[Group], grads: list[Any]) -> dict[int, Tensor]:
         """The rows that the step will change, of each tensor whose other rows it leaves alone."""
@@ -184,15 +187,15 @@ class Remote:
                 with suppress(Conflict):
                     self.client.create(id=id, **form_of(members.layout), **self._origin)
             session = self.client.restore(checkpoint, id=id, worker=worker, replace=True)
+            self._go_on_with(session, weights)
         elif self.is_shared:
             raise Invalid(SHAPES_ARE_FIXED)
         else:  # A session's shapes are fixed. By way of a draft, the run is stored at every moment.
-            draft = self.client.restore(checkpoint)
-            with suppress(NotFound):
-                self.session.delete()
-            session = draft.fork(id)
+            outgrown, draft = self.session, self.client.restore(checkpoint)
+            self._go_on_with(draft, weights)
+            outgrown.delete()
+            self._go_on_with(draft.fork(id), weights)
             draft.delete()
-        self._go_on_with(session, weights)
 
     def _members(self, groups: Sequence[Group], also: Container[Tensor]) -> Members:
         # A session that others find by name has the same shapes whatever is frozen at the time.

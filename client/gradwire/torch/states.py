@@ -37,6 +37,11 @@ class State:
             and master.shape == param.shape
         }
 
+    def for_another_layout(self) -> "State":
+        """Without the entries that must cover every tensor."""
+        whole = ("carry", "start/")
+        return State(self.by_param, {k: v for k, v in self.rest.items() if not k.startswith(whole)})
+
     def is_within(self, other: "State") -> bool:
         """Whether loading this would leave a session that is at `other` as it is."""
         return (
