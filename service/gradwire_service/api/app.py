@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import signal
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Match
+from starlette.types import ASGIApp
 
 from gradwire.protocol.errors import Invalid, MethodNotAllowed, NotFound, quoted
 from gradwire_service import dashboard
@@ -35,10 +37,11 @@ _DESCRIPTION = (
     "the last reply, and add the reply's `deltas` to your parameters."
 )
 _THREADS = 64  # Those that wait for a kernel to compile must not starve the rest.
+_COLLECT_SECONDS = 10  # A failure's traceback can hold a gradient, and Python counts only objects.
 _METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE")
 
 
-def create_app(config: Config) -> FastAPI:
+def create_app(config: Config) -> ASGIApp:
     logs.configure(config.log_level)
     registry, metrics = Registry(journal_at(config.redis, config.data), config.limits), Metrics()
     app = FastAPI(
@@ -50,7 +53,11 @@ def create_app(config: Config) -> FastAPI:
         redoc_url=None,
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
-        exception_handlers={HTTPException: _no_route, RequestValidationError: _bad_path},
+        exception_handlers={
+            HTTPException: _no_route,
+            RequestValidationError: _bad_path,
+            Exception: _leave_to_the_gate,
+        },
     )
     for router in (sessions.router, steps.router, transfers.router, service.catalogue):
         app.include_router(router, prefix="/v1")
@@ -63,11 +70,10 @@ def create_app(config: Config) -> FastAPI:
         return Reply(200, CONTENT_TYPE_LATEST, [metrics.exposition()])
 
     app.openapi = cache(partial(openapi.describe, app))  # type: ignore[method-assign]
-    app.add_middleware(Gate, registry, Access(config), metrics)
+    gate = Gate(app, registry, Access(config), metrics)
     if config.cors_origins:
-        everything = {"allow_methods": _METHODS, "allow_headers": ["*"], "expose_headers": ["*"]}
-        app.add_middleware(CORSMiddleware, config.cors_origins, **everything)  # type: ignore[arg-type]
-    return app
+        return CORSMiddleware(gate, config.cors_origins, _METHODS, ["*"], expose_headers=["*"])
+    return gate
 
 
 @asynccontextmanager
@@ -86,11 +92,13 @@ async def _lifespan(registry: Registry, metrics: Metrics, _: FastAPI) -> AsyncIt
         await registry.journal.close()
 
 
-async def _do_chores(registry: Registry, metrics: Metrics) -> NoReturn:
-    while True:
+async def _do_chores(registry: Registry, metrics: Metrics) -> None:
+    for second in itertools.count(1):
         await asyncio.sleep(1)
         await registry.tidy()
         metrics.measure(registry)
+        if second % _COLLECT_SECONDS == 0:
+            gc.collect()
 
 
 def _also_on_signal(number: int, act: Callable[[], Any]) -> None:
@@ -115,6 +123,10 @@ async def _no_route(request: Request, error: HTTPException) -> NoReturn:
         allow = ", ".join(allowed)
         raise MethodNotAllowed(f"This route takes {allow}, not {request.method}.", allow=allow)
     raise NotFound(f"There is no route {quoted(request.scope['path'])}. They are listed at /docs.")
+
+
+async def _leave_to_the_gate(request: Request, error: Exception) -> NoReturn:
+    raise error
 
 
 async def _bad_path(request: Request, error: RequestValidationError) -> NoReturn:

@@ -58,6 +58,7 @@ class Gate:
                 await replies.problem(_problem(error))(scope, receive, send_counted)
         finally:
             call.close()
+            del scope["gradwire.call"]
         ended = time.perf_counter()
         if call.seconds:
             call.seconds |= {"reply": ended - replying_at, "total": ended - began}

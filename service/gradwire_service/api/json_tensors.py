@@ -69,8 +69,6 @@ def _tensor(name: str, given: Any) -> Array | Rows:
     indices = read_array(name, given["indices"])
     if not ((abs(indices) < 2**53).all() and (indices == indices.round()).all()):
         raise Invalid(f"The indices of {quoted(name)} must be whole numbers.")
-    if indices.size != max(indices.shape, default=1):
-        raise Invalid(f"The indices of {quoted(name)} must be one list of row numbers.")
     return Rows(indices.astype(np.int64), read_array(name, given["values"]))
 
 

@@ -69,6 +69,8 @@ class Checkpoint:
                 "To load plain weights, PUT them as the session's params."
             )
         events.check_format(int(version))
+        if "settings" not in metadata:
+            raise Invalid("The checkpoint's metadata has no settings, which hold its shapes.")
         self.setup = creation.read_setup(_object(metadata, "settings"), limits)
         self._ledger = _object(metadata, "ledger")
         self._folders: dict[str, dict[str, Array | Rows]] = {folder: {} for folder in _FOLDERS}

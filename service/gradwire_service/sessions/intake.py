@@ -53,12 +53,12 @@ async def step_whole(
     session: Session, state: State, fields: StepFields, vector: Vector, reservation: Reservation
 ) -> Answer:
     """A gradient that is in memory already."""
-    birth, packed = state.ledger.birth, vector.packed
+    birth, setup, packed = state.ledger.birth, state.setup, vector.packed
     async with session.payload() as payload:
         await payload.add(vector.sections())
         await state.setup.load_kernels()
-        norm = await offload(packed.values.nbytes, Norm(state.setup, packed).finish)
-        gradient = Received(vector, payload, reservation, norm)
+        norm = await offload(packed.values.nbytes, Norm(setup, packed).finish)
+        gradient = Received(vector, payload, reservation, norm, setup)
         request = secrets.token_hex(8) if fields.step is None else None
         return await Step(session, birth, fields, gradient, request).run()
 
@@ -126,8 +126,13 @@ class Intake:
             return await Step(session, birth, fields, await upload.finish(), tag).run()
 
     async def drop_stalled(self, since: float) -> None:
-        stalled = [caller for caller, upload in self._uploads.items() if upload.touched_at < since]
-        for upload in [self._uploads.pop(caller) for caller in stalled]:
+        await self._drop([c for c, upload in self._uploads.items() if upload.touched_at < since])
+
+    async def drop_session(self, key: SessionKey) -> None:
+        await self._drop([caller for caller in self._uploads if caller[0] == key])
+
+    async def _drop(self, callers: list[tuple[SessionKey, str | None]]) -> None:
+        for upload in [self._uploads.pop(caller) for caller in callers]:
             await upload.abandon()
 
 

@@ -92,7 +92,7 @@ class Ledger(Stored):
     update_steps: list[Natural] = []
     hunt_began: Natural | None = None
     """The count of updates that a restart returns to."""
-    progress: Progress = Progress()
+    progress: Progress = msgspec.field(default_factory=Progress)
     reports: Natural = 0
     keys: list[str] = []
 

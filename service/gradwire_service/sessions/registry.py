@@ -107,6 +107,7 @@ class Registry:
             return await self._adopt(key, state, request_key, "Fork to another id.")
 
     async def delete(self, key: SessionKey) -> None:
+        await self.intake.drop_session(key)
         deleted = await self.journal.delete(key)
         self.hear(key)
         self.hot.pop(self.session(key), None)

@@ -192,7 +192,8 @@ def parse(model: type[Model], given: Any, within: str = "") -> Model:
             field = ".".join(str(part)[:80] for part in path)
             cause = fault["msg"].removeprefix("Value error, ").rstrip(".")
             if fault["type"] == "extra_forbidden":
-                cause = f"unknown key: {suggestion(field, model.model_fields)}".rstrip(".")
+                advice = advice_on_option(field) or suggestion(field, model.model_fields)
+                cause = f"unknown key: {advice}".rstrip(".")
             elif fault["type"] not in ("value_error", "missing"):
                 cause += f", not {quoted(fault['input'])}"
             causes.append(f"{field}: {cause}" if field else cause)

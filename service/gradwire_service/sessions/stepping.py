@@ -130,9 +130,8 @@ class Step:
         ledger, head, vector = state.ledger, self._session.head, gradient.vector
         begun = gradient.previews.get(head)
         effort = state.effort(0 if begun and begun.is_finished else vector.packed.values.nbytes)
-        verdict = await offload(
-            effort, outcomes.decide, state, [arrival], [vector], gradient.norm, begun
-        )
+        norm = gradient.norm if gradient.setup is state.setup else None
+        verdict = await offload(effort, outcomes.decide, state, [arrival], [vector], norm, begun)
         event = events.Stepped(arrival, verdict.outcome, step=ledger.step + 1, time=arrival.time)
         await self._commit(event, verdict, None if arrival.diverged else gradient, wake)
         member, update = ledger.members[arrival.worker], verdict.worked_out

@@ -122,7 +122,7 @@ class Upload:
         checked_bytes = self.vector.packed.values.nbytes * self._setup.has_averages
         norm = await offload(checked_bytes, self._norm.finish)
         previews = {self._head: self._update} if self._update else {}
-        return Received(self.vector, self.payload, self.reservation, norm, previews)
+        return Received(self.vector, self.payload, self.reservation, norm, self._setup, previews)
 
     async def abandon(self) -> None:
         self.reservation.release()
