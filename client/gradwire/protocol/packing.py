@@ -58,6 +58,8 @@ def check_shape(name: str, array: Array, shape: Shape) -> None:
 
 
 def _distinct_rows(name: str, given: Rows, shape: Shape) -> Rows:
+    if given.indices.squeeze().ndim > 1:
+        raise Invalid(f"The indices of {quoted(name)} must be one list of row numbers.")
     indices = given.indices.reshape(-1)
     if not shape:
         raise Invalid(f"{quoted(name)} is a scalar and has no rows; send its value.")
