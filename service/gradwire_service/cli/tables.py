@@ -53,7 +53,8 @@ def description(session: Document) -> Group:
     facts = [
         ("session", session["id"]),
         ("parameters", f"{session['parameters']:,} {session['dtype']}, {held}"),
-        ("step", f"{session['step']:,} ({session['updates']:,} updates)"),
+        ("step", text.count(session["step"])),
+        ("updates", text.count(session["updates"])),
         ("loss", text.number(session["loss"])),
         ("lr", text.number(session["lr"])),
         ("steps/s", text.pace(session)),

@@ -47,13 +47,14 @@ function multiples(gap, low, high) {
   return Array.from({ length }, (_, i) => (first + i) * gap);
 }
 
-/** A centred moving average, which does not lag. It narrows at the ends and keeps gaps. */
+/** A centred moving average, which does not lag. It keeps gaps. */
 export function smoothed(heights) {
   const reach = Math.ceil(heights.length / 60);
   return heights.map((height, i) => {
     if (height == null) return null;
-    const side = Math.min(reach, i, heights.length - 1 - i);
-    const near = heights.slice(i - side, i + side + 1).filter((other) => other != null);
+    const near = heights
+      .slice(Math.max(0, i - reach), i + reach + 1)
+      .filter((other) => other != null);
     return near.reduce((sum, other) => sum + other) / near.length;
   });
 }

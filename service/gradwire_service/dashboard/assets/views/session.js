@@ -21,7 +21,7 @@ export function sessionView(id, signal) {
   const read = follow(id, signal);
   let current;
 
-  const summary = h("p", { class: "muted" });
+  const summary = h("p", { class: "facts muted" });
   const tools = Object.assign(
     actions(() => current),
     { hidden: true },
@@ -64,5 +64,8 @@ function describe(session) {
     `${session.schedule.name} schedule`,
     `changed ${format.ago(session.updated_at)}`,
   ];
-  return [h("span", { class: `state ${state}` }, state), ` · ${facts.join(" · ")}`];
+  return [
+    h("span", { class: `state ${state}` }, state),
+    ...facts.map((fact) => h("span", {}, fact)),
+  ];
 }
