@@ -1,0 +1,183 @@
+"""list, show, history, fork and delete."""
+
+import csv
+import json
+import math
+import os
+import subprocess
+
+import numpy as np
+import pytest
+
+from gradwire import NotFound
+from tests.cli.terminal import COMMAND, Terminal
+from tests.support.server import clean_environment
+
+TRICKY = "[bold red]x[/]:smile:\x1b]0;title\x07\n\u202e"
+TRICKY_SHOWN = r"[bold red]x[/]:smile:\x1b]0;title\x07\n\u202e"
+
+
+def words_of(output, first):
+    (line,) = [line for line in output.splitlines() if line.split()[:1] == [first]]
+    return line.split()[1:]
+
+
+def test_list_has_a_row_for_each_session(gradwire, trained):
+    out = gradwire("list").out
+    assert words_of(out, "SESSION")[:5] == ["OPTIMIZER", "WORKERS", "PARAMS", "STEP", "LOSS"]
+    assert words_of(out, trained.id)[:5] == ["sgd", "-", "2,003", "3", "1"]
+
+
+def test_list_keeps_a_long_id_whole_in_a_pipe(gradwire, client, new_id, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    session = client.create(shapes={"w": 2}, id=new_id().ljust(128, "x"))
+    assert words_of(gradwire("list").out, session.id)[:4] == ["adam", "-", "2", "0"]
+
+
+def test_list_as_json(gradwire, trained):
+    (summary,) = [s for s in json.loads(gradwire("list", "--json").out) if s["id"] == trained.id]
+    assert (summary["step"], summary["loss"], summary["parameters"]) == (3, 1, 2003)
+
+
+def test_show(gradwire, trained):
+    trained.patch(clip={"norm": 7}, groups=[{"match": ["b"], "lr": 0.125}])
+    out = gradwire("show", trained.id).out
+    assert words_of(out, "step") == words_of(out, "updates") == ["3"]
+    assert {"sgd", "lr=0.5", "momentum=0.25"} < set(words_of(out, "optimizer"))
+    assert words_of(out, "clip") == ["norm=7.0"]
+    assert {'match=["b"]', "lr=0.125"} <= set(words_of(out, "groups.0"))
+    assert words_of(out, "w") == ["[40,", "50]"]
+
+
+def test_show_as_json_is_the_services_description(gradwire, trained):
+    shown = json.loads(gradwire("show", trained.id, "--json").out)
+    assert shown | {"steps_per_second": 0} == trained.info() | {"steps_per_second": 0}
+
+
+def test_show_says_how_many_tensors_it_left_out(gradwire, client):
+    session = client.create(shapes={f"t{i}": 1 for i in range(25)})
+    out = gradwire("show", session.id).out
+    assert "t19" in out and "t20" not in out and "and 5 more" in out
+
+
+def test_names_stay_text(gradwire, client):
+    params = {TRICKY: np.zeros(2)}
+    groups = [{"match": [TRICKY], "lr": 1}]
+    settings = {"optimizer": "sgd", "workers": {"mode": "async"}, "groups": groups}
+    session = client.create(params, worker="[/]:smile:\u202e", **settings)
+    session.update(params, {TRICKY: np.ones(2)})
+
+    out = gradwire("show", session.id).out
+    assert words_of(out, r"[/]:smile:\u202e")[:3] == ["active", "0", "1"]
+    assert TRICKY_SHOWN in out
+    assert out.replace("\n", "").isprintable()
+
+    out = gradwire("show", session.id, "--json").out
+    assert out.isascii() and "\x1b" not in out
+    assert json.loads(out)["layout"][0]["name"] == TRICKY
+
+
+def test_an_error_about_a_tricky_name_is_one_line_of_text(gradwire):
+    outcome = gradwire("import", TRICKY)
+    assert outcome.code == 1
+    assert outcome.err[:-1].isprintable()
+
+
+def test_history_as_csv(gradwire, trained):
+    out = gradwire("history", trained.id).out
+    assert out.startswith("step,time,loss,metric,lr,grad_norm,update_norm,staleness\n")
+    rows = list(csv.DictReader(out.splitlines()))
+    assert [(row["step"], row["metric"]) for row in rows] == [("1", ""), ("2", ""), ("3", "0.75")]
+    assert [float(row["loss"]) for row in rows] == [9, 4, 1]
+    assert [float(row["update_norm"]) for row in rows] == [2.5, 3.125, 3.28125]
+    assert [float(row["time"]) for row in rows] == [point["time"] for point in trained.history()]
+
+
+def test_history_as_json(gradwire, trained):
+    assert json.loads(gradwire("history", trained.id, "--json").out) == trained.history()
+
+
+def test_a_diverged_run_shows_no_loss_from_before(gradwire, trained):
+    trained.step({"b": np.ones(3)}, loss=math.inf)
+    *_, last = csv.DictReader(gradwire("history", trained.id).out.splitlines())
+    assert (last["step"], last["loss"]) == ("4", "")
+    assert (
+        json.loads(gradwire("watch", trained.id, "--until-step", 4, "--json").out)["loss"] is None
+    )
+    assert words_of(gradwire("list").out, trained.id)[4] == "-"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["history", "show"])
+def test_a_closed_pipe_ends_the_command_quietly(service, trained, command):
+    reader, writer = os.pipe()
+    os.close(reader)
+    environment = clean_environment(GRADWIRE_URL=service.url)
+    arguments = [*COMMAND, command, trained.id]
+    done = subprocess.run(arguments, stdout=writer, stderr=subprocess.PIPE, env=environment)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (1, b"")
+
+
+def test_fork_changes_only_the_copy(gradwire, client, trained, new_id):
+    copy = new_id()
+    changes = ["--set", "optimizer.lr=1e-3", "-s", "schedule=power", "-s", "schedule.steps=50"]
+    assert gradwire("fork", trained.id, copy, *changes).out == f"{copy}\n"
+    settings = client.session(copy).settings
+    assert settings["step"] == 3
+    assert (settings["optimizer"]["lr"], settings["optimizer"]["momentum"]) == (0.001, 0.25)
+    assert (settings["schedule"]["name"], settings["schedule"]["steps"]) == ("power", 50)
+    assert trained.info()["optimizer"]["lr"] == 0.5
+
+
+def test_fork_without_an_id_makes_one(gradwire, client, trained):
+    copy = json.loads(gradwire("fork", trained.id, "--json").out)
+    assert copy["id"] != trained.id
+    assert client.session(copy["id"]).next_step == 3
+
+
+@pytest.mark.parametrize(
+    ("assignment", "code", "cause"),
+    [
+        ("optimizer.lr", 2, "KEY=VALUE"),
+        (".lr=1", 2, "KEY=VALUE"),
+        ("id=other", 2, "not a setting"),
+        ("optimizer.momentun=0", 1, "'momentum'"),
+        ("optimizer.lr=NaN", 1, "lr"),
+        ("optimizer.lr=1e999", 1, "lr"),
+    ],
+)
+def test_fork_refuses_a_bad_setting(gradwire, trained, new_id, assignment, code, cause):
+    copy = new_id()
+    outcome = gradwire("fork", trained.id, copy, "--set", assignment)
+    assert outcome.code == code and cause in outcome.err
+    assert gradwire("show", copy).code == 3
+
+
+def test_fork_onto_a_taken_id_exits_with_4(gradwire, client, trained):
+    taken = client.create(shapes={"w": 2})
+    assert gradwire("fork", trained.id, taken.id).code == 4
+
+
+def test_delete(gradwire, client, trained):
+    other = client.create(shapes={"w": 2})
+    outcome = gradwire("delete", trained.id, other.id, trained.id, "--json")
+    assert json.loads(outcome.out) == {"deleted": [trained.id, other.id]}
+    for session in (trained, other):
+        with pytest.raises(NotFound):
+            session.info()
+
+
+def test_a_mistyped_id_deletes_nothing(gradwire, trained):
+    assert gradwire("delete", trained.id, "never-made").code == 3
+    assert trained.info()["step"] == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("answer", "code", "shown"), [("\n", 1, 0), ("y\n", 0, 3)])
+def test_delete_asks_on_a_terminal(gradwire, service, trained, answer, code, shown):
+    with Terminal("delete", trained.id, GRADWIRE_URL=service.url) as terminal:
+        terminal.expect(f"Delete {trained.id} for good")
+        terminal.type(answer)
+        assert terminal.exit_code() == code
+    assert gradwire("show", trained.id).code == shown

@@ -1,0 +1,60 @@
+import secrets
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.programs import program
+
+CHROMIUM_FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--no-first-run",
+    "--no-proxy-server",
+    # As if offline: no name resolves, so a page that needed the internet would fail.
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+PATIENCE_MS = 60_000
+
+
+# Not for the whole session: Playwright occupies this thread's event loop, which other tests need.
+@pytest.fixture(scope="module")
+def browser():
+    expect.set_options(timeout=PATIENCE_MS)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=program("chromium"), args=CHROMIUM_FLAGS
+        )
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def page(browser, service):
+    """Fails the test on any script error, breach of the page's policy or foreign request."""
+    context = browser.new_context(base_url=service.url, viewport={"width": 1280, "height": 900})
+    context.set_default_timeout(PATIENCE_MS)
+    page = context.new_page()
+    faults = []
+
+    def hear(message):
+        if message.type == "error" and not message.text.startswith("Failed to load resource"):
+            faults.append(message.text)
+
+    def see(request):
+        if not request.url.removeprefix("blob:").startswith("http://127.0.0.1:"):
+            faults.append(request.url)
+
+    page.on("console", hear)
+    page.on("request", see)
+    page.on("pageerror", lambda error: faults.append(error.stack))
+    yield page
+    context.close()
+    assert faults == []
+
+
+@pytest.fixture
+def new_id():
+    return lambda: f"web-{secrets.token_hex(4)}"
