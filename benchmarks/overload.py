@@ -7,6 +7,7 @@ enforced, so a peak above it is reported and not cut short. Linux only.
 """
 
 import argparse
+import logging
 import random
 import re
 import socket
@@ -25,7 +26,7 @@ import numpy as np
 from benchmarks.deployment import local
 from benchmarks.layouts import LAYOUTS
 from gradwire import Client
-from gradwire_service.cli.serve import _MEMORY_CACHED, _MEMORY_IN_FLIGHT
+from gradwire_service.cli.serve import _MEMORY_AT_REST, _MEMORY_CACHED, _MEMORY_IN_FLIGHT
 from tests.operations.tools import RAW, SAFETENSORS, begun, connect, head, read_metrics
 from tests.support.service import Service
 
@@ -105,8 +106,8 @@ def crowd(seconds: float) -> None:
         everyone.wait()
         return time.monotonic() + seconds
 
-    flags = ["--max-in-flight-bytes", str(int(_MEMORY_IN_FLIGHT * CAP))]
-    flags += ["--max-cache-bytes", str(int(_MEMORY_CACHED * CAP))]
+    flags = ["--max-in-flight-bytes", str(int(_MEMORY_IN_FLIGHT * (CAP - _MEMORY_AT_REST)))]
+    flags += ["--max-cache-bytes", str(int(_MEMORY_CACHED * (CAP - _MEMORY_AT_REST)))]
     with local("memory", *flags) as (service, _), connect(service) as http:
         with Client(service.url) as client:
             for number, size in enumerate(SIZES):
@@ -162,6 +163,7 @@ if __name__ == "__main__":
     parser.add_argument("--seconds", type=float, default=60, help="how long the crowd calls")
     parser.add_argument("--sessions", type=int, default=10_000, help="how many are left idle")
     arguments = parser.parse_args()
+    logging.getLogger("gradwire").setLevel(logging.ERROR)  # The client warns of each long resend.
     runs = {
         "crowd": lambda: crowd(arguments.seconds),
         "idle": lambda: idle(arguments.sessions),

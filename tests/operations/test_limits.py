@@ -194,6 +194,28 @@ def test_overload_says_when_to_resend_and_keeps_no_small_step_out(limited, http)
     assert http.get(other).json()["step"] == 1
 
 
+def test_a_session_that_is_evicted_while_its_gradient_arrives_still_takes_the_step(http):
+    body = np.ones(400_000).tobytes()
+    path, large = create(http, shapes={"w": [400_000]}), create(http, shapes={"w": [4 * MB]})
+    http.put(f"{path}/params", content=bytes(len(body)), headers=RAW).raise_for_status()
+    query = f"step=0&part_size={1 << 18}"
+    first, second = body[: 8 << 18], body[8 << 18 :]
+
+    assert http.put(f"{path}/parts/a/0?{query}", content=first, headers=RAW).status_code == 200
+    row = {"grads": {"w": {"indices": [0], "values": [1]}}}
+    evicting = f"{large}/step"
+    wait_until(lambda: http.post(evicting, json=row).is_success, "the other session is loaded")
+    assert tools.read_metrics(http)["hot_sessions"] == 1
+    wait_until(
+        lambda: http.put(f"{path}/parts/a/1?{query}", content=second, headers=RAW).is_success,
+        "the first session is loaded again",
+    )
+    deltas = http.post(f"{path}/step?{query}&upload=a").raise_for_status().content
+
+    params = http.get(f"{path}/params", headers={"Accept": RAW["Content-Type"]}).content
+    assert set(np.frombuffer(params)) == set(np.frombuffer(deltas)) == {-1}
+
+
 @pytest.mark.slow
 def test_twenty_thousand_tensors_need_no_setting(client):
     params = {f"model.layers.{n}.mlp.experts.weight": np.zeros(3) for n in range(20_000)}
