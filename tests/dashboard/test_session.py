@@ -71,14 +71,14 @@ def test_values_that_cannot_be_drawn_are_counted(page, client, new_id):
 
 
 def test_smoothing_calms_the_line_and_leaves_the_values(page, client, new_id):
-    session = run(client, new_id(), [1, 2] * 20)
+    session = run(client, new_id(), [2.0 ** (6 * (i % 2) - i / 2) for i in range(39)])
     page.goto(f"/#session={session.id}")
     loss = chart(page, "Loss")
     eventually(page, lambda: len(trace(loss)) > 200)
-    spread = trace(loss)[:, 1].std()
+    length = len(trace(loss))
     page.get_by_label("Smooth").check()
-    eventually(page, lambda: trace(loss)[:, 1].std() < 0.7 * spread)
-    expect(loss.locator(".value")).to_have_text("2")
+    eventually(page, lambda: 200 < len(trace(loss)) < 0.7 * length)
+    expect(loss.locator(".value")).to_have_text("1.907e-6")
 
 
 def test_a_zoom_holds_for_every_chart_while_the_run_goes_on(page, session):

@@ -44,7 +44,7 @@ def loss_and_grads(params: Params, points: Floats, labels: Labels) -> tuple[floa
     loss = -float((targets * log_probabilities).sum()) / len(labels)
 
     grads: Params = {}
-    upstream = (np.exp(log_probabilities) - targets) / len(labels)
+    upstream = (np.exp(log_probabilities) - targets) / np.float32(len(labels))
     for layer, activations in zip(reversed(_LAYERS), reversed(inputs), strict=True):
         grads[f"{layer}.weight"] = activations.T @ upstream
         grads[f"{layer}.bias"] = upstream.sum(axis=0)
