@@ -41,9 +41,9 @@ for panel, commands in _COMMANDS.items():
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from gradwire import __version__
+        from importlib import metadata  # Quicker than importing the client, and NumPy with it.
 
-        print(f"gradwire {__version__}")
+        print("gradwire", metadata.version("gradwire"))
         raise typer.Exit
 
 
