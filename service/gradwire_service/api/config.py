@@ -12,6 +12,7 @@ from gradwire.protocol.errors import Invalid
 from gradwire_service.sessions.limits import Limits
 
 _CGROUP_LIMITS = {"/sys/fs/cgroup": "memory.max", "/sys/fs/cgroup/memory": "memory.limit_in_bytes"}
+_MEMORY_AT_REST = 300 << 20  # The interpreter, its libraries and spare buffers.
 _TOKEN = re.compile(r"([A-Za-z0-9][A-Za-z0-9._-]{0,63})\s*:\s*([!-~]+)")
 
 
@@ -47,6 +48,12 @@ def read_tokens(text: str) -> dict[str, str]:
     if text.strip() and not owners:
         raise Invalid("GRADWIRE_TOKENS is set but holds no name:secret.")
     return owners
+
+
+def memory_limits(nbytes: float) -> dict[str, int]:
+    """The limits for a process that may use so much memory."""
+    usable = max(nbytes - _MEMORY_AT_REST, nbytes / 4)
+    return {"max_in_flight_bytes": int(0.3 * usable), "max_cache_bytes": int(0.4 * usable)}
 
 
 def memory_bytes() -> int:

@@ -61,7 +61,7 @@ class InFlight:
 
 
 class Reservation:
-    """Counts until it is released or forgotten, so no failure can leak it."""
+    """Counts until it is released."""
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes

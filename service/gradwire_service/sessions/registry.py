@@ -134,12 +134,8 @@ class Registry:
         """Keep a session hot, making room by dropping those that have gone longest unused."""
         self.limits.check("max_cache_bytes", nbytes, "The memory that this session needs")
         self.hot.pop(session, None)
-        excess = (
-            sum(self.hot.values())
-            + _LEDGER_BYTES * len(self.hot)
-            + nbytes
-            - self.limits.max_cache_bytes
-        )
+        held = sum(self.hot.values()) + _LEDGER_BYTES * len(self.hot)
+        excess = held + nbytes - self.limits.max_cache_bytes
         if excess > 0 or len(self.hot) >= _MOST_HOT:
             for other in sorted(self.hot, key=lambda other: other.used_at):
                 if excess <= 0 and len(self.hot) < _MOST_HOT:
@@ -147,7 +143,7 @@ class Registry:
                 if not other.is_busy:
                     excess -= self._evict(other) + _LEDGER_BYTES
         if excess > 0 and nbytes:
-            session.copy = session.copy if session.copy and not session.copy.state.loaded else None
+            session.drop_copy()
             raise Overloaded(
                 "The sessions in use fill max_cache_bytes. Send this request again shortly.",
                 limit="max_cache_bytes",
@@ -169,7 +165,7 @@ class Registry:
             logger.debug("Expired sessions were not swept: %s", error)
 
     def _evict(self, session: Session) -> int:
-        session.copy = None
+        session.drop_copy()
         return self.hot.pop(session)
 
     async def _adopt(

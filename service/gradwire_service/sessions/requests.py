@@ -12,7 +12,6 @@ from gradwire_service.sessions.limits import Reservation
 from gradwire_service.sessions.payloads import Payload
 from gradwire_service.sessions.settings import StepOptions
 from gradwire_service.sessions.setup import Setup
-from gradwire_service.sessions.update import Update
 from gradwire_service.sessions.vectors import Vector
 
 
@@ -52,8 +51,6 @@ class Received(NamedTuple):
     """Infinity if a value is not finite."""
     setup: Setup
     """The one that `norm` was taken under, since its groups say which tensors count."""
-    previews: Mapping[str | None, Update] = {}
-    """The update as far as it was previewed, by the commit that it builds on."""
 
     @property
     def fingerprint(self) -> str:

@@ -194,6 +194,13 @@ class Session:
         self._is_behind = True
         self._wake_waiters()
 
+    def drop_copy(self) -> None:
+        """Its tensors go now, even if a slow request still holds its state."""
+        if self.copy:
+            self.copy.state.loaded = None
+            self.copy.state.previews.clear()
+        self.copy = None
+
     def start_snapshot(self) -> None:
         """The tensors are written from where they lie, so their next change waits for this."""
         copy = self.copy
@@ -217,7 +224,7 @@ class Session:
             if work:
                 await copy.run(work, event, cargo)
         except BaseException:
-            self.copy = None
+            self.drop_copy()
             raise
         finally:
             self._applying = None
@@ -248,7 +255,7 @@ class Session:
                 self._is_behind = True
                 raise
             except BaseException as error:
-                self.copy = None
+                self.drop_copy()
                 self._witness = None if isinstance(error, NotFound) else self._witness
                 raise
         else:
@@ -267,7 +274,7 @@ class Session:
                 return
             lost = other is not None and other.snapshot_number <= self.copy.number
             self._witness = self._witness or _witness(self.copy.state, lost)
-            self.copy = None
+            self.drop_copy()
         self.copy = await HotCopy.load(
             self.host.journal, self.key, self._admit if tensors else None
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from weakref import WeakKeyDictionary
 
 import msgspec
 
@@ -9,10 +10,12 @@ from gradwire.protocol.layout import Layout
 from gradwire_service.sessions import events
 from gradwire_service.sessions.events import Event, Image
 from gradwire_service.sessions.ledger import Ledger
+from gradwire_service.sessions.payloads import Payload
 from gradwire_service.sessions.settings import Settings
 from gradwire_service.sessions.setup import Setup
 from gradwire_service.sessions.tensors import Cargo, Moment, Tensors
 from gradwire_service.sessions.threads import LARGE
+from gradwire_service.sessions.update import Update
 
 Work = Callable[[], None]
 
@@ -23,6 +26,8 @@ class State:
         self.ledger = ledger
         self.loaded = tensors
         """None where the session is only watched."""
+        self.previews: WeakKeyDictionary[Payload, Update] = WeakKeyDictionary()
+        """Updates begun for gradients that are still arriving. They hold for these tensors only."""
 
     @classmethod
     def of(cls, image: Image) -> "State":
@@ -66,6 +71,8 @@ class State:
     ) -> Work | None:
         """Change the ledger now. Returns the tensors' change, which must run before the next."""
         ledger, probing, work = self.ledger, self.probing, None
+        if self.previews:
+            self.previews.clear()
         if restored:
             self.setup, self.ledger, self.loaded = restored.setup, restored.ledger, restored.loaded
         elif isinstance(event, events.Changed):

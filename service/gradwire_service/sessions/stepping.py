@@ -128,7 +128,7 @@ class Step:
         self, state: State, arrival: Arrival, gradient: Received, wake: bool = False
     ) -> Answer | _Wait:
         ledger, head, vector = state.ledger, self._session.head, gradient.vector
-        begun = gradient.previews.get(head)
+        begun = state.previews.pop(gradient.payload, None)
         effort = state.effort(0 if begun and begun.is_finished else vector.packed.values.nbytes)
         norm = gradient.norm if gradient.setup is state.setup else None
         verdict = await offload(effort, outcomes.decide, state, [arrival], [vector], norm, begun)

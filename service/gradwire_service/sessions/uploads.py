@@ -21,7 +21,6 @@ from gradwire_service.sessions.requests import Received, StepFields
 from gradwire_service.sessions.session import Session
 from gradwire_service.sessions.state import State
 from gradwire_service.sessions.threads import offload
-from gradwire_service.sessions.update import Update
 from gradwire_service.sessions.vectors import VALUES, Vector
 from gradwire_service.store import ChunkMissing
 
@@ -54,8 +53,6 @@ class Upload:
         self._in_order = 0
         self._hash = xxh3_64()
         self._norm = Norm(state.setup, self.vector.packed)
-        self._update: Update | None = None
-        self._head: str | None = None
         self._has_begun = False
 
     @property
@@ -89,13 +86,13 @@ class Upload:
         self, index: int, fields: StepFields, clip_norm: float | None
     ) -> Vector | None:
         """The deltas, with this part's worked out, if the session allows that."""
-        if self._has_begun and self._update is None:
+        if self._has_begun and self.basis is None:
             return None
 
         async def attempt(state: State) -> Vector | None:
             if not self._has_begun:
                 self._begin(state, fields, clip_norm)
-            if (update := self._update) is None or self._head != self._session.head:
+            if (update := state.previews.get(self.payload)) is None:
                 return None
             start, stop = self.span(index)
             await offload(4 * (stop - start), update.preview, start, stop)
@@ -121,8 +118,7 @@ class Upload:
         await self.payload.add({k: v for k, v in self.vector.sections().items() if k != VALUES})
         checked_bytes = self.vector.packed.values.nbytes * self._setup.has_averages
         norm = await offload(checked_bytes, self._norm.finish)
-        previews = {self._head: self._update} if self._update else {}
-        return Received(self.vector, self.payload, self.reservation, norm, self._setup, previews)
+        return Received(self.vector, self.payload, self.reservation, norm, self._setup)
 
     async def abandon(self) -> None:
         self.reservation.release()
@@ -138,11 +134,10 @@ class Upload:
         try:
             options, lossy = setup.options_by_rule(fields), self.vector.coded is not None
             terms = outcomes.terms_for(state, options, clip_norm or 0.0, lossy)
-            self._update = state.tensors.update(self.vector, terms)
+            state.previews[self.payload] = state.tensors.update(self.vector, terms)
         except Invalid:
             return  # The commit will say why.
-        self._head = self._session.head
-        self.basis = basis_of(self._head, terms)
+        self.basis = basis_of(self._session.head, terms)
 
     async def _fetch(self, index: int) -> bool:
         if index in self._claimed:
