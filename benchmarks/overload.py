@@ -26,7 +26,7 @@ import numpy as np
 from benchmarks.deployment import local
 from benchmarks.layouts import LAYOUTS
 from gradwire import Client
-from gradwire_service.cli.serve import _MEMORY_AT_REST, _MEMORY_CACHED, _MEMORY_IN_FLIGHT
+from gradwire_service.api.config import memory_limits
 from tests.operations.tools import RAW, SAFETENSORS, begun, connect, head, read_metrics
 from tests.support.service import Service
 
@@ -106,8 +106,7 @@ def crowd(seconds: float) -> None:
         everyone.wait()
         return time.monotonic() + seconds
 
-    flags = ["--max-in-flight-bytes", str(int(_MEMORY_IN_FLIGHT * (CAP - _MEMORY_AT_REST)))]
-    flags += ["--max-cache-bytes", str(int(_MEMORY_CACHED * (CAP - _MEMORY_AT_REST)))]
+    flags = [f"--{name.replace('_', '-')}={bound}" for name, bound in memory_limits(CAP).items()]
     with local("memory", *flags) as (service, _), connect(service) as http:
         with Client(service.url) as client:
             for number, size in enumerate(SIZES):

@@ -7,9 +7,6 @@ from typing import Annotated, Any
 
 import typer
 
-_MEMORY_IN_FLIGHT, _MEMORY_CACHED = 0.3, 0.4
-_MEMORY_AT_REST = 300 << 20  # The interpreter, its libraries and spare buffers.
-
 
 class LogLevel(StrEnum):
     debug = "debug"
@@ -82,11 +79,8 @@ def serve(
         raise typer.BadParameter("give --redis or --data, not both.")
     if tls_key and not tls_cert:
         raise typer.BadParameter("--tls-key needs --tls-cert.")
-    share = config.memory_bytes() / workers
-    memory = max(share - _MEMORY_AT_REST, share / 4)
     limits = {
-        "max_in_flight_bytes": int(_MEMORY_IN_FLIGHT * memory),
-        "max_cache_bytes": int(_MEMORY_CACHED * memory),
+        **config.memory_limits(config.memory_bytes() / workers),
         **{k: v for k, v in context.params.items() if k.startswith("max_") and v is not None},
     }
     settings = config.Config(
