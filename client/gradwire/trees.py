@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from gradwire.protocol.errors import Invalid, quoted, suggestion
@@ -44,7 +43,7 @@ def to_array(name: str, leaf: Any) -> Array:
 
 
 def is_float(array: Array) -> bool:
-    return array.dtype.kind == "f" or array.dtype == ml_dtypes.bfloat16
+    return array.dtype.kind == "f" or array.dtype.name == "bfloat16"
 
 
 def session_dtype(arrays: Iterable[Array]) -> str:
