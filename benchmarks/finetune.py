@@ -5,16 +5,17 @@ python -m benchmarks.finetune --layouts  # its step beside `session.update`, on 
 """
 
 import argparse
+import math
 import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from time import perf_counter, thread_time
+from time import perf_counter
 
 import torch
 
 from benchmarks.layouts import LAYOUTS, Shape
-from benchmarks.timing import FEWEST_CALLS, samples_ms
+from benchmarks.timing import samples_ms
 from gradwire import Client
 from gradwire.torch import RemoteOptimizer
 from tests.support.redis_servers import RedisServer
@@ -22,18 +23,19 @@ from tests.support.service import Service
 
 MODEL = "distilbert/distilgpt2"
 TEXT = Path(__file__).parents[1] / "LICENSE"
-STEPS, WARM_UP, TOKENS = 36, 4, 64
+STEPS, WARM_UP, TOKENS = 33, 4, 64  # The last step reads the first one's passage again.
 OPTIONS = {"lr": 5e-5, "weight_decay": 0.01}
 SMALL_TENSORS = {"2000-small": {f"t{number}": (8, 8) for number in range(2000)}}
-TURNS = 4
+SECONDS = 8
+MOST_PARAMETERS_TWICE = 50_000_000  # Two sessions of gpt2 could fill 20 GB of Redis.
 
 Step = Callable[[], object]
 
 
-def timed_ms(call: Step, clock: Callable[[], float] = perf_counter) -> float:
-    before = clock()
+def timed_ms(call: Step) -> float:
+    before = perf_counter()
     call()
-    return 1000 * (clock() - before)
+    return 1000 * (perf_counter() - before)
 
 
 def finetune(make_optimizer: Callable[..., torch.optim.Optimizer]) -> Iterator[tuple[float, ...]]:
@@ -89,33 +91,34 @@ def adapted_update(client: Client, params: list[torch.Tensor]) -> tuple[Step, St
 
 
 def time_steps(client: Client, shapes: dict[str, Shape]) -> list[float]:
-    """Medians for each way: the clock's, then those of the caller's own processor time.
+    """The median for each way. They take short turns, so that both meet the same noise."""
+    ways = plain_update, adapted_update
+    samples: dict[object, list[float]] = {way: [] for way in ways}
+    fits_twice = sum(map(math.prod, shapes.values())) < MOST_PARAMETERS_TWICE
+    for together in [ways] if fits_twice else [[way] for way in ways]:
+        opened = {way: way(client, trained_tensors(shapes)) for way in together}
+        began = perf_counter()
+        while perf_counter() - began < SECONDS:
+            for way, (step, _) in opened.items():
+                samples[way] += samples_ms(step, seconds=0)
+        for _, end in opened.values():
+            end()
+    return list(map(statistics.median, samples.values()))
 
-    The two take turns, with one session at a time: two of gpt2 would fill 20 GB of Redis.
-    """
+
+def trained_tensors(shapes: dict[str, Shape]) -> list[torch.Tensor]:
     params = [torch.randn(shape, requires_grad=True) for shape in shapes.values()]
     for param in params:
         param.grad = torch.randn_like(param)
-    walls: dict[object, list[float]] = {plain_update: [], adapted_update: []}
-    own: dict[object, list[float]] = {plain_update: [], adapted_update: []}
-    for way in [plain_update, adapted_update] * TURNS:
-        step, end = way(client, params)
-        walls[way] += samples_ms(step, seconds=0.5)
-        own[way] += [timed_ms(step, thread_time) for _ in range(FEWEST_CALLS)]
-        end()
-    return list(map(statistics.median, [*walls.values(), *own.values()]))
+    return params
 
 
 def compare_steps(client: Client, names: list[str]) -> None:
-    print("| Layout | `session.update`, ms | `step`, ms | Added | Added processor time, ms |")
-    print("|---" * 5 + "|")
+    print("| Layout | `session.update`, ms | `step`, ms | Added |\n" + "|---" * 4 + "|")
     for name, shapes in (LAYOUTS | SMALL_TENSORS).items():
         if not names or name in names:
-            plain, adapted, plain_own, adapted_own = time_steps(client, shapes)
-            print(
-                f"| {name} | {plain:.2f} | {adapted:.2f} | {adapted / plain - 1:+.0%} "
-                f"| {adapted_own - plain_own:+.2f} |"
-            )
+            plain, adapted = time_steps(client, shapes)
+            print(f"| {name} | {plain:.2f} | {adapted:.2f} | {adapted / plain - 1:+.0%} |")
 
 
 def main() -> None:

@@ -52,6 +52,15 @@ def test_the_result_is_the_local_optimizers(client, change):
     twins.check()
 
 
+@pytest.mark.parametrize("hidden", [100, 40_000])
+def test_one_value_in_a_larger_tensor_is_noticed(client, hidden):
+    twins = Twins(client, perceptron(hidden=hidden))
+    twins.step()
+    twins.both(lambda model, _: through_numpy(model))
+    twins.step()
+    twins.check()
+
+
 def test_weights_go_up_once_for_each_change(watched, proxy):
     twins = Twins(watched)
     proxy.requests.clear()

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradwire import Client, Invalid, Unreachable
 from gradwire.torch import RemoteOptimizer
@@ -36,6 +37,20 @@ def test_small_and_large_tensors_follow_torch_and_equal_the_services(client, dty
     twins.check()
     held = {name: torch.tensor(array) for name, array in twins.remote.session().params().items()}
     torch.testing.assert_close(held, dict(twins.model.state_dict()), rtol=0, atol=0)
+
+
+def test_many_tiny_tensors_of_several_shapes(client):
+    def step(model, optimizer):
+        set_gradients(model, 0)
+        model[5].grad = model[5].grad.t().contiguous().t()
+        optimizer.step()
+
+    shapes = [(rows % 4, *row) for rows in range(40) for row in [(), (3,)]]
+    shapes += [(), (9000,), (2, 2), (5, 3)]
+    twins = Twins(client, nn.ParameterList(torch.randn(shape).double() for shape in shapes))
+    twins.both(step)
+    twins.step(2)
+    twins.check()
 
 
 def test_groups_have_their_own_options(client):
@@ -202,6 +217,17 @@ def test_autograd_notices_that_a_step_changed_the_weights(client):
     optimizer.step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_global_hooks_and_the_profiler_see_a_step(client):
+    model, seen = perceptron(), []
+    optimizer = RemoteOptimizer(model.parameters(), client=client)
+    with register_optimizer_step_pre_hook(lambda stepped, *_: seen.append(stepped)):
+        train(model, optimizer, [0])
+    with torch.autograd.profiler.profile() as profile:
+        train(model, optimizer, [1])
+    assert seen == [optimizer]
+    assert "Optimizer.step#RemoteOptimizer.step" in {each.name for each in profile.function_events}
 
 
 def test_a_gradient_that_is_not_finite_changes_nothing(client):

@@ -1,19 +1,24 @@
 """From the parameters' `grad` to the values that a step sends."""
 
-from collections.abc import Sequence
-from itertools import compress, repeat
+import operator
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gradwire.protocol.buffers import as_bytes
 from gradwire.protocol.layout import Array, Layout, Rows
 from gradwire.stepping.gathering import Gathered, Gatherer
 from gradwire.torch.arrays import to_array
 from gradwire.torch.windows import Window
 
 _WORTH_A_PIECE = 1 << 16  # Bytes. A smaller gradient is quicker to copy than to wrap and send.
+_WORTH_TWO_COPIES = 1 << 12
+_WORTH_A_STACK = 32  # Tensors.
 _ALL_DENSE = {torch.strided}
 
 
@@ -47,32 +52,58 @@ class Gradients:
 class _HostPlan:
     """The usual step on the CPU. Wrapping a tensor for NumPy costs more than copying a small one.
 
-    So torch copies all small gradients in one call, and the large ones are sent from their place.
+    So torch copies the small gradients in a few calls, and the large are sent from their place.
     """
 
     def __init__(self, layout: Layout) -> None:
         self._selection = layout.everything
         is_small = layout.sizes * layout.dtype.itemsize < _WORTH_A_PIECE
-        self._is_small = is_small.tolist()
         copied = np.empty(layout.size, layout.dtype)  # Takes memory only where it is used.
         self._dtype = torch.from_numpy(copied).dtype
-        slots = compress(layout.split(copied).values(), self._is_small)
-        self._slots = list(map(torch.from_numpy, slots))
         firsts = np.flatnonzero(~(is_small & np.append(False, is_small[:-1])))
         self._starts = layout.offsets[firsts].tolist()
         self._pieces = np.split(copied, self._starts[1:])
         self._large = [(piece, t) for piece, t in enumerate(firsts.tolist()) if not is_small[t]]
 
+        slots = {t: slot for t, slot in layout.everything.split(copied) if is_small[t]}
+        alike = defaultdict(list)
+        for tensor, slot in slots.items():
+            if slot.ndim and slot.nbytes < _WORTH_TWO_COPIES:
+                alike[slot.shape[1:]].append(tensor)
+        self._stacks = [
+            _Stack({tensor: slots.pop(tensor) for tensor in tensors})
+            for tensors in alike.values()
+            if len(tensors) >= _WORTH_A_STACK
+        ]
+        self._others, self._slots = list(slots), list(map(torch.from_numpy, slots.values()))
+
     def gather(self, grads: Sequence[Tensor]) -> Gathered:
+        for stack in self._stacks:
+            stack.copy(grads)
         if self._slots:
-            torch._foreach_copy_(self._slots, list(compress(grads, self._is_small)))
+            torch._foreach_copy_(self._slots, [grads[tensor] for tensor in self._others])
         pieces = self._pieces.copy()
         for piece, tensor in self._large:
-            grad = grads[tensor]
-            pieces[piece] = to_array(
-                grad if grad.dtype == self._dtype else grad.to(self._dtype)
-            ).ravel()
+            if (grad := grads[tensor]).dtype != self._dtype:
+                grad = grad.to(self._dtype)
+            pieces[piece] = to_array(grad).ravel()
         return Gathered(self._selection, pieces, self._starts)
+
+
+class _Stack:
+    """Tiny tensors with rows of one shape. `cat` takes a third of the time of a copy for each."""
+
+    def __init__(self, slots: Mapping[int, Array]) -> None:
+        self._pick = operator.itemgetter(*slots)
+        stacked = np.concatenate(list(slots.values()))
+        parts = np.split(stacked, np.cumsum([len(slot) for slot in slots.values()])[:-1])
+        self._stacked = torch.from_numpy(stacked)
+        self._parts = list(map(as_bytes, parts))
+        self._slots: list[Any] = list(map(as_bytes, slots.values()))
+
+    def copy(self, grads: Sequence[Tensor]) -> None:
+        torch.cat(self._pick(grads), out=self._stacked)
+        deque(map(operator.setitem, self._slots, repeat(slice(None)), self._parts), 0)
 
 
 def _leaf(grad: Tensor | None, window: Window) -> Array | Rows | None:

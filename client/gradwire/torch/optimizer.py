@@ -1,6 +1,7 @@
 """`RemoteOptimizer`: all that torch and its frameworks expect of an optimizer."""
 
 import copy
+import functools
 import os
 import socket
 from collections.abc import Callable, Mapping
@@ -8,7 +9,12 @@ from typing import Any, Self, SupportsFloat
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT, StateDict
+from torch.optim.optimizer import (
+    ParamsT,
+    StateDict,
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+)
 
 from gradwire.client import Client
 from gradwire.protocol.errors import Invalid
@@ -21,6 +27,7 @@ from gradwire.torch.states import State
 
 _SETTINGS = ("schedule", "clip", "accumulate", "reduce", "ema", "wire", "ttl_seconds")
 _REST = "gradwire"
+_GLOBAL_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
 
 
 class RemoteOptimizer(torch.optim.Optimizer):
@@ -112,6 +119,19 @@ class RemoteOptimizer(torch.optim.Optimizer):
                 self.param_groups, {"loss": loss, "weight": weight, "hessian": matrix}
             )
         return result
+
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """torch's wrapper of `step`, but only if anyone is looking: it shows in a small step."""
+        observed = torch.optim.Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(self: "RemoteOptimizer", *args: Any, **kwargs: Any) -> Any:
+            has_hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
+            is_observed = has_hooks or any(_GLOBAL_HOOKS) or torch.autograd._profiler_enabled()
+            return (observed if is_observed else func)(self, *args, **kwargs)
+
+        return step
 
     def add_param_group(self, param_group: Group) -> None:
         """The next step moves the state to a session that has room for the new parameters."""

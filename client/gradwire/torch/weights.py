@@ -7,7 +7,7 @@ notice that something else changed it.
 import operator
 from collections import deque
 from collections.abc import Iterable, Mapping
-from itertools import chain
+from itertools import chain, starmap
 from typing import Any
 
 import numpy as np
@@ -76,7 +76,7 @@ class Weights(InPlace):
         selection, values = packed
         if values is self._inbox and self._usual_writes and not replace:
             self._windows.tell_autograd()
-            return map(operator.call, self._usual_writes)
+            return starmap(operator.call, self._usual_writes)
         if selection.is_everything and replace:
             self.moved = not self._memory.startswith(as_bytes(values))
             return chain(map(np.copyto, (self.flat,), (values,)), self._windows.writes())

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain, repeat
+from itertools import chain, repeat, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +15,13 @@ from gradwire.protocol.layout import Array, Layout
 from gradwire.torch.arrays import offsets_for, slot_like, to_array
 
 _BLOCK_BYTES = 1 << 19
+_TINY_BYTES = 1 << 9  # Such tensors are quicker to join than to compare one by one.
 _WHOLE = slice(None)
 
 Write = Callable[[], Any]
 """A change that runs no Python code, so that Ctrl-C cannot land in it."""
+Call = tuple[Any, ...]
+"""The same, as a function and its arguments."""
 
 
 class Window(NamedTuple):
@@ -64,8 +67,11 @@ class Windows:
     def __init__(self, windows: Sequence[Window]) -> None:
         self.each = windows
         self._params = [window.param for window in windows]
-        self._memories = [window.memory for window in windows]
-        self._offsets = [window.offset for window in windows]
+        tiny = [window for window in windows if len(window.host_bytes) < _TINY_BYTES]
+        self._tiny = [w.host_bytes for w in tiny], [w.expected_bytes for w in tiny]
+        self._large = [
+            (w.memory, w.host_bytes, w.offset) for w in windows if len(w.host_bytes) >= _TINY_BYTES
+        ]
         self._hosts: list[Any] = [window.host_bytes for window in windows]
         self._expected = [window.expected_bytes for window in windows]
         self.fetch = _copies((w.host, w.param) for w in windows if w.is_staged)
@@ -75,8 +81,9 @@ class Windows:
     def are_intact(self) -> bool:
         """Compares every bit: torch's version counters miss writes through `.data` or NumPy."""
         self.fetch()
+        found, expected = map(b"".join, self._tiny)
         # `startswith` is the standard library's memcmp: it allocates nothing, and stops early.
-        return all(map(bytearray.startswith, self._memories, self._hosts, self._offsets))
+        return found == expected and all(starmap(bytearray.startswith, self._large))
 
     def tell_autograd(self) -> None:
         """It cannot see writes to the memory, and must refuse a graph of the old weights."""
@@ -111,25 +118,26 @@ def open_windows(params: Sequence[Tensor], layout: Layout, memory: bytearray) ->
     return windows
 
 
-def blockwise(windows: Sequence[Window], masters: Array, deltas: Array) -> list[Write] | None:
+def blockwise(windows: Sequence[Window], masters: Array, deltas: Array) -> list[Call] | None:
     """Adds the deltas, and copies each block into the model while the processor's cache has it.
 
     None unless the parameters are all on the CPU, row-major and of the master weights' type.
     """
     if any(window.is_staged or window.expected is not window.master for window in windows):
         return None
-    writes: list[Write] = []
+    calls: list[Call] = []
     added = 0
     for window in windows:
         for start in range(0, window.master.nbytes, _BLOCK_BYTES):
             span = slice(start, start + _BLOCK_BYTES)
-            target: Any = window.host_bytes[span]
-            source = window.expected_bytes[span]
+            target, source = window.host_bytes, window.expected_bytes
+            if len(source) > _BLOCK_BYTES:  # Otherwise the views that the comparison has warmed.
+                target, source = target[span], source[span]
             if added * masters.itemsize < window.offset + start + len(source):
                 block = slice(added, added := added + _BLOCK_BYTES // masters.itemsize)
-                writes.append(partial(operator.iadd, masters[block], deltas[block]))
-            writes.append(partial(operator.setitem, target, _WHOLE, source))
-    return writes
+                calls.append((operator.iadd, masters[block], deltas[block]))
+            calls.append((operator.setitem, target, _WHOLE, source))
+    return calls
 
 
 def _copies(pairs: Iterable[tuple[Tensor, Tensor]]) -> Write:
