@@ -8,10 +8,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from gradwire.protocol.buffers import as_bytes
+from gradwire.protocol.dtypes import dtype_named
 from gradwire.protocol.errors import Refused, quoted
 from gradwire.protocol.layout import Array, Rows
 
@@ -20,22 +20,19 @@ HESSIAN = "__hessian__"
 INDICES = "__indices__."
 MAX_HEADER_BYTES = 100_000_000
 
-_DTYPES: dict[str, np.dtype[Any]] = {
-    "BOOL": np.dtype(bool),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
-    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
-    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
-    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
-    **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
-    **{
-        f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}")
-        for kind in "iu"
-        for size in (1, 2, 4, 8)
-    },
+_NAMES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
-_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_CODES = {name: code for code, name in _NAMES.items()}
 
 
 def dump(
@@ -54,7 +51,8 @@ def dump(
     for name, array in sorted(arrays.items(), key=lambda item: -item[1].itemsize):
         array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
         span = [offset, offset := offset + array.nbytes]
-        header[name] = {"dtype": _CODES[array.dtype], "shape": array.shape, "data_offsets": span}
+        code = _CODES[array.dtype.name]
+        header[name] = {"dtype": code, "shape": array.shape, "data_offsets": span}
         pieces.append(as_bytes(array))
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -118,11 +116,12 @@ def _parse_entry(name: str, entry: Any) -> tuple[np.dtype[Any], list[int], list[
         case {"dtype": str(code), "shape": list(shape), "data_offsets": [start, stop]} if len(
             shape
         ) <= 32 and all(type(n) is int and 0 <= n < 2**62 for n in (*shape, start, stop)):
-            if code not in _DTYPES:
+            if code not in _NAMES:
                 raise _broken(f"{quoted(name)} has the unknown dtype {quoted(code)}")
-            if math.prod(shape) * _DTYPES[code].itemsize != stop - start:
+            dtype = dtype_named(_NAMES[code])
+            if math.prod(shape) * dtype.itemsize != stop - start:
                 raise _broken(f"the offsets of {quoted(name)} do not fit its shape and dtype")
-            return _DTYPES[code], shape, [start, stop]
+            return dtype, shape, [start, stop]
     raise _broken(f"{quoted(name)} needs a dtype, a shape and two data_offsets")
 
 

@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from typing import Literal
 
-import ml_dtypes
 import numpy as np
 
+from gradwire.protocol.dtypes import dtype_named
 from gradwire.protocol.layout import Array
 
 WireName = Literal["bfloat16", "int8"]
@@ -42,10 +42,10 @@ class BFloat16(Wire):
         return 2 * size
 
     def encode(self, values: Array, coded: Array) -> None:
-        np.copyto(coded.view(ml_dtypes.bfloat16), values, casting="unsafe")
+        np.copyto(coded.view(dtype_named("bfloat16")), values, casting="unsafe")
 
     def decode(self, coded: Array, values: Array) -> None:
-        np.copyto(values, coded.view(ml_dtypes.bfloat16), casting="unsafe")
+        np.copyto(values, coded.view(dtype_named("bfloat16")), casting="unsafe")
 
 
 class Int8(Wire):
