@@ -9,6 +9,7 @@ from typing import Any, Self, SupportsFloat
 
 import torch
 from torch import Tensor
+from torch._C._autograd import _profiler_enabled
 from torch.optim.optimizer import (
     ParamsT,
     StateDict,
@@ -128,7 +129,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
         @functools.wraps(func)
         def step(self: "RemoteOptimizer", *args: Any, **kwargs: Any) -> Any:
             has_hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
-            is_observed = has_hooks or any(_GLOBAL_HOOKS) or torch.autograd._profiler_enabled()
+            is_observed = has_hooks or any(_GLOBAL_HOOKS) or _profiler_enabled()
             return (observed if is_observed else func)(self, *args, **kwargs)
 
         return step
