@@ -1,6 +1,7 @@
 """A request: its headers, its query string, and a body that is checked before it takes memory."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Annotated, Any, TypeVar
 from urllib.parse import unquote, unquote_plus
 
@@ -14,7 +15,7 @@ from gradwire.protocol.layout import Array
 from gradwire.protocol.wire import Wire
 from gradwire_service.api import json_text, openapi
 from gradwire_service.api.http import BODY, RequestBody
-from gradwire_service.sessions.creation import ID_PATTERN, read_id
+from gradwire_service.sessions.creation import ID_PATTERN, is_id, read_id
 from gradwire_service.sessions.limits import Reservation
 from gradwire_service.sessions.registry import Registry
 from gradwire_service.sessions.session import Session
@@ -46,7 +47,7 @@ class Call:
         self._reservations: list[Reservation] = []
 
     def key(self, id: str) -> SessionKey:
-        return SessionKey(self.owner, read_id(id))
+        return SessionKey(self.owner, id if is_id(id) else read_id(id))
 
     def session(self, id: str) -> Session:
         return self.registry.session(self.key(id))
@@ -79,21 +80,14 @@ class Call:
 
     def encoding(self, *known: str) -> str:
         """Which of these the body is in."""
-        kind = (
-            self.headers.get(b"content-type", b"")
-            .partition(b";")[0]
-            .strip()
-            .lower()
-            .decode("latin-1")
-        )
+        encoding = _encoding_named(self.headers.get(b"content-type", b""))
         if self.headers.get(b"content-encoding", b"identity").lower() != b"identity":
             raise UnsupportedMediaType(
                 "Compressed bodies are not read. Leave Content-Encoding out."
             )
-        encoding = media.JSON if kind in _AS_JSON or kind.endswith("+json") else kind
         if encoding not in known:
             raise UnsupportedMediaType(
-                f"This route reads {' or '.join(known)}, and Content-Type is {quoted(kind)}."
+                f"This route reads {' or '.join(known)}, and Content-Type is {quoted(encoding)}."
             )
         return encoding
 
@@ -114,10 +108,9 @@ class Call:
             name, _, text = pair.partition("=")
             if name in fields:
                 raise Invalid(f"The query string has {quoted(name)} twice; give it once.")
-            # In a number such as 1e+05, a plus is a plus.
-            fields[name] = unquote_plus(text) if name in _TEXT_FIELDS else unquote(text)
-            if name in _JSON_FIELDS:
-                fields[name] = json_text.loads(fields[name].encode(), name)
+            if not text.isalnum():  # In a number such as 1e+05, a plus is a plus.
+                text = unquote_plus(text) if name in _TEXT_FIELDS else unquote(text)
+            fields[name] = json_text.loads(text.encode(), name) if name in _JSON_FIELDS else text
         return parse(model, fields)
 
     async def json(self) -> dict[str, Any]:
@@ -178,6 +171,12 @@ class Call:
     def _check_length(self, limit: str, nbytes: int, fix: str) -> None:
         self.limits.check(limit, nbytes, "The body", fix)
         self.limits.check("max_body_bytes", nbytes, "The body")
+
+
+@lru_cache(maxsize=32)
+def _encoding_named(content_type: bytes) -> str:
+    kind = content_type.partition(b";")[0].strip().lower().decode("latin-1")
+    return media.JSON if kind in _AS_JSON or kind.endswith("+json") else kind
 
 
 async def _current(request: Request) -> Call:

@@ -2,7 +2,6 @@
 
 import logging
 import re
-import secrets
 import time
 
 from starlette.requests import ClientDisconnect
@@ -14,6 +13,7 @@ from gradwire_service.api.access import Access
 from gradwire_service.api.call import Call
 from gradwire_service.api.metrics import Metrics
 from gradwire_service.api.routes import steps
+from gradwire_service.sessions.names import unique_name
 from gradwire_service.sessions.registry import Registry
 
 logger = logging.getLogger("gradwire")
@@ -33,9 +33,7 @@ class Gate:
             return await self._app(scope, receive, send)
         call = scope["gradwire.call"] = Call(scope, self._registry)
         given_id = call.headers.get(b"x-request-id", b"")
-        request_id = (
-            given_id if given_id and _REQUEST_ID(given_id) else secrets.token_hex(8).encode()
-        )
+        request_id = given_id if given_id and _REQUEST_ID(given_id) else unique_name().encode()
         began, status, bytes_sent, replying_at = time.perf_counter(), 0, 0, 0.0
         failure: Exception | None = None
 

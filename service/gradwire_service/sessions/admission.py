@@ -15,6 +15,8 @@ from gradwire_service.sessions.settings import Workers
 from gradwire_service.sessions.state import State
 from gradwire_service.sessions.threads import offload
 
+REPLACED = "The parameters were replaced after this gradient's step."
+
 # By the bytes in a value: past this, a square may overflow.
 _SUSPICIOUS_SIZE = {4: 1e15, 8: 1e140}
 
@@ -88,7 +90,7 @@ def too_late(state: State, workers: Workers, arrival: Arrival) -> str | None:
     """Why a worker's gradient cannot be used, if it cannot."""
     ledger, bound = state.ledger, workers.max_staleness
     if arrival.step < ledger.replaced_at:
-        return "The parameters were replaced after this gradient's step."
+        return REPLACED
     if workers.mode == "sync" and arrival.step < ledger.step:
         return f"The round of step {arrival.step} closed before this gradient came."
     if bound is not None and (arrival.staleness or 0) > bound:

@@ -21,7 +21,7 @@ from gradwire_service.sessions.state import State
 
 ID_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
 Dimensions = Annotated[list[Annotated[int, Field(ge=0, le=2**40)]], Field(max_length=32)]
-_is_id = re.compile(ID_PATTERN).fullmatch
+is_id = re.compile(ID_PATTERN).fullmatch
 
 
 class NamedShape(Options):
@@ -44,7 +44,7 @@ def read_id(given: Any) -> str:
     """An id as a caller wrote it; or given none, an unguessable one."""
     if (id := unboxed(given)) in (None, {}, []):
         return secrets.token_hex(16)
-    if type(id) not in (str, int) or not _is_id(str(id)):
+    if type(id) not in (str, int) or not is_id(str(id)):
         raise Invalid(
             f"id {quoted(id)} cannot be used. Write up to 128 letters, digits, '.', '_' and '-', "
             "starting with a letter or digit."

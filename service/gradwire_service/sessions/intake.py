@@ -1,6 +1,5 @@
 """The ways in which a gradient comes in: whole, as one long stream, or in parts."""
 
-import secrets
 from contextlib import suppress
 from typing import Annotated, Protocol
 
@@ -12,6 +11,7 @@ from gradwire.protocol.layout import Selection
 from gradwire.protocol.wire import BLOCK
 from gradwire_service.optim.options import with_exponent_read
 from gradwire_service.sessions.limits import Reservation
+from gradwire_service.sessions.names import unique_name
 from gradwire_service.sessions.norms import Norm
 from gradwire_service.sessions.requests import Answer, Received, StepFields
 from gradwire_service.sessions.session import Session
@@ -59,7 +59,7 @@ async def step_whole(
         await state.setup.load_kernels()
         norm = await offload(packed.values.nbytes, Norm(setup, packed).finish)
         gradient = Received(vector, payload, reservation, norm, setup)
-        request = secrets.token_hex(8) if fields.step is None else None
+        request = unique_name() if fields.step is None else None
         return await Step(session, birth, fields, gradient, request).run()
 
 
@@ -75,7 +75,7 @@ async def step_streamed(
         vector.decode(0, selection.size)
         return await step_whole(session, state, fields, vector, Reservation(0))
     await setup.load_kernels()
-    upload = Upload(session, state, selection, CHUNK_BYTES // itemsize, secrets.token_hex(8))
+    upload = Upload(session, state, selection, CHUNK_BYTES // itemsize, unique_name())
     request.hold(upload.reservation)
     async with upload.payload:
         for index in range(upload.count):

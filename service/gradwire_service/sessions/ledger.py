@@ -83,6 +83,8 @@ class Ledger(Stored):
     step: Natural = 0
     stamps: list[str] = []
     """The commits that led to the last few steps, this one's at the end."""
+    first_stamps: list[str] = []
+    """Step 0's earlier stamps. New parameters there change the stamp, and leave the step at 0."""
     replaced_at: Natural = 0
     """Deltas cannot bring a caller from before this step up to date."""
     lost_at: Natural = 0
@@ -113,7 +115,13 @@ class Ledger(Stored):
     def contradicts(self, step: int, stamp: str) -> bool:
         """Whether someone who was told this step and stamp saw another history."""
         age = self.step - step
+        if not step and stamp in self.first_stamps:
+            return False
         return age < 0 or (age < len(self.stamps) and self.stamps[-1 - age] != stamp)
+
+    def replaced_since(self, step: int, stamp: str | None) -> bool:
+        """Whether the parameters were replaced after a caller was told this step and stamp."""
+        return step < self.replaced_at or (not step and stamp in self.first_stamps)
 
     def staleness(self, step: int, accumulate: int) -> int:
         """How many updates were made after `step`. An estimate past a thousand or so."""
@@ -165,6 +173,9 @@ class Ledger(Stored):
             case events.Changed(_, progress):
                 self.progress = progress
             case events.Replaced():
+                if self.has_params and not event.step:
+                    self.first_stamps = [*self.first_stamps[1 - _KEYS_KEPT :], self.stamp]
+                    self.stamps = [commit]
                 self.has_params, self.window, self.hunt_began = True, Window(), None
                 self._start_over(event.step, "The parameters were replaced.")
             case events.Restored():

@@ -1,7 +1,6 @@
 """The arrays beside a record: small ones ride inside it, and large ones go ahead as chunks."""
 
 import asyncio
-import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Self
@@ -13,6 +12,7 @@ from gradwire.protocol import buffers
 from gradwire.protocol.errors import Conflict, GradwireError
 from gradwire.protocol.layout import Array
 from gradwire_service.sessions.events import Image, Section, encode
+from gradwire_service.sessions.names import unique_name
 from gradwire_service.sessions.threads import offload
 from gradwire_service.store import (
     CHUNK_BYTES,
@@ -67,7 +67,7 @@ class Payload:
                 self.inline += data
                 self.sections.append(Section(name, len(data), xxh3_64_hexdigest(data), 0))
             else:
-                self.stage(pieces := cut(secrets.token_hex(8), data))
+                self.stage(pieces := cut(unique_name(), data))
                 self.enter(name, await offload(len(data), xxh3_64_hexdigest, data), pieces)
 
     def stage(self, pieces: Pieces) -> None:

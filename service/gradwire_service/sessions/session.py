@@ -6,7 +6,6 @@ is still the copy's; if not, the copy catches up and the change is decided again
 
 import asyncio
 import logging
-import secrets
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -23,6 +22,7 @@ from gradwire.protocol.errors import (
 from gradwire_service.sessions import events, views
 from gradwire_service.sessions.events import Event
 from gradwire_service.sessions.limits import InFlight, Limits
+from gradwire_service.sessions.names import unique_name
 from gradwire_service.sessions.payloads import Payload
 from gradwire_service.sessions.replay import HotCopy
 from gradwire_service.sessions.setup import Setup
@@ -150,7 +150,7 @@ class Session:
             chunks += payload.chunks
             if not restored:
                 event.sections += payload.sections
-        header, commit = events.encode(event), secrets.token_hex(8)
+        header, commit = events.encode(event), unique_name()
         record = Record(copy.number + 1, commit, copy.commit, header, inline, tuple(chunks))
         listing = views.listing(restored or copy.state, event)
         try:

@@ -108,6 +108,8 @@ class Setup:
 
     def rules_with(self, options: Sequence[Mapping[str, Any]]) -> list[Rule]:
         """The rules with one step's own options, apart from `lr`, which is given as a rate."""
+        if not options:
+            return self.rules
         changes = [{key: value for key, value in own.items() if key != "lr"} for own in options]
         if not any(changes):
             return self.rules

@@ -61,7 +61,7 @@ class State:
         """The bytes of gradient that an update goes through, as a measure of its cost."""
         if not self.setup.elementwise:
             return LARGE
-        if self.probing:
+        if self.setup.nbytes < LARGE or self.probing:
             return self.setup.nbytes
         pending = [*self.tensors.round.values(), self.tensors.window]
         return gradient_bytes + sum(vector.packed.values.nbytes for vector in pending if vector)

@@ -24,7 +24,6 @@ from gradwire_service.sessions.update import Update
 from gradwire_service.sessions.uploads import basis_of
 from gradwire_service.sessions.vectors import Vector
 
-_REPLACED = "The parameters were replaced after this gradient's step."
 _FIRST_STANDS = "This worker has already sent a gradient at this step or a later one."
 
 
@@ -58,7 +57,7 @@ class Step:
             await self._session.wait(result.until - began)
             self._seconds["wait"] += time.time() - began
             result = await self._session.transact(self._attempt, trust=True)
-        return result._replace(seconds=self._seconds)
+        return Answer(*result[:-1], self._seconds)
 
     async def _attempt(self, state: State) -> Answer | _Wait:
         ledger, workers, fields = state.ledger, state.setup.settings.workers, self._fields
@@ -69,9 +68,9 @@ class Step:
             return await self._answer(state, member)
         if (gradient := self._gradient) is None:
             raise PartsMissing("This upload is gone. Send the step again, with a new upload id.")
+        if workers is None and ledger.replaced_since(step, fields.stamp):
+            return await self._with_params(state, Receipt(step, False, reason=admission.REPLACED))
         if workers is None and step < ledger.step:
-            if step < ledger.replaced_at:
-                return await self._with_params(state, Receipt(step, False, reason=_REPLACED))
             raise StepConflict(
                 f"step {step} was used with other gradients, and the session is at step "
                 f"{ledger.step}. Load its params, and go on from there.",

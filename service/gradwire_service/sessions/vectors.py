@@ -34,9 +34,10 @@ class Vector(NamedTuple):
         return cls(packed, None, coded)
 
     def raw(self, start: int = 0, stop: int | None = None) -> memoryview:
-        """The bytes of a raw body that hold these values."""
+        """The bytes of a raw body: all, or those that hold these values."""
         values = self.packed.values
-        stop = len(values) if stop is None else stop
+        if stop is None:
+            return self.coded.data.data if self.coded else values.view(np.uint8).data
         return buffers.as_bytes(self.coded.span(start, stop) if self.coded else values[start:stop])
 
     def decode(self, start: int, stop: int) -> None:

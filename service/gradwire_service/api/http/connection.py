@@ -1,9 +1,8 @@
-"""One connection's requests, in turn. httptools parses each head."""
+"""One connection's requests, in turn."""
 
 import asyncio
 import json
 import logging
-from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import unquote
@@ -15,6 +14,7 @@ from uvicorn import Config
 from uvicorn.server import ServerState
 
 from gradwire.protocol.errors import PROBLEM_TYPE, GradwireError, Refused, TooLarge
+from gradwire_service.api.http.head import Head
 from gradwire_service.api.http.request_body import RequestBody
 from gradwire_service.api.http.stream import INBOX_BYTES, Stream
 
@@ -28,29 +28,6 @@ _RECEIVED_AT_ONCE = 64 << 10
 _ENCRYPTED_AT_ONCE = 1 << 20
 
 
-class _Head:
-    """What httptools finds, which also refuses ambiguous lengths and stray bytes."""
-
-    def __init__(self, text: bytes) -> None:
-        self.url = b""
-        self.headers: list[tuple[bytes, bytes]] = []
-        self._parser = httptools.HttpRequestParser(self)
-        with suppress(httptools.HttpParserUpgrade):  # Java offers HTTP/2, and goes on without.
-            self._parser.feed_data(text)
-        del self._parser
-
-    def on_url(self, url: bytes) -> None:
-        self.url += url
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self.headers.append((name.lower(), value.rstrip(b" \t")))
-
-    def on_headers_complete(self) -> None:
-        parser = self._parser
-        self.method, self.version = parser.get_method().decode(), parser.get_http_version()
-        self.keeps_alive = self.version == "1.1" and parser.should_keep_alive()
-
-
 class Connection(Stream):
     """Given to uvicorn as its `http` protocol, with `stall_seconds` filled in."""
 
@@ -62,6 +39,8 @@ class Connection(Stream):
         self._server: Any = server_state
         self._scheme = "https" if config.is_ssl else "http"
         self._keeps_alive = self._is_idle = True
+        self._last_head: tuple[tuple[bytes, bytes], Head] | None = None
+        """From one step to the next, only the URL changes."""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -96,17 +75,15 @@ class Connection(Stream):
         self._is_idle = True
         try:
             text = b""
-            while not text.strip():
+            while not text:
                 if _END_OF_HEAD not in (start := await self.peek(self._idle_seconds)):
-                    _Head(bytes(start))  # What is not HTTP, such as TLS, may never have that end.
-                text = await self.read_until(_END_OF_HEAD)
-            head = _Head(text)
-            url = httptools.parse_url(head.url)
-            path, named = unquote(url.path.decode("ascii")), dict(head.headers)
-            chunked = [text.lower() for name, text in head.headers if name == b"transfer-encoding"]
-            if chunked not in ([], [b"chunked"]):
-                raise ValueError("Transfer-Encoding can only be chunked")
-            self._keeps_alive &= head.keeps_alive
+                    Head(bytes(start))  # What is not HTTP, such as TLS, may never have that end.
+                text = (await self.read_until(_END_OF_HEAD)).lstrip(b"\r\n")
+            method, target, rest = text.split(b" ", 2)
+            if self._last_head is None or self._last_head[0] != (method, rest):
+                self._last_head = (method, rest), Head(text)
+            head, url = self._last_head[1], httptools.parse_url(target)
+            path = unquote(url.path.decode("ascii"))
         except OverflowError:
             raise await self._refuse(
                 TooLarge(f"The URL and headers may have {INBOX_BYTES:,} bytes.", limit="head_bytes")
@@ -116,8 +93,7 @@ class Connection(Stream):
                 Refused(f"This is not an HTTP/1.1 request: {error}.")
             ) from None
         self._is_idle = False
-        length = None if chunked else int(named.get(b"content-length", 0))
-        awaits_go_ahead = named.get(b"expect", b"").lower() == b"100-continue"
+        self._keeps_alive &= head.keeps_alive
         return {
             "type": "http",
             "asgi": _ASGI,
@@ -128,17 +104,14 @@ class Connection(Stream):
             "path": path,
             "raw_path": url.path,
             "query_string": url.query or b"",
-            "headers": head.headers,
-            BODY: RequestBody(self, length, awaits_go_ahead),
+            "headers": list(head.headers),
+            BODY: RequestBody(self, head.length, head.awaits_go_ahead),
         }
 
     async def _answer(self, scope: Scope) -> None:
         self._body: RequestBody = scope[BODY]
-        self._wants_body, self._has_replied, self._has_received = (
-            scope["method"] != "HEAD",
-            False,
-            False,
-        )
+        self._wants_body = scope["method"] != "HEAD"
+        self._has_replied = self._has_received = False
         await self._app(scope, self._receive, self._send)
         self._keeps_alive &= self._has_replied
         if self._has_replied and self._body.can_skip and not self._body.is_done:
@@ -175,7 +148,7 @@ class Connection(Stream):
         self._has_replied = not message.get("more_body")
 
     def _head_of(self, status: int, headers: list[tuple[bytes, bytes]]) -> bytes:
-        lines = b"".join([b"%b: %b\r\n" % header for header in headers])
+        lines = b"".join(map(b"%b: %b\r\n".__mod__, headers))
         if lines.count(b"\n") != len(headers) or lines.count(b"\r") != len(headers):
             raise ValueError("a header holds a line break")
         is_framed = b"content-length: " in lines or status in (204, 304)
