@@ -17,14 +17,17 @@ SAFETENSORS = "application/x-safetensors"
 
 _PREFIX = "gradwire-"
 _FLAGS = {"applied", "restarted"}
+_FLAG_TEXTS = {True: b"true", False: b"false"}
 _COUNTS = {"step", "staleness"}
 _NUMBERS = {"lr", "grad_norm", "damping"}
 
 
 def to_headers(fields: Mapping[str, Any]) -> list[tuple[bytes, bytes]]:
     """`grad_norm` becomes `gradwire-grad-norm`, and so on."""
+    if "reason" in fields:
+        fields = {**fields, "reason": quote(fields["reason"], safe=" ',:;()")}
     return [
-        ((_PREFIX + name.replace("_", "-")).encode(), _header_text(name, value).encode())
+        (_header(name), _FLAG_TEXTS[value] if name in _FLAGS else str(value).encode())
         for name, value in fields.items()
     ]
 
@@ -36,10 +39,9 @@ def from_headers(headers: Mapping[str, str]) -> dict[str, Any]:
     }
 
 
-def _header_text(name: str, value: Any) -> str:
-    if name == "reason":
-        return quote(value, safe=" ',:;()")
-    return str(value).lower() if name in _FLAGS else str(value)
+@lru_cache(maxsize=256)
+def _header(name: str) -> bytes:
+    return (_PREFIX + name.replace("_", "-")).encode()
 
 
 @lru_cache(maxsize=256)
@@ -50,7 +52,9 @@ def _field(header: str) -> tuple[str, Callable[[str], Any]] | None:
     name = header.removeprefix(_PREFIX).replace("-", "_")
     if name in _FLAGS:
         return name, "true".__eq__
-    return name, int if name in _COUNTS else float if name in _NUMBERS else unquote
+    if name == "reason":
+        return name, unquote
+    return name, int if name in _COUNTS else float if name in _NUMBERS else str
 
 
 def to_skip(selection: Selection) -> str:

@@ -24,6 +24,7 @@ _PASSES: dict[Any, list[Any]] = {
     "sum_of_squares": [c_double, c_void_p, c_int64, c_int64, c_double],
     "catch_up": [c_int64, c_void_p, c_void_p, c_double],
 }
+_SUMS = {np.dtype(char): Variant("sum_of_squares", (), char) for char in "fd"}
 # Getting the GIL back from a busy thread takes milliseconds, so short calls do not let it go.
 _SHORT_CALL = 1 << 15
 
@@ -66,11 +67,12 @@ def sum_of_squares(values: Array, start: int, stop: int, clip_value: float | Non
 
     It is not finite if a value is not, or if float64 squares overflow.
     """
-    if start < 0 or values.dtype.char not in "fd" or not values.dtype.isnative:
-        raise ValueError(f"cannot sum {values.dtype} values from {start}")
-    run = kernel(Variant("sum_of_squares", (), values.dtype.char)).for_size(stop - start)
+    dtype = values.dtype
+    if start < 0 or dtype not in _SUMS:
+        raise ValueError(f"cannot sum {dtype} values from {start}")
+    run = kernel(_SUMS[dtype]).for_size(stop - start)
     limit = math.inf if clip_value is None else clip_value
-    total: float = run(address(values, values.dtype, stop), start, stop, limit)
+    total: float = run(address(values, dtype, stop), start, stop, limit)
     return total
 
 
