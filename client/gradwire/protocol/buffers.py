@@ -9,7 +9,8 @@ from numpy.typing import DTypeLike
 from gradwire.protocol.layout import Array
 
 _SMALLEST_POOLED = 1 << 17
-_spare: deque[Array] = deque(maxlen=4)
+_FEWEST_KEPT, _MOST_BYTES_KEPT = 4, 128 << 20
+_spare: deque[Array] = deque(maxlen=64)
 
 
 def empty(size: int, dtype: DTypeLike = np.uint8) -> Array:
@@ -36,12 +37,14 @@ def as_bytes(array: Array) -> memoryview:
 
 def _take(nbytes: int) -> Array:
     # Only atomic deque calls: finalizers run on any thread, and in the middle of this loop.
-    for _ in range(len(_spare)):
-        try:
-            memory = _spare.popleft()
-        except IndexError:
-            break
-        if memory.nbytes == nbytes:
-            return memory
-        _spare.append(memory)
-    return np.empty(nbytes, np.uint8)
+    # The latest is taken first, as it may still be in the processor's cache.
+    others = []
+    try:
+        while (memory := _spare.pop()).nbytes != nbytes:
+            others.append(memory)
+    except IndexError:
+        memory = np.empty(nbytes, np.uint8)
+    while len(others) > _FEWEST_KEPT and sum(other.nbytes for other in others) > _MOST_BYTES_KEPT:
+        others.pop()
+    _spare.extend(reversed(others))
+    return memory

@@ -45,7 +45,12 @@ class BFloat16(Wire):
         np.copyto(coded.view(dtype_named("bfloat16")), values, casting="unsafe")
 
     def decode(self, coded: Array, values: Array) -> None:
-        np.copyto(values, coded.view(dtype_named("bfloat16")), casting="unsafe")
+        if values.dtype == np.float32:  # Twice as quick as a cast.
+            bits = values.view(np.uint32)
+            bits[...] = coded.view(np.uint16)
+            bits <<= 16
+        else:
+            np.copyto(values, coded.view(dtype_named("bfloat16")), casting="unsafe")
 
 
 class Int8(Wire):
@@ -59,21 +64,26 @@ class Int8(Wire):
         return -(-size // BLOCK) * self._block.itemsize
 
     def encode(self, values: Array, coded: Array) -> None:
-        blocks = coded.view(self._block)
-        grid = np.zeros((len(blocks), BLOCK), np.float32)
-        grid.reshape(-1)[: len(values)] = values
+        blocks, padding = coded.view(self._block), -len(values) % BLOCK
+        grid = values.astype(np.float32, copy=False)
+        grid = (np.append(grid, np.zeros(padding, np.float32)) if padding else grid).reshape(
+            -1, BLOCK
+        )
         # As integers, magnitudes keep their order, NaN is the largest, and the maximum is quicker.
-        peaks = (grid.view(np.int32) & 0x7FFFFFFF).max(axis=1, keepdims=True).view(np.float32)
-        blocks["scale"] = np.maximum(peaks / 127, self._smallest_scale)
-        grid *= 1 / blocks["scale"]
-        blocks["levels"] = np.rint(grid, out=grid)
+        scratch = np.abs(grid)
+        peaks = scratch.view(np.int32).max(axis=1, keepdims=True).view(np.float32)
+        blocks["scale"] = scales = np.maximum(peaks / 127, self._smallest_scale)
+        blocks["levels"] = np.rint(np.multiply(grid, 1 / scales, out=scratch), out=scratch)
 
     def decode(self, coded: Array, values: Array) -> None:
         blocks = coded.view(self._block)
-        grid = blocks["levels"].astype(np.float32)
+        in_place = values.dtype == np.float32 and not len(values) % BLOCK
+        grid = values.reshape(-1, BLOCK) if in_place else np.empty((len(blocks), BLOCK), np.float32)
+        grid[...] = blocks["levels"]
         with np.errstate(all="ignore"):
             grid *= blocks["scale"]
-        values[:] = grid.reshape(-1)[: len(values)]
+        if not in_place:
+            values[:] = grid.reshape(-1)[: len(values)]
 
 
 WIRES: dict[str, Wire] = {wire.name: wire for wire in (BFloat16(), Int8())}

@@ -6,12 +6,12 @@ from collections import deque
 from gradwire.protocol.wire import BLOCK
 
 _SMALLEST_IN_PARTS = 1 << 16
-_LARGEST_PART = 1 << 20
+_LARGEST_PART = (1 << 20) - 4096  # What the service stores as one chunk.
 _SMALLEST_LIMIT = 1 << 12
 _MOST_PARTS = 4096
 # More parts shorten the tail, which is the last one's download, and each costs the service about
 # as long as a link takes for this many bytes. The two balance at their geometric mean.
-_PART_COST = 1 << 13
+_PART_COST = 1 << 15
 
 _FIRST_TRIAL, _RAREST_TRIAL, _TRIAL_STEPS = 8, 512, 2
 _WORTH_SWITCHING = 0.93
