@@ -22,9 +22,6 @@ from gradwire_service.sessions.uploads import Upload
 from gradwire_service.sessions.vectors import Vector
 from gradwire_service.store import CHUNK_BYTES, INLINE_BYTES, SessionKey
 
-# Longer parts of a stream cost fewer turns of the event loop, and hold it for longer.
-_BYTES_FOR_A_LONGER_PART, _MOST_CHUNKS_A_PART = 8 << 20, 3
-
 MOST_PARTS = 4096
 UPLOAD_PATTERN = r"^[A-Za-z0-9]{1,32}$"
 PartSize = Annotated[
@@ -72,15 +69,13 @@ async def step_streamed(
     """A raw body. A long one is stored and worked on while the rest of it arrives."""
     setup = state.setup
     itemsize = setup.layout.dtype.itemsize
-    if (nbytes := selection.size * itemsize) <= INLINE_BYTES:
+    if selection.size * itemsize <= INLINE_BYTES:
         vector = Vector.blank(selection, setup.wire)
         await request.read(vector.raw())
         vector.decode(0, selection.size)
         return await step_whole(session, state, fields, vector, Reservation(0))
     await setup.load_kernels()
-    chunks_a_part = min(1 + nbytes // _BYTES_FOR_A_LONGER_PART, _MOST_CHUNKS_A_PART)
-    part_size = chunks_a_part * CHUNK_BYTES // itemsize
-    upload = Upload(session, state, selection, part_size, unique_name())
+    upload = Upload(session, state, selection, CHUNK_BYTES // itemsize, unique_name())
     request.hold(upload.reservation)
     async with upload.payload:
         for index in range(upload.count):
