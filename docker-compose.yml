@@ -30,7 +30,8 @@ services:
     environment:
       # Keep freed memory for the next gradient, which is then stored two to three times as fast.
       # Redis stays at its peak size, which it would reach again before each snapshot anyway.
-      JE_MALLOC_CONF: dirty_decay_ms:-1
+      # Without the second option, large freed stretches are never used again, and it grows.
+      JE_MALLOC_CONF: dirty_decay_ms:-1,lg_extent_max_active_fit:32
     networks: [store]
     volumes:
       - ./deploy/redis.conf:/etc/redis.conf:ro

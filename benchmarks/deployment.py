@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+import yaml
+
 from benchmarks.two_hosts import ROOT, Network, python_module
 from tests.support.redis_servers import RedisServer
 from tests.support.service import Service
@@ -20,7 +22,9 @@ STORES = {
 @contextmanager
 def local(store: str = "memory", *flags: str) -> Iterator[tuple[Service, RedisServer | None]]:
     """On this process's own host, where the processes can be watched and killed."""
-    os.environ["MALLOC_CONF"] = os.environ["JE_MALLOC_CONF"] = "dirty_decay_ms:-1"  # As in compose.
+    compose = yaml.safe_load((ROOT / "docker-compose.yml").read_text())
+    allocator = compose["services"]["redis"]["environment"]["JE_MALLOC_CONF"]
+    os.environ["MALLOC_CONF"] = os.environ["JE_MALLOC_CONF"] = allocator
     config = (ROOT / "deploy" / "redis.conf").read_text()
     with ExitStack() as stack:
         redis = None

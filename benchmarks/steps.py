@@ -11,8 +11,8 @@ from benchmarks.peers.caller import random_arrays
 from benchmarks.timing import median_ms, per_second
 from gradwire import Client
 
-# Enough to pass the client's first trial of parts, and to take in snapshots.
-_FEWEST_STEPS = 24
+# Two snapshots of a large model, after which Redis takes no new memory. Then as many are timed.
+_STEPS_TO_SETTLE = 18
 
 
 @contextmanager
@@ -24,9 +24,15 @@ def stepping(client: Client, layout: str, **settings: Any) -> Iterator[Callable[
     session.delete()
 
 
+def settled_median_ms(step: Callable[[], object]) -> float:
+    for _ in range(_STEPS_TO_SETTLE):
+        step()
+    return median_ms(step, fewest=_STEPS_TO_SETTLE)
+
+
 def step_ms(url: str, layout: str, **settings: Any) -> float:
     with Client(url) as client, stepping(client, layout, **settings) as step:
-        return median_ms(step, fewest=_FEWEST_STEPS)
+        return settled_median_ms(step)
 
 
 def steps_per_second(url: str, layout: str, count: int) -> float:

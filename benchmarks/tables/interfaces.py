@@ -11,9 +11,8 @@ import orjson
 from benchmarks.deployment import deployed
 from benchmarks.layouts import LAYOUTS, parameter_count
 from benchmarks.peers.caller import random_arrays
-from benchmarks.steps import stepping
+from benchmarks.steps import settled_median_ms, stepping
 from benchmarks.tables import Rows
-from benchmarks.timing import median_ms
 from gradwire import AsyncClient, Client
 from gradwire.protocol import media, safetensors
 
@@ -115,5 +114,5 @@ def by_interface() -> Rows:
                     row.append(None)
                     continue
                 with contextmanager(steps)(url, layout) as step:
-                    row.append(median_ms(step, fewest=24))
+                    row.append(settled_median_ms(step))
     return rows

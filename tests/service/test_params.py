@@ -92,3 +92,13 @@ def test_params_must_be_finite(create, encoding, value):
     session = create({"a": [0], "b": [0]})
     with session.unchanged():
         refused(session.send_params({"a": [1], "b": [value]}, encoding), 422, "'b'", "finite")
+
+
+def test_a_caller_hears_of_new_parameters_at_step_0(http):
+    created = http.post("/v1/sessions", json={"optimizer": "sgd", "params": {"w": [1]}}).json()
+    path = f"/v1/sessions/{created['id']}"
+    assert http.put(f"{path}/params", json={"params": {"w": [5]}}).json()["step"] == 0
+    late = {"step": 0, "stamp": created["stamp"], "grads": {"w": [1]}}
+    reply = http.post(f"{path}/step", json=late).json()
+    assert (reply["applied"], reply["params"], reply["step"]) == (False, {"w": [5]}, 0)
+    assert http.post(f"{path}/step", json=late | {"stamp": reply["stamp"]}).json()["applied"]

@@ -6,6 +6,7 @@ The format's own library copies on load, lacks bfloat16 for NumPy and scrambles 
 import json
 import math
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -49,14 +50,19 @@ def dump(
     pieces, offset = [], 0
     # Widest first, so that every tensor is aligned.
     for name, array in sorted(arrays.items(), key=lambda item: -item[1].itemsize):
-        array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
+        native, code = _stored_as(array.dtype)
+        array = np.asarray(array, native, order="C")
         span = [offset, offset := offset + array.nbytes]
-        code = _CODES[array.dtype.name]
         header[name] = {"dtype": code, "shape": array.shape, "data_offsets": span}
         pieces.append(as_bytes(array))
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return [memoryview(len(text).to_bytes(8, "little") + text), *pieces]
+
+
+@lru_cache
+def _stored_as(dtype: np.dtype[Any]) -> tuple[np.dtype[Any], str]:
+    return dtype.newbyteorder("="), _CODES[dtype.name]
 
 
 def header_size(file: bytes | memoryview) -> int:
