@@ -9,10 +9,11 @@ from gradwire.protocol.layout import Layout
 
 STORED_STEPS, LATER_STEPS = 5, 3
 SHAPES = {"matrix": (4, 3), "bias": (3,)}
-RULES = (
-    "adadelta adafactor adagrad adam adamax adamw asgd lamb lion momentum muon nadam nesterov "
-    "newton radam rmsprop rprop schedule_free_adamw sgd yogi"
-).split()
+RULES = [
+    *("adadelta", "adafactor", "adagrad", "adam", "adamax", "adamw", "asgd", "lamb", "lion"),
+    *("momentum", "muon", "nadam", "nesterov", "newton", "radam", "rmsprop", "rprop"),
+    *("schedule_free_adamw", "sgd", "yogi"),
+]
 SYNC = {"mode": "sync", "count": 2, "timeout_seconds": 0.2}
 
 RUNS = {

@@ -84,8 +84,8 @@ def test_a_newer_event_is_refused_and_left_as_it_is():
     with redis_from(RELEASES[0]) as redis, Service(redis=redis.url) as service:
         store = redis.client()
         (key,) = [key for key in store.scan_iter("*:rows}*") if store.type(key) == b"hash"]
-        record = store.hget(key, "record:1")
-        assert record.count(marker := b'[1,{"kind":') == 1
+        record, marker = store.hget(key, "record:1"), b'[1,{"kind":'
+        assert record.count(marker) == 1
         store.hset(key, "record:1", record.replace(marker, marker.replace(b"1", b"2")))
         before = store.hgetall(key)
         with Client(service.url) as client, pytest.raises(Conflict, match="format 2"):
