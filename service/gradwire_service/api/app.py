@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import itertools
+import logging
 import signal
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -95,8 +96,11 @@ async def _lifespan(registry: Registry, metrics: Metrics, _: FastAPI) -> AsyncIt
 async def _do_chores(registry: Registry, metrics: Metrics) -> None:
     for second in itertools.count(1):
         await asyncio.sleep(1)
-        await registry.tidy()
-        metrics.measure(registry)
+        try:
+            await registry.tidy()
+            metrics.measure(registry)
+        except Exception:
+            logging.getLogger("gradwire").exception("Tidying failed, and will be tried again.")
         if second % _COLLECT_SECONDS == 0:
             gc.collect()
 

@@ -62,7 +62,7 @@ class Call:
         """Count memory against the limit until the reply has gone."""
         self._reservations.append(reservation)
 
-    def close(self) -> None:
+    def release(self) -> None:
         for reservation in self._reservations:
             reservation.release()
 

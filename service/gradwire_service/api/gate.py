@@ -55,7 +55,7 @@ class Gate:
             if not status:
                 await replies.problem(_problem(error))(scope, receive, send_counted)
         finally:
-            call.close()
+            call.release()
             del scope["gradwire.call"]
         ended = time.perf_counter()
         if call.seconds:

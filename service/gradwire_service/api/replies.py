@@ -75,9 +75,13 @@ def problem(error: GradwireError) -> Reply:
     return Reply(error.status, PROBLEM_TYPE, [msgspec.json.encode(error.to_problem())], headers)
 
 
-def make_room_for_json(call: Call, values: int) -> None:
+def check_fits_json(call: Call, values: int) -> None:
     fix = "Ask for a binary encoding with Accept"
     call.limits.check("max_json_bytes", _JSON_BYTES_PER_VALUE * values, "The reply", fix)
+
+
+def make_room_for_json(call: Call, values: int) -> None:
+    check_fits_json(call, values)
     call.reserve(_JSON_MEMORY_PER_VALUE * values)
 
 

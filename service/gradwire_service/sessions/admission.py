@@ -15,8 +15,6 @@ from gradwire_service.sessions.settings import Workers
 from gradwire_service.sessions.state import State
 from gradwire_service.sessions.threads import offload
 
-REPLACED = "The parameters were replaced after this gradient's step."
-
 # By the bytes in a value: past this, a square may overflow.
 _SUSPICIOUS_SIZE = {4: 1e15, 8: 1e140}
 
@@ -90,7 +88,7 @@ def too_late(state: State, workers: Workers, arrival: Arrival) -> str | None:
     """Why a worker's gradient cannot be used, if it cannot."""
     ledger, bound = state.ledger, workers.max_staleness
     if arrival.step < ledger.replaced_at:
-        return REPLACED
+        return "This gradient is from before the parameters were replaced or a worker was dropped."
     if workers.mode == "sync" and arrival.step < ledger.step:
         return f"The round of step {arrival.step} closed before this gradient came."
     if bound is not None and (arrival.staleness or 0) > bound:
@@ -103,7 +101,7 @@ async def _try_alone(state: State, arrival: Arrival, gradient: Received) -> None
     setup, vector = state.setup, gradient.vector
     if arrival.options or (vector.packed.selection.rows and not setup.elementwise):
         terms = outcomes.terms_for(state, arrival.options, 0.0, False)
-        state.tensors.update(vector, terms)
+        state.tensors.update(vector, terms)  # Refuses options or rows that a rule cannot take.
     weight = arrival.weight if setup.settings.reduce == "sum" else 1.0
     options = [
         abs(v) for own in arrival.options for v in own.values() if isinstance(v, float | int)

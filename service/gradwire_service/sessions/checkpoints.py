@@ -9,17 +9,19 @@ import numpy as np
 
 from gradwire.protocol import packing, safetensors
 from gradwire.protocol.errors import Invalid, quoted, suggestion
-from gradwire.protocol.layout import Array, Layout, Packed, Rows
-from gradwire_service.sessions import arithmetic, creation, events
+from gradwire.protocol.layout import Array, Layout, Rows
+from gradwire_service.optim import Optimizer
+from gradwire_service.sessions import creation, events
 from gradwire_service.sessions.ledger import Ledger
 from gradwire_service.sessions.limits import Limits
+from gradwire_service.sessions.params import whole
 from gradwire_service.sessions.setup import Setup
 from gradwire_service.sessions.state import State
-from gradwire_service.sessions.tensors import Tensors
+from gradwire_service.sessions.tensors import START, Tensors
 from gradwire_service.sessions.vectors import Vector
 
 _LARGEST_COUNT = 2**52
-_FOLDERS = ("params", "state", "carry", "start", "pending")
+_FOLDERS = ("params", "state", "carry", "start/params", "start/state", "pending")
 
 
 def write(state: State) -> list[memoryview]:
@@ -28,14 +30,13 @@ def write(state: State) -> list[memoryview]:
     An open round is left out. Its gradients are unanswered, so their workers will send them again.
     """
     setup, layout, tensors = state.setup, state.setup.layout, state.tensors
-    params = tensors.optimizer.params if state.ledger.has_params else None
-    folders: dict[str, Mapping[str, Array | Rows]] = {"state": tensors.optimizer.named_arrays()}
-    for folder, flat in {
-        "params": params,
-        "carry": tensors.carry,
-        "start": tensors.hunt_start,
-    }.items():
-        folders[folder] = {} if flat is None else layout.split(flat)
+    params = layout.split(tensors.optimizer.params) if state.ledger.has_params else {}
+    folders: dict[str, Mapping[str, Array | Rows]] = {"params": params}
+    folders["state"] = tensors.optimizer.named_arrays()
+    folders["carry"] = {} if tensors.carry is None else layout.split(tensors.carry)
+    if start := tensors.hunt_start:
+        folders["start/params"] = layout.split(start.params)
+        folders["start/state"] = start.named_arrays()
     if window := tensors.window:
         hessian = {} if window.hessian is None else {safetensors.HESSIAN: window.hessian}
         folders["pending"] = packing.unpack(window.packed) | hessian
@@ -75,29 +76,35 @@ class Checkpoint:
         self._ledger = _object(metadata, "ledger")
         self._folders: dict[str, dict[str, Array | Rows]] = {folder: {} for folder in _FOLDERS}
         for entry, tensor in safetensors.with_rows(arrays).items():
-            folder, _, name = entry.partition("/")
-            if folder not in _FOLDERS or (isinstance(tensor, Rows) and folder != "pending"):
+            folder = next((each for each in _FOLDERS if entry.startswith(f"{each}/")), None)
+            if folder is None or (isinstance(tensor, Rows) and folder != "pending"):
                 raise Invalid(f"A checkpoint has no entry such as {quoted(entry)}.")
-            self._folders[folder][name] = tensor
+            self._folders[folder][entry[len(folder) + 1 :]] = tensor
 
     def state(self, setup: Setup) -> State:
         """`setup` is this file's, with the tensors in any order."""
         layout, tensors = setup.layout, Tensors(setup)
-        if (params := self._flat(layout, "params")) is not None:
-            tensors.optimizer.replace_params(params)
-        places = tensors.optimizer.named_arrays()
-        for name, given in self._folders["state"].items():
-            if name not in places:
-                raise Invalid(f"This optimizer keeps no {quoted(name)}; {suggestion(name, places)}")
-            assert not isinstance(given, Rows)
-            _fill(f"state/{name}", places[name], given)
-        tensors.carry, tensors.hunt_start = self._flat(layout, "carry"), self._flat(layout, "start")
+        self._load(tensors.optimizer, "")
+        if self._folders["start/params"]:
+            tensors.hunt_start = tensors.new_optimizer()
+            self._load(tensors.hunt_start, START)
+        tensors.carry = self._flat(layout, "carry")
         tensors.window = self._pending(layout)
         ledger = _read_ledger(self._ledger)
         if bool(ledger.window.count) != bool(tensors.window):
             raise Invalid("The checkpoint's ledger and its pending gradients disagree.")
-        ledger.has_params = params is not None
+        ledger.has_params = bool(self._folders["params"])
         return State(setup, ledger, tensors)
+
+    def _load(self, optimizer: Optimizer, prefix: str) -> None:
+        if (params := self._flat(optimizer.layout, f"{prefix}params")) is not None:
+            optimizer.replace_params(params)
+        places = optimizer.named_arrays()
+        for name, given in self._folders[f"{prefix}state"].items():
+            if name not in places:
+                raise Invalid(f"This optimizer keeps no {quoted(name)}; {suggestion(name, places)}")
+            assert not isinstance(given, Rows)
+            _fill(f"{prefix}state/{name}", places[name], given)
 
     def _flat(self, layout: Layout, folder: str) -> Array | None:
         named = self._folders[folder]
@@ -117,36 +124,6 @@ class Checkpoint:
                 hessian=hessian.astype(float).reshape(layout.size, layout.size)
             )
         return vector
-
-
-def whole(layout: Layout, named: Mapping[str, Array | Rows], what: str) -> Packed:
-    """Every tensor, dense and finite."""
-    packed = packing.pack(layout, named)
-    for name in layout.names if not packed.selection.is_everything else ():
-        if not isinstance(named.get(name), np.ndarray):
-            raise Invalid(f"{what} need every tensor whole, and {quoted(name)} is not there.")
-    require_finite(packed, what)
-    return packed
-
-
-def require_finite(packed: Packed, what: str) -> None:
-    if name := Vector(packed).first_non_finite():
-        raise Invalid(
-            f"{what} must be finite, and {quoted(name)} holds NaN, null, infinity or a value too "
-            f"large for {packed.values.dtype}."
-        )
-
-
-def duplicate(state: State) -> State:
-    """A copy that shares nothing that changes in place, without the open round."""
-    source, tensors = state.tensors, Tensors(state.setup)
-    for place, array in zip(tensors.places().values(), source.places().values(), strict=True):
-        place[...] = array
-    tensors.carry = None if source.carry is None else arithmetic.copy(source.carry)
-    tensors.hunt_start, tensors.window = source.hunt_start, source.window
-    ledger = msgspec.json.decode(msgspec.json.encode(state.ledger), type=Ledger)
-    ledger.forget_round()
-    return State(state.setup, ledger, tensors)
 
 
 def _fill(name: str, place: Array, given: Array) -> None:

@@ -88,6 +88,7 @@ def newborn(setup: Setup, ledger: Ledger, key: str | None = None) -> Ledger:
     """Make `ledger` that of a new session, which `key` asked for."""
     ledger.birth, ledger.origin = secrets.token_hex(8), setup.stored_settings
     ledger.created_at = ledger.updated_at = time.time()
+    ledger.first_stamps = []
     ledger.stamps, ledger.keys = [ledger.birth], [key] if key else []
     return ledger
 

@@ -48,9 +48,12 @@ class Request(Protocol):
     def hold(self, reservation: Reservation) -> None:
         """Release this once the reply has gone."""
 
+    def release(self) -> None:
+        """Release all that is held, now."""
+
 
 async def step_whole(
-    session: Session, state: State, fields: StepFields, vector: Vector, reservation: Reservation
+    session: Session, state: State, fields: StepFields, vector: Vector, request: Request
 ) -> Answer:
     """A gradient that is in memory already."""
     birth, setup, packed = state.ledger.birth, state.setup, vector.packed
@@ -58,9 +61,9 @@ async def step_whole(
         await payload.add(vector.sections())
         await state.setup.load_kernels()
         norm = await offload(packed.values.nbytes, Norm(setup, packed).finish)
-        gradient = Received(vector, payload, reservation, norm, setup)
-        request = unique_name() if fields.step is None else None
-        return await Step(session, birth, fields, gradient, request).run()
+        gradient = Received(vector, payload, request.release, norm, setup)
+        name = unique_name() if fields.step is None else None
+        return await Step(session, birth, fields, gradient, name).run()
 
 
 async def step_streamed(
@@ -73,7 +76,7 @@ async def step_streamed(
         vector = Vector.blank(selection, setup.wire)
         await request.read(vector.raw())
         vector.decode(0, selection.size)
-        return await step_whole(session, state, fields, vector, Reservation(0))
+        return await step_whole(session, state, fields, vector, request)
     await setup.load_kernels()
     upload = Upload(session, state, selection, CHUNK_BYTES // itemsize, unique_name())
     request.hold(upload.reservation)
@@ -81,7 +84,9 @@ async def step_streamed(
         for index in range(upload.count):
             await upload.receive(index, request.read)
             await upload.preview(index, fields, fields.clip_norm)
-        return await Step(session, upload.birth, fields, await upload.finish(), upload.tag).run()
+        return await Step(
+            session, upload.birth, fields, await upload.finish(request.release), upload.tag
+        ).run()
 
 
 class Intake:
@@ -123,7 +128,9 @@ class Intake:
         del self._uploads[caller]
         request.hold(upload.reservation)
         async with upload.payload:
-            return await Step(session, birth, fields, await upload.finish(), tag).run()
+            return await Step(
+                session, birth, fields, await upload.finish(request.release), tag
+            ).run()
 
     async def drop_stalled(self, since: float) -> None:
         await self._drop([c for c, upload in self._uploads.items() if upload.touched_at < since])

@@ -143,7 +143,7 @@ class Ledger(Stored):
         """For a checkpoint's ledger: become that of the session that it is restored over."""
         self.birth, self.origin, self.created_at = live.birth, live.origin, live.created_at
         self.step, self.stamps, self.keys = live.step, list(live.stamps), live.keys
-        self.lost_at = live.lost_at
+        self.lost_at, self.first_stamps = live.lost_at, live.first_stamps
 
     def apply(self, event: Event, commit: str, probing: bool) -> None:
         """`probing` says whether, before this event, the schedule might still restart the run."""
@@ -174,7 +174,7 @@ class Ledger(Stored):
                 self.progress = progress
             case events.Replaced():
                 if self.has_params and not event.step:
-                    self.first_stamps = [*self.first_stamps[1 - _KEYS_KEPT :], self.stamp]
+                    self.first_stamps = [*self.first_stamps[1 - _STAMPS_KEPT :], self.stamp]
                     self.stamps = [commit]
                 self.has_params, self.window, self.hunt_began = True, Window(), None
                 self._start_over(event.step, "The parameters were replaced.")

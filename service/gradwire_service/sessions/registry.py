@@ -20,7 +20,7 @@ from gradwire.protocol.errors import (
     quoted,
 )
 from gradwire.protocol.layout import Packed
-from gradwire_service.sessions import changes, checkpoints, creation, views
+from gradwire_service.sessions import changes, creation, views
 from gradwire_service.sessions.checkpoints import Checkpoint
 from gradwire_service.sessions.intake import Intake
 from gradwire_service.sessions.ledger import Ledger
@@ -90,7 +90,7 @@ class Registry:
     ) -> Document:
         def forked(state: State) -> State:
             setup, progress = changes.changed(state, settings, self.limits)
-            copy = checkpoints.duplicate(state)
+            copy = state.copy()
             copy.tensors.reconfigure(setup)
             if setup.mode != state.setup.mode:
                 copy.ledger.members, copy.ledger.first_heard_at = {}, None

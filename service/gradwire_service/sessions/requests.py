@@ -1,14 +1,13 @@
 """A step as the service receives it, and as it answers."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from gradwire_service.optim.options import with_exponent_read
 from gradwire_service.sessions.ledger import Receipt
-from gradwire_service.sessions.limits import Reservation
 from gradwire_service.sessions.payloads import Payload
 from gradwire_service.sessions.settings import StepOptions
 from gradwire_service.sessions.setup import Setup
@@ -46,7 +45,8 @@ class Received(NamedTuple):
 
     vector: Vector
     payload: Payload
-    reservation: Reservation
+    release: Callable[[], None]
+    """Stops counting the request as in flight."""
     norm: float
     """Infinity if a value is not finite."""
     setup: Setup

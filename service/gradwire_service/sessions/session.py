@@ -126,7 +126,7 @@ class Session:
     async def read(self, look: Callable[[State], Awaitable[T]]) -> T:
         """Look at the session as the store now has it, tensors included, just once."""
         self._is_behind = True
-        return await self.transact(look)
+        return await self.transact(look, trust=True)
 
     async def check_birth(self, birth: str) -> None:
         require_birth(await self.current(), birth)

@@ -15,7 +15,15 @@ from gradwire.protocol.errors import Invalid, quoted
 from gradwire.protocol.layout import Indices, Layout
 from gradwire.protocol.safetensors import HESSIAN, INDICES, METADATA
 from gradwire.protocol.wire import WIRES
-from gradwire_service.optim import AnyRule, Average, Options, Rule, kernels_loaded, load_kernels
+from gradwire_service.optim import (
+    AnyRule,
+    Average,
+    Options,
+    Progress,
+    Rule,
+    kernels_loaded,
+    load_kernels,
+)
 from gradwire_service.sessions.limits import Limits
 from gradwire_service.sessions.settings import Group, Settings, StepOptions, parse
 
@@ -87,6 +95,7 @@ class Setup:
             self.wire is not None,
         ]
         extras.append((settings.workers and settings.workers.count) or 0)
+        extras.append((1 + slots) * settings.schedule.probing(Progress()))
         return (2 + slots + sum(extras)) * self.layout.nbytes + _TENSOR_BYTES * len(self.layout)
 
     @cached_property

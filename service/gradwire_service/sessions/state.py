@@ -42,6 +42,12 @@ class State:
         ledger = msgspec.Raw(msgspec.json.encode(self.ledger))
         return Image(shapes, layout.dtype.name, setup.ordered, setup.stored_settings, ledger)
 
+    def copy(self) -> "State":
+        """Without the open round."""
+        ledger = msgspec.json.decode(msgspec.json.encode(self.ledger), type=Ledger)
+        ledger.forget_round()
+        return State(self.setup, ledger, self.tensors.copy())
+
     @property
     def tensors(self) -> Tensors:
         assert self.loaded, "only a transaction that asks for the tensors may use them"

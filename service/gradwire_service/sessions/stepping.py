@@ -24,6 +24,7 @@ from gradwire_service.sessions.update import Update
 from gradwire_service.sessions.uploads import basis_of
 from gradwire_service.sessions.vectors import Vector
 
+_REPLACED = "The parameters were replaced after this gradient's step."
 _FIRST_STANDS = "This worker has already sent a gradient at this step or a later one."
 
 
@@ -52,7 +53,7 @@ class Step:
         result = await self._session.transact(self._attempt)
         while isinstance(result, _Wait):
             if self._gradient:  # Or the waiting could keep out the workers that they wait for.
-                self._gradient.reservation.release()
+                self._gradient.release()
             began = time.time()
             await self._session.wait(result.until - began)
             self._seconds["wait"] += time.time() - began
@@ -69,7 +70,7 @@ class Step:
         if (gradient := self._gradient) is None:
             raise PartsMissing("This upload is gone. Send the step again, with a new upload id.")
         if workers is None and ledger.replaced_since(step, fields.stamp):
-            return await self._with_params(state, Receipt(step, False, reason=admission.REPLACED))
+            return await self._with_params(state, Receipt(step, False, reason=_REPLACED))
         if workers is None and step < ledger.step:
             raise StepConflict(
                 f"step {step} was used with other gradients, and the session is at step "
@@ -136,7 +137,8 @@ class Step:
         member, update = ledger.members[arrival.worker], verdict.worked_out
         if not (isinstance(update, Update) and member.receipt and state.setup.gives_deltas):
             return await self._answer(state, member)
-        basis = self._upload and basis_of(head, update.terms)
+        is_as_previewed = self._upload and update.gradient is vector
+        basis = basis_of(head, update.terms) if is_as_previewed else None
         return Answer(member.receipt, ledger.step, ledger.stamp, "deltas", update.deltas, basis)
 
     async def _close_round(self, state: State, workers: Workers) -> _Wait | None:

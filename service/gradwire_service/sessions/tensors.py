@@ -15,7 +15,7 @@ from gradwire_service.sessions.setup import Setup
 from gradwire_service.sessions.update import Update
 from gradwire_service.sessions.vectors import VALUES, Vector
 
-PARAMS, SOLVED = "params", "solved"
+PARAMS, SOLVED, START = "params", "solved", "start/"
 _ROUND = "round/"
 
 
@@ -40,9 +40,10 @@ class Moment(NamedTuple):
 class Tensors:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
-        self.optimizer = self._new_optimizer()
+        self.optimizer = self.new_optimizer()
         self.carry: Array | None = None
-        self.hunt_start: Array | None = None
+        self.hunt_start: Optimizer | None = None
+        """The parameters and state that each probe returns to."""
         self.window: Vector | None = None
         """The weighted sum of the gradients that await an update."""
         self.round: dict[str, Vector] = {}
@@ -62,6 +63,9 @@ class Tensors:
         ]
         combined = arithmetic.weighted_sum(terms)
         if full and not takes_mean and total != 1 and self.setup.has_averages:
+            if combined is gradients[0]:  # Which may still be on its way to the store.
+                values = arithmetic.copy(combined.packed.values)
+                combined = Vector(combined.packed._replace(values=values), combined.hessian)
             for tensor, view in combined.packed.selection.split(combined.packed.values):
                 if self.setup.averaged[tensor]:
                     view /= total
@@ -72,7 +76,17 @@ class Tensors:
 
     def reconfigure(self, setup: Setup) -> None:
         self.setup = setup
-        self.optimizer.reconfigure(setup.rules, setup.group_of, setup.settings.ema)
+        for optimizer in filter(None, (self.optimizer, self.hunt_start)):
+            optimizer.reconfigure(setup.rules, setup.group_of, setup.settings.ema)
+
+    def copy(self) -> "Tensors":
+        """Without the open round, and sharing nothing that changes in place."""
+        copy = Tensors(self.setup)
+        _assign(copy.optimizer, _arrays_of(self.optimizer))
+        copy.hunt_start = self.hunt_start and self.new_optimizer(_arrays_of(self.hunt_start))
+        copy.carry = None if self.carry is None else arithmetic.copy(self.carry)
+        copy.window = self.window
+        return copy
 
     def apply(self, event: Event, before: Moment, cargo: Cargo) -> None:
         match event:
@@ -93,11 +107,12 @@ class Tensors:
 
     def places(self) -> dict[str, Array]:
         """The arrays that change in place, by their names in a snapshot."""
-        state = {f"state/{name}": array for name, array in self.optimizer.arrays().items()}
-        return {PARAMS: self.optimizer.params, **state}
+        return _arrays_of(self.optimizer)
 
     def sections(self) -> dict[str, memoryview]:
-        arrays = {**self.places(), "carry": self.carry, "start": self.hunt_start}
+        arrays = {**self.places(), "carry": self.carry}
+        if self.hunt_start:
+            arrays |= {START + name: array for name, array in _arrays_of(self.hunt_start).items()}
         sections = {name: as_bytes(array) for name, array in arrays.items() if array is not None}
         vectors = {"window/": self.window, "deltas/": self.deltas}
         vectors |= {f"{_ROUND}{worker}/": gradient for worker, gradient in self.round.items()}
@@ -108,10 +123,9 @@ class Tensors:
     def take_in(self, sections: Mapping[str, Array]) -> None:
         """The sections of a snapshot that have no place of their own."""
         layout = self.setup.layout
-        self.carry, self.hunt_start = (
-            sections[name].view(layout.dtype) if name in sections else None
-            for name in ("carry", "start")
-        )
+        self.carry = sections["carry"].view(layout.dtype) if "carry" in sections else None
+        if START + PARAMS in sections:
+            self.hunt_start = self.new_optimizer({n: sections[START + n] for n in self.places()})
         self.window = Vector.stored_in(sections, layout, "window/")
         self.deltas = Vector.stored_in(sections, layout, "deltas/")
         for name in sections:
@@ -138,7 +152,7 @@ class Tensors:
         if not before.probing:
             self.hunt_start = None
         elif self.hunt_start is None:
-            self.hunt_start = self.optimizer.params.copy()
+            self.hunt_start = self.new_optimizer(self.places())
         if outcome.terms:
             if not isinstance(worked_out, Update):
                 worked_out = self.update(combined(full=True), outcome.terms)
@@ -146,8 +160,8 @@ class Tensors:
                 worked_out.finish()
             self._make(worked_out)
         elif outcome.result == "restarted" and self.hunt_start is not None:
-            self.optimizer, self.carry = self._new_optimizer(), None
-            self.optimizer.replace_params(self.hunt_start)
+            _assign(self.optimizer, _arrays_of(self.hunt_start))
+            self.carry = None
         self.window = None
 
     def _make(self, update: Update) -> None:
@@ -161,6 +175,19 @@ class Tensors:
         if self.setup.gives_deltas:
             self.deltas = update.deltas
 
-    def _new_optimizer(self) -> Optimizer:
+    def new_optimizer(self, arrays: Mapping[str, Array] = {}) -> Optimizer:
         setup = self.setup
-        return Optimizer(setup.layout, setup.rules, setup.group_of, setup.settings.ema)
+        optimizer = Optimizer(setup.layout, setup.rules, setup.group_of, setup.settings.ema)
+        _assign(optimizer, arrays)
+        return optimizer
+
+
+def _arrays_of(optimizer: Optimizer) -> dict[str, Array]:
+    state = {f"state/{name}": array for name, array in optimizer.arrays().items()}
+    return {PARAMS: optimizer.params, **state}
+
+
+def _assign(optimizer: Optimizer, arrays: Mapping[str, Array]) -> None:
+    places = _arrays_of(optimizer)
+    for name, array in arrays.items():
+        places[name][...] = array.view(places[name].dtype)

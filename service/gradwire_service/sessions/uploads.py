@@ -102,7 +102,7 @@ class Upload:
             self._session.hear_news()
         return await self._session.transact(attempt, trust=True)
 
-    async def finish(self) -> Received:
+    async def finish(self, release: Callable[[], None]) -> Received:
         """Fetch the parts that went to other replicas."""
         deadline = time.monotonic() + _STRAGGLER_SECONDS
         for index in range(self.count):
@@ -118,7 +118,7 @@ class Upload:
         await self.payload.add({k: v for k, v in self.vector.sections().items() if k != VALUES})
         checked_bytes = self.vector.packed.values.nbytes * self._setup.has_averages
         norm = await offload(checked_bytes, self._norm.finish)
-        return Received(self.vector, self.payload, self.reservation, norm, self._setup)
+        return Received(self.vector, self.payload, release, norm, self._setup)
 
     async def abandon(self) -> None:
         self.reservation.release()

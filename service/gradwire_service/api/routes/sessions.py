@@ -10,8 +10,9 @@ from gradwire.protocol.layout import Packed, Rows
 from gradwire_service.api import json_tensors, openapi, schemas
 from gradwire_service.api.call import SessionId, ThisCall
 from gradwire_service.api.replies import Reply, document
-from gradwire_service.sessions import changes, checkpoints, creation, views
+from gradwire_service.sessions import changes, creation, views
 from gradwire_service.sessions.limits import Limits
+from gradwire_service.sessions.params import whole
 from gradwire_service.sessions.settings import parse
 from gradwire_service.sessions.setup import Setup
 from gradwire_service.sessions.threads import offload
@@ -103,4 +104,4 @@ def _read_creation(given: dict[str, Any], limits: Limits) -> tuple[Setup, Packed
     if isinstance(shapes, dict):
         shapes = {name: getattr(array, "shape", ()) for name, array in named.items()} | shapes
     setup = creation.read_setup(given | {"shapes": shapes}, limits)
-    return setup, checkpoints.whole(setup.layout, named, "params")
+    return setup, whole(setup.layout, named, "params")

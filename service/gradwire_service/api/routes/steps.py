@@ -53,24 +53,18 @@ async def step(call: ThisCall, id: SessionId) -> Reply:
         if encoding == media.RAW:
             answer = await _step_raw(call, session, state, query, accepted)
         else:
-            read = _read_json if encoding == media.JSON else _read_safetensors
-            fields, named, hessian = await read(call, query)
-            layout = state.setup.layout
-            flat = json_tensors.came_flat(layout, named) if encoding == media.JSON else ()
-            nbytes = sum((t.values if isinstance(t, Rows) else t).size for t in named.values()) * 8
-            reservation = call.reserve(nbytes)
-            vector = await offload(nbytes, _vector, state.setup, named, hessian)
-            _make_room_for_reply(call, state.setup, vector.packed.selection, accepted)
-            answer = await intake.step_whole(session, state, fields, vector, reservation)
+            fields, vector, flat = await _read_named(call, state.setup, query, encoding)
+            _make_room_for_reply(call, state, vector.packed.selection, accepted)
+            answer = await intake.step_whole(session, state, fields, vector, call)
     except Invalid:
         await session.check_birth(birth)
         raise
     call.note_step(answer.seconds, time.perf_counter() - began)
-    if query.previewed and answer.basis:
+    if query.upload and query.previewed and answer.basis:
         fields_out = {"body": "previews", "basis": answer.basis, **_fields(answer)}
         return Reply(200, media.RAW, (), media.to_headers(fields_out))
     if accepted == media.JSON and answer.kind == "params" and not answer.receipt.applied:
-        replies.make_room_for_json(call, state.setup.layout.size)
+        replies.check_fits_json(call, state.setup.layout.size)  # Far more than a few rows, maybe.
     return await replies.tensors(accepted, answer.kind, answer.vector, _fields(answer), flat)
 
 
@@ -105,7 +99,7 @@ async def _step_raw(
     call: Call, session: Session, state: State, fields: RawFields, accepted: str
 ) -> Answer:
     selection = _selection(state.setup, fields)
-    _make_room_for_reply(call, state.setup, selection, accepted)
+    _make_room_for_reply(call, state, selection, accepted)
     if fields.upload:
         if await call.body.read(memoryview(bytearray(1))):
             raise Invalid(
@@ -114,6 +108,18 @@ async def _step_raw(
         return await call.registry.intake.commit(session, state, fields, selection, call)
     call.expect(selection.size, state.setup.dtype_name, state.setup.wire)
     return await intake.step_streamed(session, state, fields, selection, call)
+
+
+async def _read_named(
+    call: Call, setup: Setup, query: RawFields, encoding: str
+) -> tuple[StepFields, Vector, Collection[str]]:
+    """The fields, the gradient, and the names of the tensors that came as flat lists."""
+    read = _read_json if encoding == media.JSON else _read_safetensors
+    fields, named, hessian = await read(call, query)
+    flat = json_tensors.came_flat(setup.layout, named) if encoding == media.JSON else ()
+    size = sum((t.values if isinstance(t, Rows) else t).size for t in named.values())
+    call.reserve(nbytes := 2 * size * setup.layout.dtype.itemsize)
+    return fields, await offload(nbytes, _vector, setup, named, hessian), flat
 
 
 async def _read_json(
@@ -159,13 +165,14 @@ def _selection(setup: Setup, fields: RawFields) -> Selection:
     return media.from_skip(setup.layout, fields.skip)
 
 
-def _make_room_for_reply(call: Call, setup: Setup, selection: Selection, accepted: str) -> None:
+def _make_room_for_reply(call: Call, state: State, selection: Selection, accepted: str) -> None:
     """Before the step, since a refusal must change nothing."""
     if accepted != media.JSON:
         return
-    layout = setup.layout
+    layout = state.setup.layout
     unsent = layout.size - int(layout.sizes[selection.tensors].sum())
-    replies.make_room_for_json(call, selection.size + unsent if setup.gives_deltas else layout.size)
+    gives_params = state.probing or not state.setup.gives_deltas
+    replies.make_room_for_json(call, layout.size if gives_params else selection.size + unsent)
 
 
 def _fields(answer: Answer) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from gradwire_service.api.call import Call, SessionId, ThisCall
 from gradwire_service.api.replies import Reply, document
 from gradwire_service.sessions import arithmetic, changes, checkpoints
 from gradwire_service.sessions.checkpoints import Checkpoint
+from gradwire_service.sessions.params import require_finite, whole
 from gradwire_service.sessions.settings import parse
 from gradwire_service.sessions.setup import Setup
 from gradwire_service.sessions.state import State
@@ -97,11 +98,11 @@ async def _read_params(call: Call, setup: Setup) -> Packed:
         setup.require_order("A raw body")
         call.expect(layout.size, setup.dtype_name)
         await call.read((vector := Vector.blank(layout.everything)).raw())
-        await offload(layout.nbytes, checkpoints.require_finite, vector.packed, "params")
+        await offload(layout.nbytes, require_finite, vector.packed, "params")
         return vector.packed
     if encoding == media.JSON:
         given = parse(schemas.NewParams, await call.json()).params
         named = await offload(8 * call.body.bytes_read, json_tensors.read_named, given, "params")
     else:
         named = safetensors.with_rows(await call.safetensors())
-    return await offload(layout.nbytes, checkpoints.whole, layout, named, "params")
+    return await offload(layout.nbytes, whole, layout, named, "params")
