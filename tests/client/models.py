@@ -4,7 +4,7 @@ import numpy as np
 
 SMALL = {"weight": (3, 4), "bias": (3,), "scale": ()}
 # Large tensors with runs of small ones between, and no size a multiple of a block.
-MIXED = {"a": (5,), "b": (90, 101), "c": (3, 3), "d": (), "none": (0, 2), "e": (20_011,), "f": (7,)}
+MIXED = {"a": (5,), "b": (90, 101), "c": (3, 3), "d": (), "none": (0, 2), "e": (99_011,), "f": (7,)}
 ADAMW = {"name": "adamw", "lr": 0.01, "weight_decay": 0.1}
 HALVING = {"name": "sgd", "lr": 0.5}
 
