@@ -99,6 +99,16 @@ def test_any_pytree_keeps_its_structure(client):
         assert_same(updates, jax.tree.map(lambda leaf: jnp.asarray(leaf) / -2, tree))
 
 
+def test_leaves_of_every_size_and_type_reach_their_own_tensors(client):
+    random, types = np.random.default_rng(0), [jnp.float32, jnp.bfloat16, jnp.float16]
+    shapes = [(), (3, 2), (70_000,), (1,), (0,), (2, 3), (300, 300), (5,)] * 3
+    grads = [jnp.asarray(random.integers(1, 99, s), types[n % 3]) for n, s in enumerate(shapes)]
+    params, optimizer = jax.tree.map(jnp.zeros_like, grads), remote("sgd", client=client, lr=0.5)
+    updates, _ = jax.jit(optimizer.update)(grads, optimizer.init(params), params)
+    for update, grad in zip(updates, grads, strict=True):
+        np.testing.assert_array_equal(update, grad / -2, strict=True)
+
+
 def test_a_rate_for_one_update_and_arguments_meant_for_others(client):
     optimizer = remote("sgd", client=client, lr=0.5, dtype=np.float64)
     first, state = optimizer.update(jnp.ones(1), optimizer.init(jnp.ones(1)), lr=4, grad=None)

@@ -29,6 +29,14 @@ rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ["rows"]), jax.P("rows
 sharded = [jax.device_put(x, rows) for x in data]
 check(train(optimizer, sharded, (start, optimizer.init(start)))[0])
 
+mesh = jax.make_mesh((2,), ("rows",), axis_types=(jax.sharding.AxisType.Explicit,))
+with jax.set_mesh(mesh):
+    halving = remote("sgd", url=sys.argv[1], lr=0.5)
+    specs = jax.P(None, "rows"), jax.P(), jax.P()
+    params = [jax.device_put(np.arange(16.0).reshape(4, 4), spec) for spec in specs]
+    updates, _ = jax.jit(halving.update)(params, halving.init(params), params)
+    np.testing.assert_array_equal(updates, np.array(params) / -2)
+
 carry = jax.tree.map(lambda array: np.stack([array] * 2), (start, optimizer.init(start)))
 step = jax.pmap(replica, "rows")
 for x in data:

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradwire.protocol import buffers, packing
 from gradwire.protocol.errors import Conflict, StepConflict, quoted
-from gradwire.protocol.layout import Array
+from gradwire.protocol.layout import Array, Packed
 from gradwire.session import Session
 from gradwire.stepping.replies import ParamsReplaced
 
@@ -23,7 +24,8 @@ class Mark(NamedTuple):
 
 class _Update(NamedTuple):
     start: Mark
-    inputs: tuple[Tensors, Tensors]
+    gradient: Packed
+    options: Tensors
     updates: Tensors
 
 
@@ -74,10 +76,12 @@ class Mirror:
             self._follow(params)
         if self._must_load:
             raise self._out_of_step()
-        held, before = self._held, self._theirs
+        held, before, layout = self._held, self._theirs, self.session.layout
         try:
             deltas = self.session.step({**dict.fromkeys(before), **grads}, **options)
-            after = {name: np.asarray(before[name] + deltas[name]) for name in before}
+            after = layout.split(buffers.empty(layout.size, layout.dtype))
+            for name, array in after.items():
+                np.add(before[name], deltas[name], out=array)
         except ParamsReplaced as replaced:
             before = after = replaced.params
             deltas = dict.fromkeys(after, 0)
@@ -90,7 +94,7 @@ class Mirror:
                 updates[name] = np.asarray(before[name] - array + deltas[name], dtype)
                 moved = np.asarray(array + updates[name], array.dtype)
                 self._held[name] = _keep(moved, after[name])
-        self._latest = _Update(self.mark, (_copy(grads), _copy(options)), updates)
+        self._latest = _Update(self.mark, packing.pack(layout, grads), _copy(options), updates)
         self._theirs, self.mark = after, Mark(self.mark.calls + 1, self.session.next_step)
 
     def _follow(self, params: Tensors) -> None:
@@ -117,7 +121,10 @@ class Mirror:
             moved = {name: array + latest.updates[name] for name, array in params.items()}
             if not _same(moved, self._held):
                 return False
-        return all(map(_same, (grads, options), latest.inputs))
+        sent, given = map(
+            packing.unpack, (latest.gradient, packing.pack(self.session.layout, grads))
+        )
+        return _same(given, sent) and _same(options, latest.options)
 
     def _out_of_step(self) -> Conflict:
         return Conflict(
@@ -140,7 +147,7 @@ def _copy(tensors: Tensors) -> Tensors:
     return {name: np.array(array) for name, array in tensors.items()}
 
 
-def _same(some: Tensors, others: Tensors) -> bool:
+def _same(some: Mapping[str, Any], others: Mapping[str, Any]) -> bool:
     return some.keys() == others.keys() and all(
         np.array_equal(array, others[name]) or array.tobytes() == others[name].tobytes()  # NaN
         for name, array in some.items()

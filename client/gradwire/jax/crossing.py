@@ -1,0 +1,76 @@
+"""Calls from JAX code to a function on NumPy arrays."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import io_callback
+
+from gradwire.protocol.layout import Layout
+from gradwire.trees import Tree
+
+T = TypeVar("T")
+Shaped: Any = jax.ShapeDtypeStruct
+
+_WORTH_A_CROSSING = 1 << 16  # Values. Fewer are quicker to copy than to hand over on their own.
+
+
+def on_host(function: Callable[..., T], shapes: Tree, *arguments: Tree) -> T:
+    """Call `function` now, or whenever the code being traced runs. `shapes` are its result's."""
+    if not _is_traced(arguments):
+        result = function(*jax.tree.map(np.asarray, arguments))
+        return jax.tree.map(jnp.array, result)  # type: ignore[no-any-return]
+    leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, arguments))
+    bundles = _Bundles(leaves)
+
+    def callback(*arrays: Any) -> T:
+        return function(*jax.tree.unflatten(structure, bundles.split(arrays)))
+
+    # Each call takes the state from the one before, which orders them without `ordered`.
+    return io_callback(callback, shapes, *bundles.join(leaves))  # type: ignore[no-any-return]
+
+
+class _Bundles:
+    """Many leaves as a few arrays: the small ones of each type end to end, and the rest alone.
+
+    Results cross one by one, since XLA would compile a kernel for each slice of a bundle.
+    """
+
+    def __init__(self, leaves: Sequence[Any]) -> None:
+        alike = defaultdict(list)
+        for place, leaf in enumerate(leaves):
+            alike[leaf.dtype.name if _can_share(leaf) else place].append(place)
+        self._members = list(alike.values())
+        self._layouts = [
+            Layout({str(place): leaves[place].shape for place in places}, leaves[places[0]].dtype)
+            for places in self._members
+        ]
+
+    def join(self, leaves: Sequence[Any]) -> list[Any]:
+        return [
+            jax.lax.concatenate([leaves[place].ravel() for place in places], 0)
+            if len(places) > 1
+            else leaves[places[0]]
+            for places in self._members
+        ]
+
+    def split(self, bundles: Sequence[Any]) -> list[Any]:
+        leaves: dict[int, Any] = {}
+        for places, layout, bundle in zip(self._members, self._layouts, bundles, strict=True):
+            leaves.update(
+                zip(places, layout.split(np.asarray(bundle).ravel()).values(), strict=True)
+            )
+        return [leaves[place] for place in range(len(leaves))]
+
+
+def _is_traced(arguments: Tree) -> bool:
+    leaves = [jnp.zeros(()), *jax.tree.leaves(arguments)]  # While tracing, even a constant is.
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+
+
+def _can_share(leaf: Any) -> bool:
+    """JAX refuses to flatten or join an array whose type says that it is sharded."""
+    return leaf.size < _WORTH_A_CROSSING and not any(jax.typeof(leaf).sharding.spec)

@@ -1,0 +1,142 @@
+"""An Optax transformation whose state lives in a Gradwire session."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax  # type: ignore[import-untyped]
+
+from gradwire.client import Client
+from gradwire.jax.crossing import Shaped, on_host
+from gradwire.jax.host import STATE_SHAPES, Host, RemoteState
+from gradwire.protocol.errors import Invalid, quoted
+from gradwire.session import Session
+from gradwire.transport.files import Source
+from gradwire.trees import LONE_NAME, Tree
+
+_SETTINGS = {"accumulate", "clip", "dtype", "ema", "groups", "reduce", "schedule", "ttl_seconds"}
+_SETTINGS |= {"wire", "workers"}
+_EXTRAS = ("loss", "lr", "weight")
+
+
+def remote(
+    optimizer: str | Mapping[str, Any] = "adam",
+    *,
+    client: Client | None = None,
+    url: str | None = None,
+    token: str | None = None,
+    id: str | None = None,
+    worker: str | int | None = None,
+    **options: Any,
+) -> Remote:
+    """An optimizer that runs on a Gradwire service. Nothing is sent before `init`.
+
+    Args:
+        optimizer: A name, or a dict of the name and options.
+        client: The client to use, or else one is made from `url` and `token`.
+        id: The session that `init` creates or joins. By default each `init` makes a new one,
+            which expires after 30 days without a step.
+        options: The session's settings (`schedule`, `clip`, `workers`, ...) and the optimizer's
+            options, under torch's names. `lr`, or `learning_rate`, may be an Optax schedule.
+    """
+    rule: dict[str, Any] = {"name": optimizer} if isinstance(optimizer, str) else dict(optimizer)
+    settings = {name: options.pop(name) for name in _SETTINGS & options.keys()}
+    if "learning_rate" in options and "lr" not in options:
+        options["lr"] = options.pop("learning_rate")
+    if settings.get("dtype") is not None:
+        settings["dtype"] = np.dtype(settings["dtype"]).name
+    settings["optimizer"] = rule = rule | options
+    rate = rule.pop("lr") if callable(rule.get("lr")) else None
+    if rate and settings.get("schedule"):
+        raise Invalid("Give either an Optax schedule as `lr`, or `schedule`, not both.")
+    return Remote(Host(client or Client(url, token), id, worker, settings), rate)
+
+
+class Remote(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
+    """What `remote` returns. Its methods take its state, or that of a chain which holds it."""
+
+    _host: Host
+
+    def __new__(cls, host: Host, rate: Callable[[Any], Any] | None) -> Self:
+        def init(params: Tree) -> RemoteState:
+            return on_host(host.create, STATE_SHAPES, _named(params))
+
+        def update(
+            updates: Tree, state: RemoteState, params: Tree = None, **extra: Any
+        ) -> tuple[Tree, RemoteState]:
+            # A chain hands every extra argument to every member, so the rest are not ours.
+            extra = {"loss": extra.get("value"), **extra}
+            options = {name: extra[name] for name in _EXTRAS if extra.get(name) is not None}
+            if rate and "lr" not in options:
+                options["lr"] = rate(state.calls // (host.settings.get("accumulate") or 1))
+            grads, held = _named(updates), None if params is None else _named(params)
+            shapes = {
+                name: Shaped(grad.shape, (held or grads).get(name, grad).dtype)
+                for name, grad in grads.items()
+            }
+            deltas, state = on_host(
+                host.update, (shapes, STATE_SHAPES), state, grads, held, options
+            )
+            return _unnamed(deltas, updates), state
+
+        self: Self = super().__new__(cls, init, update)
+        self._host = host
+        return self
+
+    def session(self, state: Tree) -> Session:
+        """The session, to `save`, `patch`, `metric`, `leave` or `delete`. Do not step it."""
+        return self._host.session(self._own(state))
+
+    def load(self, state: Tree, params: Tree, view: str | None = None) -> Tree:
+        """The session's parameters, in the form of `params`; `view="eval"` for those to ship."""
+        own, like = self._own(state), _named(params)
+        if view is None:
+            found = self._host.mirror(own, like).load(like)
+        else:
+            found = self._host.session(own).params(view)
+        return _unnamed({name: jnp.array(found[name], like[name].dtype) for name in like}, params)
+
+    def restore(self, state: Tree, checkpoint: Source) -> Tree:
+        """Put the session back to a checkpoint, even if it is gone, and return the new state."""
+        own = self._own(state)
+        restored = jax.tree.map(jnp.asarray, self._host.restore(own, checkpoint))
+        return jax.tree.map(
+            lambda node: restored if node is own else node, state, is_leaf=_is_state
+        )
+
+    def _own(self, state: Tree) -> RemoteState:
+        found: list[RemoteState] = list(filter(_is_state, jax.tree.leaves(state, _is_state)))
+        if len(found) != 1:
+            raise Invalid(f"This state holds {len(found)} remote optimizers; pass a part with one.")
+        return found[0]
+
+
+def _named(tree: Tree) -> dict[str, Any]:
+    named = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        name, array = _name(path), jnp.asarray(leaf)
+        if name in named:
+            raise Invalid(f"Two tensors are both named {quoted(name)}. Rename one.")
+        if not jnp.issubdtype(array.dtype, jnp.floating):
+            raise Invalid(
+                f"{quoted(name)} holds {array.dtype} values, and only real floats can be "
+                "optimized. Leave it out, as with optax.masked."
+            )
+        named[name] = array
+    return dict(sorted(named.items()))  # As a callback gets them, so that the layout is the same.
+
+
+def _unnamed(tensors: Mapping[str, Any], like: Tree) -> Tree:
+    return jax.tree.map_with_path(lambda path, _: tensors[_name(path)], like)
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".") or LONE_NAME
+
+
+def _is_state(node: Any) -> bool:
+    return isinstance(node, RemoteState)
