@@ -14,6 +14,9 @@ from gradwire_service.optim.rules.adam import Moments, corrections, decays, mome
 
 _NonNegative = Annotated[float, Field(ge=0)]
 
+_SHORT_ROW = 8
+_FACTORS = ("row_var", "col_var")
+
 
 def _rms(values: Array) -> float:
     return math.sqrt(sum_of_squares(values, 0, values.size) / values.size)
@@ -23,6 +26,15 @@ def _mean(values: Array, axis: int) -> Array:
     """NumPy's sums, unlike its matrix products, add in one order on every CPU."""
     mean: Array = values.sum(axis, keepdims=True) / values.shape[axis]
     return mean
+
+
+def _matrices(values: Array) -> Array:
+    return values.reshape(-1, *values.shape[-2:])
+
+
+def _order_for(values: Array) -> Literal["C", "F"]:
+    """NumPy pays for each innermost loop, so a convolution's tiny matrices go side by side."""
+    return "F" if values.shape[-1] < _SHORT_ROW and values.ndim > 2 else "C"
 
 
 class Lamb(Moments):
@@ -100,18 +112,24 @@ class Adafactor(Rule):
         eps = float(np.finfo(u.dtype).eps) if self.eps[0] is None else self.eps[0]
         eps = max(eps, float(np.finfo(u.dtype).smallest_normal))  # So that 0 / 0 is 0.
         if u.ndim < 2:
-            root = np.sqrt(summaries["variance"])
+            u /= np.maximum(np.sqrt(summaries["variance"]), eps)
         else:
-            rows, columns = summaries["row_var"], summaries["col_var"]
-            root = np.sqrt(rows / np.maximum(_mean(rows, -2), eps)) * np.sqrt(columns)
-        u /= np.maximum(root, eps)
+            order = _order_for(u)
+            rows, columns = (np.asarray(_matrices(summaries[n]), order=order) for n in _FACTORS)
+            rows = rows / np.maximum(_mean(rows, -2), eps)
+            root = np.multiply(np.sqrt(rows), np.sqrt(columns), order=order)
+            np.divide(_matrices(u), np.maximum(root, eps, out=root), out=_matrices(u), order=order)
         size = min(draft.lr, 1 / math.sqrt(draft.step)) * max(self.eps[1], _rms(draft.params))
         u *= -size / max(1.0, _rms(u) / self.d)
 
     def summarise(self, draft: Draft) -> dict[str, Array]:
-        squares = np.square(draft.values)
-        means = {"variance": squares}
-        if squares.ndim >= 2:
+        g, weight = draft.values, power(1 / draft.step, -self.beta2_decay)
+        if g.ndim < 2:
+            means = {"variance": np.square(g)}
+        else:
+            squares = np.square(_matrices(g), order=_order_for(g))
             means = {"row_var": _mean(squares, -1), "col_var": _mean(squares, -2)}
-        weight = power(1 / draft.step, -self.beta2_decay)
-        return {name: old + weight * (means[name] - old) for name, old in draft.summaries.items()}
+        return {
+            name: old + weight * (means[name].reshape(old.shape) - old)
+            for name, old in draft.summaries.items()
+        }
