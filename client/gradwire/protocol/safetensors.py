@@ -7,6 +7,7 @@ import json
 import math
 from collections.abc import Mapping
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,7 @@ _NAMES = {
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
 _CODES = {name: code for code, name in _NAMES.items()}
+_FIELDS = itemgetter("dtype", "shape", "data_offsets")
 
 
 def dump(
@@ -80,9 +82,10 @@ def load(file: bytes | memoryview) -> tuple[dict[str, Array], dict[str, str]]:
         raise _broken("its metadata must map text to text")
     entries = {name: _parse_entry(name, entry) for name, entry in header.items()}
     _check_spans(sorted(span for _, _, span in entries.values()), len(file) - data_start)
+    data = np.frombuffer(file, np.uint8, offset=data_start)
     try:
         return {
-            name: np.frombuffer(file, dtype, math.prod(shape), data_start + span[0]).reshape(shape)
+            name: np.ndarray(shape, dtype, data, span[0])
             for name, (dtype, shape, span) in entries.items()
         }, metadata
     except ValueError as error:
@@ -118,17 +121,20 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _parse_entry(name: str, entry: Any) -> tuple[np.dtype[Any], list[int], list[int]]:
-    match entry:
-        case {"dtype": str(code), "shape": list(shape), "data_offsets": [start, stop]} if len(
-            shape
-        ) <= 32 and all(type(n) is int and 0 <= n < 2**62 for n in (*shape, start, stop)):
-            if code not in _NAMES:
-                raise _broken(f"{quoted(name)} has the unknown dtype {quoted(code)}")
-            dtype = dtype_named(_NAMES[code])
-            if math.prod(shape) * dtype.itemsize != stop - start:
-                raise _broken(f"the offsets of {quoted(name)} do not fit its shape and dtype")
-            return dtype, shape, [start, stop]
-    raise _broken(f"{quoted(name)} needs a dtype, a shape and two data_offsets")
+    try:
+        code, shape, span = _FIELDS(entry)
+        numbers = shape + span
+        is_sound = type(code) is str and len(span) == 2 and len(shape) <= 32
+    except (KeyError, TypeError):
+        is_sound = False
+    if not (is_sound and set(map(type, numbers)) == {int} and min(numbers) >= 0):
+        raise _broken(f"{quoted(name)} needs a dtype, a shape and two data_offsets")
+    if code not in _NAMES:
+        raise _broken(f"{quoted(name)} has the unknown dtype {quoted(code)}")
+    dtype = dtype_named(_NAMES[code])
+    if max(numbers) >= 2**62 or math.prod(shape) * dtype.itemsize != span[1] - span[0]:
+        raise _broken(f"the offsets of {quoted(name)} do not fit its shape and dtype")
+    return dtype, shape, span
 
 
 def _check_spans(spans: list[list[int]], data_size: int) -> None:

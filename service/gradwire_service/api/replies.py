@@ -1,6 +1,6 @@
 """Replies: documents, problems, and tensors in each encoding."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -23,7 +23,7 @@ from gradwire_service.sessions.vectors import Vector
 
 Headers = list[tuple[bytes, bytes]]
 
-_JOINED = 1 << 20
+_JOINED = 256 << 10
 _JSON_BYTES_PER_VALUE = 8  # Of the limit, which so allows as many values out as come in.
 _JSON_MEMORY_PER_VALUE = 48
 
@@ -51,13 +51,23 @@ class Reply(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         status, headers = self.status_code, self.raw_headers
         await send({"type": "http.response.start", "status": status, "headers": headers})
-        if len(self._pieces) == 1 or self.length <= _JOINED:
-            body = self._pieces[0] if len(self._pieces) == 1 else b"".join(self._pieces)
-            await send({"type": "http.response.body", "body": body})
-            return
-        for piece in self._pieces:
-            await send({"type": "http.response.body", "body": piece, "more_body": True})
-        await send({"type": "http.response.body"})
+        left = self.length
+        for body in self._pieces if len(self._pieces) == 1 else _joined(self._pieces):
+            left -= len(body)
+            await send({"type": "http.response.body", "body": body, "more_body": left > 0})
+
+
+def _joined(pieces: Sequence[bytes | memoryview]) -> Iterator[bytes | memoryview]:
+    """Runs of small pieces as one, since each write is a system call. Never nothing."""
+    run: list[bytes | memoryview] = []
+    room = _JOINED
+    for piece in filter(len, pieces):
+        if run and len(piece) > room:
+            yield run[0] if len(run) == 1 else b"".join(run)
+            run, room = [], _JOINED
+        run.append(piece)
+        room -= len(piece)
+    yield run[0] if len(run) == 1 else b"".join(run)
 
 
 def document(content: Any, status: int = 200) -> Reply:
