@@ -27,7 +27,9 @@ class Optimizer:
         self._params = aligned_zeros(layout.size, layout.dtype)
         self._everything = Coverage(layout.everything)
         self._ema: Ema | None = None
-        self._configure(rules, group_of, ema, None)
+        self._assign(rules, group_of)
+        self._lay_out(None)
+        self._average(ema)
 
     @property
     def params(self) -> Array:
@@ -35,7 +37,11 @@ class Optimizer:
 
     def reconfigure(self, rules: Sequence[Rule], group_of: Indices, ema: float | None) -> None:
         """Keeps the state that still means the same, and starts the rest afresh."""
-        self._configure(rules, group_of, ema, self._state)
+        before = self._structure
+        self._assign(rules, group_of)
+        if self._structure != before:
+            self._lay_out(self._state)
+        self._average(ema)
 
     def replace_params(self, values: Array) -> None:
         """Keeps the moments. Averages, and other points, restart where a value changes."""
@@ -151,14 +157,16 @@ class Optimizer:
         """The same memory, as "slot/tensor" and in torch's shapes."""
         return self._state.named_arrays() | (self._ema.named_arrays() if self._ema else {})
 
-    def _configure(
-        self, rules: Sequence[Rule], group_of: Indices, ema: float | None, old: State | None
-    ) -> None:
+    def _assign(self, rules: Sequence[Rule], group_of: Indices) -> None:
         self._rules, self._parts = list(rules), Parts(rules)
         grouped = zip(group_of.tolist(), self.layout.shapes, strict=True)
         self._part_of: list[int] = [
             self._parts.firsts[group] + rules[group].part_for(shape) for group, shape in grouped
         ]
+        self._structure = self._part_of, [(type(rule), rule.slots) for rule in self._parts.rules]
+        """All that decides which kernels run and where their state lies."""
+
+    def _lay_out(self, old: State | None) -> None:
         by_tensor = [self._parts.rules[part] for part in self._part_of]
         self._state = State(self.layout, by_tensor, self._params)
         if old and old.same_shape_as(self._state):
@@ -169,12 +177,14 @@ class Optimizer:
         self._drafted = {tensor for tensor, rule in enumerate(by_tensor) if not rule.elementwise}
         self._solves = any(by_tensor[tensor].solved for tensor in self._drafted)
         self._summarises = any(by_tensor[t].summaries(self.layout.shapes[t]) for t in self._drafted)
-        if ema is None:
+
+    def _average(self, decay: float | None) -> None:
+        if decay is None:
             self._ema = None
         elif self._ema:
-            self._ema.set_decay(ema)
+            self._ema.set_decay(decay)
         else:
-            self._ema = Ema(self.layout, self._params, ema)
+            self._ema = Ema(self.layout, self._params, decay)
 
     def _place(self) -> None:
         """Tells the kernels which tensors are theirs, and where the state of each is."""

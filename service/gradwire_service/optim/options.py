@@ -54,7 +54,7 @@ def _annotations(model: type[BaseModel]) -> dict[str, Any]:
 def _is_absent(value: Any, annotation: Any) -> bool:
     """Null asks for the default. R writes it as {}, and MATLAB as []."""
     if isinstance(value, list) and not value:
-        return not any(c is Any or (get_origin(c) or c) in _LISTS for c in _choices(annotation))
+        return not (Any in _choices(annotation) or _lists_among(annotation))
     return value is None or (isinstance(value, dict) and not value)
 
 
@@ -63,7 +63,7 @@ def _fit(key: str, value: Any, annotation: Any) -> Any:
     choices = _choices(annotation)
     if value is None or Any in choices:
         return value
-    lists = [choice for choice in choices if (get_origin(choice) or choice) in _LISTS]
+    lists = _lists_among(annotation)
     if isinstance(value, list | tuple):
         if len(lists) == 1:
             return _fit_items(key, value, lists[0])
@@ -90,6 +90,12 @@ def _fit_items(key: str, items: Sequence[Any], annotation: Any) -> list[Any]:
     return [_fit(key, item, kinds[min(i, len(kinds) - 1)]) for i, item in enumerate(items)]
 
 
+@functools.cache
+def _lists_among(annotation: Any) -> list[Any]:
+    return [choice for choice in _choices(annotation) if (get_origin(choice) or choice) in _LISTS]
+
+
+@functools.cache
 def _choices(annotation: Any) -> list[Any]:
     """The types that an annotation allows, apart from None."""
     origin = get_origin(annotation)
