@@ -51,6 +51,18 @@ def test_a_worker_that_starts_late_is_as_far_behind_as_it_is(form):
     assert held_up_by(team, "a", run(team, "a", 1)) == ["b"]
 
 
+def test_the_roster_shows_who_is_ahead_and_who_holds_them(form):
+    team = form("ssp", count=3, quorum=3, max_lead=2)
+    for worker in "abcab":
+        run(team, worker, 1)
+    assert (set(team.states().values()), team.roster()["waiting_for"]) == ({"active"}, [])
+    run(team, "a", 1)
+    assert team.states() == {"a": "ahead", "b": "active", "c": "active"}
+    assert team.roster()["waiting_for"] == ["c"]
+    run(team, "c", 1)
+    assert (set(team.states().values()), team.roster()["waiting_for"]) == ({"active"}, [])
+
+
 def test_a_resend_does_not_wait(form):
     team = form("ssp", count=2, max_lead=1)
     assert team.send("a", 0, 1) == team.send("a", 0, 1)

@@ -172,7 +172,7 @@ class Member(BaseModel):
     gradients: int
     staleness: int | None
     heard_at: float
-    state: Literal["active", "waiting", "silent", "left"]
+    state: Literal["active", "waiting", "ahead", "silent", "left"]
 
 
 class Roster(BaseModel):

@@ -91,9 +91,9 @@ def latest(points: Sequence[Document]) -> dict[str, float | None]:
 
 
 def awaited(roster: Document) -> list[str]:
-    """Who the open round lacks, if one is open."""
-    is_open = any(member["state"] == "waiting" for member in roster["members"])
-    unseen = [f"{roster['unseen']} not yet seen"] if is_open and roster["unseen"] else []
+    """Who an open round lacks, or who holds back the workers that are ahead."""
+    is_held = any(member["state"] in ("waiting", "ahead") for member in roster["members"])
+    unseen = [f"{roster['unseen']} not yet seen"] if is_held and roster["unseen"] else []
     return [*roster["waiting_for"], *unseen]
 
 

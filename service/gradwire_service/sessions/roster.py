@@ -54,6 +54,16 @@ class Roster:
         lowest = 0 if live_unseen else min(live.values(), default=None)
         return lowest, sorted(name for name, clock in live.items() if clock == lowest)
 
+    def ahead(self) -> tuple[set[str], list[str]]:
+        """In ssp, the workers whose next gradient must wait, and the known ones it waits for."""
+        members, bound = self._ledger.members, self._workers.max_lead
+        clocks = {name: m.clock for name, m in members.items() if self.state(m) == "active"}
+        if bound is None or not clocks:
+            return set(), []
+        lowest, names = self.slowest(besides=max(clocks, key=clocks.__getitem__))
+        ahead = {n for n, clock in clocks.items() if lowest is not None and clock - lowest >= bound}
+        return ahead, names if ahead else []
+
     def clock_of(self, worker: str, slowest: int | None) -> int:
         member = self._ledger.members.get(worker)
         if member and self.state(member) == "active":

@@ -66,6 +66,7 @@ def points(state: State) -> list[Document]:
 
 
 def _roster(state: State, roster: Roster) -> Document:
+    ahead, slowest = roster.ahead()
     members = [
         {
             "name": name,
@@ -73,8 +74,8 @@ def _roster(state: State, roster: Roster) -> Document:
             "gradients": member.gradients,
             "staleness": member.latest and member.latest.staleness,
             "heard_at": member.heard_at,
-            "state": roster.state(member),
+            "state": "ahead" if name in ahead else roster.state(member),
         }
         for name, member in sorted(state.ledger.members.items())
     ]
-    return {"members": members, "waiting_for": roster.missing(), "unseen": roster.unseen}
+    return {"members": members, "waiting_for": slowest or roster.missing(), "unseen": roster.unseen}

@@ -6,7 +6,7 @@ import { h, setChildren, setText } from "../dom.js";
 import * as format from "../format.js";
 import { actions } from "./actions.js";
 import { settingsCard, tensorsCard } from "./settings.js";
-import { isRoundOpen, workersCard } from "./workers.js";
+import { isHeld, workersCard } from "./workers.js";
 
 const FIGURES = {
   Step: (session) => format.count(session.step),
@@ -57,7 +57,7 @@ export function sessionView(id, signal) {
 }
 
 function describe(session) {
-  const atRest = session.roster && isRoundOpen(session.roster) ? "waiting" : "idle";
+  const atRest = session.roster && isHeld(session.roster) ? "waiting" : "idle";
   const state = format.isRunning(session) ? "running" : atRest;
   const facts = [
     session.optimizer.name,

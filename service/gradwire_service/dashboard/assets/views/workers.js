@@ -1,4 +1,4 @@
-// A session's workers, and who its open round is waiting for.
+// A session's workers, and who they are waiting for.
 
 import { card, h, setText } from "../dom.js";
 import * as format from "../format.js";
@@ -51,13 +51,13 @@ export function workersCard() {
   return { element, update };
 }
 
-export const isRoundOpen = ({ members }) => members.some((member) => member.state === "waiting");
+export const isHeld = ({ members }) => members.some((m) => ["waiting", "ahead"].includes(m.state));
 
 function awaited(roster) {
   const { waiting_for: names, unseen } = roster;
   return [
     ...names.slice(0, MOST_NAMED),
     names.length > MOST_NAMED && `${names.length - MOST_NAMED} more`,
-    isRoundOpen(roster) && unseen && `${format.plural(unseen, "worker")} not yet seen`,
+    isHeld(roster) && unseen && `${format.plural(unseen, "worker")} not yet seen`,
   ].filter(Boolean);
 }
