@@ -105,6 +105,9 @@ def close_after(exchange):
     """Relay, then end the connection as nginx does after its thousandth request."""
     status, headers, body = exchange.forward()
     exchange.reply(status, {**headers, "Connection": "close"}, body)
+    # As nginx does, it reads on: closing on unread requests is a reset, which may cut the reply.
+    exchange.connection.shutdown(socket.SHUT_WR)
+    exchange.rfile.read()
 
 
 def chunked(exchange):
