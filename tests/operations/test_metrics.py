@@ -1,6 +1,7 @@
 """Metrics count what happened, whichever process served it."""
 
 import json
+import time
 from contextlib import ExitStack
 
 import psutil
@@ -65,6 +66,8 @@ def test_two_processes_give_one_sum_which_outlives_either(redis):
             settled(http, "step_seconds_count total", 7)
             assert settled(http, "hot_sessions", 2)["replies_total 201"] == 2
 
+        doomed.suspend()
+        time.sleep(1)  # It dies with one of its supervisor's pings unanswered.
         doomed.kill()
         assert settled(second, "hot_sessions", 1)["step_seconds_count total"] == 7
         assert service.terminate() == 0

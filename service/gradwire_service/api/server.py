@@ -68,9 +68,18 @@ def run(
             uvicorn.Server(settings).run([listener])
 
 
+class _Supervisor(Multiprocess):
+    def keep_subprocess_alive(self) -> None:
+        # While the worker's end of the pipe is open here too, a ping that meets its death waits
+        # for the whole timeout, and neither a replacement nor SIGTERM is seen to meanwhile.
+        for worker in self.processes:
+            worker.child_conn.close()
+        super().keep_subprocess_alive()
+
+
 def _supervise(settings: uvicorn.Config, listener: socket.socket) -> None:
     with tempfile.TemporaryDirectory(prefix="gradwire-metrics-") as os.environ[SHARED_FOLDER]:
-        (supervisor := Multiprocess(settings, [listener])).run()
+        (supervisor := _Supervisor(settings, [listener])).run()
     if any(worker.exitcode == STARTUP_FAILURE for worker in supervisor.processes):
         raise GradwireError("A worker could not start. The log above says why.")
 
