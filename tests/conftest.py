@@ -1,5 +1,7 @@
 """One Redis and one service for every test that needs none of its own."""
 
+import signal
+
 import httpx
 import pytest
 from hypothesis import HealthCheck, settings
@@ -11,6 +13,8 @@ settings.register_profile(
     "repeatable", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("repeatable")
+# A shell's background job ignores Ctrl-C, and so would the programs that tests start and interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
