@@ -1,5 +1,6 @@
 """`minimize`, in the manner of SciPy's."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -17,6 +18,8 @@ from gradwire.trees import Tree, map_leaves, name_leaves, session_dtype, to_arra
 _FORGOTTEN_AFTER = 7 * 86_400  # Seconds. A process that is killed cannot delete its session.
 # With torch's least step of 1e-6, a steep function's gradient would never come within `gtol`.
 _RPROP = {"name": "rprop", "step_sizes": [1e-20, 1e6]}
+# One update says too little: Rprop may cross a valley to the same height, and then stand still.
+_QUIET_UPDATES = 3
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ def minimize(
         args: A tuple, or else the one further argument.
         optimizer: By default `newton` if `fun` gives a Hessian, else `rprop`, which needs no rate.
         gtol: Succeed once no component of the gradient is larger than this.
-        ftol: Succeed once a step changes the loss by less than this, relative to max(|loss|, 1).
+        ftol: Succeed once three updates move the loss by less than this times max(|loss|, 1).
         callback: Called with the result so far at each point. It may raise StopIteration.
         client: The client to use, or else one is made from `url` and `token`.
         settings: For the session, such as `schedule` or `clip`.
@@ -65,7 +68,8 @@ def minimize(
     settings.setdefault("ttl_seconds", _FORGOTTEN_AFTER)
     x = map_leaves(lambda leaf: np.array(leaf, dtype), x0)
     session: Session | None = None
-    earlier_loss, nit = np.inf, 0
+    earlier_losses: deque[float] = deque(maxlen=_QUIET_UPDATES)
+    nit = 0
     with ExitStack() as stack:
         client = client or stack.enter_context(Client(url, token))
         advance = stack.enter_context(bars.bar("Minimizing", maxiter, progress, unit="step"))
@@ -77,7 +81,7 @@ def minimize(
                     callback(now)
             except StopIteration:
                 return replace(now, message="The callback stopped the run.")
-            if message := _converged(now, earlier_loss, gtol, ftol):
+            if message := _converged(now, earlier_losses, gtol, ftol):
                 return replace(now, success=True, message=message)
             if nit >= maxiter:
                 return replace(now, message=f"Not converged after maxiter={maxiter} steps.")
@@ -92,7 +96,11 @@ def minimize(
                 if nit == 0:
                     raise
                 return replace(now, message=f"The run diverged: {error.detail}")
-            earlier_loss, nit = np.inf if reply.restarted else now.fun, nit + 1
+            if reply.restarted:
+                earlier_losses.clear()
+            elif reply.lr is not None:  # Or the gradient was only accumulated.
+                earlier_losses.append(now.fun)
+            nit += 1
             advance(1)
 
 
@@ -104,7 +112,7 @@ def _evaluate(fun: Callable[..., Any], x: Tree, args: Any) -> tuple[Any, Tree, A
 
 
 def _converged(
-    now: MinimizeResult, earlier_loss: float, gtol: float, ftol: float | None
+    now: MinimizeResult, earlier_losses: Sequence[float], gtol: float, ftol: float | None
 ) -> str | None:
     if not np.isfinite(now.fun):
         return None
@@ -114,6 +122,8 @@ def _converged(
     ]
     if leaves and all((np.abs(leaf) <= gtol).all() for leaf in leaves):
         return f"The gradient is within gtol={gtol:g}."
-    if ftol is not None and abs(earlier_loss - now.fun) <= ftol * max(abs(now.fun), 1):
+    if ftol is None or len(earlier_losses) < _QUIET_UPDATES:
+        return None
+    if all(abs(loss - now.fun) <= ftol * max(abs(now.fun), 1) for loss in earlier_losses):
         return f"The loss changed by less than ftol={ftol:g}."
     return None

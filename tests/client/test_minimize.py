@@ -60,6 +60,14 @@ def test_says_why_it_stopped(client, options, success, message):
     assert result.success is success and message in result.message
 
 
+@pytest.mark.parametrize(
+    "settings", [{}, {"accumulate": 5}, {"optimizer": {"name": "rprop", "lr": 200}}]
+)
+def test_a_step_that_stands_still_or_crosses_the_valley_is_not_convergence(client, settings):
+    result = minimize(bowl, [0, 0], ([100, 100],), gtol=0, ftol=1e-12, client=client, **settings)
+    assert result.success and result.x == pytest.approx([100, 100], abs=1e-4)
+
+
 def test_an_error_still_deletes_the_session(proxied, proxy):
     with pytest.raises(gradwire.Invalid, match="shape"):
         minimize(lambda x: (1, np.ones(3)), [0, 0], client=proxied)
