@@ -4,6 +4,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -130,6 +131,61 @@ def test_a_joiner_never_overwrites_the_sessions_parameters(client, calm):
         with pytest.raises(gradwire.Conflict, match=r"optimizer\.load"):
             joiner.update(network(), state, params)
     assert_same(eagerly(joiner, DATA[3:], (joiner.load(state, network()), state))[0], calm)
+
+
+@pytest.mark.parametrize("loads", [True, False])
+@pytest.mark.parametrize("change", ["restore", "set_params"])
+def test_parameters_changed_through_the_session_reach_the_caller(client, calm, change, loads):
+    optimizer = optimizer_on(client)
+    start = network(), optimizer.init(network())
+    checkpoint = optimizer.session(start[1]).checkpoint()
+    params, state = eagerly(optimizer, DATA[:3], start)
+    argument = checkpoint if change == "restore" else jax.device_get(network(7))
+    getattr(optimizer.session(state), change)(argument)
+    if loads:
+        params = optimizer.load(state, params)
+    params, state = eagerly(optimizer, DATA, (params, state))
+    assert_close(params, optimizer.session(state).params())
+    if loads and change == "restore":
+        assert_same(params, calm)
+
+
+@pytest.mark.parametrize("takes", [True, False])
+def test_load_gives_what_other_workers_have_made_of_the_parameters(client, takes):
+    shared = {"id": uuid.uuid4().hex, "workers": {"mode": "async"}}
+    idle, busy = (optimizer_on(client, worker=name, **shared) for name in "ab")
+    state = idle.init(network())
+    theirs, _ = eagerly(busy, DATA[:3])
+    loaded = idle.load(state, network())
+    assert_same(loaded, idle.session(state).params())
+    assert_close(loaded, theirs)
+    with pytest.raises(gradwire.Invalid, match="Give this update `params`"):
+        idle.update(network(), state)
+    params, state = eagerly(idle, DATA[3:4], (loaded if takes else network(), state))
+    assert_close(params, idle.session(state).params())
+    assert idle.session(state).history()[-1]["staleness"] == (0 if takes else 3)
+
+
+def test_an_export_in_another_type_has_the_master_weights_and_changes_nothing(client):
+    optimizer = remote("sgd", client=client, lr=2**-12, workers={"mode": "async"}, worker="a")
+    params = jnp.ones(1, jnp.bfloat16)
+    updates, state = optimizer.update(params, optimizer.init(params), params)
+    params = optax.apply_updates(params, updates)
+    optimizer.load(state, jnp.ones(1, jnp.float8_e4m3fn))
+    assert optimizer.load(state, jnp.ones(1)) == 1 - 2**-12
+    _, state = optimizer.update(params, state, params)
+    assert optimizer.load(state, jnp.ones(1)) == 1 - 2**-11
+
+
+def test_async_workers_share_one_count_for_an_optax_schedule(client):
+    shared = {"id": uuid.uuid4().hex, "workers": {"mode": "async"}, "lr": lambda k: k / 1024}
+    workers = [optimizer_on(client, worker=name, **shared) for name in "ab"]
+    carries = [(network(), worker.init(network())) for worker in workers]
+    for turn, x in enumerate(DATA):
+        carries[turn % 2] = eagerly(workers[turn % 2], [x], carries[turn % 2])
+    # Each has the count of its own last reply.
+    history = workers[0].session(carries[0][1]).history()
+    assert [1024 * point["lr"] for point in history] == [0, 0, 1, 2, 3, 4]
 
 
 def test_only_sessions_without_a_name_expire(client):

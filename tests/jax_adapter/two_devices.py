@@ -34,7 +34,8 @@ with jax.set_mesh(mesh):
     halving = remote("sgd", url=sys.argv[1], lr=0.5)
     specs = jax.P(None, "rows"), jax.P(), jax.P()
     params = [jax.device_put(np.arange(16.0).reshape(4, 4), spec) for spec in specs]
-    updates, _ = jax.jit(halving.update)(params, halving.init(params), params)
+    updates, state = jax.jit(halving.update)(params, halving.init(params), params)
+    assert halving.load(state, params)[0].sharding == params[0].sharding
     np.testing.assert_array_equal(updates, np.array(params) / -2)
 
 carry = jax.tree.map(lambda array: np.stack([array] * 2), (start, optimizer.init(start)))

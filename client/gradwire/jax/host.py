@@ -72,8 +72,8 @@ class Host:
         return {name: updates[name] for name in grads}, self._state(mirror.session.id, mark)
 
     def session(self, state: RemoteState) -> Session:
-        mirror = self._mirrors.get(_id(state))
-        return mirror.session if mirror else self._client.session(_id(state), worker=self._worker)
+        """A handle of its own, so that what is done through it comes to a mirror as news."""
+        return self._client.session(_id(state), worker=self._worker)
 
     def mirror(self, state: RemoteState, params: Tensors | None) -> Mirror:
         with self._attaching:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradwire.protocol import buffers, packing
-from gradwire.protocol.errors import Conflict, StepConflict, quoted
+from gradwire.protocol.errors import Conflict, Invalid, StepConflict, quoted
 from gradwire.protocol.layout import Array, Packed
 from gradwire.session import Session
 from gradwire.stepping.replies import ParamsReplaced
@@ -16,7 +16,7 @@ Tensors = Mapping[str, Array]
 
 
 class Mark(NamedTuple):
-    """How far a caller has come: its number of updates, and the session's `step`."""
+    """How far a caller has come: the gradients or rounds so far, and the session's `step`."""
 
     calls: int
     step: int
@@ -27,6 +27,13 @@ class _Update(NamedTuple):
     gradient: Packed
     options: Tensors
     updates: Tensors
+
+
+class _Loaded(NamedTuple):
+    """Parameters that the caller was given. It may go on from them, or only look at them."""
+
+    session: Session
+    theirs: Tensors
 
 
 class Mirror:
@@ -41,18 +48,22 @@ class Mirror:
         self.session = session
         settings = session.settings
         self.mark = Mark(settings["updates"] * settings["accumulate"], session.next_step)
+        self._is_shared = bool(settings.get("workers"))
         self._theirs = self._held = theirs
         self._must_load = False
+        self._loaded: _Loaded | None = None
         self._latest: _Update | None = None
         self._lock = threading.Lock()  # Under pmap, each device sends the same update.
         if held is not None:
             self._held = _cast(theirs, held)
             self._must_load = not _same(held, self._held)
 
-    def load(self, like: Tensors) -> Tensors:
-        """What the caller should be holding, in the types of `like`."""
-        self._held, self._must_load = _cast(self._held, like), False
-        return self._held
+    def load(self, attached: Session) -> Tensors:
+        """The session's parameters as they now are. `attached` is a new handle on it."""
+        theirs: Tensors = attached.params()
+        is_unmoved = attached.next_step == self.session.next_step and _same(theirs, self._theirs)
+        self._loaded = _Loaded(self.session if is_unmoved else attached, theirs)
+        return theirs
 
     def update(
         self, start: Mark, grads: Tensors, params: Tensors | None, options: Mapping[str, Any]
@@ -65,13 +76,16 @@ class Mirror:
                 raise StepConflict(
                     "This optimizer state has been used already, and a remote one cannot go back. "
                     "Pass the state that the latest update returned. In place of "
-                    "optax.MultiSteps, use accumulate=.",
+                    "optax.MultiSteps, use accumulate=. Under vmap, give init stacked parameters, "
+                    "so that each member has a session.",
                     step=self.mark.step,
                 )
             assert self._latest
             return self._latest.updates, self.mark
 
     def _advance(self, grads: Tensors, params: Tensors | None, options: Mapping[str, Any]) -> None:
+        if self._loaded:
+            self._go_on_from(self._loaded, grads, params)
         if params is not None:
             self._follow(params)
         if self._must_load:
@@ -95,13 +109,27 @@ class Mirror:
                 moved = np.asarray(array + updates[name], array.dtype)
                 self._held[name] = _keep(moved, after[name])
         self._latest = _Update(self.mark, packing.pack(layout, grads), _copy(options), updates)
-        self._theirs, self.mark = after, Mark(self.mark.calls + 1, self.session.next_step)
+        step = self.session.next_step
+        passed = step - self.mark.step if self._is_shared else 1
+        self._theirs, self.mark = after, Mark(self.mark.calls + passed, step)
+
+    def _go_on_from(self, loaded: _Loaded, grads: Tensors, params: Tensors | None) -> None:
+        """If the caller has taken those parameters."""
+        if params is None and loaded.session is not self.session and not self._must_load:
+            raise Invalid(
+                "Give this update `params`, which show whether you took those that load returned."
+            )
+        held = _cast(loaded.theirs, {**loaded.theirs, **(params or grads)})
+        if params is None or _same(params, held):
+            self.session, self._theirs = loaded
+            self._held, self._must_load = held, False
+        self._loaded = None
 
     def _follow(self, params: Tensors) -> None:
         """Tell the service of whatever else has changed the parameters, as decay needs them."""
         held = _cast(self._held, params)
         if not _same(params, held):
-            if self._must_load or self.session.settings.get("workers"):
+            if self._must_load or self._is_shared:
                 raise self._out_of_step()
             theirs = {
                 name: np.where(params[name] == held[name], array, params[name].astype(array.dtype))

@@ -88,17 +88,15 @@ class Remote(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
         return self
 
     def session(self, state: Tree) -> Session:
-        """The session, to `save`, `patch`, `metric`, `leave` or `delete`. Do not step it."""
+        """The session, to `save`, `patch`, `metric`, `leave` or `delete`."""
         return self._host.session(self._own(state))
 
     def load(self, state: Tree, params: Tree, view: str | None = None) -> Tree:
         """The session's parameters, in the form of `params`; `view="eval"` for those to ship."""
         own, like = self._own(state), _named(params)
-        if view is None:
-            found = self._host.mirror(own, like).load(like)
-        else:
-            found = self._host.session(own).params(view)
-        return _unnamed({name: jnp.array(found[name], like[name].dtype) for name in like}, params)
+        session = self._host.session(own)
+        found = session.params(view) if view else self._host.mirror(own, like).load(session)
+        return _unnamed({name: _placed_as(like[name], found[name]) for name in like}, params)
 
     def restore(self, state: Tree, checkpoint: Source) -> Tree:
         """Put the session back to a checkpoint, even if it is gone, and return the new state."""
@@ -132,6 +130,11 @@ def _named(tree: Tree) -> dict[str, Any]:
 
 def _unnamed(tensors: Mapping[str, Any], like: Tree) -> Tree:
     return jax.tree.map_with_path(lambda path, _: tensors[_name(path)], like)
+
+
+def _placed_as(like: Any, values: Any) -> Any:
+    array = np.array(values, like.dtype)
+    return jax.device_put(array, like.sharding if like.committed else None)
 
 
 def _name(path: Any) -> str:
