@@ -92,8 +92,6 @@ def _section(name: str, kind: type[Options], base: type[Options]) -> str:
     summary, equations, *rest = (inspect.getdoc(kind) or "").split("\n\n")
     blocks = [f"### {name}", summary, f"```text\n{textwrap.dedent(equations)}\n```"]
     blocks += [remark for remark in rest if not _CITATION.search(remark)]
-    if lr := getattr(kind, "default_lr", None):
-        blocks.append(f"Unless it is given, `lr` is {_value(lr)}.")
     if own := {key: o for key, o in _options(kind).items() if key not in base.model_fields}:
         blocks.append(_options_table(own))
     return "\n\n".join(blocks)

@@ -89,6 +89,14 @@ def test_a_change_or_fork_cannot_outgrow_the_cache(http):
     problem(http.post(f"{path}/fork", json=adam), 413)
 
 
+def test_a_burst_of_creations_stops_at_the_limit(limited, http):
+    with ThreadPoolExecutor(16) as pool:
+        replies = pool.map(
+            lambda _: http.post("/v1/sessions", json={"shapes": {"w": 1}}), range(16)
+        )
+    assert sorted(reply.status_code for reply in replies) == [201] * 4 + [413] * 12
+
+
 def test_a_full_store_still_lets_callers_join_and_delete(limited, http):
     path, *_ = [create(http, id=f"s{n}", optimizer="sgd") for n in range(LIMITS["max_sessions"])]
     checkpoint = http.get(f"{path}/checkpoint").content

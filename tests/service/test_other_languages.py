@@ -89,7 +89,7 @@ def test_r_creates_steps_and_reports(http):
     }
     session = Session(http, ok(http.post("/v1/sessions", json=creation), 201).json())
     fields = {"step": [0], "stamp": [session.created["stamp"]], "loss": [0.5], "weight": [2]}
-    ok(post(session, "/step", grads={"w": {}, "s": [2]}, hessian={}, **fields))
+    ok(post(session, "/step", grads={"s": [2]}, hessian={}, **fields))
     assert session.metric([0.25], report=[0])["step"] == 1
     assert (session.id, session.params()) == (id, {"w": [1], "s": approx(0.8)})
     assert session.history()[0].items() >= {"loss": 0.5, "metric": 0.25}.items()
@@ -174,3 +174,30 @@ def test_javascripts_null_for_a_nan_loss_is_a_divergence(create):
 def test_rows_that_powershell_turned_into_text(create, cut_off):
     session = create(shapes={"w": [2, 2]})
     refused(post(session, "/step", grads={"w": cut_off}), 422, "'w'", "-Depth")
+
+
+def test_an_empty_object_may_be_javascripts_buffer_or_rs_null_so_it_is_refused(create):
+    session = create({"w": [1], "b": [1]})
+    with session.unchanged():
+        refused(post(session, "/step", grads={"w": {}, "b": 1}), 422, "'w'", "ArrayBuffer", "NULL")
+
+
+def test_a_stamp_that_javascript_left_undefined_is_not_taken_for_lost_data(create):
+    refused(create({"w": [1]}).send({"w": [1]}, step=0, stamp="undefined"), 422, "stamp")
+
+
+def test_javascripts_nan_is_a_metric_that_does_not_improve(create):
+    schedule = {"name": "plateau", "patience": 0}
+    assert create({"w": [1]}, optimizer=SGD, schedule=schedule).metric(None)["lr"] == approx(0.01)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "meant"), [("adma", "adam"), ({"name": "sgd", "learning_rate": 1}, "lr")]
+)
+def test_swapped_letters_and_kerass_rate_get_the_right_suggestion(http, optimizer, meant):
+    creation = {"params": {"w": [1]}, "optimizer": optimizer}
+    refused(http.post("/v1/sessions", json=creation), 422, f"did you mean '{meant}'?")
+
+
+def test_a_mode_ignores_case(create):
+    assert create({"w": [1]}, workers={"mode": "ASYNC"}).created["mode"] == "async"

@@ -54,11 +54,11 @@ def test_a_caller_from_before_a_put_is_given_the_new_params(create, encoding):
     assert with_moments["w"].item() == approx(-0.19)
 
 
-def test_a_put_drops_gradients_that_were_taken_at_the_old_params(create):
+def test_a_put_keeps_the_gradients_that_were_accumulated(create):
     session = create({"w": [1]}, optimizer=SGD, accumulate=2)
     session.step({"w": [100]})
     ok(session.send_params({"w": [5]}))
-    assert [session.deltas({"w": [1]})["w"].item() for _ in range(2)] == [0, -0.1]
+    assert [session.deltas({"w": [1]})["w"].item() for _ in range(2)] == approx([-5.05, 0])
 
 
 def test_the_eval_view_is_the_moving_average(create, encoding):
@@ -102,3 +102,10 @@ def test_a_caller_hears_of_new_parameters_at_step_0(http):
     reply = http.post(f"{path}/step", json=late).json()
     assert (reply["applied"], reply["params"], reply["step"]) == (False, {"w": [5]}, 0)
     assert http.post(f"{path}/step", json=late | {"stamp": reply["stamp"]}).json()["applied"]
+
+
+def test_a_key_that_a_patch_has_used_does_not_swallow_a_put(create):
+    session, key = create({"w": [1]}), {"idempotency-key": "k"}
+    ok(session.request("PATCH", json={"ema": 0.5}, headers=key))
+    ok(session.request("PUT", "/params", json={"params": {"w": [9]}}, headers=key))
+    assert session.params()["w"].tolist() == [9]

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from gradwire import Client, Invalid, Unreachable
+from gradwire import Client, Conflict, Invalid, Unreachable
 from gradwire.torch import RemoteOptimizer
 from tests.support.ports import free_port
 from tests.torch_adapter.twins import (
@@ -91,6 +91,25 @@ def test_a_group_added_later_starts_fresh_and_the_rest_go_on(client, id):
     twins.check()
     assert {session["id"] for session in client.sessions()} == before
     assert len(twins.remote.session().history()) == 6
+
+
+def test_a_named_run_that_added_a_group_is_joined_with_all_its_groups(client):
+    def groups(model):
+        return [{"params": model[0].parameters()}, {"params": model[2].parameters(), "lr": 0.2}]
+
+    def named(groups):
+        return RemoteOptimizer(groups, "adamw", client=client, id="joins-with-groups", **ADAMW)
+
+    model, later = perceptron(), perceptron(seed=1)
+    optimizer = named(groups(model)[:1])
+    optimizer.add_param_group(groups(model)[1])
+    for group in optimizer.param_groups:
+        group["lr"] /= 2
+    train(model, optimizer, range(2))
+    with pytest.raises(Conflict, match="give the constructor those groups"):
+        named(groups(later)[:1])
+    assert named(groups(later)).state_dict()["state"][3]["step"] == 2
+    assert_same(later, model)
 
 
 @pytest.mark.parametrize("settings", [{"wire": "int8"}, {"accumulate": 2}, {"ema": 0.5}])

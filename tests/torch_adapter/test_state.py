@@ -145,14 +145,15 @@ def test_a_parameter_that_is_frozen_now_keeps_its_loaded_state(client):
         {"optimizer": "schedule_free_adamw"},
     ],
 )
-def test_state_that_torch_has_no_place_for_resumes_too(client, settings):
+@pytest.mark.parametrize("order", [list, reversed])
+def test_state_that_torch_has_no_place_for_resumes_too(client, settings, order):
     model, resumed = perceptron(), perceptron(seed=1)
     first, second = (
         RemoteOptimizer(m.parameters(), client=client, lr=0.1, **settings) for m in (model, resumed)
     )
     train(model, first, range(3))
-    resumed.load_state_dict(saved(model))
-    second.load_state_dict(saved(first))
+    for target, source in order([(resumed, model), (second, first)]):
+        target.load_state_dict(saved(source))
     train(model, first, range(3, 6))
     train(resumed, second, range(3, 6))
     assert_same(resumed, model)
@@ -172,6 +173,15 @@ def test_a_state_that_does_not_fit_changes_nothing(client, model, kind, message)
         twins.remote.load_state_dict(other.state_dict())
     twins.step(2)
     twins.check()
+
+
+def test_loading_a_state_keeps_patched_settings(client):
+    twins = Twins(client)
+    state = saved(twins.remote)
+    twins.remote.session().patch(clip={"norm": 0.01})
+    twins.step()
+    twins.remote.load_state_dict(state)
+    assert twins.remote.session().settings["clip"]["norm"] == 0.01
 
 
 def test_hooks_see_the_whole_state(client):

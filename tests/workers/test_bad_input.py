@@ -101,7 +101,9 @@ def test_a_change_of_settings_under_a_waiting_gradient_wedges_nothing(
         gist(team.send("b", 0, DENSE, **later))
     team.patch(accumulate=1, workers={"count": 1} if mode == "sync" else {})
     assert "applied" in waiting.result()
-    assert team.send("a", team.call("GET")["step"], DENSE, **later)["applied"]
+    # The first may be dropped, with a gradient from before the change that was still gathered.
+    replies = [team.send("a", team.call("GET")["step"], DENSE, **later) for _ in range(2)]
+    assert replies[-1]["applied"]
 
 
 def test_workers_need_the_parameters(form):

@@ -107,3 +107,71 @@ def test_a_lower_count_closes_the_round(form):
     waiting = team.enter("a", 0, 2)
     team.patch(workers={"count": 1})
     assert gist(waiting.result()) == (True, 1, "deltas", -2)
+
+
+@pytest.mark.parametrize(("leaver", "count"), [("new", 1), ("dead", 2)])
+def test_only_a_worker_that_holds_a_place_lowers_the_count_by_leaving(form, leaver, count):
+    team = form("sync", count=2)
+    team.round(0, a=0, dead=0)
+    team.round(1, a=0, new=0)
+    team.leave(leaver)
+    waiting = team.send_later("a", 2, 3) if count == 1 else team.enter("a", 2, 3)
+    if count == 2:
+        team.send("new", 2, 5)
+    assert gist(waiting.result()) == (True, 3, "deltas", -2 - count)
+
+
+def test_a_restore_does_not_bring_back_a_worker_that_left(form, http, url):
+    team = form("sync", count=3)
+    team.round(0, a=0, b=0, c=0)
+    path = f"{url}/v1/sessions/{team.id}/checkpoint"
+    checkpoint = http.get(path).content
+    team.leave("c")
+    waiting = team.enter("a", 1, 100)
+    http.put(f"{path}?replace=true", content=checkpoint).raise_for_status()
+    assert gist(waiting.result()) == (False, 2, "params", 0)
+    assert gist(team.round(2, a=2, b=4)[0]) == (True, 3, "deltas", -3)
+
+
+def test_a_worker_that_holds_a_round_past_the_timeout_is_silent(form):
+    team = form("sync", count=2)
+    team.round(0, a=0, b=0)
+    team.patch(workers={"timeout_seconds": 0.05})
+    assert team.send("a", 1, 1)["missing"] == ["b"]
+    wait_until(lambda: team.states()["b"] == "silent", "it is silent")
+
+
+def test_a_round_is_dropped_if_a_change_to_newton_leaves_it_short_of_a_hessian(form):
+    team = form("sync", count=2)
+    waiting = team.enter("a", 0, 1)
+    team.patch(optimizer="newton")
+    reply = team.send("b", 0, 1, hessian=[[1]])
+    assert gist(reply) == gist(waiting.result()) == (False, 1, "deltas", 0)
+    assert "no hessian" in reply["reason"]
+
+
+@pytest.mark.parametrize("way", ["fork", "import"])
+def test_a_copy_of_a_finished_run_waits_for_its_whole_count(form, http, url, way):
+    team = form("sync", count=2)
+    team.round(0, a=0, b=0)
+    for worker in "ab":
+        team.leave(worker)
+    path = f"{url}/v1/sessions/{team.id}"
+    if way == "fork":
+        team.call("POST", "/fork", id=f"{team.id}-copy")
+    else:
+        http.put(f"{path}-copy/checkpoint", content=http.get(f"{path}/checkpoint").content)
+    team.call("DELETE")
+    team.id += "-copy"
+    assert team.roster() == {"members": [], "waiting_for": [], "unseen": 2}
+    team.enter("a", 1, 1)
+    assert gist(team.send("b", 1, 3)) == (True, 2, "deltas", -2)
+
+
+def test_a_gradient_resent_to_a_copy_does_not_count_again(form):
+    team = form("async")
+    team.send("a", 0, 1)
+    team.call("POST", "/fork", id=f"{team.id}-copy")
+    team.call("DELETE")
+    team.id += "-copy"
+    assert gist(team.send("a", 0, 1)) == (False, 1, "params", -1)

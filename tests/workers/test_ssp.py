@@ -2,6 +2,9 @@
 
 import time
 
+import pytest
+
+from tests.support.redis_servers import wait_until
 from tests.workers.team import FOREVER, gist, problem
 
 
@@ -96,3 +99,29 @@ def test_a_wider_lead_frees_a_waiting_worker(form):
     waiting = team.send_later("a", run(team, "a", 1), 1)
     team.patch(workers={"max_lead": 2})
     assert gist(waiting.result()) == (True, 2, "params", -2)
+
+
+@pytest.mark.parametrize("late", ["b", "new"])
+def test_one_that_comes_first_after_a_pause_is_not_a_whole_run_behind(form, late):
+    team = form("ssp", count=2, max_lead=2, timeout_seconds=0.1)
+    run(team, "b", 1)
+    run(team, "a", 10)
+    wait_until(lambda: set(team.states().values()) == {"silent"}, "both are silent")
+    run(team, late, 1)
+    team.patch(workers={"quorum": 2})
+    assert run(team, "a", 1) == 13
+
+
+def test_workers_added_to_a_long_run_start_within_the_bound(form):
+    team = form("ssp", count=1, quorum=1, max_lead=2)
+    run(team, "a", 10)
+    team.patch(workers={"count": 2, "quorum": 2})
+    run(team, "b", 1)
+    assert held_up_by(team, "a", run(team, "a", 1)) == ["b"]
+
+
+def test_a_worker_that_has_waited_past_the_timeout_is_still_shown_as_ahead(form):
+    team = form("ssp", count=2, quorum=2, max_lead=1, timeout_seconds=0.05)
+    run(team, "b", 1)
+    assert problem(team.send("a", run(team, "a", 2), 1)) == (503, "workers-missing")
+    assert (team.states()["a"], team.roster()["waiting_for"]) == ("ahead", ["b"])

@@ -22,11 +22,10 @@ from gradwire.protocol.errors import Invalid
 from gradwire.session import Document, Session
 from gradwire.stepping.replies import StepReply
 from gradwire.torch.members import Group, listed
-from gradwire.torch.options import Rule, is_scheduled
+from gradwire.torch.options import SETTINGS, Rule, is_scheduled
 from gradwire.torch.remote import SHAPES_ARE_FIXED, Remote
 from gradwire.torch.states import State
 
-_SETTINGS = ("schedule", "clip", "accumulate", "reduce", "ema", "wire", "ttl_seconds")
 _REST = "gradwire"
 _GLOBAL_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
 
@@ -65,7 +64,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
         """
         if client is not None and (url, token) != (None, None):
             raise Invalid("Give either `client`, or `url` and `token`.")
-        settings = {key: options.pop(key) for key in _SETTINGS if key in options}
+        settings = {key: options.pop(key) for key in SETTINGS if key in options}
         if workers is not None:
             if id is None:
                 raise Invalid("Workers find their session by name: give them all the same `id`.")
@@ -136,9 +135,12 @@ class RemoteOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         """The next step moves the state to a session that has room for the new parameters."""
-        if hasattr(self, "_remote") and self._remote.is_shared:
+        remote: Remote | None = getattr(self, "_remote", None)
+        if remote and remote.is_shared:
             raise Invalid(SHAPES_ARE_FIXED)
         super().add_param_group(param_group)
+        if remote:
+            remote.note_new_groups(self.param_groups)
 
     def state_dict(self) -> StateDict:
         """The whole state, downloaded to the CPU, as the matching `torch.optim` class has it."""
@@ -206,7 +208,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
     def _recipe(self) -> tuple[list[Group], Document, StateDict]:
         """A copy has a session of its own, with no name and no workers."""
         rule, settings = self._remote.rule, self._remote.session.settings
-        own = {key: settings[key] for key in _SETTINGS if key != "ttl_seconds"}
+        own = {key: settings[key] for key in SETTINGS if key != "ttl_seconds"}
         return (
             self.param_groups,
             {"optimizer": rule.asked, **rule.defaults, **own},

@@ -8,6 +8,9 @@ from gradwire.protocol.errors import Invalid, quoted, suggestion
 from gradwire.session import Document
 from gradwire.torch.members import Group
 
+SETTINGS = ("schedule", "clip", "accumulate", "reduce", "ema", "wire", "ttl_seconds")
+"""Those of the session that are no option of its rule."""
+
 _ALIASES = {"sparseadam": "adam"}
 _KERNEL_CHOICES = ("foreach", "fused", "capturable")  # They say how torch computes, not what.
 _MOST_NUMBERS = 100  # In a step's query string, whose length proxies limit.

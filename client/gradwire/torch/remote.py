@@ -3,10 +3,11 @@
 import logging
 import operator
 import weakref
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradwire.client import Client
@@ -16,7 +17,7 @@ from gradwire.stepping.replies import StepReply
 from gradwire.torch import lease
 from gradwire.torch.gradients import are_dense, has_rows, row_indices
 from gradwire.torch.members import Group, Members
-from gradwire.torch.options import Held, Rule
+from gradwire.torch.options import SETTINGS, Held, Rule
 from gradwire.torch.session import ModelSession
 from gradwire.torch.states import State, form_of, from_checkpoint, to_checkpoint
 from gradwire.torch.weights import Weights
@@ -25,6 +26,7 @@ SHAPES_ARE_FIXED = (
     "Workers share one set of parameters, which cannot change. Give the optimizer all of them at "
     "the start; those with requires_grad=False are not sent until they are unfrozen."
 )
+_ALL_GROUPS = "If its run called add_param_group, give the constructor those groups too."
 _NOT_REWOUND = (
     "Workers have updated the session %s, so this one goes on from their weights and state. "
     "To take them all back to the loaded state, call load_state_dict with rewind=True."
@@ -38,6 +40,7 @@ class Remote:
 
     _held: Held
     _is_catching_up: bool
+    _is_just_loaded: bool
 
     def __init__(
         self,
@@ -57,8 +60,12 @@ class Remote:
         self.last: StepReply | None = None
         weights = Weights(self._members(groups, ()), {})
         lease.delete_dropped(client.url)
-        self._origin = self._settings | rule.settings(groups, weights.members.names_by_group)
-        session = client.create(weights.named, id=id, worker=worker, **self._origin)
+        self._first_options = rule.options(groups)
+        origin = self._origin(weights.members)
+        try:
+            session = client.create(weights.named, id=id, worker=worker, **origin)
+        except Conflict as error:
+            raise Conflict(f"{error.detail} {_ALL_GROUPS}") from None
         self._go_on_with(session, weights)
         if session.joined:
             weights.replace(weights.flat)
@@ -80,8 +87,8 @@ class Remote:
                 self.session.adopt(self._weights)
                 self._is_catching_up, self.last = False, None
                 return
-            self._send_changes()
-        self._is_catching_up = False
+            self._send_changes(groups)
+        self._is_catching_up = self._is_just_loaded = False
         if (overrides := self._held.overrides(groups)) is None:
             self._patch(groups)
         self.last = self._advance(grads, dense, fields | (overrides or {}))
@@ -102,6 +109,12 @@ class Remote:
             _log.warning(_NOT_REWOUND, self.session.id)
         else:
             self._upload(groups, state)
+            self._is_just_loaded = not self.is_shared
+
+    def note_new_groups(self, groups: Sequence[Group]) -> None:
+        """Before a scheduler changes their options, which a later script will have to repeat."""
+        known = self._first_options[: len(groups)]
+        self._first_options = known + self.rule.options(groups[len(known) :])
 
     def close(self) -> None:
         self._lease.end()
@@ -144,13 +157,19 @@ class Remote:
         combines = self.is_shared or self.session.settings["accumulate"] > 1
         return {} if combines else rows
 
-    def _send_changes(self) -> None:
+    def _send_changes(self, groups: Sequence[Group]) -> None:
         """Give the service what something other than the optimizer did to the weights."""
         weights, session = self._weights, self.session
         # Other workers may have moved the weights on, and must not be set back.
         changed = weights.with_changes(session.params() if self.is_shared else weights.named)
-        session.set_params(session.layout.split(changed))
-        weights.replace(changed)
+        if self._is_just_loaded:
+            # The model's half of a checkpoint. As new parameters, it would restart loaded averages.
+            named = session.layout.split(changed).values()
+            masters = dict(zip(weights.members.params, map(torch.from_numpy, named), strict=True))
+            self._upload(groups, self._download(), masters)
+        else:
+            session.set_params(session.layout.split(changed))
+            weights.replace(changed)
 
     def _patch(self, groups: Sequence[Group]) -> None:
         settings = self.rule.settings(groups, self._weights.members.names_by_group)
@@ -174,28 +193,41 @@ class Remote:
     def _download(self) -> State:
         return from_checkpoint(self.session.checkpoint(), self._weights.members, self.rule.asked)
 
-    def _upload(self, groups: Sequence[Group], state: State) -> None:
+    def _upload(
+        self, groups: Sequence[Group], state: State, masters: Mapping[Tensor, Tensor] | None = None
+    ) -> None:
         old, id, worker = self._weights.members, self.session.id, self.session.worker
         members = old  # If it will do, since a state dict may rename the parameters.
         if not (old.match(groups) and old.fit_layout() and state.by_param.keys() <= {*old.params}):
             members = self._members(groups, {*old.params, *state.by_param})
-        weights = Weights(members, state.masters())
-        settings = self._settings | self.rule.settings(groups, members.names_by_group)
-        checkpoint = to_checkpoint(state, weights, settings)
-        if members.lay_out_as(old):
-            if self._is_named:  # If it is gone, it must come back as joiners will ask for it.
-                with suppress(Conflict):
-                    self.client.create(id=id, **form_of(members.layout), **self._origin)
-            session = self.client.restore(checkpoint, id=id, worker=worker, replace=True)
-            self._go_on_with(session, weights)
-        elif self.is_shared:
-            raise Invalid(SHAPES_ARE_FIXED)
-        else:  # A session's shapes are fixed. By way of a draft, the run is stored at every moment.
+        weights = Weights(members, masters or state.masters())
+        settings = self._settings_now() | self.rule.settings(groups, members.names_by_group)
+        checkpoint, draft = to_checkpoint(state, weights, settings), None
+        if not members.lay_out_as(old):
+            if self.is_shared:
+                raise Invalid(SHAPES_ARE_FIXED)
+            # A session's shapes are fixed. By way of a draft, the run is stored at every moment.
             outgrown, draft = self.session, self.client.restore(checkpoint)
             self._go_on_with(draft, weights)
             outgrown.delete()
-            self._go_on_with(draft.fork(id), weights)
+        self.note_new_groups(groups)
+        if self._is_named:  # If it is gone, it must come back as joiners will ask for it.
+            with suppress(Conflict):
+                self.client.create(id=id, **form_of(members.layout), **self._origin(members))
+        session = self.client.restore(checkpoint, id=id, worker=worker, replace=True)
+        self._go_on_with(session, weights)
+        if draft:
             draft.delete()
+
+    def _origin(self, members: Members) -> Document:
+        """The settings of the creation, which is how a later script joins."""
+        return self._settings | self.rule.settings(self._first_options, members.names_by_group)
+
+    def _settings_now(self) -> Document:
+        """With whatever has been patched since."""
+        with suppress(NotFound):
+            self.session.info()
+        return self._settings | {key: self.session.settings[key] for key in SETTINGS}
 
     def _members(self, groups: Sequence[Group], also: Container[Tensor]) -> Members:
         # A session that others find by name has the same shapes whatever is frozen at the time.
@@ -206,4 +238,4 @@ class Remote:
         self._weights = weights
         self._held = Held(self.rule, session.settings)
         self._workers: int = (session.settings.get("workers") or {}).get("count") or 1
-        self._is_catching_up = False
+        self._is_catching_up = self._is_just_loaded = False

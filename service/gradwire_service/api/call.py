@@ -76,7 +76,8 @@ class Call:
         key = self.headers.get(b"idempotency-key", b"").decode("latin-1")
         if len(key) > _LONGEST_KEY:
             raise Invalid(f"Idempotency-Key may have {_LONGEST_KEY} characters, not {len(key)}.")
-        return key or None
+        # One key given to two kinds of change is not a repeat.
+        return f"{self._scope['route'].name} {key}" if key else None
 
     def encoding(self, *known: str) -> str:
         """Which of these the body is in."""

@@ -16,10 +16,15 @@ _MOST_DIMENSIONS = 32
 
 
 def read_named(given: Any, field: str) -> dict[str, Array | Rows]:
-    """Leaves out null tensors, and the `{}` that R writes for null."""
+    """Leaves out null tensors."""
     if not isinstance(given, dict):
         raise Invalid(f'{field} must be an object of names and values, as in {{"w":[1,2]}}.')
-    return {name: _tensor(name, value) for name, value in given.items() if value not in (None, {})}
+    if empty := [name for name, value in given.items() if value == {}]:
+        raise Invalid(
+            f"{quoted(empty[0])} is {{}}. JavaScript writes an ArrayBuffer or a Promise so: "
+            'send an array of numbers. R writes NULL so: leave it out, or pass null = "null".'
+        )
+    return {name: _tensor(name, value) for name, value in given.items() if value is not None}
 
 
 def read_array(name: str, given: Any) -> Array:

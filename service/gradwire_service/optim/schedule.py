@@ -36,8 +36,16 @@ class Schedule(Named):
         0, ge=0, le=MAX_STEPS, description="Multiplies the first w rates by (k + 1) / w."
     )
 
-    default_lr: ClassVar[float | None] = None
     on_new_lr: ClassVar[str] = "The curve is scaled to the new rate, and k goes on."
+
+    @property
+    def default_lr(self) -> float | None:
+        """What stands in for the rule's default rate."""
+        return None
+
+    def carried_over(self, old: "Schedule", progress: Progress, has_new_lr: bool) -> Progress:
+        """What still holds of the progress that was made under `old`."""
+        return progress if old.name == self.name and not has_new_lr else Progress()
 
     def factor(self, lr: float, updates: int, progress: Progress) -> float:
         """What every group's rate is multiplied by, where `lr` is the optimizer's own."""

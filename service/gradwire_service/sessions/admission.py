@@ -9,6 +9,7 @@ from gradwire.protocol.errors import Conflict, Invalid, StepConflict, quoted
 from gradwire_service.sessions import arithmetic, outcomes
 from gradwire_service.sessions.events import Arrival
 from gradwire_service.sessions.limits import Limits
+from gradwire_service.sessions.names import is_unique_name
 from gradwire_service.sessions.requests import Received, StepFields
 from gradwire_service.sessions.session import lost_data
 from gradwire_service.sessions.settings import Workers
@@ -28,6 +29,8 @@ def place_of(state: State, fields: StepFields, limits: Limits) -> tuple[str, int
         limits.check("max_name_length", len(worker := fields.worker), "The worker's name")
     if step is None:
         return worker, ledger.step
+    if fields.stamp and not is_unique_name(fields.stamp):
+        raise Invalid(f"stamp {quoted(fields.stamp)} is from no reply. Send the last reply's.")
     if step < ledger.lost_at or (fields.stamp and ledger.contradicts(step, fields.stamp)):
         raise lost_data()
     if step > ledger.step:

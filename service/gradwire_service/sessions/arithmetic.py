@@ -24,7 +24,7 @@ def weighted_sum(terms: Sequence[tuple[Vector, float]]) -> Vector:
             for part, whole, place in _overlay(Packed(selection, scaled), total):
                 whole[place] += part
         hessians = [g.hessian * factor for g, factor in terms if g.hessian is not None]
-        return Vector(total, reduce(np.add, hessians) if hessians else None)
+        return Vector(total, reduce(np.add, hessians) if len(hessians) == len(terms) else None)
 
 
 def zeros(selection: Selection) -> Packed:

@@ -13,7 +13,7 @@ from gradwire_service.sessions.checkpoints import Checkpoint
 from gradwire_service.sessions.limits import Limits
 from gradwire_service.sessions.roster import Roster
 from gradwire_service.sessions.session import Session, require_birth
-from gradwire_service.sessions.settings import OF_CREATION, unboxed
+from gradwire_service.sessions.settings import OF_CREATION, sets_lr
 from gradwire_service.sessions.setup import Setup
 from gradwire_service.sessions.state import State
 from gradwire_service.sessions.tensors import Cargo
@@ -32,12 +32,9 @@ def changed(state: State, changes: Mapping[str, Any], limits: Limits) -> tuple[S
     old = state.setup.settings
     setup = state.setup.with_settings(old.changed(changes))
     setup.check(limits)
-    new, options = setup.settings, unboxed(changes.get("optimizer"))
-    sets_lr = new.optimizer.lr != old.optimizer.lr or (
-        isinstance(options, dict) and "lr" in options
-    )
-    keeps_progress = not sets_lr and new.schedule.name == old.schedule.name
-    return setup, state.ledger.progress if keeps_progress else Progress()
+    new = setup.settings
+    has_new_lr = new.optimizer.lr != old.optimizer.lr or sets_lr(changes)
+    return setup, new.schedule.carried_over(old.schedule, state.ledger.progress, has_new_lr)
 
 
 async def patch(session: Session, changes: Mapping[str, Any], key: str | None) -> Document:

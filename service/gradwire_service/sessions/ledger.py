@@ -5,6 +5,7 @@ Showing or watching a session needs only this. It is a stored format, as the eve
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from copy import copy
 from typing import Any, Literal, assert_never
 
 import msgspec
@@ -139,11 +140,18 @@ class Ledger(Stored):
         for member in self.members.values():
             member.latest = None if member.in_round else member.latest
 
+    def forget_workers(self) -> None:
+        """For a copy. Their resends could not be told from new gradients, so they count as late."""
+        self.members, self.first_heard_at, self.replaced_at = {}, None, self.step
+
     def take_over_from(self, live: "Ledger") -> None:
         """For a checkpoint's ledger: become that of the session that it is restored over."""
         self.birth, self.origin, self.created_at = live.birth, live.origin, live.created_at
         self.step, self.stamps, self.keys = live.step, list(live.stamps), live.keys
         self.lost_at, self.first_stamps = live.lost_at, live.first_stamps
+        # The workers are those of today, whoever was there when the checkpoint was taken.
+        self.members = {name: copy(member) for name, member in live.members.items()}
+        self.round, self.first_heard_at = list(live.round), live.first_heard_at
 
     def apply(self, event: Event, commit: str, probing: bool) -> None:
         """`probing` says whether, before this event, the schedule might still restart the run."""
@@ -176,7 +184,8 @@ class Ledger(Stored):
                 if self.has_params and not event.step:
                     self.first_stamps = [*self.first_stamps[1 - _STAMPS_KEPT :], self.stamp]
                     self.stamps = [commit]
-                self.has_params, self.window, self.hunt_began = True, Window(), None
+                self.has_params, self.hunt_began = True, None
+                self.progress = msgspec.structs.replace(self.progress, first_loss=None)
                 self._start_over(event.step, "The parameters were replaced.")
             case events.Restored():
                 self._start_over(event.step, "The session was restored from a checkpoint.")

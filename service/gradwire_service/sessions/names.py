@@ -1,6 +1,9 @@
 """Names that must be unique but need not be secret: commits, uploads, chunks and requests."""
 
 import random
+import re
+
+is_unique_name = re.compile("[0-9a-f]{16}").fullmatch
 
 
 def unique_name() -> str:

@@ -91,6 +91,8 @@ def work_out(
 ) -> tuple[Update, float | None]:
     """The whole update and any damping that it took. Raises `Invalid` if it is not finite."""
     setup = state.setup
+    if setup.needs_hessian and gradient.hessian is None:
+        raise Invalid("The optimizer changed to newton after a gradient came with no hessian.")
     if setup.clip_norm is not None and setup.clip_value is not None:
         norm = Norm(setup, gradient.packed, setup.clip_value).finish()
     terms = terms_for(state, options, norm, lossy)

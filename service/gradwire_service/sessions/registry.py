@@ -1,5 +1,6 @@
 """All the sessions that a process serves: making, finding and deleting them, and their memory."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Mapping
@@ -50,6 +51,7 @@ class Registry:
         """The sessions that are kept in memory, and the bytes of their tensors."""
         self.intake = Intake()
         self._sessions: WeakValueDictionary[SessionKey, Session] = WeakValueDictionary()
+        self._founding = asyncio.Lock()
 
     def session(self, key: SessionKey) -> Session:
         if (session := self._sessions.get(key)) is None:
@@ -92,9 +94,8 @@ class Registry:
             setup, progress = changes.changed(state, settings, self.limits)
             copy = state.copy()
             copy.tensors.reconfigure(setup)
-            if setup.mode != state.setup.mode:
-                copy.ledger.members, copy.ledger.first_heard_at = {}, None
-                copy.ledger.replaced_at = copy.ledger.step
+            if state.setup.mode:
+                copy.ledger.forget_workers()
             copy.setup, copy.ledger.progress = setup, progress
             return copy
 
@@ -172,6 +173,8 @@ class Registry:
         self, key: SessionKey, state: State, request_key: str | None, advice: str
     ) -> Document:
         creation.newborn(state.setup, state.ledger, request_key)
+        if state.setup.mode:
+            state.ledger.forget_workers()
         existing = await self._found(key, state, state.tensors.sections())
         if existing and request_key not in existing.ledger.keys:
             raise Conflict(f"The session {quoted(key.id)} exists. {advice}")
@@ -184,7 +187,7 @@ class Registry:
         session = self.session(key)
         with suppress(NotFound):
             return await session.current()
-        self.limits.check("max_sessions", await self.journal.count() + 1, "The number of sessions")
+        await self._check_count()
         room, needed = await self.journal.room(key), int(_SNAPSHOTS_OF_ROOM * state.setup.nbytes)
         if room is not None and room < needed:
             raise StoreFull(
@@ -195,6 +198,12 @@ class Registry:
         async with session.payload() as payload:
             with suppress(ChunkMissing, NotFound):
                 snapshot = await payload.snapshot(0, birth, state.image(), sections)
-                payload.committed = await self.journal.create(key, snapshot, views.listing(state))
+                async with self._founding:  # Or a burst of creations would all see the same count.
+                    await self._check_count()
+                    listing = views.listing(state)
+                    payload.committed = await self.journal.create(key, snapshot, listing)
                 return None if payload.committed else await session.current()
         raise Unavailable("The session was deleted while it was being made. Try again.")
+
+    async def _check_count(self) -> None:
+        self.limits.check("max_sessions", await self.journal.count() + 1, "The number of sessions")

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from gradwire.protocol.errors import Invalid, quoted, suggestion
 from gradwire.protocol.wire import WireName
-from gradwire_service.optim import RULES, SCHEDULES, AnyRule, AnySchedule, Options
+from gradwire_service.optim import RULES, SCHEDULES, AnyRule, AnySchedule, Options, Progress
 
 Model = TypeVar("Model", bound=BaseModel)
 Count = Annotated[int, Field(ge=1, le=2**31)]
@@ -68,6 +68,11 @@ class Workers(Options):
     staleness_scaling: Literal["none", "inverse", "inverse_sqrt"] | None = Field(
         None, description="Scales a gradient by 1, 1 / (1 + staleness) or the root of that."
     )
+
+    @field_validator("mode", mode="before")
+    @classmethod
+    def _in_any_case(cls, given: Any) -> Any:
+        return given.lower() if isinstance(given, str) else given
 
     @field_validator("staleness_scaling", mode="before")
     @classmethod
@@ -154,15 +159,35 @@ class Settings(Options):
             if isinstance(old, dict):
                 change = unboxed(change)
                 change = {"name": change} if isinstance(change, str) and "name" in old else change
-            same_kind = _kind(change) in ("", _kind(old))
+            tag = "mode" if key == "workers" else "name"
+            same_kind = _kind(change, tag) in ("", _kind(old, tag))
             if same_kind and isinstance(old, dict) and isinstance(change, dict):
                 change = old | change
             merged[key] = change
-        return Settings.read(merged)
+        new = Settings.read(merged)
+        # A hunt only divides, so its default rate is far above any that a rule could train at.
+        if new._hunts != self._hunts and self._has_default_lr and not sets_lr(changes):
+            optimizer = new.optimizer.model_dump(exclude={"lr"})
+            return Settings.read(merged | {"optimizer": optimizer})
+        return new
+
+    @property
+    def _hunts(self) -> bool:
+        return self.schedule.probing(Progress())
+
+    @property
+    def _has_default_lr(self) -> bool:
+        of_rule = type(self.optimizer).model_fields["lr"].default
+        return bool(self.optimizer.lr == (self.schedule.default_lr or of_rule))
 
 
-def _kind(options: Any) -> str:
-    kind = options.get("name", options.get("mode", "")) if isinstance(options, dict) else ""
+def sets_lr(changes: Mapping[str, Any]) -> bool:
+    options = unboxed(changes.get("optimizer"))
+    return isinstance(options, dict) and "lr" in options
+
+
+def _kind(options: Any, tag: str) -> str:
+    kind = options.get(tag) if isinstance(options, dict) else ""
     return str(unboxed(kind) or "").lower()
 
 

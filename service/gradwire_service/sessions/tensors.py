@@ -100,7 +100,7 @@ class Tensors:
                 self.round = {}
             case events.Replaced() if cargo.vector:
                 self.optimizer.replace_params(cargo.vector.packed.values)
-                self.carry = self.hunt_start = self.window = self.deltas = None
+                self.carry = self.hunt_start = self.deltas = None
                 self.round = {}
             case events.Rewound():
                 self.round, self.deltas = {}, None

@@ -1,6 +1,7 @@
 """Making, showing, changing and deleting sessions."""
 
 import hashlib
+import math
 from typing import Any
 
 from fastapi import APIRouter
@@ -76,7 +77,9 @@ async def fork_session(call: ThisCall, id: SessionId) -> Reply:
 )
 async def report_metric(call: ThisCall, id: SessionId) -> Reply:
     """Report a validation metric, for the history and the `plateau` schedule."""
-    metric, key = parse(schemas.Metric, await call.json()), call.idempotency_key
+    if (given := await call.json()).get("value", 0) is None:  # JavaScript writes NaN as null.
+        given["value"] = math.nan
+    metric, key = parse(schemas.Metric, given), call.idempotency_key
     return document(await changes.measure(call.session(id), metric.value, metric.report, key))
 
 

@@ -61,7 +61,9 @@ class Exponential(Schedule):
 class Piecewise(Schedule):
     """Given rates between given boundaries.
 
-    rate = values[i], where i is how many boundaries are ≤ k
+        rate = values[i], where i is how many boundaries are ≤ k
+
+    A group with its own lr is scaled by rate / lr, and lr is by default the first value.
     """
 
     name: Literal["piecewise"] = "piecewise"
@@ -83,6 +85,10 @@ class Piecewise(Schedule):
         if any(later <= earlier for earlier, later in itertools.pairwise(self.boundaries)):
             raise ValueError("boundaries must be in rising order, without repeats")
         return self
+
+    @property
+    def default_lr(self) -> float | None:
+        return self.values[0] or None
 
     def rate(self, lr: float, updates: int, progress: Progress) -> float:
         return self._value(updates) * self._warmup(updates)

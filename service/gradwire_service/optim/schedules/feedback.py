@@ -49,6 +49,14 @@ class Plateau(Schedule):
 
     on_new_lr = "Earlier cuts and the best metric are forgotten; the rate is the new one."
 
+    def carried_over(self, old: Schedule, progress: Progress, has_new_lr: bool) -> Progress:
+        progress = super().carried_over(old, progress, has_new_lr)
+        watches_the_same = isinstance(old, Plateau) and (old.mode, old.every) == (
+            self.mode,
+            self.every,
+        )
+        return progress if watches_the_same else Progress(scale=progress.scale)
+
     def needs_loss(self, progress: Progress) -> bool:
         return self.every is not None
 
@@ -97,6 +105,8 @@ class Hunt(Schedule):
     After each probe, parameters and state return to the start. The hunt ends at the first probe
     whose last quarter is no better than the best one's, provided that the best had cut the first
     loss by a quarter: two dead networks say nothing about smaller rates.
+
+    Unless it is given, `lr` is 10.
     """
 
     name: Literal["hunt"] = "hunt"
@@ -104,8 +114,19 @@ class Hunt(Schedule):
     probe_steps: Steps = Field(100, description="Steps in a probe that does not diverge.")
     max_probes: int = Field(16, ge=1, le=1000, description="The hunt ends after this many.")
 
-    default_lr = 10.0
     on_new_lr = "The hunt starts again, from the new rate."
+
+    @property
+    def default_lr(self) -> float:
+        return 10.0
+
+    def carried_over(self, old: Schedule, progress: Progress, has_new_lr: bool) -> Progress:
+        if not isinstance(old, Hunt):
+            return Progress()
+        if has_new_lr:  # A hunt that is under way keeps the point that its probes return to.
+            return Progress(first_loss=None if progress.settled else progress.first_loss)
+        same_probes = old.probe_steps == self.probe_steps
+        return progress if same_probes else replace(progress, count=0, mean=0.0)
 
     def needs_loss(self, progress: Progress) -> bool:
         return self.probing(progress)
