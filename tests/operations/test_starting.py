@@ -3,6 +3,7 @@
 import signal
 import socket
 import ssl
+from contextlib import suppress
 
 import httpx
 import numpy as np
@@ -97,3 +98,23 @@ def test_readiness_follows_the_store_and_ctrl_c_ends_it_cleanly(own_redis):
         (process := psutil.Process(service.pid)).send_signal(signal.SIGINT)
         assert process.wait(60) == 0
         assert "Traceback" not in service.log
+
+
+def test_workers_end_with_a_killed_supervisor_and_free_the_port():
+    with Service("--workers", "2") as service:
+        supervisor = psutil.Process(service.pid)
+        children = supervisor.children()
+        supervisor.kill()
+        try:
+            wait_until(lambda: not any(map(holds_a_socket, children)), "the port is free")
+        finally:
+            for child in children:
+                with suppress(psutil.NoSuchProcess):
+                    child.kill()
+        service.restart()
+
+
+def holds_a_socket(process):
+    with suppress(psutil.NoSuchProcess):
+        return bool(process.net_connections())
+    return False

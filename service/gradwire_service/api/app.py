@@ -4,6 +4,7 @@ import asyncio
 import gc
 import itertools
 import logging
+import multiprocessing
 import signal
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -103,6 +104,8 @@ async def _do_chores(registry: Registry, metrics: Metrics) -> None:
             logging.getLogger("gradwire").exception("Tidying failed, and will be tried again.")
         if second % _COLLECT_SECONDS == 0:
             gc.collect()
+        if (supervisor := multiprocessing.parent_process()) and not supervisor.is_alive():
+            signal.raise_signal(signal.SIGTERM)  # An orphan would keep the port from a new start.
 
 
 def _also_on_signal(number: int, act: Callable[[], Any]) -> None:
