@@ -26,6 +26,11 @@ def test_an_imported_session_goes_on_as_the_original_does(gradwire, client, trai
     assert restored.step(still)["b"].tolist() == trained.step(still)["b"].tolist() == expected
 
 
+def test_import_makes_an_id_of_a_browsers_file_name(gradwire, trained):
+    trained.save(file := f"{trained.id} (1).safetensors")
+    assert gradwire("import", file).out == f"{trained.id}-1\n"
+
+
 def test_import_names_the_session_after_the_file(gradwire, trained, new_id):
     name = f"{new_id()}.v2"
     exported = json.loads(gradwire("export", trained.id, f"{name}.safetensors", "--json").out)

@@ -7,7 +7,9 @@ import sys
 import pytest
 
 from gradwire import Client, __version__
+from tests.cli.terminal import COMMAND
 from tests.support.ports import free_port
+from tests.support.server import clean_environment
 from tests.support.service import Service
 
 CLIENT_COMMANDS = ["list", "show", "watch", "history", "fork", "export", "import", "delete"]
@@ -88,3 +90,12 @@ def test_tokens(gradwire, monkeypatch):
         assert (empty.code, empty.out) == (0, "")
         assert f"gradwire demo --url {service.url}" in empty.err
         assert json.loads(gradwire("list", "--token", bob, "--json").out) == []
+
+
+def test_a_name_that_the_output_cannot_encode_is_escaped(service, client, new_id):
+    session = client.create({"权重": [1.0]}, id=new_id())
+    shown = subprocess.check_output(
+        [*COMMAND, "show", session.id, "--url", service.url],
+        env=clean_environment(PYTHONIOENCODING="cp1252"),
+    )
+    assert rb"\u6743\u91cd" in shown

@@ -1,5 +1,6 @@
 """The `gradwire` command. Its modules import the client and the server only once a command runs."""
 
+import io
 import sys
 from collections.abc import Callable
 from typing import Annotated
@@ -58,6 +59,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows cannot hold every name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="gradwire")
     except Exception as error:

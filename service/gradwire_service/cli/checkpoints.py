@@ -1,5 +1,6 @@
 """The commands that move a whole session to and from a safetensors file."""
 
+import re
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -84,7 +85,7 @@ def import_(
     from gradwire import Conflict
 
     if id is None and file != _PIPE:
-        id = Path(file).stem
+        id = re.sub(r"[^A-Za-z0-9._-]+", "-", Path(file).stem).strip("._-") or None
     with connect(url, token) as client:
         try:
             source = sys.stdin.buffer if file == _PIPE else file
