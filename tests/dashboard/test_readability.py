@@ -85,7 +85,7 @@ def test_the_keyboard_alone_gets_everywhere(page, client, new_id):
     tab_to(page, button(page, "Change rate"))
     page.keyboard.press("Enter")
     page.keyboard.type("0.125\n")
-    expect(figure(page, "Next rate")).to_have_text("0.125")
+    expect(figure(page, "Set rate")).to_have_text("0.125")
     expect(button(page, "Change rate")).to_be_focused()
 
     loss = chart(page, "Loss")

@@ -64,6 +64,7 @@ def test_values_that_cannot_be_drawn_are_counted(page, client, new_id):
     loss = chart(page, "Loss")
     expect(figure(page, "Loss")).to_have_text("\u2013")
     expect(loss.locator(".note")).to_have_text("Left out: 2 updates with no finite loss")
+    expect(loss.locator(".value")).to_have_text("not finite")
     eventually(page, lambda: len(trace(loss)) > 200)
     button(loss, "Loss: log scale").click()
     expect(loss).to_contain_text("Left out: 2 updates with no finite loss, 2 values not above zero")
@@ -108,7 +109,7 @@ def test_changing_the_rate_changes_the_next_step(page, session):
     expect(dialog.get_by_role("alert")).to_contain_text("lr")
     dialog.get_by_label("Learning rate").fill("2.5e-1")
     button(dialog, "Apply").click()
-    expect(figure(page, "Next rate")).to_have_text("0.25")
+    expect(figure(page, "Set rate")).to_have_text("0.25")
     assert step(session) == [-0.75, -1]
 
 

@@ -17,6 +17,7 @@ export function chart(quantity, ids, shared, signal) {
   let isLog = JSON.parse(localStorage.getItem(preference));
   let lines = ids.map(() => []); // Each a list of [step, value].
   let lacking = 0;
+  let endsLacking = []; // For each line, whether its run's last update had no finite loss.
   let plot, scale, cursor;
 
   const swatches = ids.map((_, place) => swatch(place));
@@ -89,7 +90,9 @@ export function chart(quantity, ids, shared, signal) {
     const found = lines.map((line) =>
       step == null ? line.at(-1) : nearest(line, step, ([at]) => at),
     );
-    found.forEach((point, i) => setText(values[i], format.number(point?.[1])));
+    found.forEach((point, i) =>
+      setText(values[i], step == null && endsLacking[i] ? "not finite" : format.number(point?.[1])),
+    );
     const steps = [...new Set(found.filter(Boolean).map(([at]) => at))];
     const vague = step == null ? "latest" : `near step ${format.count(Math.round(step))}`;
     setText(where, steps.length === 1 ? `at step ${format.count(steps[0])}` : vague);
@@ -124,8 +127,11 @@ export function chart(quantity, ids, shared, signal) {
       ...new Map(points.filter((p) => p[key] != null).map((p) => [p.step, p[key]])),
     ]);
     // A loss of NaN or infinity is recorded as none, and a diverged run must not look healthy.
-    if (key === "loss")
-      lacking = histories.flat().filter((p) => isUpdate(p) && p.loss == null).length;
+    if (key === "loss") {
+      const lacks = (point) => point != null && isUpdate(point) && point.loss == null;
+      lacking = histories.flat().filter(lacks).length;
+      endsLacking = histories.map((all, i) => lines[i].length > 0 && lacks(all.findLast(isUpdate)));
+    }
     draw();
   }
 

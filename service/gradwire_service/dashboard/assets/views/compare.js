@@ -30,7 +30,7 @@ const COLUMNS = [
   figure("Step", (session) => format.count(session.step)),
   figure("Loss", (session) => format.number(session.loss)),
   figure("Metric", (_, points) => format.number(format.latest(points, "metric"))),
-  figure("Next rate", (session) => format.number(session.lr)),
+  figure("Set rate", (session) => format.number(session.lr)),
   figure("Steps/s", format.pace),
 ];
 

@@ -12,7 +12,7 @@ const FIGURES = {
   Step: (session) => format.count(session.step),
   Loss: (session) => format.number(session.loss),
   Metric: (_, points) => format.number(format.latest(points, "metric")),
-  "Next rate": (session) => format.number(session.lr),
+  "Set rate": (session) => format.number(session.lr),
   "Steps/s": format.pace,
   Parameters: (session) => format.size(session.parameters),
 };
