@@ -125,3 +125,15 @@ def test_a_worker_that_has_waited_past_the_timeout_is_still_shown_as_ahead(form)
     run(team, "b", 1)
     assert problem(team.send("a", run(team, "a", 2), 1)) == (503, "workers-missing")
     assert (team.states()["a"], team.roster()["waiting_for"]) == ("ahead", ["b"])
+
+
+@pytest.mark.parametrize("max_lead", [1, 2])
+def test_workers_that_wait_for_a_dead_one_still_make_a_quorum(form, max_lead):
+    team = form("ssp", count=3, quorum=2, max_lead=max_lead)
+    for worker in "c" + "ab" * (1 + max_lead):
+        step = run(team, worker, 1)
+    team.patch(workers={"timeout_seconds": 0.05})
+    wait_until(lambda: team.states()["c"] == "silent", "it is given up on")
+    time.sleep(0.05)  # So that nobody has been heard from, as when both have waited.
+    assert gist(team.send("a", step, 1))[0]
+    assert problem(team.send("a", step + 1, 1)) == (503, "workers-missing")  # Alone, it is none.

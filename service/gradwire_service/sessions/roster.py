@@ -60,7 +60,12 @@ class Roster:
         others = {n: m for n, m in self._ledger.members.items() if n != besides and not m.left}
         unseen = self.unseen - (besides not in self._ledger.members)
         clocks = {name: max(member.clock, self._floor) for name, member in others.items()}
-        live = {n: clocks[n] for n, m in others.items() if self.state(m) != "silent"}
+        # One that waits is not heard from. Only the fastest can be waiting, so they count as live.
+        live = {
+            name: clocks[name]
+            for name, member in others.items()
+            if member.clock == self._top or self.state(member) != "silent"
+        }
         live_unseen = unseen > 0 and self._awaits_unseen()
         if 1 + len(live) + unseen * live_unseen < self.quorum:
             live, live_unseen = clocks, unseen > 0
@@ -87,10 +92,13 @@ class Roster:
         return min(gone, key=lambda name: self._ledger.members[name].heard_at, default=None)
 
     @cached_property
+    def _top(self) -> int:
+        return max((member.clock for member in self._ledger.members.values()), default=0)
+
+    @property
     def _floor(self) -> int:
         """In ssp, nobody counts as further behind than the bound, however late it has come."""
-        top = max((member.clock for member in self._ledger.members.values()), default=0)
-        return max(0, top - (self._workers.max_lead or 0))
+        return max(0, self._top - (self._workers.max_lead or 0))
 
     def _can_forget(self, member: Member) -> bool:
         return not member.in_round and self.state(member) in ("silent", "left")
