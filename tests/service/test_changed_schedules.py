@@ -12,10 +12,14 @@ def step(session, loss):
     return session.step({"w": [0]}, loss=loss)
 
 
-def test_piecewise_scales_a_groups_rate_from_its_first_value(create):
+@pytest.mark.parametrize("patched", [False, True])
+def test_piecewise_scales_a_groups_rate_from_its_first_value(create, patched):
     schedule = {"name": "piecewise", "boundaries": [1], "values": [0.1, 0.01]}
     groups = [{"match": "b", "lr": 0.05}]
-    session = create({"w": [1], "b": [1]}, optimizer="sgd", schedule=schedule, groups=groups)
+    session = create(
+        {"w": [1], "b": [1]}, optimizer="sgd", schedule=None if patched else schedule, groups=groups
+    )
+    session.patch(schedule=schedule)
     deltas = [session.deltas({"w": [1], "b": [1]}) for _ in range(2)]
     assert [d[name].item() for d in deltas for name in "wb"] == approx([-0.1, -0.05, -0.01, -0.005])
 
@@ -43,12 +47,12 @@ def test_a_hunt_with_a_new_rate_still_judges_by_the_loss_at_its_start(create):
     assert step(session, 5)["restarted"]
 
 
-def test_a_hunt_with_new_parameters_judges_by_their_loss(create):
+def test_a_hunt_judges_by_its_first_loss_however_often_the_parameters_are_put(create):
     session = create({"w": [1]}, optimizer="sgd", schedule="hunt")
-    step(session, 1)
-    ok(session.send_params({"w": [9]}))
-    assert step(session, 100)["applied"]
-    assert step(session, 401)["restarted"]
+    for loss in (1, 3):
+        assert step(session, loss)["applied"]
+        ok(session.send_params({"w": [loss]}))
+    assert step(session, 5)["restarted"]
 
 
 @pytest.mark.parametrize(

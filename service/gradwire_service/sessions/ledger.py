@@ -185,7 +185,6 @@ class Ledger(Stored):
                     self.first_stamps = [*self.first_stamps[1 - _STAMPS_KEPT :], self.stamp]
                     self.stamps = [commit]
                 self.has_params, self.hunt_began = True, None
-                self.progress = msgspec.structs.replace(self.progress, first_loss=None)
                 self._start_over(event.step, "The parameters were replaced.")
             case events.Restored():
                 self._start_over(event.step, "The session was restored from a checkpoint.")

@@ -165,15 +165,13 @@ class Settings(Options):
                 change = old | change
             merged[key] = change
         new = Settings.read(merged)
-        # A hunt only divides, so its default rate is far above any that a rule could train at.
-        if new._hunts != self._hunts and self._has_default_lr and not sets_lr(changes):
+        # A rate that nobody gave gives way to a new schedule's own, and a hunt's suits no other.
+        is_other = new.schedule.name != self.schedule.name
+        is_unfit = is_other and (new.schedule.default_lr or self.schedule.probing(Progress()))
+        if is_unfit and self._has_default_lr and not sets_lr(changes):
             optimizer = new.optimizer.model_dump(exclude={"lr"})
             return Settings.read(merged | {"optimizer": optimizer})
         return new
-
-    @property
-    def _hunts(self) -> bool:
-        return self.schedule.probing(Progress())
 
     @property
     def _has_default_lr(self) -> bool:
