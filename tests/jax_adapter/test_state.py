@@ -188,6 +188,27 @@ def test_async_workers_share_one_count_for_an_optax_schedule(client):
     assert [1024 * point["lr"] for point in history] == [0, 0, 1, 2, 3, 4]
 
 
+def test_a_restore_takes_every_workers_schedule_back(client):
+    shared = {"id": uuid.uuid4().hex, "workers": {"mode": "async"}, "lr": lambda k: k / 1024}
+    first, second = (optimizer_on(client, worker=name, **shared) for name in "ab")
+    state = first.init(network())
+    checkpoint = first.session(state).checkpoint()
+    carry = eagerly(second, DATA)
+    first.restore(state, checkpoint)
+    eagerly(second, DATA[:3], carry)
+    assert [1024 * point["lr"] for point in first.session(state).history()] == [0, 1]
+
+
+def test_a_caller_that_is_alone_may_change_what_it_has_loaded(client):
+    id = uuid.uuid4().hex
+    eagerly(optimizer_on(client, id=id), DATA[:3])
+    optimizer = optimizer_on(client, id=id)
+    state = optimizer.init(network())
+    halved = jax.tree.map(lambda array: array / 2, optimizer.load(state, network()))
+    params, state = eagerly(optimizer, DATA[:1], (halved, state))
+    assert_same(params, optimizer.session(state).params())
+
+
 def test_only_sessions_without_a_name_expire(client):
     for id, days in (None, 30), (uuid.uuid4().hex, None):
         optimizer = optimizer_on(client, id=id)

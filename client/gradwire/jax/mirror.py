@@ -47,7 +47,7 @@ class Mirror:
         """`theirs` are the session's parameters, and `held` the caller's, if they are known."""
         self.session = session
         settings = session.settings
-        self.mark = Mark(settings["updates"] * settings["accumulate"], session.next_step)
+        self.mark = Mark(_calls_in(settings), session.next_step)
         self._is_shared = bool(settings.get("workers"))
         self._theirs = self._held = theirs
         self._must_load = False
@@ -84,6 +84,7 @@ class Mirror:
             return self._latest.updates, self.mark
 
     def _advance(self, grads: Tensors, params: Tensors | None, options: Mapping[str, Any]) -> None:
+        handle = self.session
         if self._loaded:
             self._go_on_from(self._loaded, grads, params)
         if params is not None:
@@ -109,9 +110,11 @@ class Mirror:
                 moved = np.asarray(array + updates[name], array.dtype)
                 self._held[name] = _keep(moved, after[name])
         self._latest = _Update(self.mark, packing.pack(layout, grads), _copy(options), updates)
-        step = self.session.next_step
-        passed = step - self.mark.step if self._is_shared else 1
-        self._theirs, self.mark = after, Mark(self.mark.calls + passed, step)
+        step, reply = self.session.next_step, self.session.last
+        calls = self.mark.calls + (step - self.mark.step if self._is_shared else 1)
+        if self._is_shared and not (self.session is handle and reply and reply.applied):
+            calls = _calls_in(self.session.info())  # Another worker may have restored the session.
+        self._theirs, self.mark = after, Mark(calls, step)
 
     def _go_on_from(self, loaded: _Loaded, grads: Tensors, params: Tensors | None) -> None:
         """If the caller has taken those parameters."""
@@ -120,10 +123,17 @@ class Mirror:
                 "Give this update `params`, which show whether you took those that load returned."
             )
         held = _cast(loaded.theirs, {**loaded.theirs, **(params or grads)})
-        if params is None or _same(params, held):
+        # A caller that is alone may also have taken them and made a change of its own.
+        is_taken = (
+            params is None or _same(params, held) or not (self._is_shared or self._holds(params))
+        )
+        if is_taken:
             self.session, self._theirs = loaded
             self._held, self._must_load = held, False
         self._loaded = None
+
+    def _holds(self, params: Tensors) -> bool:
+        return not self._must_load and _same(params, _cast(self._held, params))
 
     def _follow(self, params: Tensors) -> None:
         """Tell the service of whatever else has changed the parameters, as decay needs them."""
@@ -160,6 +170,10 @@ class Mirror:
             "caller joined or shares. Take those with params = optimizer.load(state, params), "
             "and change them only by adding the updates."
         )
+
+
+def _calls_in(info: Mapping[str, Any]) -> int:
+    return int(info["updates"] * info["accumulate"])
 
 
 def _cast(tensors: Tensors, like: Tensors) -> Tensors:
