@@ -35,7 +35,7 @@ class LocalRounds:
         params: Tree,
         method: str = "fedavg",
         *,
-        optimizer: Mapping[str, Any] | None = None,
+        optimizer: str | Mapping[str, Any] | None = None,
         buffers: Iterable[str] = (),
         groups: Sequence[Mapping[str, Any]] = (),
         **settings: Any,
@@ -53,11 +53,12 @@ class LocalRounds:
         """
         if (outer := METHODS.get(method.lower())) is None:
             raise Invalid(f"There is no method {quoted(method)}; {suggestion(method, METHODS)}")
-        optimizer = optimizer or {}
+        optimizer = {"name": optimizer} if isinstance(optimizer, str) else optimizer or {}
         named = name_leaves(params)
         self._local = _float_arrays(named)
         dtype = settings.setdefault("dtype", session_dtype(self._local.values()))
         self._shared = {name: np.array(array, dtype) for name, array in self._local.items()}
+        self._stamp = ""
         self._difference: dict[str, Array] | None = None
         averaged = _averaged(named, self._local, [buffers] if isinstance(buffers, str) else buffers)
         self.session = client.create(
@@ -76,6 +77,12 @@ class LocalRounds:
         `weight` is this worker's share, such as its number of examples. After an interruption,
         the next call ends the same round with the same difference.
         """
+        if self.session.stamp != self._stamp:  # As by a restore, or a sync that was cut short.
+            self.session.load(self._shared)
+            if self._difference is not None and (reply := self.session.last):
+                self._start_round()
+                return reply
+            self._stamp = self.session.stamp
         if self._difference is None:
             self._difference = {name: self._way_back(name) for name in self._local}
         try:
@@ -94,7 +101,7 @@ class LocalRounds:
     def _start_round(self) -> None:
         for name, array in self._local.items():
             array[...] = self._shared[name]
-        self._difference = None
+        self._difference, self._stamp = None, self.session.stamp
 
 
 def _float_arrays(named: Mapping[str, Any]) -> dict[str, Array]:
@@ -104,7 +111,9 @@ def _float_arrays(named: Mapping[str, Any]) -> dict[str, Array]:
                 f"{quoted(name)} must be a writable NumPy array. "
                 "For a torch tensor, pass tensor.detach().numpy(), which shares its memory."
             )
-    return {name: array for name, array in named.items() if array.dtype.kind not in "iub"}
+        if not (is_float(leaf) or leaf.dtype.kind in "iub"):
+            raise Invalid(f"{quoted(name)} holds {leaf.dtype.name} values; use real numbers.")
+    return {name: array for name, array in named.items() if is_float(array)}
 
 
 def _averaged(names: Collection[str], floats: Collection[str], buffers: Iterable[str]) -> list[str]:

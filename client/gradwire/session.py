@@ -74,6 +74,11 @@ class BaseSession:
         return self._stepper.position.step
 
     @property
+    def stamp(self) -> str:
+        """Tells this caller's place in the session from any other, even at the same step."""
+        return self._stepper.position.stamp
+
+    @property
     def last(self) -> StepReply | None:
         """The fields of the latest step's reply."""
         return self._stepper.last
@@ -119,11 +124,13 @@ class BaseSession:
 
     def _load(self, params: Tree, view: str | None = None) -> Operation[None]:
         """Copy the service's parameters into `params`. Without `view`, steps go on from them."""
-        target = InPlace(self.layout, self._structure.leaves(params), exact=False)
+        target = InPlace(self.layout, leaves := self._structure.leaves(params), exact=False)
         if view is None and not self.settings.get("workers"):
             # Or an interrupted step might land after the download. A worker's would do no harm.
             yield from self._stepper.settle(target)
         yield from self._stepper.read(target, view, adopt=view is None)
+        if view and self._in_place and self._in_place.holds(leaves):
+            self._stepper.adrift = True  # So that the next update puts the trained point back.
 
     def _set_params(self, params: Tree) -> Operation[None]:
         """Replace the service's parameters, keeping the optimizer's state."""
@@ -222,8 +229,7 @@ class BaseSession:
         path = f"{self._path}/params{query}"
         reply = yield from files.upload_pieces(self._link, path, kind, pieces)
         if reply["applied"] or not query:
-            carry = self._stepper.position.carry
-            self._stepper.move(Position(reply["step"], reply["stamp"], carry))
+            self._stepper.move(Position(reply["step"], reply["stamp"]))
         return bool(reply["applied"])
 
     def _remove(self, path: str) -> Operation[None]:

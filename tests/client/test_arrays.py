@@ -227,3 +227,18 @@ def test_a_bad_gradient_is_named_and_changes_nothing(client, grads, message):
 def test_names_that_collide_are_refused(client):
     with pytest.raises(Invalid, match=r"both named 'a\.b'"):
         client.create({"a.b": np.ones(1), "a": {"b": np.ones(1)}})
+
+
+def test_a_masked_array_cannot_be_updated_in_place(client):
+    session = client.create(np.zeros(2))
+    with pytest.raises(Invalid, match="masked"):
+        session.update(np.ma.array([0.0, 0.0], mask=[0, 1]), np.ones(2))
+
+
+def test_an_update_after_loading_the_eval_view_is_back_on_the_servers_bits(client):
+    params = np.ones(2)
+    session = client.create(params, optimizer={"name": "sgd", "lr": 0.1}, ema=0.5)
+    session.update(params, np.ones(2))
+    session.load(params, "eval")
+    session.update(params, np.ones(2))
+    assert params.tolist() == session.params().tolist() == [0.8, 0.8]

@@ -155,3 +155,16 @@ def test_a_refused_step_leaves_the_carried_error_as_it_was(client, wire):
         session.update(params, draw(MIXED, 9) | {"d": np.nan})
     session.fork().update(params, draw(MIXED, 2))
     assert bits(params) == run(client, [1, 2], MIXED, wire=wire)
+
+
+@pytest.mark.parametrize("wire", ["bfloat16", "int8"])
+@pytest.mark.parametrize("gone", ["no weight", "norm", "value", "new params"])
+def test_the_rounding_of_a_gradient_that_is_gone_does_not_come_back(client, wire, gone):
+    params, clip = np.zeros(3), {gone: 1} if gone in ("norm", "value") else None
+    session = client.create(params, optimizer=HALVING, wire=wire, clip=clip)
+    if gone == "no weight":
+        session.patch(accumulate=2)
+    session.update(params, [1e6, 333_333, 77_777], weight=int(gone != "no weight"))
+    if gone == "new params":
+        session.set_params(params)
+    assert session.update(params, np.zeros(3)).grad_norm <= {"norm": 0.01, "value": 2}.get(gone, 0)

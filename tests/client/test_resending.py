@@ -3,6 +3,7 @@
 import asyncio
 import random
 import signal
+import sys
 import threading
 
 import numpy as np
@@ -191,6 +192,23 @@ def test_ctrl_c_leaves_the_session_usable(client, proxied, proxy, reached):
     signal.signal(signal.SIGINT, previous)
     session.update(params, draw(MIXED, 2))
     assert bits(params) == run(client, [1, 2], MIXED)
+
+
+def test_ctrl_c_that_comes_as_the_deltas_are_added_does_not_count_them_twice(client):
+    def press_once_moved(frame, event, _):
+        if event == "return" and frame.f_code.co_name == "move":
+            raise KeyboardInterrupt
+
+    session, params = start(client)
+    sys.setprofile(press_once_moved)  # Where Python handles a signal that came during the writes.
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            session.update(params, draw(SMALL, 1))
+    finally:
+        sys.setprofile(None)
+    for seed in (1, 1, 2):
+        session.update(params, draw(SMALL, seed))
+    assert bits(params) == run(client, [1, 1, 2])
 
 
 @reached_or_not

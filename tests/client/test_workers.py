@@ -147,3 +147,33 @@ def test_a_narrow_model_keeps_outer_steps_too_small_for_it(client):
 def test_rounds_refuse_slips(client, params, options, message):
     with pytest.raises(gradwire.Invalid, match=message):
         LocalRounds(client, params, **options)
+
+
+@pytest.mark.parametrize("wire", ["bfloat16", "int8"])
+def test_a_wire_never_takes_a_variance_below_zero(client, wire):
+    model = {"running_var": np.ones(2, np.float32)}
+    rounds = LocalRounds(client, model, wire=wire)
+    model["running_var"][:] = 80, 0.001
+    rounds.sync()
+    assert model["running_var"] == pytest.approx([80, 0.001], rel=1e-3)
+
+
+@pytest.mark.parametrize("change", ["restore", "set_params"])
+def test_rounds_follow_what_is_done_through_their_session(client, change):
+    model = {"w": np.zeros(2)}
+    rounds = LocalRounds(client, model)
+    start = rounds.session.checkpoint() if change == "restore" else {"w": np.zeros(2)}
+    model["w"] += 5
+    rounds.sync()
+    getattr(rounds.session, change)(start)
+    rounds.session.load(model)
+    model["w"] += 1
+    rounds.sync()
+    assert model["w"].tolist() == rounds.session.params()["w"].tolist() == [1, 1]
+
+
+def test_rounds_take_an_optimizer_by_name_and_refuse_complex_arrays(client):
+    rounds = LocalRounds(client, {"w": np.zeros(2)}, optimizer="lion")
+    assert rounds.session.settings["optimizer"]["name"] == "lion"
+    with pytest.raises(gradwire.Invalid, match="complex"):
+        LocalRounds(client, {"w": np.zeros(2, complex)})

@@ -223,3 +223,37 @@ def test_a_pickle_holds_no_token(service):
     client = Client(service.url, "a-secret")
     optimizer = RemoteOptimizer(perceptron().parameters(), client=client, **ADAMW)
     assert b"a-secret" not in pickle.dumps(optimizer)
+
+
+def test_an_average_that_the_state_lacks_starts_from_a_model_loaded_second(client):
+    twins, model = Twins(client), perceptron(seed=1)
+    twins.step(2)
+    optimizer = RemoteOptimizer(model.parameters(), "adamw", client=client, ema=0.999999, **ADAMW)
+    optimizer.load_state_dict(saved(twins.local))
+    model.load_state_dict(weights := saved(twins.local_model))
+    train(model, optimizer, [2])
+    averaged = [torch.from_numpy(a) for a in optimizer.session().params("eval").values()]
+    torch.testing.assert_close(averaged, list(weights.values()), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", [optim.SGD, optim.AdamW])
+@pytest.mark.parametrize("model_first", [True, False])
+def test_a_named_run_takes_weights_that_were_loaded_before_its_optimizer(client, kind, model_first):
+    """Otherwise the model has no weights worth keeping, and goes on with the session's."""
+
+    def named(model):
+        id = f"resumed-{kind.__name__}-{model_first}"
+        return RemoteOptimizer(model.parameters(), kind.__name__, client=client, id=id, lr=0.1)
+
+    twins, resumed = Twins(client, kind=kind, lr=0.1), perceptron(seed=1)
+    twins.remote = named(twins.model)
+    twins.step(2)
+    weights, state = saved(twins.model), saved(twins.remote)
+    twins.step(3)
+    if model_first:
+        resumed.load_state_dict(weights)
+        twins.local_model.load_state_dict(weights)
+    twins.model, twins.remote = resumed, named(resumed)
+    twins.both(lambda _, optimizer: optimizer.load_state_dict(copy.deepcopy(state)))
+    twins.step(2)
+    twins.check()

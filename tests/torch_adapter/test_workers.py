@@ -160,3 +160,14 @@ def test_parameters_can_be_unfrozen_but_not_added(client, monkeypatch):
     train(expected, local, [0])
     assert_close(model, expected)
     assert [each["name"] for each in optimizer.session().info()["roster"]["members"]] == ["7"]
+
+
+def test_a_restarted_worker_that_loads_only_its_model_sets_nobody_back(client, caplog):
+    id = secrets.token_hex(8)
+    model, optimizer = join(client, id, 0, {"mode": "async"})
+    train(model, optimizer, range(3))
+    restarted, its_optimizer = join(client, id, 1, {"mode": "async"})
+    restarted.load_state_dict(perceptron().state_dict())
+    train(restarted, its_optimizer, [3])
+    assert_same(restarted, model)
+    assert "takes theirs" in caplog.text

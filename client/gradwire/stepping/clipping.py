@@ -1,4 +1,4 @@
-"""The gradient's norm, which the service needs before it can preview a clipped step."""
+"""The caller's share in clipping: the norm that previews need, and a bound on the wire's carry."""
 
 import math
 from collections.abc import Mapping
@@ -12,6 +12,7 @@ from gradwire.protocol.layout import Array, Layout
 from gradwire.stepping.gathering import Gathered
 
 _CHUNK = 1 << 13  # Small enough that BLAS starts no threads.
+_SPIKE = 4  # Times the last norm.
 
 
 class NormClip:
@@ -45,3 +46,15 @@ class NormClip:
             if name in group["match"] or any(fnmatchcase(name, each) for each in group["match"]):
                 return bool(group.get("average"))
         return False
+
+
+def without_spike(
+    carry: Array, clip: Mapping[str, Any], norm: float | None, earlier_norm: float | None
+) -> Array:
+    """The rounding error of a spike that was clipped away must not come back as later gradients."""
+    if bound := clip.get("value"):
+        carry = carry.clip(-bound, bound)
+    if (bound := clip.get("norm")) and norm:
+        usual = max(bound, earlier_norm or 0)
+        carry = carry * (usual / norm) if norm > _SPIKE * usual else carry
+    return carry

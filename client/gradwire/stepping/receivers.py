@@ -122,6 +122,8 @@ def _fault(leaf: Any, shape: tuple[int, ...], dtype: np.dtype[Any] | None) -> st
         return "it is missing"
     if not isinstance(leaf, np.ndarray):
         return f"it is a {type(leaf).__name__}, not a NumPy array"
+    if np.ma.isMaskedArray(leaf):
+        return "it is a masked array, whose hidden values would not move"
     if leaf.shape != shape:
         return f"its shape is {list(leaf.shape)}, not {list(shape)}"
     if not leaf.flags.writeable:

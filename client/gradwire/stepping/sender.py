@@ -15,11 +15,11 @@ from gradwire.protocol.layout import Array, Layout, Packed
 from gradwire.protocol.wire import BLOCK, WIRES
 from gradwire.stepping.bodies import LossyBody, RawBody, named_body
 from gradwire.stepping.chooser import Chooser
-from gradwire.stepping.clipping import NormClip
+from gradwire.stepping.clipping import NormClip, without_spike
 from gradwire.stepping.gathering import Gathered
 from gradwire.stepping.query import escape, number
 from gradwire.stepping.receivers import Receiver
-from gradwire.stepping.replies import read_tensors, read_values
+from gradwire.stepping.replies import StepReply, read_tensors, read_values
 from gradwire.transport.effects import Operation
 from gradwire.transport.link import Link
 from gradwire.transport.messages import Batches, Reply, Request
@@ -52,6 +52,10 @@ class Step:
     """None where only safetensors can hold the gradient."""
     attempts: int = 0
 
+    @property
+    def is_weightless(self) -> bool:
+        return "weight=0.0" in self.query.split("&")
+
     def counted(self, body: Callable[[], Batches] = tuple) -> Callable[[], Batches]:
         """The body of a request that may apply this step, and that a connection may repeat."""
 
@@ -77,8 +81,11 @@ class Sender:
         self.ordered: bool = info["ordered"]
         self._previews: bool = info["previews"]
         self._wire = WIRES.get(info.get("wire") or "")
-        clips_norm = (info.get("clip") or {}).get("norm") is not None
-        self._clip = NormClip(self._layout, info) if clips_norm else None
+        # Rounded, the change to a buffer such as a variance could take it below zero.
+        has_buffers = any(group.get("average") for group in info["groups"])
+        self._takes_raw = self.ordered and not (self._wire and has_buffers)
+        self._bounds = info.get("clip") or {}
+        self._clip = NormClip(self._layout, info) if self._bounds.get("norm") else None
         self._timeout = self._link.timeout
         if workers := info.get("workers"):  # Silence is no fault while a round is open.
             self._timeout += workers.get("timeout_seconds") or _LONGEST_WAIT
@@ -91,7 +98,7 @@ class Sender:
         query = f"?step={position.step}&stamp={escape(position.stamp)}{self._worker}{options}"
         selection, skip = gradient.selection, gradient.skip
         fits_raw = selection.size and not selection.rows and len(skip) <= _LONGEST_SKIP
-        if not (self.ordered and fits_raw and hessian is None):
+        if not (self._takes_raw and fits_raw and hessian is None):
             return Step(position, gradient, query, hessian, None)
         raw = LossyBody(gradient, self._wire, position.carry) if self._wire else RawBody(gradient)
         return Step(position, gradient, f"{query}&skip={skip}" if skip else query, None, raw)
@@ -123,6 +130,17 @@ class Sender:
             else:
                 chooser.record(in_parts, nbytes, time.perf_counter() - started)
                 return answer
+
+    def carry_after(self, step: Step, reply: StepReply, earlier: StepReply | None) -> Array | None:
+        """The rounding error that is owed to the next gradient."""
+        if reply.restarted:  # The hunt starts afresh, and may have been sent NaN.
+            return None
+        before = step.position.carry
+        if not (self._wire and step.raw and reply.applied) or step.is_weightless:
+            return before
+        carry = step.raw.carry(before)
+        assert carry is not None
+        return without_spike(carry, self._bounds, reply.grad_norm, earlier and earlier.grad_norm)
 
     def _send_named(self, step: Step) -> Operation[Answer]:
         pieces = named_body(step.gradient, step.hessian)

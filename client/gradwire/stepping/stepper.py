@@ -34,6 +34,8 @@ class Stepper:
         self.adrift = False
         """Whether the caller may hold other parameters than the service, as after attaching."""
         self._interrupted: Step | None = None
+        self._unreported: Gathered | None = None
+        """A gradient whose call was interrupted only once its deltas were in the parameters."""
         self._has_seen_params = False
         self._busy = False
 
@@ -48,6 +50,9 @@ class Stepper:
             )
         try:
             self._busy = True
+            done, self._unreported = self._unreported, None
+            if done and self.last and gradient.same_as(done):
+                return self.last
             if (self._interrupted or self.adrift) and (
                 reply := (yield from self._catch_up(gradient, receiver))
             ):
@@ -83,7 +88,7 @@ class Stepper:
     def move(self, position: Position, writes: Iterable[Any] = ()) -> None:
         """Change the caller's arrays and the position together, in one call that nothing splits."""
         deque(chain(writes, map(setattr, (self,), ("position",), (position,))), 0)
-        self._interrupted = None
+        self._interrupted = self._unreported = None
         self.adrift = self._has_seen_params = False
 
     def _catch_up(self, gradient: Gathered, receiver: Receiver) -> Operation[StepReply | None]:
@@ -109,7 +114,9 @@ class Stepper:
             )
             fields = media.from_headers(answer.headers)
             reply = StepReply.of(fields)
-            position = Position(reply.step, fields["stamp"], _carry_after(step, reply))
+            position = Position(
+                reply.step, fields["stamp"], self._sender.carry_after(step, reply, self.last)
+            )
             if self._has_seen_params:
                 # The caller may hold parameters from before these deltas, or from after them.
                 latest, packed = yield from self._fetch(None)
@@ -120,9 +127,12 @@ class Stepper:
         except BaseException as error:
             if _was_refused(step, error):
                 self._interrupted, self._has_seen_params = None, False
-            elif step.position is self.position:
-                step.gradient.detach()
-                self._interrupted = step
+                raise
+            step.gradient.detach()
+            if step.position is self.position or not isinstance(receiver, InPlace):
+                self.position, self._interrupted = step.position, step
+            else:
+                self._unreported = step.gradient
             raise
         return reply
 
@@ -140,10 +150,3 @@ def _was_refused(step: Step, error: BaseException) -> bool:
     if not isinstance(error, Refused):
         return False
     return step.attempts <= 1 or not ("from_proxy" in error.facts or error.status in (401, 403))
-
-
-def _carry_after(step: Step, reply: StepReply) -> Array | None:
-    if reply.restarted:  # The hunt starts afresh, and may have been sent NaN.
-        return None
-    before = step.position.carry
-    return step.raw.carry(before) if step.raw and reply.applied else before

@@ -26,7 +26,7 @@ from gradwire.torch.options import SETTINGS, Rule, is_scheduled
 from gradwire.torch.remote import SHAPES_ARE_FIXED, Remote
 from gradwire.torch.states import State
 
-_REST = "gradwire"
+_REST, _CHECKSUM = "gradwire", "gradwire_weights"
 _GLOBAL_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
 
 
@@ -154,6 +154,8 @@ class RemoteOptimizer(torch.optim.Optimizer):
             state_dict["state"] = {n: state.by_param[p] for n, p in numbers if p in state.by_param}
             if _needs_rest(self._remote.session.settings):
                 state_dict[_REST] = state.rest
+            if state.weights_checksum is not None:
+                state_dict[_CHECKSUM] = state.weights_checksum
 
         # As a hook ahead of the user's, so that theirs see the state.
         with self.register_state_dict_post_hook(fill, prepend=True):
@@ -177,7 +179,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
                 group |= self._remote.rule.defaults | group
             params = dict(zip(listed(given["param_groups"]), listed(before), strict=True))
             by_param = {params[n]: slots for n, slots in given["state"].items() if n in params}
-            state = State(by_param, dict(given.get(_REST, {})))
+            state = State(by_param, dict(given.get(_REST, {})), given.get(_CHECKSUM))
             try:
                 with torch.inference_mode(False), torch.no_grad():
                     self._remote.load(self.param_groups, state, rewind)

@@ -5,13 +5,14 @@ import operator
 import weakref
 from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradwire.client import Client
 from gradwire.protocol.errors import Conflict, Invalid, NotFound
+from gradwire.protocol.layout import Array
 from gradwire.session import Document, Session
 from gradwire.stepping.replies import StepReply
 from gradwire.torch import lease
@@ -31,8 +32,20 @@ _NOT_REWOUND = (
     "Workers have updated the session %s, so this one goes on from their weights and state. "
     "To take them all back to the loaded state, call load_state_dict with rewind=True."
 )
+_NOT_SENT = (
+    "The weights changed before this worker's first step in the session %s, which others have "
+    "updated, so it takes theirs and skips that step. To set them back, load the optimizer's state "
+    "with rewind=True."
+)
 _log = logging.getLogger("gradwire")
 _grad_of = operator.attrgetter("grad")
+
+
+class _Displaced(NamedTuple):
+    """The weights that a model had before it joined. They may be half of a checkpoint."""
+
+    checksum: int
+    values: Array
 
 
 class Remote:
@@ -40,7 +53,9 @@ class Remote:
 
     _held: Held
     _is_catching_up: bool
-    _is_just_loaded: bool
+    _just_loaded: dict[Tensor, set[str]] | None
+    """Until the next step, the slots that each parameter was given."""
+    _displaced: _Displaced | None
 
     def __init__(
         self,
@@ -65,9 +80,12 @@ class Remote:
         try:
             session = client.create(weights.named, id=id, worker=worker, **origin)
         except Conflict as error:
-            raise Conflict(f"{error.detail} {_ALL_GROUPS}") from None
+            hint = f" {_ALL_GROUPS}" * ("absent here" in error.detail)
+            raise Conflict(error.detail + hint) from None
         self._go_on_with(session, weights)
         if session.joined:
+            self._displaced = _Displaced(weights.checksum(), weights.with_changes(weights.named))
+            self._is_catching_up = self.is_shared and bool(session.settings["updates"])
             weights.replace(weights.flat)
         disposable = id is None and "ttl_seconds" not in settings
         self._lease = lease.Lease(client, session.id, session.settings["ttl_seconds"], disposable)
@@ -86,9 +104,10 @@ class Remote:
                 # The model's half of a checkpoint came second. The gradient is of those weights.
                 self.session.adopt(self._weights)
                 self._is_catching_up, self.last = False, None
+                _log.warning(_NOT_SENT, self.session.id)
                 return
             self._send_changes(groups)
-        self._is_catching_up = self._is_just_loaded = False
+        self._forget_loading()
         if (overrides := self._held.overrides(groups)) is None:
             self._patch(groups)
         self.last = self._advance(grads, dense, fields | (overrides or {}))
@@ -97,10 +116,14 @@ class Remote:
         self._follow(groups)
         self._settle()
         self._exported_at = self.session.stamp
-        return self._download()
+        state = self._download()
+        if self._is_named:
+            state.weights_checksum = self._weights.checksum()
+        return state
 
     def load(self, groups: Sequence[Group], state: State, rewind: bool) -> None:
-        if self._already_has(groups, state):
+        displaced = self._displaced_by_joining(state)
+        if displaced is None and self._already_has(groups, state):
             return
         if self.is_shared and not rewind and self._has_updated():
             self._follow(groups)
@@ -108,8 +131,11 @@ class Remote:
             self._held, self._is_catching_up = Held(self.rule, self.session.settings), True
             _log.warning(_NOT_REWOUND, self.session.id)
         else:
+            if displaced is not None:
+                self._weights.replace(displaced)
             self._upload(groups, state)
-            self._is_just_loaded = not self.is_shared
+            if not self.is_shared:
+                self._just_loaded = {param: set(slots) for param, slots in state.by_param.items()}
 
     def note_new_groups(self, groups: Sequence[Group]) -> None:
         """Before a scheduler changes their options, which a later script will have to repeat."""
@@ -162,11 +188,11 @@ class Remote:
         weights, session = self._weights, self.session
         # Other workers may have moved the weights on, and must not be set back.
         changed = weights.with_changes(session.params() if self.is_shared else weights.named)
-        if self._is_just_loaded:
+        if self._just_loaded is not None:
             # The model's half of a checkpoint. As new parameters, it would restart loaded averages.
             named = session.layout.split(changed).values()
             masters = dict(zip(weights.members.params, map(torch.from_numpy, named), strict=True))
-            self._upload(groups, self._download(), masters)
+            self._upload(groups, self._download().with_only(self._just_loaded), masters)
         else:
             session.set_params(session.layout.split(changed))
             weights.replace(changed)
@@ -180,6 +206,13 @@ class Remote:
             return bool(self.session.info()["updates"])
         except NotFound:
             return False
+
+    def _displaced_by_joining(self, state: State) -> Array | None:
+        """The weights saved with `state`, if the model had them first, as under Lightning."""
+        if self._displaced is None or self._displaced.checksum != state.weights_checksum:
+            return None
+        is_as_joined = self._weights.follow_storage() and self._weights.are_intact({})
+        return self._displaced.values if is_as_joined else None
 
     def _already_has(self, groups: Sequence[Group], state: State) -> bool:
         if self._exported_at != self.session.stamp or not self._weights.members.match(groups):
@@ -238,4 +271,8 @@ class Remote:
         self._weights = weights
         self._held = Held(self.rule, session.settings)
         self._workers: int = (session.settings.get("workers") or {}).get("count") or 1
-        self._is_catching_up = self._is_just_loaded = False
+        self._forget_loading()
+
+    def _forget_loading(self) -> None:
+        self._is_catching_up = False
+        self._just_loaded = self._displaced = None

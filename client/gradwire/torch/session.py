@@ -21,10 +21,6 @@ class ModelSession(Session):
         own._stepper.move(session._stepper.position)
         return own
 
-    @property
-    def stamp(self) -> str:
-        return self._stepper.position.stamp
-
     def _advance(
         self, weights: Weights, gradient: Gathered, **options: Unpack[StepOptions]
     ) -> Operation[StepReply]:

@@ -1,6 +1,6 @@
 """Between a session's checkpoint and the state of a `torch.optim` class."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +26,8 @@ class State:
     by_param: dict[Tensor, dict[str, Any]]
     rest: dict[str, Any] = field(default_factory=dict)
     """What torch has no place for: the `ledger`, and the checkpoint's other entries by name."""
+    weights_checksum: int | None = None
+    """Tells which weights this was saved beside."""
 
     def masters(self) -> dict[Tensor, Tensor]:
         """Those finer than their parameter. After a stay in a torch class, they are not."""
@@ -41,6 +43,13 @@ class State:
         """Without the entries that must cover every tensor."""
         whole = ("carry", "start/")
         return State(self.by_param, {k: v for k, v in self.rest.items() if not k.startswith(whole)})
+
+    def with_only(self, slots: Mapping[Tensor, Container[str]]) -> "State":
+        by_param = {
+            param: {slot: value for slot, value in held.items() if slot in slots.get(param, ())}
+            for param, held in self.by_param.items()
+        }
+        return State(by_param, self.rest)
 
     def is_within(self, other: "State") -> bool:
         """Whether loading this would leave a session that is at `other` as it is."""

@@ -5,8 +5,10 @@ notice that something else changed it.
 """
 
 import operator
+import zlib
 from collections import deque
 from collections.abc import Iterable, Mapping
+from functools import reduce
 from itertools import chain, starmap
 from typing import Any
 
@@ -68,6 +70,11 @@ class Weights(InPlace):
             into[...] = base[name]
             window.copy_changes(into)
         return changed
+
+    def checksum(self) -> int:
+        """Of the model's own values, whether or not it is intact."""
+        self._windows.fetch()
+        return reduce(lambda sum, w: zlib.crc32(w.host_bytes, sum), self._windows.each, 0)
 
     def replace(self, values: Array) -> None:
         deque(self.writes(Packed(self._layout.everything, values), replace=True), 0)

@@ -76,9 +76,10 @@ async def arrival_of(
     if not len(selection.tensors):
         raise Invalid("grads holds no gradient. Send at least one tensor that is not null.")
     if gradient.norm == math.inf:
+        narrowest = "the wire" if vector.coded else setup.dtype_name
         raise Invalid(
             f"The gradient of {quoted(vector.first_non_finite())} holds NaN, null, infinity or a "
-            f"value too large for {setup.dtype_name}. Send finite numbers, or leave the tensor out."
+            f"value too large for {narrowest}. Send finite numbers, or leave the tensor out."
         )
     if setup.needs_hessian and (vector.hessian is None or not np.isfinite(vector.hessian).all()):
         raise Invalid("newton needs a finite hessian with each step, n by n over the flat layout.")

@@ -103,8 +103,9 @@ def work_out(
     if not update.finite:
         place = int(np.argmax(abs(gradient.packed.values)))
         culprit = update.deltas.first_non_finite() or gradient.packed.selection.name_at(place)
+        narrowest = "the wire" if terms.lossy else setup.dtype_name
         raise Invalid(
             f"This update would make the state or parameters of {quoted(culprit)} overflow "
-            f"{setup.layout.dtype.name}. Scale the gradient down, clip it, or lower lr."
+            f"{narrowest}. Scale the gradient down, clip it, or lower lr."
         )
     return update, damping
