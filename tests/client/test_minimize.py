@@ -61,7 +61,8 @@ def test_says_why_it_stopped(client, options, success, message):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"accumulate": 5}, {"optimizer": {"name": "rprop", "lr": 200}}]
+    "settings",
+    [{}, {"accumulate": 5}, {"optimizer": {"name": "rprop", "lr": 200, "step_sizes": [1e-9, 200]}}],
 )
 def test_a_step_that_stands_still_or_crosses_the_valley_is_not_convergence(client, settings):
     result = minimize(bowl, [0, 0], ([100, 100],), gtol=0, ftol=1e-12, client=client, **settings)

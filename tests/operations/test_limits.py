@@ -3,6 +3,7 @@
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -90,11 +91,14 @@ def test_a_change_or_fork_cannot_outgrow_the_cache(http):
 
 
 def test_a_burst_of_creations_stops_at_the_limit(limited, http):
-    with ThreadPoolExecutor(16) as pool:
-        replies = pool.map(
-            lambda _: http.post("/v1/sessions", json={"shapes": {"w": 1}}), range(16)
-        )
-    assert sorted(reply.status_code for reply in replies) == [201] * 4 + [413] * 12
+    body = b'{"shapes":{"w":1}}'
+    with ExitStack() as stack:
+        all_but_a_byte = head("POST", "/v1/sessions", len(body), {}) + body[:-1]
+        lines = [stack.enter_context(begun(limited, all_but_a_byte)) for _ in range(16)]
+        for line in lines:
+            line.sendall(body[-1:])
+        statuses = [line.recv(64).split()[1] for line in lines]
+    assert sorted(statuses) == [b"201"] * 4 + [b"413"] * 12
 
 
 def test_a_full_store_still_lets_callers_join_and_delete(limited, http):
