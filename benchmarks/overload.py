@@ -2,14 +2,15 @@
 
     python -m benchmarks.overload [crowd | idle | gpt2]
 
-The crowd meets the limits that the service would derive from 2 GiB. The cap itself is not
-enforced, so a peak above it is reported and not cut short. Linux only.
+The crowd meets a service that the kernel holds to 2 GiB of data, with the limits that it would
+derive from so much. Linux only.
 """
 
 import argparse
 import logging
 import random
 import re
+import resource
 import socket
 import sys
 import time
@@ -108,6 +109,7 @@ def crowd(seconds: float) -> None:
 
     flags = [f"--{name.replace('_', '-')}={bound}" for name, bound in memory_limits(CAP).items()]
     with local("memory", *flags) as (service, _), connect(service) as http:
+        resource.prlimit(service.pid, resource.RLIMIT_DATA, (CAP, CAP))
         with Client(service.url) as client:
             for number, size in enumerate(SIZES):
                 client.create({"w": np.zeros(size, np.float32)}, id=f"s{number}", optimizer=ADAM)
