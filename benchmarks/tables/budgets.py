@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import cycle
 from multiprocessing.synchronize import Event
 from time import perf_counter, sleep
 
@@ -20,6 +21,9 @@ from benchmarks.timing import samples_ms
 from gradwire import Client
 
 _MIB = 1 << 20
+
+# Enough for the large table's journal to fill, and its snapshot to be counted.
+_SPARSE_STEPS = 17_000
 
 
 def budgets() -> Rows:
@@ -131,25 +135,25 @@ def _recovery() -> Rows:
 
 
 def _sparse_rows() -> Rows:
-    small, large = _sparse_mean_ms(20_000), _sparse_mean_ms(2_000_000)
+    small, large = _sparse_means_ms(20_000), _sparse_means_ms(2_000_000)
     return [
-        ["1,000 rows of 20,000 by 64, mean with snapshots", f"{shown(small)} ms"],
         [
-            "1,000 rows of 2,000,000 by 64, the same",
-            f"{shown(large)} ms, {large / small:.2f} times",
-        ],
+            f"1,000 rows of 20,000 and 2,000,000 by 64, mean of the {which} {_SPARSE_STEPS:,}",
+            f"{shown(few)} and {shown(many)} ms, {many / few:.2f} times",
+        ]
+        for which, few, many in zip(("first", "next"), small, large, strict=True)
     ]
 
 
-def _sparse_mean_ms(rows: int) -> float:
+def _sparse_means_ms(rows: int) -> list[float]:
+    """While Redis and the moments take their memory from the system, and afterwards."""
     rng = np.random.default_rng(0)
     table, values = np.ones((rows, 64), np.float32), rng.standard_normal((1000, 64), np.float32)
-    picks = [np.sort(rng.choice(rows, 1000, replace=False)) for _ in range(17_000)]
+    picks = [np.sort(rng.choice(rows, 1000, replace=False)) for _ in range(_SPARSE_STEPS)]
     with local() as (service, _), Client(service.url) as client:
-        session, each = client.create(table, optimizer="adam"), iter(picks)
+        session, each = client.create(table, optimizer="adam"), cycle(picks)
 
         def step() -> None:
             session.update(table, gradwire.Rows(next(each), values))
 
-        # Long enough for the large table's journal to fill, and its snapshot to be counted.
-        return statistics.mean(samples_ms(step, seconds=0, fewest=len(picks) - 3))
+        return [statistics.mean(samples_ms(step, seconds=0, fewest=len(picks))) for _ in range(2)]
