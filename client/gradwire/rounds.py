@@ -78,13 +78,16 @@ class LocalRounds:
         the next call ends the same round with the same difference.
         """
         if self.session.stamp != self._stamp:  # As by a restore, or a sync that was cut short.
+            was_sent = self._difference is not None
+            if self.session.settings["workers"] and not was_sent:
+                self._difference = self._ways_back()  # The others' progress is not to be undone.
             self.session.load(self._shared)
-            if self._difference is not None and (reply := self.session.last):
+            if was_sent and (reply := self.session.last):
                 self._start_round()
                 return reply
             self._stamp = self.session.stamp
         if self._difference is None:
-            self._difference = {name: self._way_back(name) for name in self._local}
+            self._difference = self._ways_back()
         try:
             reply = self.session.update(self._shared, self._difference, weight=weight, loss=loss)
         except Refused:
@@ -92,6 +95,9 @@ class LocalRounds:
             raise
         self._start_round()
         return reply
+
+    def _ways_back(self) -> dict[str, Array]:
+        return {name: self._way_back(name) for name in self._local}
 
     def _way_back(self, name: str) -> Array:
         local, shared = self._local[name], self._shared[name]

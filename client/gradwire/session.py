@@ -130,7 +130,7 @@ class BaseSession:
             yield from self._stepper.settle(target)
         yield from self._stepper.read(target, view, adopt=view is None)
         if view and self._in_place and self._in_place.holds(leaves):
-            self._stepper.adrift = True  # So that the next update puts the trained point back.
+            self._stepper.holds_a_view = True
 
     def _set_params(self, params: Tree) -> Operation[None]:
         """Replace the service's parameters, keeping the optimizer's state."""
@@ -229,7 +229,8 @@ class BaseSession:
         path = f"{self._path}/params{query}"
         reply = yield from files.upload_pieces(self._link, path, kind, pieces)
         if reply["applied"] or not query:
-            self._stepper.move(Position(reply["step"], reply["stamp"]))
+            carry = self._stepper.position.carry
+            self._stepper.move(Position(reply["step"], reply["stamp"], carry))
         return bool(reply["applied"])
 
     def _remove(self, path: str) -> Operation[None]:

@@ -158,13 +158,20 @@ def test_a_refused_step_leaves_the_carried_error_as_it_was(client, wire):
 
 
 @pytest.mark.parametrize("wire", ["bfloat16", "int8"])
-@pytest.mark.parametrize("gone", ["no weight", "norm", "value", "new params"])
+@pytest.mark.parametrize("gone", ["no weight", "norm", "value"])
 def test_the_rounding_of_a_gradient_that_is_gone_does_not_come_back(client, wire, gone):
     params, clip = np.zeros(3), {gone: 1} if gone in ("norm", "value") else None
     session = client.create(params, optimizer=HALVING, wire=wire, clip=clip)
     if gone == "no weight":
         session.patch(accumulate=2)
     session.update(params, [1e6, 333_333, 77_777], weight=int(gone != "no weight"))
-    if gone == "new params":
-        session.set_params(params)
     assert session.update(params, np.zeros(3)).grad_norm <= {"norm": 0.01, "value": 2}.get(gone, 0)
+
+
+def test_rounding_error_is_carried_through_new_parameters(client):
+    params = np.zeros(2)
+    session = client.create(params, optimizer={"name": "sgd", "lr": 1}, wire="int8")
+    for _ in range(100):
+        session.update(params, [-1, 0.003])
+        session.set_params(params.clip(max=0.5, out=params))
+    assert params[1] == pytest.approx(-0.3, abs=0.01)

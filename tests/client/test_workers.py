@@ -177,3 +177,25 @@ def test_rounds_take_an_optimizer_by_name_and_refuse_complex_arrays(client):
     assert rounds.session.settings["optimizer"]["name"] == "lion"
     with pytest.raises(gradwire.Invalid, match="complex"):
         LocalRounds(client, {"w": np.zeros(2, complex)})
+
+
+def test_a_look_at_the_shared_model_in_mid_round_undoes_nobodys_progress(client):
+    shared = {"id": uuid.uuid4().hex, "workers": {"mode": "async"}}
+    models = np.zeros(1), np.zeros(1)
+    first, second = (LocalRounds(client, m, worker=n, **shared) for n, m in enumerate(models))
+    models[0][:], models[1][:] = 1, 10
+    second.sync()
+    first.session.load({"w": np.zeros(1)})
+    first.sync()
+    assert models[0].tolist() == [11]
+
+
+def test_a_look_at_the_eval_view_does_not_make_a_stale_gradient_fresh(client):
+    shared = {"id": uuid.uuid4().hex, "workers": {"mode": "async", "max_staleness": 1}}
+    models = np.zeros(1), np.zeros(1)
+    slow, fast = (client.create(m, worker=n, **shared) for n, m in enumerate(models))
+    slow.update(models[0], [1])
+    slow.load(models[0], "eval")
+    for _ in range(3):
+        fast.update(models[1], [1])
+    assert not slow.update(models[0], [1]).applied

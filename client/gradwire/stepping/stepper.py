@@ -33,6 +33,8 @@ class Stepper:
         self.last: StepReply | None = None
         self.adrift = False
         """Whether the caller may hold other parameters than the service, as after attaching."""
+        self.holds_a_view = False
+        """Whether the arrays that it updates may hold another point, such as an average."""
         self._interrupted: Step | None = None
         self._unreported: Gathered | None = None
         """A gradient whose call was interrupted only once its deltas were in the parameters."""
@@ -89,7 +91,7 @@ class Stepper:
         """Change the caller's arrays and the position together, in one call that nothing splits."""
         deque(chain(writes, map(setattr, (self,), ("position",), (position,))), 0)
         self._interrupted = self._unreported = None
-        self.adrift = self._has_seen_params = False
+        self.adrift = self.holds_a_view = self._has_seen_params = False
 
     def _catch_up(self, gradient: Gathered, receiver: Receiver) -> Operation[StepReply | None]:
         """Put the caller right before a new step. Gives a reply if that is the end of the call."""
@@ -117,8 +119,8 @@ class Stepper:
             position = Position(
                 reply.step, fields["stamp"], self._sender.carry_after(step, reply, self.last)
             )
-            if self._has_seen_params:
-                # The caller may hold parameters from before these deltas, or from after them.
+            if self._has_seen_params or (self.holds_a_view and isinstance(receiver, InPlace)):
+                # These deltas may not be for the parameters that the caller holds.
                 latest, packed = yield from self._fetch(None)
                 position = latest._replace(carry=position.carry)
                 reply = reply._replace(step=latest.step, replaced=True)
