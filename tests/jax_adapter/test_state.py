@@ -199,6 +199,24 @@ def test_a_restore_takes_every_workers_schedule_back(client):
     assert [1024 * point["lr"] for point in first.session(state).history()] == [0, 1]
 
 
+def test_an_update_counts_once_if_asking_for_the_count_fails(client, impatient, proxy):
+    shared = {"id": uuid.uuid4().hex, "workers": {"mode": "async"}}
+    idle, busy = (
+        optimizer_on(impatient, worker="a", **shared),
+        optimizer_on(client, worker="b", **shared),
+    )
+    state = idle.init(network())
+    eagerly(busy, DATA[:1])
+    carry = idle.load(state, network()), state
+    proxy.choose = lambda sent: faults.drop_reply if sent.command == "GET" else faults.relay
+    with pytest.raises(gradwire.Unreachable):
+        eagerly(idle, DATA[1:2], carry)
+    proxy.choose = lambda _: faults.relay
+    params, state = eagerly(idle, DATA[1:2], carry)
+    assert idle.session(state).settings["updates"] == 2
+    assert_close(params, idle.session(state).params())
+
+
 def test_a_caller_that_is_alone_may_change_what_it_has_loaded(client):
     id = uuid.uuid4().hex
     eagerly(optimizer_on(client, id=id), DATA[:3])

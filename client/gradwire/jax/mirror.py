@@ -112,9 +112,10 @@ class Mirror:
         self._latest = _Update(self.mark, packing.pack(layout, grads), _copy(options), updates)
         step, reply = self.session.next_step, self.session.last
         calls = self.mark.calls + (step - self.mark.step if self._is_shared else 1)
-        if self._is_shared and not (self.session is handle and reply and reply.applied):
-            calls = _calls_in(self.session.info())  # Another worker may have restored the session.
         self._theirs, self.mark = after, Mark(calls, step)
+        # Another worker may have restored the session. This comes last, since asking can fail.
+        if self._is_shared and not (self.session is handle and reply and reply.applied):
+            self.mark = Mark(_calls_in(self.session.info()), step)
 
     def _go_on_from(self, loaded: _Loaded, grads: Tensors, params: Tensors | None) -> None:
         """If the caller has taken those parameters."""
