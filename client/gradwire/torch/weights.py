@@ -8,7 +8,6 @@ import operator
 import zlib
 from collections import deque
 from collections.abc import Iterable, Mapping
-from functools import reduce
 from itertools import chain, starmap
 from typing import Any
 
@@ -74,7 +73,10 @@ class Weights(InPlace):
     def checksum(self) -> int:
         """Of the model's own values, whether or not it is intact."""
         self._windows.fetch()
-        return reduce(lambda sum, w: zlib.crc32(w.host_bytes, sum), self._windows.each, 0)
+        checksum = 0
+        for window in self._windows.each:
+            checksum = zlib.crc32(window.host_bytes, checksum)
+        return checksum
 
     def replace(self, values: Array) -> None:
         deque(self.writes(Packed(self._layout.everything, values), replace=True), 0)

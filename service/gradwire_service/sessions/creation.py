@@ -8,14 +8,15 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from gradwire.protocol.errors import Conflict, Invalid, quoted
 from gradwire.protocol.layout import Layout, Shape
 from gradwire_service.optim import Options
 from gradwire_service.sessions.ledger import Ledger
 from gradwire_service.sessions.limits import Limits
-from gradwire_service.sessions.settings import Settings, parse, unboxed
+from gradwire_service.sessions.names import unique_name
+from gradwire_service.sessions.settings import IN_ANY_CASE, Settings, parse, unboxed
 from gradwire_service.sessions.setup import Setup
 from gradwire_service.sessions.state import State
 
@@ -32,12 +33,7 @@ class NamedShape(Options):
 
 class Form(Options):
     shapes: list[NamedShape] = Field(min_length=1)
-    dtype: Literal["float32", "float64"] = "float64"
-
-    @field_validator("dtype", mode="before")
-    @classmethod
-    def _in_any_case(cls, given: Any) -> Any:
-        return given.lower() if isinstance(given, str) else given
+    dtype: Annotated[Literal["float32", "float64"], IN_ANY_CASE] = "float64"
 
 
 def read_id(given: Any) -> str:
@@ -86,7 +82,7 @@ def read_setup(given: Mapping[str, Any], limits: Limits) -> Setup:
 
 def newborn(setup: Setup, ledger: Ledger, key: str | None = None) -> Ledger:
     """Make `ledger` that of a new session, which `key` asked for."""
-    ledger.birth, ledger.origin = secrets.token_hex(8), setup.stored_settings
+    ledger.birth, ledger.origin = unique_name(), setup.stored_settings
     ledger.created_at = ledger.updated_at = time.time()
     ledger.first_stamps = []
     ledger.stamps, ledger.keys = [ledger.birth], [key] if key else []

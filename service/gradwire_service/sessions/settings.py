@@ -3,7 +3,15 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from gradwire.protocol.errors import Invalid, quoted, suggestion
 from gradwire.protocol.wire import WireName
@@ -12,6 +20,7 @@ from gradwire_service.optim import RULES, SCHEDULES, AnyRule, AnySchedule, Optio
 Model = TypeVar("Model", bound=BaseModel)
 Count = Annotated[int, Field(ge=1, le=2**31)]
 Seconds = Annotated[float, Field(ge=0, le=1e9)]
+IN_ANY_CASE = BeforeValidator(lambda given: given.lower() if isinstance(given, str) else given)
 
 OF_CREATION = ("id", "params", "shapes", "dtype")
 """What a creation gives besides the settings, and nothing changes afterwards."""
@@ -48,7 +57,7 @@ class Group(Options):
 class Workers(Options):
     """How several callers share a session. Options of other modes are null."""
 
-    mode: Literal["sync", "async", "ssp"]
+    mode: Annotated[Literal["sync", "async", "ssp"], IN_ANY_CASE]
     count: Count | None = Field(None, description="How many workers there are (sync, ssp).")
     quorum: Count | None = Field(
         None, description="The fewest to go on with: by default `count` (sync) or 1 (ssp)."
@@ -68,11 +77,6 @@ class Workers(Options):
     staleness_scaling: Literal["none", "inverse", "inverse_sqrt"] | None = Field(
         None, description="Scales a gradient by 1, 1 / (1 + staleness) or the root of that."
     )
-
-    @field_validator("mode", mode="before")
-    @classmethod
-    def _in_any_case(cls, given: Any) -> Any:
-        return given.lower() if isinstance(given, str) else given
 
     @field_validator("staleness_scaling", mode="before")
     @classmethod

@@ -51,11 +51,9 @@ class Plateau(Schedule):
 
     def carried_over(self, old: Schedule, progress: Progress, has_new_lr: bool) -> Progress:
         progress = super().carried_over(old, progress, has_new_lr)
-        watches_the_same = isinstance(old, Plateau) and (old.mode, old.every) == (
-            self.mode,
-            self.every,
-        )
-        return progress if watches_the_same else Progress(scale=progress.scale)
+        if isinstance(old, Plateau) and old.mode == self.mode and old.every == self.every:
+            return progress
+        return Progress(scale=progress.scale)
 
     def needs_loss(self, progress: Progress) -> bool:
         return self.every is not None
