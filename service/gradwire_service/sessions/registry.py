@@ -1,18 +1,16 @@
-"""All the sessions that a process serves: making, finding and deleting them, and their memory."""
+"""All the sessions that a process serves: storing, finding and deleting them, and their memory."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 from weakref import WeakValueDictionary
 
 import msgspec
 
 from gradwire.protocol import buffers
 from gradwire.protocol.errors import (
-    Conflict,
     GradwireError,
     NotFound,
     Overloaded,
@@ -20,17 +18,11 @@ from gradwire.protocol.errors import (
     Unavailable,
     quoted,
 )
-from gradwire.protocol.layout import Packed
-from gradwire_service.sessions import changes, creation, views
-from gradwire_service.sessions.checkpoints import Checkpoint
+from gradwire_service.sessions import views
 from gradwire_service.sessions.intake import Intake
-from gradwire_service.sessions.ledger import Ledger
 from gradwire_service.sessions.limits import InFlight, Limits
 from gradwire_service.sessions.session import Session
-from gradwire_service.sessions.setup import Setup
 from gradwire_service.sessions.state import State
-from gradwire_service.sessions.tensors import PARAMS
-from gradwire_service.sessions.threads import offload
 from gradwire_service.sessions.views import Document
 from gradwire_service.store import ChunkMissing, Journal, SessionKey
 
@@ -57,55 +49,6 @@ class Registry:
         if (session := self._sessions.get(key)) is None:
             session = self._sessions[key] = Session(self, key)
         return session
-
-    async def create(
-        self, key: SessionKey, setup: Setup, params: Packed | None
-    ) -> tuple[Document, bool]:
-        """The session, and whether it is new. It takes no memory here before its first step."""
-        state = State(setup, creation.newborn(setup, Ledger(has_params=params is not None)))
-        await setup.load_kernels()
-        existing = await self._found(
-            key, state, {PARAMS: buffers.as_bytes(params.values)} if params else {}
-        )
-        if existing:
-            creation.check_joins(existing, setup)
-        return views.describe(key.id, existing or state), existing is None
-
-    async def restore(
-        self, key: SessionKey, checkpoint: Checkpoint, replace: bool, request_key: str | None
-    ) -> tuple[Document, bool]:
-        if replace:
-            with suppress(NotFound):
-                return await changes.restore(self.session(key), checkpoint, request_key), False
-        await (setup := checkpoint.setup).load_kernels()
-        with self.in_flight.reserve(setup.nbytes):
-            state = await offload(setup.nbytes, checkpoint.state, setup)
-            advice = "Use another id, or add ?replace=true to restore over it."
-            return await self._adopt(key, state, request_key, advice), True
-
-    async def fork(
-        self,
-        source: SessionKey,
-        key: SessionKey,
-        settings: Mapping[str, Any],
-        request_key: str | None,
-    ) -> Document:
-        def forked(state: State) -> State:
-            setup, progress = changes.changed(state, settings, self.limits)
-            copy = state.copy()
-            copy.tensors.reconfigure(setup)
-            if state.setup.mode:
-                copy.ledger.forget_workers()
-            copy.setup, copy.ledger.progress = setup, progress
-            return copy
-
-        async def attempt(state: State) -> State:
-            return await offload(state.setup.nbytes, forked, state)
-
-        session = self.session(source)
-        with self.in_flight.reserve((await session.current()).setup.nbytes):
-            state = await session.transact(attempt, trust=True)
-            return await self._adopt(key, state, request_key, "Fork to another id.")
 
     async def delete(self, key: SessionKey) -> None:
         await self.intake.drop_session(key)
@@ -169,18 +112,7 @@ class Registry:
         session.drop_copy()
         return self.hot.pop(session)
 
-    async def _adopt(
-        self, key: SessionKey, state: State, request_key: str | None, advice: str
-    ) -> Document:
-        creation.newborn(state.setup, state.ledger, request_key)
-        if state.setup.mode:
-            state.ledger.forget_workers()
-        existing = await self._found(key, state, state.tensors.sections())
-        if existing and request_key not in existing.ledger.keys:
-            raise Conflict(f"The session {quoted(key.id)} exists. {advice}")
-        return views.describe(key.id, existing or state)
-
-    async def _found(
+    async def found(
         self, key: SessionKey, state: State, sections: Mapping[str, memoryview]
     ) -> State | None:
         """Start a journal with this state; or if the key has one, return its state instead."""

@@ -22,7 +22,7 @@ from gradwire.protocol.errors import (
 from gradwire_service.sessions import events, views
 from gradwire_service.sessions.events import Event
 from gradwire_service.sessions.limits import InFlight, Limits
-from gradwire_service.sessions.names import unique_name
+from gradwire_service.sessions.names import Writer
 from gradwire_service.sessions.payloads import Payload
 from gradwire_service.sessions.replay import HotCopy
 from gradwire_service.sessions.setup import Setup
@@ -72,6 +72,7 @@ class Session:
         self._applying: asyncio.Task[None] | None = None
         self._snapshotting: asyncio.Task[None] | None = None
         self._witness: _Witness | None = None
+        self._writer = Writer()
         self._heard_at = 0.0
         self._is_behind = False
         self._waiters: set[asyncio.Event] = set()
@@ -150,7 +151,7 @@ class Session:
             chunks += payload.chunks
             if not restored:
                 event.sections += payload.sections
-        header, commit = events.encode(event), unique_name()
+        header, commit = events.encode(event), self._writer.next_commit()
         record = Record(copy.number + 1, commit, copy.commit, header, inline, tuple(chunks))
         listing = views.listing(restored or copy.state, event)
         try:
@@ -162,6 +163,9 @@ class Session:
             raise Unavailable("The store dropped this request's data. Send it again.") from None
         except StoreFull:
             self.start_snapshot()
+            raise
+        except Unavailable:
+            self._writer = Writer()  # That commit may be in one history and not in the next.
             raise
         for payload in payloads:
             payload.committed = True
@@ -275,6 +279,7 @@ class Session:
             lost = other is not None and other.snapshot_number <= self.copy.number
             self._witness = self._witness or _witness(self.copy.state, lost)
             self.drop_copy()
+        self._writer = Writer()  # The store may have lost what the last one wrote.
         self.copy = await HotCopy.load(
             self.host.journal, self.key, self._admit if tensors else None
         )

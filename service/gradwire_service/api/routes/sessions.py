@@ -11,7 +11,7 @@ from gradwire.protocol.layout import Packed, Rows
 from gradwire_service.api import json_tensors, openapi, schemas
 from gradwire_service.api.call import SessionId, ThisCall
 from gradwire_service.api.replies import Reply, document
-from gradwire_service.sessions import changes, creation, views
+from gradwire_service.sessions import changes, creation, origins, views
 from gradwire_service.sessions.limits import Limits
 from gradwire_service.sessions.params import whole
 from gradwire_service.sessions.settings import parse
@@ -27,7 +27,7 @@ async def create_session(call: ThisCall) -> Reply:
     given = await call.json()
     key = call.key(creation.read_id(given.pop("id", None)))
     setup, params = await offload(64 * call.body.bytes_read, _read_creation, given, call.limits)
-    shown, is_new = await call.registry.create(key, setup, params)
+    shown, is_new = await origins.create(call.registry, key, setup, params)
     return document(shown, 201 if is_new else 200)
 
 
@@ -68,7 +68,7 @@ async def fork_session(call: ThisCall, id: SessionId) -> Reply:
         name = hashlib.sha256(f"{birth}{call.idempotency_key}".encode()).hexdigest()[:32]
     copy = call.key(creation.read_id(name))
     return document(
-        await call.registry.fork(call.key(id), copy, settings, call.idempotency_key), 201
+        await origins.fork(call.registry, call.key(id), copy, settings, call.idempotency_key), 201
     )
 
 

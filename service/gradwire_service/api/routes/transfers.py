@@ -8,7 +8,7 @@ from gradwire.protocol.layout import Packed
 from gradwire_service.api import json_tensors, openapi, replies, schemas
 from gradwire_service.api.call import Call, SessionId, ThisCall
 from gradwire_service.api.replies import Reply, document
-from gradwire_service.sessions import arithmetic, changes, checkpoints
+from gradwire_service.sessions import arithmetic, changes, checkpoints, origins
 from gradwire_service.sessions.checkpoints import Checkpoint
 from gradwire_service.sessions.params import require_finite, whole
 from gradwire_service.sessions.settings import parse
@@ -87,7 +87,9 @@ async def put_checkpoint(call: ThisCall, id: SessionId) -> Reply:
     key, replace = call.key(id), call.query(schemas.Replace).replace
     file = await call.safetensors_file()
     checkpoint = await offload(64 * safetensors.header_size(file), Checkpoint, file, call.limits)
-    shown, is_new = await call.registry.restore(key, checkpoint, replace, call.idempotency_key)
+    shown, is_new = await origins.restore(
+        call.registry, key, checkpoint, replace, call.idempotency_key
+    )
     return document(shown, 201 if is_new else 200)
 
 
