@@ -77,11 +77,19 @@ def preflight(http, origin):
 def test_a_listed_origin_may_call_and_read_the_replys_headers(opened):
     allowed = preflight(opened, LISTED).raise_for_status().headers
     assert "PATCH" in allowed["Access-Control-Allow-Methods"]
+    assert "HEAD" in allowed["Access-Control-Allow-Methods"]
     assert "idempotency-key" in allowed["Access-Control-Allow-Headers"]
 
     reply = opened.post(f"{create(opened)}/step", json=STEP, headers={"Origin": LISTED})
     assert reply.raise_for_status().headers["Access-Control-Allow-Origin"] == LISTED
     assert reply.headers["Access-Control-Expose-Headers"] == "*"
+
+
+def test_a_listed_public_page_may_call_a_private_address(opened):
+    asking = {"Access-Control-Request-Method": "GET", "Origin": LISTED}
+    asking["Access-Control-Request-Private-Network"] = "true"
+    allowed = opened.options("/v1/sessions", headers=asking).raise_for_status().headers
+    assert allowed["Access-Control-Allow-Private-Network"] == "true"
 
 
 @pytest.mark.parametrize("origin", ["http://lab.example", f"{LISTED}:1", f"{LISTED}.site.example"])

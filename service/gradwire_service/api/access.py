@@ -29,7 +29,8 @@ class Access:
         is_page = path in _PAGES or path.startswith("/assets/")
         if self._owners:
             return "" if is_page else self._bearer(headers.get(b"authorization", b""))
-        self._check_host(host := headers.get(b"host", b""))
+        # Only HTTP/1.0 may leave Host out, and no browser does.
+        self._check_host(host := headers.get(b"host", b"localhost"))
         origin = headers.get(b"origin")
         if origin is None:
             foreign = (

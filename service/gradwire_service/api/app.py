@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
-from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Match
@@ -40,7 +40,7 @@ _DESCRIPTION = (
 )
 _THREADS = 64  # Those that wait for a kernel to compile must not starve the rest.
 _COLLECT_SECONDS = 10  # A failure's traceback can hold a gradient, and Python counts only objects.
-_METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE")
+_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 
 
 def create_app(config: Config) -> ASGIApp:
@@ -69,12 +69,20 @@ def create_app(config: Config) -> ASGIApp:
     @app.get("/metrics", include_in_schema=False)
     async def show_metrics() -> Reply:
         metrics.measure(registry)
-        return Reply(200, CONTENT_TYPE_LATEST, [metrics.exposition()])
+        # The version that every scraper reads.
+        return Reply(200, CONTENT_TYPE_PLAIN_0_0_4, [metrics.exposition()])
 
     app.openapi = cache(partial(openapi.describe, app))  # type: ignore[method-assign]
     gate = Gate(app, registry, Access(config), metrics)
     if config.cors_origins:
-        return CORSMiddleware(gate, config.cors_origins, _METHODS, ["*"], expose_headers=["*"])
+        return CORSMiddleware(
+            gate,
+            config.cors_origins,
+            _METHODS,
+            ["*"],
+            allow_private_network=True,
+            expose_headers=["*"],
+        )
     return gate
 
 
@@ -119,17 +127,22 @@ def _also_on_signal(number: int, act: Callable[[], Any]) -> None:
     earlier = signal.signal(number, both)
 
 
-async def _no_route(request: Request, error: HTTPException) -> NoReturn:
-    allowed = [
-        method
-        for method in _METHODS
-        for route in request.app.routes
-        if route.matches({**request.scope, "method": method})[0] == Match.FULL
-    ]
-    if error.status_code == 405:
-        allow = ", ".join(allowed)
-        raise MethodNotAllowed(f"This route takes {allow}, not {request.method}.", allow=allow)
-    raise NotFound(f"There is no route {quoted(request.scope['path'])}. They are listed at /docs.")
+async def _no_route(request: Request, error: HTTPException) -> Reply:
+    path = request.scope["path"]
+    if (request.method, path) == ("OPTIONS", "*"):
+        return Reply(204)
+    if error.status_code != 405:
+        raise NotFound(f"There is no route {quoted(path)}. They are listed at /docs.")
+    allow = ", ".join(method for method in _METHODS if _takes(request, method))
+    if request.method == "OPTIONS":
+        return Reply(204, headers=[(b"allow", allow.encode())])
+    raise MethodNotAllowed(f"This route takes {allow}, not {request.method}.", allow=allow)
+
+
+def _takes(request: Request, method: str) -> bool:
+    scope = {**request.scope, "method": "GET" if method == "HEAD" else method}
+    matches = (route.matches(scope)[0] for route in request.app.routes)
+    return method == "OPTIONS" or Match.FULL in matches
 
 
 async def _leave_to_the_gate(request: Request, error: Exception) -> NoReturn:

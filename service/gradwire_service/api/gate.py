@@ -8,7 +8,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gradwire.protocol.errors import GradwireError, Overloaded, Refused
-from gradwire_service.api import replies
+from gradwire_service.api import headers, replies
 from gradwire_service.api.access import Access
 from gradwire_service.api.call import Call
 from gradwire_service.api.metrics import Metrics
@@ -22,6 +22,7 @@ _STEP = re.compile(
     r"/v1/sessions/([^/]+)/(?:step|parts/([A-Za-z0-9]{1,32})/([0-9]{1,4}))"
 ).fullmatch
 _REQUEST_ID = re.compile(rb"[A-Za-z0-9._-]{1,64}").fullmatch
+_READS = ("GET", "HEAD")
 
 
 class Gate:
@@ -42,11 +43,15 @@ class Gate:
             if "status" in message:
                 status, replying_at = message["status"], time.perf_counter()
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id)]
+                if scope["method"] in _READS:
+                    message["headers"] += _cache_headers(scope["path"], message["headers"])
             bytes_sent += len(message.get("body", b""))
             await send(message)
 
         try:
+            headers.settle(scope, call.headers)
             call.owner = self._access.owner(scope["path"], call.headers)
+            headers.check_conditions(scope, call.headers)
             await self._route(call, scope, receive, send_counted)
         except ClientDisconnect:
             return None
@@ -70,9 +75,18 @@ class Gate:
             reply = await steps.step(call, match[1])
         elif match and scope["method"] == "PUT" and match[2]:
             reply = await steps.put_part(call, match[1], match[2], int(match[3]))
+        elif scope["method"] == "HEAD":  # The server leaves the body out.
+            return await self._app({**scope, "method": "GET"}, receive, send)
         else:
             return await self._app(scope, receive, send)
         return await reply(scope, receive, send)
+
+
+def _cache_headers(path: str, present: replies.Headers) -> replies.Headers:
+    """Unless told not to, a cache may keep the reply to a read, and give out old parameters."""
+    if any(name == b"cache-control" for name, _ in present):
+        return []
+    return [(b"cache-control", b"no-store"), *[(b"vary", b"Accept")] * path.endswith("/params")]
 
 
 def _problem(error: Exception) -> GradwireError:
@@ -93,7 +107,7 @@ def _log(
 ) -> None:
     """Never a header, a query or a refusal's detail: they may hold a token or a tensor."""
     level, message = logging.INFO, "request"
-    if error is None and (scope["method"] == "GET" or call.seconds or "/parts/" in scope["path"]):
+    if error is None and (scope["method"] in _READS or call.seconds or "/parts/" in scope["path"]):
         level = logging.DEBUG
     elif error and not isinstance(error, Refused):
         level, message = logging.WARNING, _problem(error).detail

@@ -15,6 +15,7 @@ from prometheus_client import (
     multiprocess,
 )
 
+from gradwire.protocol import errors
 from gradwire_service.api.call import Call
 from gradwire_service.sessions.registry import Registry
 
@@ -48,6 +49,11 @@ class Metrics:
             moved.labels("in"),
             moved.labels("out"),
         )
+        # Prometheus sees no increase in a series that begins at 1, so an alert would miss it.
+        for kind in vars(errors).values():
+            if isinstance(kind, type) and issubclass(kind, errors.GradwireError):
+                refusals.labels(kind.code)
+                replies.labels(kind.status)
         self._gauges = [
             Gauge(f"gradwire_{name}", about, registry=own, multiprocess_mode="livesum")
             for name, about in _GAUGES.items()

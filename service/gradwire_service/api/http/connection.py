@@ -3,6 +3,10 @@
 import asyncio
 import json
 import logging
+import re
+import time
+from email.utils import formatdate
+from functools import lru_cache
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import unquote
@@ -26,6 +30,13 @@ _STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in
 _END_OF_HEAD = b"\r\n\r\n"
 _RECEIVED_AT_ONCE = 64 << 10
 _ENCRYPTED_AT_ONCE = 1 << 20
+_LONGEST_URL = (64 << 10) - 1  # httptools parses no more.
+_AUTHORITY = re.compile(rb"https?://([^/?#@]+)(?:[/?]|$)", re.IGNORECASE).match
+_LINGER_BYTES, _LINGER_SECONDS = 4 << 20, 1
+
+
+class _UrlTooLong(TooLarge):
+    status = 414
 
 
 class Connection(Stream):
@@ -39,6 +50,7 @@ class Connection(Stream):
         self._server: Any = server_state
         self._scheme = "https" if config.is_ssl else "http"
         self._keeps_alive = self._is_idle = True
+        self._has_sent_all = False
         self._last_head: tuple[tuple[bytes, bytes], Head] | None = None
         """From one step to the next, only the URL changes."""
 
@@ -51,6 +63,17 @@ class Connection(Stream):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._server.connections.discard(self)
+
+    def eof_received(self) -> bool:
+        """A caller may close its half once it has sent a request, and still wait for the reply."""
+        self._has_sent_all = True
+        self._wake()
+        return self._scheme == "http"  # The event loop keeps no TLS connection half open.
+
+    def _more(self, seconds: float) -> asyncio.Future[None]:
+        if self._has_sent_all:
+            raise ClientDisconnect
+        return super()._more(seconds)
 
     def shutdown(self) -> None:
         """uvicorn asks for this connection's end, after any request that is under way."""
@@ -80,10 +103,16 @@ class Connection(Stream):
                     Head(bytes(start))  # What is not HTTP, such as TLS, may never have that end.
                 text = (await self.read_until(_END_OF_HEAD)).lstrip(b"\r\n")
             method, target, rest = text.split(b" ", 2)
+            if len(target) > _LONGEST_URL:
+                raise await self._refuse(
+                    _UrlTooLong(f"The URL may have {_LONGEST_URL:,} bytes.", limit="head_bytes")
+                )
             if self._last_head is None or self._last_head[0] != (method, rest):
                 self._last_head = (method, rest), Head(text)
             head, url = self._last_head[1], httptools.parse_url(target)
-            path = unquote(url.path.decode("ascii"))
+            raw_path = url.path or b"/"
+            path = unquote(raw_path.decode("ascii"))
+            headers = _with_host_of(target, head.headers) if url.host else list(head.headers)
         except OverflowError:
             raise await self._refuse(
                 TooLarge(f"The URL and headers may have {INBOX_BYTES:,} bytes.", limit="head_bytes")
@@ -102,9 +131,9 @@ class Connection(Stream):
             "method": head.method,
             "root_path": "",
             "path": path,
-            "raw_path": url.path,
+            "raw_path": raw_path,
             "query_string": url.query or b"",
-            "headers": list(head.headers),
+            "headers": headers,
             BODY: RequestBody(self, head.length, head.awaits_go_ahead),
         }
 
@@ -154,12 +183,35 @@ class Connection(Stream):
         is_framed = b"content-length: " in lines or status in (204, 304)
         self._keeps_alive &= is_framed and self._body.can_skip
         ending = b"\r\n" if self._keeps_alive else b"connection: close\r\n\r\n"
-        return _STATUS_LINES[status] + lines + ending
+        return _start_of_reply(status, int(time.time())) + lines + ending
 
     async def _refuse(self, error: Refused) -> Refused:
         problem = json.dumps(error.to_problem())
         headers = (
             f"content-type: {PROBLEM_TYPE}\r\ncontent-length: {len(problem)}\r\nconnection: close"
         )
-        await self.write(_STATUS_LINES[error.status], f"{headers}\r\n\r\n{problem}".encode())
+        start = _start_of_reply(error.status, int(time.time()))
+        await self.write(start, f"{headers}\r\n\r\n{problem}".encode())
+        await self._linger()
         return error
+
+    async def _linger(self) -> None:
+        """Closing with bytes unread resets the connection, which can take the reply with it."""
+        if self.transport.can_write_eof():
+            self.transport.write_eof()
+        dropped = 0
+        while dropped < _LINGER_BYTES:
+            dropped += len(unread := await self.peek(_LINGER_SECONDS))
+            unread.clear()
+
+
+@lru_cache(maxsize=16)
+def _start_of_reply(status: int, second: int) -> bytes:
+    return _STATUS_LINES[status] + f"date: {formatdate(second, usegmt=True)}\r\n".encode()
+
+
+def _with_host_of(target: bytes, headers: list[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
+    """Where the target is a whole URL, its host counts in place of the Host header's."""
+    if not (authority := _AUTHORITY(target)):
+        raise ValueError("its URL needs http or https, and no user name")
+    return [(name, authority[1] if name == b"host" else value) for name, value in headers]

@@ -10,16 +10,26 @@ class Head:
 
     def __init__(self, text: bytes) -> None:
         self.headers: list[tuple[bytes, bytes]] = []
+        self.version = "1.1"
         self._parser = httptools.HttpRequestParser(self)
         with suppress(httptools.HttpParserUpgrade):  # Java offers HTTP/2, and goes on without.
             self._parser.feed_data(text)
         del self._parser
-        named = dict(self.headers)
-        codings = [value.lower() for name, value in self.headers if name == b"transfer-encoding"]
+        if self.version not in ("1.0", "1.1"):
+            raise ValueError(f"its version is {self.version}")
+        codings = self._values(b"transfer-encoding")
         if codings not in ([], [b"chunked"]):
             raise ValueError("Transfer-Encoding can only be chunked")
-        self.length = None if codings else int(named.get(b"content-length", 0))
-        self.awaits_go_ahead = named.get(b"expect", b"").lower() == b"100-continue"
+        if codings and self.version == "1.0":
+            raise ValueError("HTTP/1.0 has no Transfer-Encoding")
+        self.length = None if codings else int(dict(self.headers).get(b"content-length", 0))
+        # An HTTP/1.0 caller would take a 100 for the final reply.
+        self.awaits_go_ahead = self.version == "1.1" and b"100-continue" in self._values(b"expect")
+
+    def _values(self, field: bytes) -> list[bytes]:
+        """The members of a list, over all of its lines."""
+        lines = (value.lower() for name, value in self.headers if name == field)
+        return [member.strip() for line in lines for member in line.split(b",")]
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self.headers.append((name.lower(), value.rstrip(b" \t")))
