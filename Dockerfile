@@ -16,9 +16,9 @@ WORKDIR /home/gradwire
 ENV GRADWIRE_HOST=0.0.0.0 GRADWIRE_PORT=8000 PYTHONUNBUFFERED=1
 EXPOSE 8000
 
+# It follows GRADWIRE_HOST, GRADWIRE_PORT and GRADWIRE_TLS_CERT, so set those and not their flags.
 HEALTHCHECK --interval=5s --timeout=5s --start-period=60s \
-    CMD no_proxy='*' python -c \
-    "import urllib.request as r; r.urlopen('http://127.0.0.1:$GRADWIRE_PORT/readyz')"
+    CMD python -m gradwire_service.api.probe
 
 ENTRYPOINT ["gradwire"]
 CMD ["serve"]

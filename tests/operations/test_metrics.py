@@ -41,6 +41,16 @@ def test_steps_bytes_and_refusals_are_counted_without_any_callers_words(http):
     assert "secret" not in " ".join(after)
 
 
+def test_a_first_refusal_is_an_increase_in_a_format_that_every_scraper_reads(tmp_path):
+    anothers = {"PROMETHEUS_MULTIPROC_DIR": str(tmp_path / "absent")}
+    with Service(env=anothers) as service, connect(service) as http:
+        assert "text/plain; version=0.0.4" in http.get("/metrics").headers["Content-Type"]
+        found = read_metrics(http)
+    codes = ("lost-data", "store-full", "internal-error", "overloaded", "unavailable")
+    assert [found.get(f"refusals_total {code}") for code in codes] == [0] * 5
+    assert found["replies_total 507"] == 0
+
+
 def serving_process(service, http):
     """The process that holds this client's connection."""
     stream = http.get("/healthz").extensions["network_stream"]

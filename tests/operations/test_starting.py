@@ -24,6 +24,7 @@ def test_it_listens_on_loopback_alone_and_says_so(service, redis):
     first = service.log.splitlines()[0]
     assert service.url in first
     assert f"127.0.0.1:{redis.port}" in first
+    assert first.endswith("it lets in any program on this machine, without a token")
     sockets = psutil.Process(service.pid).net_connections()
     assert [s.laddr for s in sockets if s.status == "LISTEN"] == [("127.0.0.1", service.port)]
 
@@ -56,11 +57,23 @@ def test_a_redis_that_may_evict():
         (["--tls-cert", __file__], {}, "TLS certificate"),
         (["--cors-origins", "*"], {}, "GRADWIRE_TOKENS"),
         (["--data", __file__], {}, __file__),
+        (["--cors-origins", "null"], {}, "GRADWIRE_TOKENS"),
+        ([], {"GRADWIRE_TOKENS": "ada:x"}, "easy to guess"),
     ],
-    ids=["open to all", "tokens", "certificate", "any page", "data folder"],
+    ids=["open to all", "tokens", "certificate", "any page", "data folder", "null", "secret"],
 )
 def test_a_setting_that_cannot_be_used(flags, env, fix):
     assert fix in refusal_to_start(Service(*flags, env=env))
+
+
+def test_on_every_ipv6_address_it_takes_ipv4_too_and_says_that_it_is_open():
+    service = Service("--host", "::", "--allow-anonymous")
+    service.is_ready = lambda: "listens" in service.log
+    with service:
+        for host in ("127.0.0.1", "[::1]"):
+            reply = httpx.get(f"http://{host}:{service.port}/readyz", trust_env=False, timeout=60)
+            assert reply.status_code == 200
+        assert service.log.splitlines()[0].endswith("anyone who can reach it, without a token")
 
 
 class TlsService(Service):

@@ -144,9 +144,48 @@ def test_the_log_names_the_owner_and_no_secret(guarded, nobody, team):
 
 @pytest.mark.parametrize(
     "text",
-    ["hush", ":hush", "a:", "a b:hush", "a:hu sh", "a:hush,b:hush", "{a}:hush", ",", "a:hushé"],
+    [
+        "hush",
+        ":hush",
+        "a:",
+        "a b:hush",
+        "a:hu sh",
+        "a:hush,b:hush",
+        "{a}:hush",
+        ",",
+        "a:hushé",
+        "",
+        " ",
+    ],
 )
 def test_a_malformed_list_is_refused_without_showing_it(text):
     with pytest.raises(Invalid, match="GRADWIRE_TOKENS") as refusal:
-        read_tokens(text)
+        read_tokens(text.replace("sh", "sh-0123456789"))
     assert "hush" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "secret",
+    [
+        *("x", "password", "123456789", "xxxxxxxxxxxxxxxx", "vision-team", '"a-quoted-secret"'),
+        *("$VISION_SECRET", "${VISION_SECRET}", "$(VISION_SECRET)", "%VISION_SECRET%"),
+        *("{{vision_secret}}", "<your-secret-here>"),
+    ],
+)
+def test_a_secret_that_is_easy_to_guess_is_refused(secret):
+    with pytest.raises(Invalid, match="Entry 2 of GRADWIRE_TOKENS"):
+        read_tokens(f"speech:first-secret,vision-team:{secret}")
+
+
+@pytest.mark.parametrize("secret", ["ten-enough", "$9fK{x}%q'Lp2", "q83vEjRWeJq83vEjRWeJ/+A="])
+def test_other_secrets_are_taken_as_they_are(secret):
+    assert read_tokens(f"ada:{secret}") == {secret: "ada"}
+
+
+def test_the_start_line_names_who_is_let_in(guarded):
+    assert guarded.log.splitlines()[0].endswith("it lets in only the tokens of team, team-b")
+
+
+def test_two_differing_tokens_in_one_request_are_refused(nobody):
+    both = [("Authorization", "Bearer other:secret"), ("Authorization", "Bearer first-secret")]
+    assert "Authorization" in problem(nobody.get("/v1/sessions", headers=both), 400)["detail"]

@@ -14,6 +14,10 @@ from gradwire_service.sessions.limits import Limits
 _CGROUP_LIMITS = {"/sys/fs/cgroup": "memory.max", "/sys/fs/cgroup/memory": "memory.limit_in_bytes"}
 _MEMORY_AT_REST = 300 << 20  # The interpreter, its libraries and spare buffers.
 _TOKEN = re.compile(r"([A-Za-z0-9][A-Za-z0-9._-]{0,63})\s*:\s*([!-~]+)")
+_SHORTEST_SECRET = 10
+_FEWEST_DISTINCT = 5
+# In quotes, or a variable that nothing expanded: $NAME, ${NAME}, $(NAME), %NAME% or {{name}}.
+_PLACEHOLDER = re.compile(r"""(["']).*\1|\$[A-Z_][A-Z0-9_]*|\$[({].*[)}]|%\w+%|\{\{.*\}\}|<.*>""")
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,13 +33,16 @@ class Config:
     log_level: str
 
     def __post_init__(self) -> None:
-        if "*" in self.cors_origins and not self.owners:
-            raise Invalid(
-                "--cors-origins '*' would let in every web page. Set GRADWIRE_TOKENS too."
-            )
+        for origin in ("*", "null"):  # Any page can have the origin "null", in a sandboxed frame.
+            if origin in self.cors_origins and not self.owners:
+                raise Invalid(
+                    f"--cors-origins '{origin}' would let in every web page. "
+                    "Set GRADWIRE_TOKENS too."
+                )
 
 
 def read_tokens(text: str) -> dict[str, str]:
+    """The name for each secret. An empty text is refused: it is usually a secret that got lost."""
     owners: dict[str, str] = {}
     for place, entry in enumerate(filter(None, map(str.strip, text.split(","))), 1):
         if not (token := _TOKEN.fullmatch(entry)):
@@ -43,11 +50,26 @@ def read_tokens(text: str) -> dict[str, str]:
                 f"Entry {place} of GRADWIRE_TOKENS is not name:secret. A name has letters, digits, "
                 "'.', '_' and '-'; a secret has ASCII without spaces or commas."
             )
+        _check_secret(token[1], token[2], place)
         if owners.setdefault(token[2], token[1]) != token[1]:
             raise Invalid(f"Entry {place} of GRADWIRE_TOKENS has the secret of another name.")
-    if text.strip() and not owners:
-        raise Invalid("GRADWIRE_TOKENS is set but holds no name:secret.")
+    if not owners:
+        raise Invalid("GRADWIRE_TOKENS is set but holds no name:secret. Fill it in, or unset it.")
     return owners
+
+
+def _check_secret(name: str, secret: str, place: int) -> None:
+    if _PLACEHOLDER.fullmatch(secret):
+        raise Invalid(
+            f"Entry {place} of GRADWIRE_TOKENS has quotes or a placeholder for its secret. "
+            "Give the secret itself."
+        )
+    if len(secret) < _SHORTEST_SECRET or len(set(secret)) < _FEWEST_DISTINCT or secret == name:
+        raise Invalid(
+            f"Entry {place} of GRADWIRE_TOKENS has a secret that is easy to guess. It needs "
+            f"{_SHORTEST_SECRET} characters, {_FEWEST_DISTINCT} of them different, and cannot be "
+            "its name. Make one with: openssl rand -hex 24"
+        )
 
 
 def memory_limits(nbytes: float) -> dict[str, int]:
@@ -56,9 +78,9 @@ def memory_limits(nbytes: float) -> dict[str, int]:
     return {"max_in_flight_bytes": int(0.3 * usable), "max_cache_bytes": int(0.4 * usable)}
 
 
-def memory_bytes() -> int:
-    """The machine's memory, or the share of it that this process's control groups allow."""
-    bounds, groups = [psutil.virtual_memory().total], [Path()]
+def memory_bytes(share: float = 1) -> int:
+    """This share of the machine's memory, or what this process's control groups allow if less."""
+    bounds, groups = [int(share * psutil.virtual_memory().total)], [Path()]
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             group = Path(line.split(":", 2)[2].lstrip("/"))

@@ -58,7 +58,8 @@ def run(
             _check_certificate(*tls)
         shown = f"[{host}]" if ":" in host else host
         url = f"http{'s' * bool(tls)}://{shown}:{listener.getsockname()[1]}"
-        print(f"Gradwire listens on {url} and stores in {store}", flush=True)
+        callers = _callers(config, listener.getsockname()[0])
+        print(f"Gradwire listens on {url} and stores in {store}; it lets in {callers}", flush=True)
         if workers > 1:
             _supervise(settings, listener)
             return
@@ -66,6 +67,14 @@ def run(
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with suppress(KeyboardInterrupt):
             uvicorn.Server(settings).run([listener])
+
+
+def _callers(config: Config, address: str) -> str:
+    if config.owners:
+        return f"only the tokens of {', '.join(dict.fromkeys(config.owners.values()))}"
+    if ipaddress.ip_address(address).is_loopback:
+        return "any program on this machine, without a token"
+    return "anyone who can reach it, without a token"
 
 
 class _Supervisor(Multiprocess):
@@ -105,7 +114,9 @@ def _listen(host: str, port: int, config: Config) -> socket.socket:
                 f"On {host}, any host that can reach this one could use the service. "
                 "Set GRADWIRE_TOKENS=name:secret, or pass --allow-anonymous."
             )
-        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
+        listener = socket.create_server(
+            address, family=family, backlog=_BACKLOG, dualstack_ipv6=address[0] == "::"
+        )
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise GradwireError(

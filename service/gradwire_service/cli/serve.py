@@ -1,11 +1,15 @@
 """`gradwire serve`."""
 
 import os
+import re
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+
+_PORT = 8000
+_TOKENS = "GRADWIRE_TOKENS"
 
 
 class LogLevel(StrEnum):
@@ -15,8 +19,12 @@ class LogLevel(StrEnum):
     error = "error"
 
 
+def _variable(name: str) -> str:
+    return "GRADWIRE_" + name.upper().replace("-", "_")
+
+
 def _option(name: str, help: str, panel: str | None = None, **more: Any) -> Any:
-    variable = "GRADWIRE_" + name.upper().replace("-", "_")
+    variable = _variable(name)
     return typer.Option(f"--{name}", envvar=variable, help=help, rich_help_panel=panel, **more)
 
 
@@ -28,10 +36,21 @@ def _limit(name: str, help: str, **more: Any) -> Any:
     return _option(name, help, "Limits", min=0, **more)
 
 
+def _port(given: str | int) -> int:
+    text = str(given).strip()
+    # Kubernetes and Docker links put the address of a service named gradwire in GRADWIRE_PORT.
+    # That port is the one that its callers use, which need not be the container's.
+    if re.match(r"(tcp|udp|sctp)://", text):
+        return _PORT
+    if not text.isdecimal() or int(text) > 65535:
+        raise typer.BadParameter(f"{text!r} is not a number from 0 to 65535.")
+    return int(text)
+
+
 def serve(
     context: typer.Context,
     host: Annotated[str, _option("host", "The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, _option("port", "The port.", min=0, max=65535)] = 8000,
+    port: Annotated[int, _option("port", "The port.", parser=_port, metavar="NUMBER")] = _PORT,
     redis: Annotated[str | None, _option("redis", "Store in this Redis.", metavar="URL")] = None,
     data: Annotated[
         Path | None,
@@ -70,8 +89,13 @@ def serve(
     max_cache_bytes: Annotated[
         int | None, _limit("max-cache-bytes", "Each process's memory for sessions.")
     ] = None,
+    memory_share: Annotated[
+        float, _limit("memory-share", "The part of the machine's memory that is its own.", max=1)
+    ] = 1,
 ) -> None:
     """Run the service. Set GRADWIRE_TOKENS=name:secret,... to ask callers for tokens."""
+    # Another application's folder, which prometheus_client would adopt as it is imported.
+    os.environ.pop("PROMETHEUS_MULTIPROC_DIR", None)
     from gradwire_service.api import config, server
     from gradwire_service.sessions.limits import Limits
 
@@ -79,21 +103,45 @@ def serve(
         raise typer.BadParameter("give --redis or --data, not both.")
     if tls_key and not tls_cert:
         raise typer.BadParameter("--tls-key needs --tls-cert.")
+    _check_variables(context)
     limits = {
-        **config.memory_limits(config.memory_bytes() / workers),
+        **config.memory_limits(config.memory_bytes(memory_share) / workers),
         **{k: v for k, v in context.params.items() if k.startswith("max_") and v is not None},
     }
     settings = config.Config(
         redis=redis,
         data=(data or Path(typer.get_app_dir("gradwire"))).expanduser().absolute(),
         limits=Limits(**limits),
-        owners=config.read_tokens(os.environ.get("GRADWIRE_TOKENS", "")),
+        owners=config.read_tokens(os.environ[_TOKENS]) if _TOKENS in os.environ else {},
         allowed_hosts=_listed(allowed_hosts),
         allow_anonymous=allow_anonymous,
         cors_origins=[origin.rstrip("/") for origin in _listed(cors_origins)],
         log_level=log_level,
     )
     server.run(settings, host, port, workers, (tls_cert, tls_key) if tls_cert else None)
+
+
+def _check_variables(context: typer.Context) -> None:
+    from gradwire.protocol.errors import Invalid
+    from gradwire_service.api import variables
+
+    flags = context.params
+    sources = {_variable(name): context.get_parameter_source(name) for name in flags}
+    given = {name for name, source in sources.items() if source and source.name != "DEFAULT"}
+    variables.check(os.environ, {*sources, _TOKENS}, given | ({_TOKENS} & set(os.environ)))
+
+    # A developer's shell may hold a caller's secret, which is harmless to a service on loopback.
+    token = os.environ.get("GRADWIRE_TOKEN")
+    if token and _TOKENS not in os.environ and (":" in token or flags["allow_anonymous"]):
+        raise Invalid(
+            "GRADWIRE_TOKEN is for callers, and this service would ask for no token. "
+            "Set GRADWIRE_TOKENS=name:secret, or unset GRADWIRE_TOKEN."
+        )
+    redis = os.environ.get("GRADWIRE_REDIS") if flags["redis"] is None else flags["redis"]
+    if redis == "" and not flags["data"]:
+        raise Invalid(
+            "--redis or GRADWIRE_REDIS is empty. Give a URL, or leave it out to store in SQLite."
+        )
 
 
 def _listed(text: str) -> list[str]:
