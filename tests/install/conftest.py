@@ -6,6 +6,14 @@ from tests.install.tools import run
 from tests.support.programs import ROOT, program
 
 
+@pytest.fixture
+def root(tmp_path):
+    """The files that compose reads, without the developer's own .env."""
+    shutil.copy(ROOT / "docker-compose.yml", tmp_path)
+    shutil.copytree(ROOT / "deploy", tmp_path / "deploy", ignore=shutil.ignore_patterns(".env"))
+    return tmp_path
+
+
 @pytest.fixture(scope="session")
 def checkout(tmp_path_factory):
     """A new repository with what a clone would have, were the working tree committed as it is."""

@@ -10,34 +10,14 @@ import pytest
 import redis as redis_py
 
 from tests.install.image import Image
+from tests.install.redis_container import RedisContainer
 from tests.install.tools import ADAM_DELTAS, compose_config, create_session, take_step
-from tests.support.programs import program
-from tests.support.redis_servers import wait_until
+from tests.support.redis_servers import make_certificate, wait_until
 from tests.support.server import Server, clean_environment
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
-
-class RedisContainer(Server):
-    def __init__(self, image):
-        super().__init__()
-        service = compose_config("docker-compose.yml")["services"]["redis"]
-        assert service["image"] == "redis:8"
-        mounts = {
-            mount["target"]: mount["source"] if mount["type"] == "bind" else str(self.folder)
-            for mount in service["volumes"]
-        }
-        _, *arguments = [mounts.get(word, word) for word in service["command"]]
-        server = Path(program("redis-server-8")).resolve()
-        address = ("--bind", "127.0.0.1", "--port", str(self.port))
-        self.command = image.as_user([str(server), *arguments, *address])
-        self.env = service["environment"]
-        image.give_to_user(self.folder)
-        _, cli, *arguments = service["healthcheck"]["test"]
-        self._health_check = [server.with_name(cli), "-p", str(self.port), *arguments]
-
-    def is_ready(self):
-        return subprocess.run(self._health_check, capture_output=True).returncode == 0
+TOKENS = "ada:a-long-enough-secret"
 
 
 class ServiceContainer(Server):
@@ -46,9 +26,9 @@ class ServiceContainer(Server):
         self.image, self.command = image, image.as_user(image.command)
         self.folder, self.env = image.workdir, image.env | {"GRADWIRE_PORT": str(self.port)}
         if redis:
-            service = compose_config("docker-compose.yml", **shell)["services"]["gradwire"]
-            for name, value in service["environment"].items():
-                if value is not None:
+            config = compose_config(image.context, "docker-compose.yml", **shell)
+            for name, value in config["services"]["gradwire"]["environment"].items():
+                if value is not None and name != "GRADWIRE_PORT":
                     self.env[name] = value.replace("redis:6379", f"127.0.0.1:{redis.port}")
         else:
             self.env |= shell
@@ -67,7 +47,7 @@ def image(checkout):
 
 @pytest.fixture(scope="module")
 def store(image):
-    with RedisContainer(image) as store:
+    with RedisContainer(image.context, image=image) as store:
         yield store
 
 
@@ -141,3 +121,16 @@ def test_the_image_alone_stores_in_its_users_home(image):
     with ServiceContainer(image, GRADWIRE_ALLOW_ANONYMOUS="true") as container:
         create_session(container.url, "embedded")
         assert take_step(container.url, "embedded", 0)["deltas"] == ADAM_DELTAS
+
+
+@pytest.mark.parametrize("host", ["::", "::1", "127.0.0.2"])
+def test_the_health_check_follows_the_host(image, host):
+    with ServiceContainer(image, GRADWIRE_HOST=host, GRADWIRE_TOKENS=TOKENS) as container:
+        assert container.is_ready()
+
+
+def test_the_health_check_follows_tls(image, tmp_path):
+    certificate = make_certificate(tmp_path)
+    tls = {"GRADWIRE_TLS_CERT": str(certificate), "GRADWIRE_TLS_KEY": f"{tmp_path}/redis.key"}
+    with ServiceContainer(image, GRADWIRE_TOKENS=TOKENS, **tls) as container:
+        assert "https://" in container.log

@@ -1,13 +1,21 @@
 """deploy/nginx.conf in front of two real replicas."""
 
+import json
+import resource
+from collections import Counter
+from contextlib import ExitStack
+
 import httpx
 import numpy as np
 import psutil
 import pytest
+from playwright.sync_api import expect
 
 from gradwire import Client
 from gradwire.protocol.errors import GradwireError, Unavailable
-from tests.install.tools import ADAM_DELTAS, create_session, take_step
+from tests.dashboard.conftest import browser  # noqa: F401 (a fixture)
+from tests.install.tools import ADAM_DELTAS, create_session, post, take_step
+from tests.operations.tools import STEP, begun, head, read_reply
 from tests.support.nginx import Nginx
 from tests.support.ports import free_port
 from tests.support.service import Service
@@ -82,3 +90,40 @@ def test_without_any_replica_the_answer_is_a_problem_that_clients_resend_on():
         reply = create_session(nginx.url, "nginx-nobody")
     assert (reply.status_code, reply.headers["Content-Type"]) == (503, "application/problem+json")
     assert type(GradwireError.from_problem(reply.json())) is Unavailable
+    assert reply.headers["Retry-After"] == "1"
+
+
+def test_700_workers_can_wait_under_a_limit_of_1024_files(replicas):
+    count, (_, hard) = 700, resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    settings = {"params": {"w": [1, 2]}, "workers": {"mode": "sync", "count": count}}
+    post(f"{replicas[0].url}/v1/sessions", {"id": "nginx-crowd", **settings}).raise_for_status()
+
+    nginx = Nginx(replica.port for replica in replicas)
+    # All connections may go to one of nginx's processes, as they must on a host with one core.
+    config = nginx.folder / "nginx.conf"
+    config.write_text(config.read_text().replace("worker_processes auto", "worker_processes 1"))
+    nginx.command = ["sh", "-c", 'ulimit -Sn 1024 && exec "$@"', "sh", *nginx.command]
+    with nginx, ExitStack() as stack:
+        bodies = [json.dumps({**STEP, "worker": f"w{n}"}).encode() for n in range(count)]
+        steps = [head("POST", "/v1/sessions/nginx-crowd/step", len(body)) + body for body in bodies]
+        lines = [stack.enter_context(begun(nginx, step)) for step in steps]
+        assert "Too many open files" not in nginx.log
+        assert Counter(read_reply(line).status_code for line in lines) == {200: count}
+
+
+def test_a_health_check_in_http_1_0_needs_no_host(nginx):
+    with begun(nginx, b"GET /readyz HTTP/1.0\r\n\r\n") as line:
+        assert read_reply(line).status_code == 200
+
+
+def test_under_a_path_swagger_calls_the_service(replicas, browser):  # noqa: F811
+    with Nginx([replicas[0].port], "/team/optim") as nginx, browser.new_context() as context:
+        (page := context.new_page()).goto(f"{nginx.url}/team/optim/docs")
+        route = page.locator("#operations-Service-check_health")
+        route.locator(".opblock-summary-control").click()
+        route.get_by_role("button", name="Try it out").click()
+        with page.expect_response("**/healthz") as sent:
+            route.get_by_role("button", name="Execute").click()
+        assert (sent.value.url, sent.value.status) == (f"{nginx.url}/team/optim/healthz", 200)
+        expect(route.locator(".live-responses-table")).to_contain_text('"ok"')

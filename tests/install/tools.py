@@ -35,10 +35,11 @@ def make_venv(version, folder):
     return folder / "bin"
 
 
-def compose_config(name, **env):
-    """A compose file as Docker reads it, with defaults and variables filled in."""
-    command = ("--file", ROOT / name, "--env-file", "/dev/null", "config", "--format", "json")
-    return json.loads(run(program("docker-compose"), *command, env=env))
+def compose_config(root, *names, **env):
+    """Compose files as Docker reads them from `root`, with defaults and variables filled in."""
+    files = [word for name in names for word in ("--file", name)]
+    command = (program("docker-compose"), *files, "config", "--format", "json")
+    return json.loads(run(*command, env=env, cwd=root))
 
 
 def post(url, body, **headers):

@@ -8,9 +8,12 @@ from tests.support.server import Server
 
 
 class Nginx(Server):
-    """deploy/nginx.conf in front of replicas on loopback. Only addresses and paths differ."""
+    """deploy/nginx.conf in front of replicas on loopback. Only addresses and paths differ.
 
-    def __init__(self, upstream_ports: Iterable[int]) -> None:
+    With `prefix`, it serves them under that path.
+    """
+
+    def __init__(self, upstream_ports: Iterable[int], prefix: str = "") -> None:
         super().__init__()
         addresses = [f"127.0.0.1:{port}" for port in upstream_ports]
         text = (ROOT / "deploy" / "nginx.conf").read_text()
@@ -21,6 +24,9 @@ class Nginx(Server):
             r"(?: *server replica-\d+:8000(.*;)\n)+",
             "".join(rf"server {address}\1\n" for address in addresses),
         )
+        if prefix:
+            text = _replace(text, r"location / \{", f"location {prefix}/ {{")
+            text = _replace(text, "http://gradwire;", "http://gradwire/;")
         path = self.folder / "nginx.conf"
         path.write_text(text)
         self.command = [program("nginx"), "-e", "stderr", "-c", str(path), "-g", "daemon off;"]
