@@ -32,9 +32,14 @@ def browser():
 
 
 @pytest.fixture
-def page(browser, service):
+def device():
+    return {"viewport": {"width": 1280, "height": 900}}
+
+
+@pytest.fixture
+def page(browser, service, device):
     """Fails the test on any script error, breach of the page's policy or foreign request."""
-    context = browser.new_context(base_url=service.url, viewport={"width": 1280, "height": 900})
+    context = browser.new_context(base_url=service.url, **device)
     context.set_default_timeout(PATIENCE_MS)
     page = context.new_page()
     faults = []

@@ -1,29 +1,15 @@
 """Runs to look at, and ways to read what the page drew."""
 
+import io
+import re
 import time
 
 import numpy as np
+from PIL import Image
 
 from tests.support.server import PATIENCE_SECONDS
 
 HTML = '<img src=x onerror="alert(1)"><b>bold</b>'
-
-_TRACE = """(figure, place) => {
-    const canvas = figure.querySelector("canvas");
-    const swatch = figure.querySelectorAll(".swatch")[place];
-    if (!canvas) return [];
-    const color = getComputedStyle(swatch).color.match(/\\d+/g).map(Number);
-    const { data, width, height } =
-        canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
-    const pixels = [];
-    for (let x = 0; x < width; x++)
-        for (let y = 0; y < height; y++) {
-            const at = 4 * (y * width + x);
-            if (data[at + 3] > 150 && color.every((c, i) => Math.abs(c - data[at + i]) < 12))
-                pixels.push([x, y]);
-        }
-    return pixels;
-}"""
 
 
 def run(client, id, losses, **settings):
@@ -54,8 +40,26 @@ def button(scope, name):
 
 
 def trace(chart, place=0):
-    """The pixels, left to right, that the chart's canvas has in one session's colour."""
-    return np.array(chart.evaluate(_TRACE, place)).reshape(-1, 2)
+    """The pixels of a screenshot of the plot, left to right, that have one session's colour."""
+    color = chart.locator(".swatch").nth(place).evaluate("e => getComputedStyle(e).color")
+    image = Image.open(io.BytesIO(chart.get_by_role("application").screenshot())).convert("RGB")
+    difference = np.asarray(image) - np.array(re.findall(r"\d+", color), dtype=int)
+    return np.argwhere(abs(difference).max(axis=2).T < 48)
+
+
+def labels(chart, axis):
+    """The texts along the "step" or the "value" axis, in rising order."""
+    return chart.locator(f".{axis}-axis text")
+
+
+def place_of(chart, step):
+    """Where a step is in the window, as a reader would tell from the labels under the chart."""
+    chart.scroll_into_view_if_needed()
+    marks = [labels(chart, "step").first, labels(chart, "step").last]
+    low, high = (int(mark.text_content().replace(",", "")) for mark in marks)
+    left, right = (box["x"] + box["width"] / 2 for box in (mark.bounding_box() for mark in marks))
+    plot = chart.get_by_role("application").bounding_box()
+    return left + (right - left) * (step - low) / (high - low), plot["y"] + plot["height"] / 2
 
 
 def height_at_middle(chart, place=0):

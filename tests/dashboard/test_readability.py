@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from tests.dashboard.helpers import button, chart, eventually, figure, run, step, trace
+from tests.dashboard.helpers import button, chart, eventually, figure, place_of, run, step, trace
 
 pytestmark = pytest.mark.slow
 
@@ -106,7 +106,7 @@ def test_no_view_is_wider_than_a_phone(page, views):
     page.set_viewport_size({"width": 340, "height": 700})
     for _ in views():
         assert page.evaluate("document.documentElement.scrollWidth") == 340
-    assert chart(page, "Loss").locator("canvas").bounding_box()["width"] > 260
+    assert chart(page, "Loss").locator("svg").bounding_box()["width"] > 260
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
@@ -127,4 +127,5 @@ def test_charts_follow_a_change_of_scheme_and_of_width(page, client, new_id):
     page.emulate_media(color_scheme="dark")
     eventually(page, lambda: len(trace(loss)) > 200)
     page.set_viewport_size({"width": 390, "height": 700})
-    eventually(page, lambda: 280 < loss.locator("canvas").bounding_box()["width"] < 390)
+    eventually(page, lambda: 150 < np.ptp(trace(loss)[:, 0]) < 220)  # Steps 1 to 3, of 0 to 3.
+    assert place_of(loss, 3)[0] < 390

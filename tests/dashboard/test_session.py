@@ -17,6 +17,7 @@ from tests.dashboard.helpers import (
     eventually,
     figure,
     height_at_middle,
+    place_of,
     run,
     step,
     trace,
@@ -83,10 +84,9 @@ def test_smoothing_calms_the_line_and_leaves_the_values(page, client, new_id):
 
 
 def test_a_zoom_holds_for_every_chart_while_the_run_goes_on(page, session):
-    area = chart(page, "Loss").locator(".u-over").bounding_box()
-    page.mouse.move(area["x"] + area["width"] * 2.5 / 9, area["y"] + 50)
+    page.mouse.move(*place_of(chart(page, "Loss"), 2.5))
     page.mouse.down()
-    page.mouse.move(area["x"] + area["width"] * 4.5 / 9, area["y"] + 50, steps=3)
+    page.mouse.move(*place_of(chart(page, "Loss"), 4.5), steps=3)
     page.mouse.up()
     page.mouse.move(0, 0)
     step(session, 1)

@@ -15,6 +15,8 @@ export const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
 export function number(value, digits = 4) {
   if (value == null) return ABSENT;
   const rounded = Number(value.toPrecision(digits));
+  // The largest floats round up to infinity.
+  if (!Number.isFinite(rounded)) return value.toPrecision(digits).replace("e+", "e");
   const isPlain = rounded === 0 || (Math.abs(rounded) >= 1e-3 && Math.abs(rounded) < 1e6);
   return isPlain ? String(rounded) : rounded.toExponential().replace("e+", "e");
 }

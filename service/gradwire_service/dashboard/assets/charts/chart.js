@@ -3,40 +3,47 @@
 import { isUpdate } from "../api.js";
 import { button, h, setText } from "../dom.js";
 import * as format from "../format.js";
+import { followPointers } from "./gestures.js";
+import { smoothed } from "./lines.js";
 import { createPlot } from "./plot.js";
-import { linearScale, logScale, smoothed } from "./scales.js";
+import { closest, pointsNear } from "./readings.js";
+import { linearScale, logScale } from "./scales.js";
 
 export const swatch = (place) => h("span", { class: `swatch series-${place}` });
 
 const MOVES = { ArrowLeft: -1, ArrowRight: 1, PageDown: -25, PageUp: 25, Home: -1e9, End: 1e9 };
 const ZOOMS = { "+": 0.5, "=": 0.5, "-": 2 };
+const NEAR_PIXELS = 8;
 
-/** `shared` is what all charts have in common: `steps()`, `isSmooth()` and `onZoom(range)`. */
+/**
+ * `shared` is what all charts have in common. It gives `steps()`, `cursor()` and `isSmooth()`,
+ * and hears of `onZoom(range)` and `onCursor(step)`.
+ */
 export function chart(quantity, ids, shared, signal) {
   const preference = `gradwire.log.${quantity.key}`;
   let isLog = JSON.parse(localStorage.getItem(preference));
   let lines = ids.map(() => []); // Each a list of [step, value].
+  let drawn = []; // The same lines as heights on the scale, smoothed if that is on.
   let lacking = 0;
   let endsLacking = []; // For each line, whether its run's last update had no finite loss.
-  let plot, scale, cursor;
+  let scale;
 
-  const swatches = ids.map((_, place) => swatch(place));
   const values = ids.map(() => h("span", { class: "value" }));
   const where = h("span", { class: "where muted" });
   const readings = ids.map((id, i) =>
-    h("span", { title: id }, swatches[i], h("span", { class: "unseen" }, `${id} `), values[i]),
+    h("span", { title: id }, swatch(i), h("span", { class: "unseen" }, `${id} `), values[i]),
   );
   const readout = h("p", { class: "readout" }, readings);
   const toggle = button("log", toggleLog, { "aria-label": `${quantity.title}: log scale` });
   const host = h("div", {
     class: "plot",
+    hidden: true,
     tabindex: 0,
     role: "application",
     "aria-label": `${quantity.title} by step. Arrows read values; plus and minus zoom.`,
     onkeydown,
     onfocus: () => (where.ariaLive = readout.ariaLive = "polite"),
     onblur,
-    ondblclick: () => shared.onZoom(null),
   });
   const placeholder = h("p", { class: "placeholder muted" }, quantity.absent);
   const note = h("p", { class: "note muted" });
@@ -50,46 +57,53 @@ export function chart(quantity, ids, shared, signal) {
     note,
   );
 
+  const plot = createPlot(host);
+  followPointers(host, plot, shared);
+  const resizes = new ResizeObserver(draw);
+  resizes.observe(host);
+  signal.addEventListener("abort", () => resizes.disconnect());
+
   function toggleLog() {
     isLog = scale !== logScale;
     localStorage.setItem(preference, isLog);
-    draw();
+    rescale();
   }
 
   function onkeydown(event) {
-    if (event.key === "Escape") return moveCursor(null);
+    if (event.key === "Escape") return shared.onCursor(null);
     if (event.altKey || event.ctrlKey || event.metaKey) return;
     if (event.key in ZOOMS) return zoomBy(ZOOMS[event.key]);
     if (!(event.key in MOVES)) return;
     event.preventDefault();
     const [first, last] = shared.steps();
-    const steps = plot.data[0].filter((step) => first <= step && step <= last);
-    const from = steps.indexOf(nearest(steps, cursor ?? last, (step) => step));
-    moveCursor(steps[Math.min(Math.max(from + MOVES[event.key], 0), steps.length - 1)]);
+    const points = [...new Map(lines.flat())]
+      .filter(([step]) => first <= step && step <= last)
+      .sort(([a], [b]) => a - b);
+    const from = points.indexOf(closest(points, shared.cursor() ?? last));
+    const to = Math.min(Math.max(from + MOVES[event.key], 0), points.length - 1);
+    shared.onCursor(points[to]?.[0]);
   }
 
   function zoomBy(factor) {
-    const centre = cursor ?? shared.steps()[1];
+    const centre = shared.cursor() ?? shared.steps()[1];
     shared.onZoom(shared.steps().map((end) => centre + (end - centre) * factor));
-    moveCursor(null);
+    shared.onCursor(null);
   }
 
   function onblur() {
     where.ariaLive = readout.ariaLive = null;
-    moveCursor(null);
+    shared.onCursor(null);
   }
 
-  function moveCursor(step) {
-    const left = step == null ? -10 : plot.valToPos(step, "x");
-    plot?.setCursor({ left, top: step == null ? -10 : 0 }, true, true);
-  }
-
-  /** Shows the recorded values nearest to `step`, or the latest ones. Never smoothed ones. */
-  function read(step) {
-    cursor = step;
-    const found = lines.map((line) =>
-      step == null ? line.at(-1) : nearest(line, step, ([at]) => at),
-    );
+  /** Shows the recorded values at the cursor, or the latest ones. Never smoothed ones. */
+  function read() {
+    if (host.hidden) return;
+    const step = shared.cursor();
+    plot.showCursor(step);
+    const found =
+      step == null
+        ? lines.map((line) => line.at(-1))
+        : pointsNear(lines, step, plot.stepsIn(NEAR_PIXELS));
     found.forEach((point, i) =>
       setText(values[i], step == null && endsLacking[i] ? "not finite" : format.number(point?.[1])),
     );
@@ -99,25 +113,27 @@ export function chart(quantity, ids, shared, signal) {
   }
 
   function draw() {
+    if (host.hidden) return;
+    plot.draw(drawn, scale, shared.steps());
+    read();
+  }
+
+  /** Works out the heights again, after a change of values, scale or smoothing. */
+  function rescale() {
     const all = lines.flat().map(([, value]) => value);
     host.hidden = where.hidden = readout.hidden = toggle.hidden = all.length === 0;
     placeholder.hidden = all.length > 0;
     element.hidden = all.length === 0 && !quantity.absent;
     const suitsLog = quantity.suitsLog && all.every(logScale.accepts);
-    scale = (isLog ?? suitsLog) ? logScale : linearScale(all);
+    scale = (isLog ?? suitsLog) ? logScale : linearScale;
     toggle.ariaPressed = String(scale === logScale);
     const refused = all.filter((value) => !scale.accepts(value)).length;
     setText(note, all.length ? omissions(lacking, refused) : "");
-    if (all.length === 0) return;
 
-    plot ??= createPlot(host, swatches, { ...shared, scale: () => scale, onCursor: read }, signal);
-    const tables = lines.map((line) => {
-      const heights = line.map(([, v]) => (scale.accepts(v) ? scale.toHeight(v) : null));
-      const isSmooth = quantity.isNoisy && shared.isSmooth();
-      return [line.map(([step]) => step), isSmooth ? smoothed(heights) : heights];
-    });
-    plot.setData(uPlot.join(tables));
-    read(cursor);
+    const heightOf = (value) => (scale.accepts(value) ? scale.toHeight(value) : null);
+    drawn = lines.map((line) => line.map(([step, value]) => [step, heightOf(value)]));
+    if (quantity.isNoisy && shared.isSmooth()) drawn = drawn.map(smoothed);
+    draw();
   }
 
   /** Takes a history for each session. Of several values at one step, the last stands. */
@@ -132,15 +148,10 @@ export function chart(quantity, ids, shared, signal) {
       lacking = histories.flat().filter(lacks).length;
       endsLacking = histories.map((all, i) => lines[i].length > 0 && lacks(all.findLast(isUpdate)));
     }
-    draw();
+    rescale();
   }
 
-  return { element, update, draw };
-}
-
-function nearest(items, step, stepOf) {
-  const distance = (item) => Math.abs(stepOf(item) - step);
-  return items.reduce((best, item) => (distance(item) < distance(best) ? item : best), items[0]);
+  return { element, update, rescale, draw, read };
 }
 
 function omissions(lacking, refused) {

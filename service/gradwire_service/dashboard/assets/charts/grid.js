@@ -19,11 +19,18 @@ export function chartGrid(ids, signal) {
   let histories = [];
   let extent = [0, 1];
   let zoom = null;
+  let cursor = null;
 
-  const smooth = h("input", { type: "checkbox", onchange: draw });
+  const smooth = h("input", { type: "checkbox", onchange: rescale });
   const reset = button("Reset zoom", () => onZoom(null), { hidden: true });
-  const hint = h("span", { class: "hint muted" }, "Drag across a chart to zoom");
-  const shared = { steps: () => zoom ?? extent, isSmooth: () => smooth.checked, onZoom };
+  const hint = h("span", { class: "muted" }, "Drag across a chart to zoom");
+  const shared = {
+    steps: () => zoom ?? extent,
+    cursor: () => cursor,
+    isSmooth: () => smooth.checked,
+    onZoom,
+    onCursor,
+  };
   const charts = QUANTITIES.map((quantity) => chart(quantity, ids, shared, signal));
   const element = h(
     "section",
@@ -36,17 +43,26 @@ export function chartGrid(ids, signal) {
     ),
   );
 
+  /** Shows whole steps around `range`, moved back within the runs if it goes past an end. */
   function onZoom(range) {
     const [from, to] = range ?? extent;
-    const [first, last] = [Math.max(Math.floor(from), 0), Math.min(Math.ceil(to), extent[1])];
-    zoom = first < last && last - first < extent[1] ? [first, last] : null;
+    const end = extent[1];
+    const shift = Math.max(-from, 0) - Math.max(to - end, 0);
+    const first = Math.max(Math.floor(from + shift), 0);
+    const last = Math.min(Math.ceil(to + shift), end);
+    zoom = first < last && last - first < end ? [first, last] : null;
     reset.hidden = !zoom;
     hint.hidden = Boolean(zoom);
-    draw();
+    for (const one of charts) one.draw();
   }
 
-  function draw() {
-    for (const one of charts) one.draw();
+  function onCursor(step) {
+    cursor = step;
+    for (const one of charts) one.read();
+  }
+
+  function rescale() {
+    for (const one of charts) one.rescale();
   }
 
   function update(fresh) {

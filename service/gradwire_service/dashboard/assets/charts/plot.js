@@ -1,83 +1,116 @@
-// The uPlot instance behind a chart: its look, and what the pointer does.
+// Draws axes and lines in SVG, so that the style sheet colours them and any screen has them sharp.
 
+import { svg } from "../dom.js";
 import * as format from "../format.js";
-import { padded } from "./scales.js";
+import { stretches } from "./lines.js";
+import { stepTicks } from "./scales.js";
 
-const WHOLE_STEPS = [...Array(16).keys()].flatMap((power) => [1, 2, 5].map((n) => n * 10 ** power));
+// In CSS pixels.
+const MARGIN = { top: 8, right: 16, bottom: 26 };
+const DIGIT_WIDTH = 7;
+const LABEL_GAP = 6;
+const LEAST_TICK_SPACING = 64;
+const LEAST_DOT_SPACING = 10;
 
-/**
- * Draws in `host`, and follows its size and its colours. `swatches` have the lines' colours.
- * `view` gives the current `scale()` and `steps()`, and hears of `onCursor` and `onZoom`.
- */
-export function createPlot(host, swatches, view, signal) {
-  const colorOf = (element) => () => getComputedStyle(element).color;
-  const axis = {
-    font: `11px ${getComputedStyle(host).fontFamily}`,
-    stroke: colorOf(host),
-    ticks: { show: false },
-    grid: { width: 1, stroke: () => getComputedStyle(host).borderTopColor },
-  };
-  const stepAxis = {
-    ...axis,
-    size: 26,
-    space: 64,
-    incrs: WHOLE_STEPS,
-    grid: { show: false },
-    values: (_, steps) => steps.map(format.count),
-  };
-  const valueAxis = {
-    ...axis,
-    size: (_, labels) => 14 + 6.5 * Math.max(4, ...(labels ?? []).map((label) => label.length)),
-    splits: (_, __, low, high) => view.scale().ticks(low, high),
-    values: (_, heights) => heights.map((h) => format.number(view.scale().toValue(h), 9)),
-  };
-  const line = (swatch) => ({
-    stroke: colorOf(swatch),
-    width: 1.6,
-    points: { size: 5, fill: colorOf(swatch) },
-  });
+const NO_AXIS = { ticks: [] };
 
-  function setSelect(plot) {
-    const { left, width } = plot.select;
-    if (width === 0) return;
-    plot.setSelect({ width: 0, height: 0 }, false);
-    view.onZoom([plot.posToVal(left, "x"), plot.posToVal(left + width, "x")]);
+/** Fills `host` with a plot, which tells where steps are on the screen once it has been drawn. */
+export function createPlot(host) {
+  const drawing = svg("g");
+  const selection = svg("rect", { class: "selection", y: MARGIN.top });
+  const cursor = svg("rect", { class: "cursor", y: MARGIN.top });
+  host.append(svg("svg", { "aria-hidden": "true" }, drawing, selection, cursor));
+  let frame;
+
+  /** Draws `lines` of [step, height] between two steps, on an axis that fits what is in view. */
+  function draw(lines, scale, [first, last]) {
+    const inView = lines.map((line) => stretches(line, first, last));
+    const heights = inView.flat(2).map(({ height }) => height);
+    const extreme = (pick) => heights.reduce((a, b) => pick(a, b));
+    const axis = heights.length ? scale.axis(extreme(Math.min), extreme(Math.max)) : NO_AXIS;
+    const ticks = axis.ticks.map(({ level, value }) => ({ level, label: format.number(value, 9) }));
+    frame = frameOf(host, ticks, first, last);
+    drawing.replaceChildren(
+      valueAxis(ticks, frame),
+      stepAxis(frame),
+      ...inView.map((line, place) => series(line, place, axis, frame)),
+    );
   }
 
-  function setCursor(plot) {
-    view.onCursor(plot.cursor.left >= 0 ? plot.posToVal(plot.cursor.left, "x") : null);
+  function setBand(band, x, width) {
+    const box = { x, width, height: frame.bottom - MARGIN.top };
+    for (const [name, value] of Object.entries(box)) band.setAttribute(name, value);
   }
 
-  const options = {
-    width: host.clientWidth,
-    height: host.clientHeight,
-    padding: [8, 16, 0, 0],
-    legend: { show: false },
-    cursor: {
-      y: false,
-      points: { show: false },
-      drag: { setScale: false, dist: 6 },
-      sync: { key: "steps" },
+  return {
+    draw,
+    /** The step at a pointer's `clientX`, held to those in view. */
+    stepAt(clientX) {
+      const { first, last, left, pixelsPerStep } = frame;
+      const step = first + (clientX - host.getBoundingClientRect().left - left) / pixelsPerStep;
+      return Math.min(Math.max(step, first), last);
     },
-    scales: {
-      x: { time: false, range: view.steps },
-      y: { range: (_, ...ends) => padded(...ends) },
+    stepsIn: (pixels) => pixels / frame.pixelsPerStep,
+    showCursor(step) {
+      const isInView = step != null && frame.first <= step && step <= frame.last;
+      setBand(cursor, Math.floor(frame.x(step ?? 0)), isInView ? 1 : 0);
     },
-    axes: [stepAxis, valueAxis],
-    series: [{}, ...swatches.map(line)],
-    hooks: { setSelect: [setSelect], setCursor: [setCursor] },
+    showSelection(range) {
+      const [from, to] = (range ?? [0, 0]).map(frame.x);
+      setBand(selection, from, to - from);
+    },
   };
-  const plot = new uPlot(options, [[], ...swatches.map(() => [])], host);
+}
 
-  const resizes = new ResizeObserver(() => {
-    if (host.clientWidth) plot.setSize({ width: host.clientWidth, height: host.clientHeight });
-  });
-  resizes.observe(host);
-  const dark = matchMedia("(prefers-color-scheme: dark)");
-  dark.addEventListener("change", () => plot.redraw(false), { signal });
-  signal.addEventListener("abort", () => {
-    resizes.disconnect();
-    plot.destroy();
-  });
-  return plot;
+/** The box that the labels leave for the lines, and where steps and levels fall in it. */
+function frameOf(host, ticks, first, last) {
+  const digits = Math.max(4, ...ticks.map(({ label }) => label.length));
+  const left = 2 * LABEL_GAP + DIGIT_WIDTH * digits;
+  const stepLabelWidth = DIGIT_WIDTH * format.count(last).length;
+  const right = Math.max(left + 1, host.clientWidth - Math.max(MARGIN.right, stepLabelWidth / 2));
+  const bottom = Math.max(MARGIN.top, host.clientHeight - MARGIN.bottom);
+  const pixelsPerStep = (right - left) / (last - first);
+  return {
+    first,
+    last,
+    left,
+    right,
+    bottom,
+    pixelsPerStep,
+    stepLabelWidth,
+    x: (step) => left + (step - first) * pixelsPerStep,
+    y: (level) => bottom - level * (bottom - MARGIN.top),
+  };
+}
+
+function valueAxis(ticks, { left, right, y }) {
+  const marks = ticks.flatMap(({ level, label }) => [
+    svg("rect", { x: left, y: Math.floor(y(level)), width: right - left, height: 1 }),
+    svg("text", { x: left - LABEL_GAP, y: y(level) }, label),
+  ]);
+  return svg("g", { class: "value-axis" }, ...marks);
+}
+
+function stepAxis({ first, last, left, right, bottom, stepLabelWidth, x }) {
+  const spacing = Math.max(LEAST_TICK_SPACING, stepLabelWidth + 2 * LABEL_GAP);
+  const labels = stepTicks(first, last, (right - left) / spacing).map((step) =>
+    svg("text", { x: x(step), y: bottom + MARGIN.bottom / 2 }, format.count(step)),
+  );
+  return svg("g", { class: "step-axis" }, ...labels);
+}
+
+/** One session's stretches. Points get dots if there is room, or if no line would show them. */
+function series(line, place, axis, { left, right, x, y }) {
+  const at = ({ step, height }) => `${x(step).toFixed(2)},${y(axis.levelOf(height)).toFixed(2)}`;
+  const hasRoom = line.flat().length * LEAST_DOT_SPACING <= right - left;
+  const dotted = line.filter((stretch) => hasRoom || stretch.length === 1).flat();
+  const strokes = line.map((stretch) => `M${stretch.map(at).join("L")}`);
+  // A stroke of no length shows only its round caps.
+  const dots = dotted.filter(({ isCut }) => !isCut).map((point) => `M${at(point)}h0`);
+  return svg(
+    "g",
+    { class: `series series-${place}` },
+    svg("path", { d: strokes.join("") }),
+    svg("path", { class: "dots", d: dots.join("") }),
+  );
 }
