@@ -1,25 +1,17 @@
 """Serves the two pages and their files. None of it needs a token."""
 
 from functools import cache
-from importlib.metadata import distribution
 from pathlib import Path
 
 from fastapi import APIRouter, Request, Response
 from fastapi.staticfiles import StaticFiles
 
 from gradwire.protocol.errors import NotFound, quoted
+from gradwire_service.dashboard import swagger
 
 router = APIRouter(include_in_schema=False)
 
 _HERE = Path(__file__).parent
-
-# These distributions only carry the JavaScript libraries; their Python is never imported.
-_LIBRARY_FILES = {
-    "uplot.js": ("youplot", "youplot/vendor/uplot.iife.min.js"),
-    "uplot.css": ("youplot", "youplot/vendor/uplot.min.css"),
-    "swagger-ui.js": ("fastapi-offline", "fastapi_offline/static/swagger-ui-bundle.js"),
-    "swagger-ui.css": ("fastapi-offline", "fastapi_offline/static/swagger-ui.css"),
-}
 
 # Not left to `mimetypes`, whose answer for .js depends on the machine.
 _MEDIA_TYPES = {
@@ -49,6 +41,8 @@ async def api_docs(request: Request) -> Response:
 
 @router.api_route("/assets/{name:path}", methods=["GET", "HEAD"])
 async def asset(request: Request, name: str) -> Response:
+    if name in swagger.FILES:
+        return _send(request, swagger.checked_path(name), _POLICY)
     if (path := _assets().get(name)) is None:
         raise NotFound(f"The dashboard has no file {quoted(name)}.")
     return _send(request, path, _POLICY)
@@ -56,13 +50,10 @@ async def asset(request: Request, name: str) -> Response:
 
 @cache
 def _assets() -> dict[str, Path]:
-    """Every file that may be served, so that no request's text ever becomes a path."""
+    """The dashboard's own files, listed so that no request's text ever becomes a path."""
     folder = _HERE / "assets"
     own = (path for path in folder.rglob("*") if path.suffix in _MEDIA_TYPES)
-    return {path.relative_to(folder).as_posix(): path for path in own} | {
-        name: Path(str(distribution(carrier).locate_file(path)))
-        for name, (carrier, path) in _LIBRARY_FILES.items()
-    }
+    return {path.relative_to(folder).as_posix(): path for path in own}
 
 
 def _send(request: Request, path: Path, policy: str) -> Response:

@@ -1,0 +1,49 @@
+"""The packages that an install pulls are those that the source uses."""
+
+import ast
+import sys
+import tomllib
+from importlib.metadata import packages_distributions
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from tests.support.programs import ROOT
+
+
+def declared(folder):
+    project = tomllib.loads((ROOT / folder / "pyproject.toml").read_text())["project"]
+    extras = [line for extra in project["optional-dependencies"].values() for line in extra]
+    return {canonicalize_name(Requirement(line).name) for line in project["dependencies"] + extras}
+
+
+def imported(*folders):
+    """The distributions whose modules the source in these folders imports."""
+    modules = set()
+    for path in (path for folder in folders for path in (ROOT / folder).rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                modules.update(alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.level == 0:
+                modules.add(node.module)
+    packages = {module.partition(".")[0] for module in modules}
+    foreign = packages - sys.stdlib_module_names - {"gradwire", "gradwire_service"}
+    owners = packages_distributions()
+    return {canonicalize_name(owners[package][0]) for package in foreign}
+
+
+@pytest.mark.parametrize(
+    ("project", "sources", "carriers"),
+    [
+        (".", ["client/gradwire", "service"], {"fastapi-offline"}),
+        ("client", ["client/gradwire"], set()),
+    ],
+)
+def test_what_is_declared_is_what_is_imported(project, sources, carriers):
+    assert declared(project) == imported(*sources) | carriers
+
+
+def test_the_charts_need_no_package():
+    assert "youplot" not in declared(".")
+    assert "youplot" not in (ROOT / "constraints.txt").read_text()
