@@ -189,9 +189,11 @@ def test_staleness(page, client, new_id):
     params, grads = {"w": np.zeros(2)}, {"w": np.ones(2)}
     quick = client.create(params, worker="quick", optimizer="sgd", workers={"mode": "async"})
     slow = client.session(quick.id, worker="slow")
-    slow.load(params)
-    for worker in (quick, quick, quick, slow):
-        worker.update(params, grads)
+    stale = {"w": np.zeros(2)}
+    slow.load(stale)
+    for _ in range(3):
+        quick.update(params, grads)
+    slow.update(stale, grads)
     page.goto(f"/#session={quick.id}")
     cells = page.get_by_role("row", name="slow").get_by_role("cell")
     expect(cells.nth(2)).to_have_text("3")
