@@ -19,7 +19,7 @@ _LAYOUTS = ["linear", "5000-tiny", "char-gpt", "resnet18"]
 _SETTINGS = {
     "none": {},
     "`dtype: float64`": {"dtype": "float64"},
-    "100 `groups`": {"groups": [{"match": [f"*{n}"], "lr": 1 / (n + 9)} for n in range(100)]},
+    "100 `groups`": {"groups": 100},
     "`clip` by value and norm": {"clip": {"value": 2, "norm": 1}},
     "`schedule: cosine`": {"schedule": {"name": "cosine", "total_steps": 10**6}},
     "`accumulate: 4`": {"accumulate": 4},
@@ -65,6 +65,9 @@ def other_calls() -> Rows:
 
 
 def _step_ms(client: Client, layout: str, **settings: object) -> float:
+    if isinstance(groups := settings.get("groups"), int):
+        names = [str(place) for place in range(len(random_arrays(layout)))]
+        settings["groups"] = [{"match": names[n::groups], "lr": 1 / (n + 9)} for n in range(groups)]
     with stepping(client, layout, **settings) as step:
         return median_ms(step, _SECONDS, fewest=16)
 

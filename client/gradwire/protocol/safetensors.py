@@ -16,6 +16,7 @@ from gradwire.protocol.buffers import as_bytes
 from gradwire.protocol.dtypes import dtype_named
 from gradwire.protocol.errors import Refused, quoted
 from gradwire.protocol.layout import Array, Rows
+from gradwire.protocol.media import CURL_HINT
 
 METADATA = "__metadata__"
 HESSIAN = "__hessian__"
@@ -75,7 +76,7 @@ def load(file: bytes | memoryview) -> tuple[dict[str, Array], dict[str, str]]:
     """Views of `file` by name, and its metadata."""
     data_start = 8 + header_size(file)
     if data_start > min(len(file), MAX_HEADER_BYTES):
-        raise _broken("it is truncated, or does not start with its header's length")
+        raise _broken("it is truncated, or does not start with its header's length", CURL_HINT)
     header = _parse_header(bytes(file[8:data_start]))
     metadata = header.pop(METADATA, None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
@@ -108,7 +109,7 @@ def _parse_header(text: bytes) -> dict[str, Any]:
     try:
         header = json.loads(text.decode(), object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
-        raise _broken(f"its header is not JSON ({error})") from None
+        raise _broken(f"its header is not JSON ({error})", CURL_HINT) from None
     if not isinstance(header, dict):
         raise _broken("its header is not a JSON object")
     return header
@@ -145,8 +146,11 @@ def _check_spans(spans: list[list[int]], data_size: int) -> None:
         end = stop
     if end != data_size:
         cause = "is truncated" if end > data_size else "is too long"
-        raise _broken(f"it {cause}: the header describes {end} bytes of data, not {data_size}")
+        raise _broken(
+            f"it {cause}: the header describes {end} bytes of data, not {data_size}",
+            CURL_HINT * (end > data_size),
+        )
 
 
-def _broken(cause: str) -> Refused:
-    return Refused(f"This is not a valid safetensors file: {cause}.")
+def _broken(cause: str, hint: str = "") -> Refused:
+    return Refused(f"This is not a valid safetensors file: {cause}. {hint}".rstrip())

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Annotated, Any, TypeVar
-from urllib.parse import unquote, unquote_plus
+from urllib.parse import unquote_to_bytes
 
+import msgspec
 from fastapi import Depends, Path, Request
 from pydantic import BaseModel
 from starlette.types import Scope
+from xxhash import xxh3_64_hexdigest
 
 from gradwire.protocol import buffers, media, safetensors
 from gradwire.protocol.errors import Invalid, UnsupportedMediaType, quoted
@@ -15,9 +17,11 @@ from gradwire.protocol.layout import Array
 from gradwire.protocol.wire import Wire
 from gradwire_service.api import json_text, openapi
 from gradwire_service.api.http import BODY, RequestBody
+from gradwire_service.api.negotiation import choose_encoding
 from gradwire_service.sessions.creation import ID_PATTERN, is_id, read_id
-from gradwire_service.sessions.limits import Reservation
+from gradwire_service.sessions.limits import SMALL_BYTES, Reservation
 from gradwire_service.sessions.registry import Registry
+from gradwire_service.sessions.repeats import RequestKey
 from gradwire_service.sessions.session import Session
 from gradwire_service.sessions.settings import parse
 from gradwire_service.sessions.threads import offload
@@ -25,7 +29,6 @@ from gradwire_service.store import SessionKey
 
 Model = TypeVar("Model", bound=BaseModel)
 
-_ENCODINGS = (media.RAW, media.SAFETENSORS, media.JSON)
 _AS_JSON = ("", "text/plain", "text/json", "application/x-www-form-urlencoded")
 _TEXT_FIELDS = ("worker", "after", "optimizer", "groups", "skip")
 _JSON_FIELDS = ("optimizer", "groups")
@@ -39,6 +42,7 @@ class Call:
     def __init__(self, scope: Scope, registry: Registry) -> None:
         self.registry, self.limits = registry, registry.limits
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.method: str = scope["method"]
         self.owner = ""
         self.body: RequestBody = scope[BODY]
         self.seconds: dict[str, float] = {}
@@ -53,18 +57,44 @@ class Call:
         return self.registry.session(self.key(id))
 
     def reserve(self, nbytes: int) -> Reservation:
-        own = nbytes + sum(reservation.nbytes for reservation in self._reservations)
+        own = nbytes + self._held
         self.limits.check("max_in_flight_bytes", own, "The memory that this request needs")
         self.hold(reservation := self.registry.in_flight.reserve(nbytes))
         return reservation
 
     def hold(self, reservation: Reservation) -> None:
         """Count memory against the limit until the reply has gone."""
+        reservation.holder = self
         self._reservations.append(reservation)
 
+    def make_room(self, nbytes: int) -> None:
+        """Hold at least this much in all."""
+        if (more := nbytes - self._held) > 0:
+            self.reserve(more)
+
+    def hold_reply(self, nbytes: int, shared: object = None, refusable: bool = True) -> None:
+        """From here on, count the reply alone. `shared` is its array, if others send it too."""
+        in_flight, is_more = self.registry.in_flight, nbytes > self._held
+        self.release()
+        if nbytes > SMALL_BYTES:
+            take = in_flight.reserve if refusable and is_more else in_flight.count
+            self.hold(take(nbytes, shared))
+
+    @property
+    def _held(self) -> int:
+        return sum([reservation.nbytes for reservation in self._reservations])
+
     def release(self) -> None:
-        for reservation in self._reservations:
-            reservation.release()
+        while self._reservations:
+            self._reservations.pop().release()
+
+    @property
+    def is_idle(self) -> bool:
+        return self.body.stream.is_stalling
+
+    def give_way(self) -> None:
+        self.body.stream.time_out()
+        self.release()
 
     def note_step(self, spent: Mapping[str, float], seconds: float) -> None:
         """What a step did not spend receiving, waiting or committing, it spent computing."""
@@ -72,12 +102,22 @@ class Call:
         self.seconds["compute"] = max(0.0, seconds - sum(self.seconds.values()))
 
     @property
-    def idempotency_key(self) -> str | None:
+    def idempotency_key(self) -> str:
+        """Empty if there is none."""
         key = self.headers.get(b"idempotency-key", b"").decode("latin-1")
         if len(key) > _LONGEST_KEY:
             raise Invalid(f"Idempotency-Key may have {_LONGEST_KEY} characters, not {len(key)}.")
-        # One key given to two kinds of change is not a repeat.
-        return f"{self._scope['route'].name} {key}" if key else None
+        return key
+
+    def request_key(self, content: object) -> RequestKey | None:
+        """`content` is what the request asks for: bytes, or anything that JSON can hold."""
+        if not (key := self.idempotency_key):
+            return None
+        if not isinstance(content, memoryview):
+            content = memoryview(msgspec.json.encode(content, order="sorted"))
+        # Steps skip FastAPI's routing. One key given to two routes is not a repeat.
+        route = self._scope["route"].name if "route" in self._scope else "step"
+        return RequestKey(route, key, xxh3_64_hexdigest(content))
 
     def encoding(self, *known: str) -> str:
         """Which of these the body is in."""
@@ -94,25 +134,24 @@ class Call:
 
     def accepted(self, default: str) -> str:
         """The encoding that Accept likes best, if it names any."""
-        if (accept := self.headers.get(b"accept")) is None:
-            return default
-        liking = {}
-        for choice in accept.decode("latin-1").lower().replace(" ", "").split(","):
-            kind, _, quality = choice.partition(";q=")
-            if (kind := kind.partition(";")[0]) in _ENCODINGS and (quality or "1").strip("0."):
-                liking[kind] = (quality or "1").rstrip("0."), kind == default
-        return max(liking, key=liking.__getitem__, default=default)
+        accept = self.headers.get(b"accept")
+        return default if accept is None else choose_encoding(accept, default)
 
     def query(self, model: type[Model]) -> Model:
         fields: dict[str, Any] = {}
-        for pair in filter(None, self._scope["query_string"].decode(errors="replace").split("&")):
+        for pair in filter(None, self._scope["query_string"].decode("latin-1").split("&")):
             name, _, text = pair.partition("=")
             if name in fields:
                 raise Invalid(f"The query string has {quoted(name)} twice; give it once.")
-            if not text.isalnum():  # In a number such as 1e+05, a plus is a plus.
-                text = unquote_plus(text) if name in _TEXT_FIELDS else unquote(text)
+            if not (text.isalnum() and text.isascii()):
+                # In a number such as 1e+05, a plus is a plus.
+                spaced = text.replace("+", " ") if name in _TEXT_FIELDS else text
+                text = _unescaped(spaced.encode("latin-1"), name)
             fields[name] = json_text.loads(text.encode(), name) if name in _JSON_FIELDS else text
         return parse(model, fields)
+
+    def check_path(self) -> None:
+        _unescaped(self._scope["raw_path"], "The path")
 
     async def json(self) -> dict[str, Any]:
         self.encoding(media.JSON)
@@ -151,6 +190,8 @@ class Call:
         nbytes, size, form = self._expected
         fits = [f", as in {name}" for name, width in _WIDTHS.items() if size * width == found]
         has = "more" if found is None else f"{found:,}{''.join(fits)}"
+        if found is not None and found < nbytes:
+            has += f". {media.CURL_HINT.removesuffix('.')}"
         return Invalid(
             f"The body must have {nbytes:,} bytes, for {size:,} values in {form}. It has {has}."
         )
@@ -172,6 +213,14 @@ class Call:
     def _check_length(self, limit: str, nbytes: int, fix: str) -> None:
         self.limits.check(limit, nbytes, "The body", fix)
         self.limits.check("max_body_bytes", nbytes, "The body")
+
+
+def _unescaped(text: bytes, what: str) -> str:
+    """Strictly, or two names in another encoding could be read as the same one."""
+    try:
+        return unquote_to_bytes(text).decode()
+    except UnicodeDecodeError:
+        raise Invalid(f"{what[:80]} is not in UTF-8. Encode it so before escaping it.") from None
 
 
 @lru_cache(maxsize=32)

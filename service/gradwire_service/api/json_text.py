@@ -7,7 +7,9 @@ from typing import Any
 import jiter
 
 from gradwire.protocol.errors import Refused
+from gradwire.protocol.media import CURL_HINT
 
+BINARY_HINT = f"For a binary body, set Content-Type. {CURL_HINT}"
 _LINE_AND_COLUMN = re.compile(r"at line ([1-9][0-9]*) column ([0-9]+)$")
 _IS_TEXT = re.compile(rb"[ -~\s]*").fullmatch
 
@@ -53,5 +55,5 @@ def _hint(data: bytes, cause: str) -> str:
     if start.startswith((b"{", b"[")):
         return " Save the text as UTF-8." if "unicode" in cause else ""
     if not _IS_TEXT(start):
-        return " For a binary body, set Content-Type."
+        return f" {BINARY_HINT}"
     return " To send a file with curl, write @ before its name." * start.endswith(b".json")

@@ -37,6 +37,8 @@ class Options(BaseModel):
         for key, value in given.items():
             if key not in known and cls.model_config["extra"] == "forbid":
                 raise ValueError(f"unknown key {quoted(key)}: {cls.advice_on(str(key))}")
+            if isinstance(value, dict) and not value and key in _required_lists(cls):
+                value = []  # Lua has one empty table for both.
             if not _is_absent(value, known.get(key, float)):
                 fitted[key] = _fit(key, value, known.get(key, Any))
         return fitted
@@ -49,6 +51,12 @@ class Options(BaseModel):
 @functools.cache
 def _annotations(model: type[BaseModel]) -> dict[str, Any]:
     return {field.alias or name: field.annotation for name, field in model.model_fields.items()}
+
+
+@functools.cache
+def _required_lists(model: type[BaseModel]) -> set[str]:
+    required = [name for name, field in model.model_fields.items() if field.is_required()]
+    return {name for name in required if _lists_among(_annotations(model)[name])}
 
 
 def _is_absent(value: Any, annotation: Any) -> bool:

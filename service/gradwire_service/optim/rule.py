@@ -73,6 +73,7 @@ class Rule(Named):
     elementwise: ClassVar[bool] = True  # Otherwise `update` gives a draft, for `refine` or `solve`.
     solved: ClassVar[bool] = False  # Uses `solve`, whose bits may differ from CPU to CPU.
     needs_hessian: ClassVar[bool] = False
+    reads_only_signs: ClassVar[bool] = False  # Scaling a gradient changes nothing.
     clipped: ClassVar[bool] = True
     decays_itself: ClassVar[bool] = False  # Decoupled decay is part of `update`.
     scalars: ClassVar[tuple[Slot, ...]] = ()  # State with one float64 per tensor; two at most.

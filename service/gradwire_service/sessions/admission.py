@@ -3,13 +3,12 @@
 import math
 import time
 
-import numpy as np
-
 from gradwire.protocol.errors import Conflict, Invalid, StepConflict, quoted
-from gradwire_service.sessions import arithmetic, outcomes
+from gradwire_service.sessions import arithmetic, hessians, outcomes
 from gradwire_service.sessions.events import Arrival
 from gradwire_service.sessions.limits import Limits
 from gradwire_service.sessions.names import is_unique_name
+from gradwire_service.sessions.repeats import FirstReply
 from gradwire_service.sessions.requests import Received, StepFields
 from gradwire_service.sessions.session import lost_data
 from gradwire_service.sessions.settings import Workers
@@ -20,17 +19,32 @@ from gradwire_service.sessions.threads import offload
 _SUSPICIOUS_SIZE = {4: 1e15, 8: 1e140}
 
 
-def place_of(state: State, fields: StepFields, limits: Limits) -> tuple[str, int]:
-    """Who is calling and from which step, once that is known to be on this session's history."""
+def place_of(
+    state: State, fields: StepFields, first: FirstReply | None, limits: Limits
+) -> tuple[str, int]:
+    """Who is calling and from which step, once that is known to be on this session's history.
+
+    `first` is what this request's Idempotency-Key was answered before, if anything.
+    """
     ledger, worker, step = state.ledger, "", fields.step
+    if fields.stamp and not is_unique_name(fields.stamp):
+        raise Invalid(f"stamp {quoted(fields.stamp)} is from no reply. Send the last reply's.")
+    if step is None and fields.stamp and (step := ledger.step_of(fields.stamp)) is None:
+        raise Invalid(
+            f"stamp {quoted(fields.stamp)} came without step, and is from none of this session's "
+            "recent replies. Send both from the last reply, and send step even when it is 0."
+        )
     if state.setup.mode:
         if fields.worker is None or step is None:
             raise Invalid("This session has workers, so each step needs its worker and its step.")
         limits.check("max_name_length", len(worker := fields.worker), "The worker's name")
+    elif step is None and fields.worker is not None:
+        raise Invalid(
+            "This step names a worker, but the session has no workers, so each caller would miss "
+            "the others' deltas. Create it with workers; or for one caller, send step too."
+        )
     if step is None:
-        return worker, ledger.step
-    if fields.stamp and not is_unique_name(fields.stamp):
-        raise Invalid(f"stamp {quoted(fields.stamp)} is from no reply. Send the last reply's.")
+        return worker, first.step - 1 if first else ledger.step
     if step < ledger.lost_at or (fields.stamp and ledger.contradicts(step, fields.stamp)):
         raise lost_data()
     if step > ledger.step:
@@ -68,6 +82,10 @@ async def arrival_of(
         arrival.scale = workers.scale(arrival.staleness)
 
     vector, selection = gradient.vector, gradient.vector.packed.selection
+    if vector.hessian is not None and not setup.needs_hessian:
+        raise Invalid(
+            f"{setup.settings.optimizer.name} does not use a hessian. Leave it out, or use newton."
+        )
     if probing and (
         arrival.loss is None or gradient.norm == math.inf or not len(selection.tensors)
     ):
@@ -81,14 +99,14 @@ async def arrival_of(
             f"The gradient of {quoted(vector.first_non_finite())} holds NaN, null, infinity or a "
             f"value too large for {narrowest}. Send finite numbers, or leave the tensor out."
         )
-    if setup.needs_hessian and (vector.hessian is None or not np.isfinite(vector.hessian).all()):
-        raise Invalid("newton needs a finite hessian with each step, n by n over the flat layout.")
+    if setup.needs_hessian:
+        await offload(setup.hessian_bytes, hessians.check, vector.hessian)
     if probing or setup.mode == "sync" or setup.settings.accumulate > 1 or ledger.window.count:
         await _try_alone(state, arrival, gradient)
     return arrival
 
 
-def too_late(state: State, workers: Workers, arrival: Arrival) -> str | None:
+def too_late(state: State, workers: Workers, arrival: Arrival, stamp: str | None) -> str | None:
     """Why a worker's gradient cannot be used, if it cannot."""
     ledger, bound = state.ledger, workers.max_staleness
     if arrival.step < ledger.replaced_at:
@@ -97,6 +115,8 @@ def too_late(state: State, workers: Workers, arrival: Arrival) -> str | None:
         return f"The round of step {arrival.step} closed before this gradient came."
     if bound is not None and (arrival.staleness or 0) > bound:
         return f"This gradient is {arrival.staleness} updates old, and max_staleness is {bound}."
+    if stamp and ledger.holds(arrival.step, stamp) is None:
+        return "This gradient is too old to tell whether the store has lost data since its step."
     return None
 
 
@@ -113,7 +133,7 @@ async def _try_alone(state: State, arrival: Arrival, gradient: Received) -> None
     size = max(1.0, gradient.norm * weight) * max([1.0, *options])
 
     def work_out() -> None:
-        weighted = arithmetic.weighted_sum([(vector, weight)])
+        weighted = arithmetic.weighted_sum([arithmetic.Term(vector, weight)])
         outcomes.work_out(state, weighted, arrival.options, gradient.norm * weight, False)
 
     if size > _SUSPICIOUS_SIZE[setup.layout.dtype.itemsize] and not state.probing:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import reduce
 from types import EllipsisType
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,19 +13,32 @@ from gradwire.protocol.wire import Wire
 from gradwire_service.sessions.vectors import Coded, Vector
 
 
-def weighted_sum(terms: Sequence[tuple[Vector, float]]) -> Vector:
+class Term(NamedTuple):
+    vector: Vector
+    weight: float
+    scale: float = 1.0
+    """Shortens the step, so it acts on the gradient and not on its Hessian."""
+
+
+def weighted_sum(terms: Sequence[Term], divisor: float = 1.0) -> Vector:
     """Summed in the order given. What a term does not cover counts as zero."""
-    if len(terms) == 1 and terms[0][1] == 1:
-        return terms[0][0]
-    total = zeros(_union([gradient.packed.selection for gradient, _ in terms]))
+    factors = [weight * scale / divisor for _, weight, scale in terms]
+    if factors == [1] and (terms[0].scale == 1 or terms[0].vector.hessian is None):
+        return terms[0].vector
+    total = zeros(_union([term.vector.packed.selection for term in terms]))
     scratch = buffers.empty(total.selection.size, total.values.dtype)
     with np.errstate(all="ignore"):  # The caller looks for what is not finite.
-        for ((selection, values), *_), factor in terms:
+        for term, factor in zip(terms, factors, strict=True):
+            selection, values = term.vector.packed
             scaled = np.multiply(values, factor, out=scratch[: len(values)])
             for part, whole, place in _overlay(Packed(selection, scaled), total):
                 whole[place] += part
-        hessians = [g.hessian * factor for g, factor in terms if g.hessian is not None]
-        return Vector(total, reduce(np.add, hessians) if len(hessians) == len(terms) else None)
+        if any(term.vector.hessian is None for term in terms):
+            return Vector(total)
+        hessians = (
+            np.multiply(v.hessian, w / divisor) for v, w, _ in terms if v.hessian is not None
+        )
+        return Vector(total, reduce(np.add, hessians))
 
 
 def zeros(selection: Selection) -> Packed:

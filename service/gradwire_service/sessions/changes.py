@@ -1,17 +1,17 @@
-"""All that changes a session, apart from steps. `key` is the caller's idempotency key."""
+"""All that changes a session, apart from steps and who its workers are."""
 
 import math
 import time
 from collections.abc import Mapping
 from typing import Any
 
-from gradwire.protocol.errors import Conflict, Invalid, NotFound, quoted, suggestion
+from gradwire.protocol.errors import Conflict, Invalid
 from gradwire.protocol.layout import Packed
 from gradwire_service.optim import Progress
 from gradwire_service.sessions import creation, events, views
 from gradwire_service.sessions.checkpoints import Checkpoint
 from gradwire_service.sessions.limits import Limits
-from gradwire_service.sessions.roster import Roster
+from gradwire_service.sessions.repeats import FirstReply, RequestKey
 from gradwire_service.sessions.session import Session, require_birth
 from gradwire_service.sessions.settings import OF_CREATION, sets_lr
 from gradwire_service.sessions.setup import Setup
@@ -32,14 +32,15 @@ def changed(state: State, changes: Mapping[str, Any], limits: Limits) -> tuple[S
     old = state.setup.settings
     setup = state.setup.with_settings(old.changed(changes))
     setup.check(limits)
+    setup.check_effects(state.setup)
     new = setup.settings
     has_new_lr = new.optimizer.lr != old.optimizer.lr or sets_lr(changes)
     return setup, new.schedule.carried_over(old.schedule, state.ledger.progress, has_new_lr)
 
 
-async def patch(session: Session, changes: Mapping[str, Any], key: str | None) -> Document:
+async def patch(session: Session, changes: Mapping[str, Any], key: RequestKey | None) -> Document:
     async def attempt(state: State) -> Document:
-        if key not in state.ledger.keys:
+        if not (first := _first_reply(state, key)):
             old, limits = state.setup, session.host.limits
             setup, progress = await offload(1024 * len(old.layout), changed, state, changes, limits)
             if not setup.speaks_as(old):
@@ -47,15 +48,19 @@ async def patch(session: Session, changes: Mapping[str, Any], key: str | None) -
             session.host.admit(session, setup.nbytes)
             event = events.Changed(setup.stored_settings, progress, **_now(state, key))
             await session.commit(event, wake=True)
-        return views.describe(session.key.id, state)
+        return views.describe(session.key.id, state, first)
 
     return await session.transact(attempt)
 
 
-async def measure(session: Session, value: float, report: int | None, key: str | None) -> Document:
+async def measure(
+    session: Session, value: float, report: int | None, key: RequestKey | None
+) -> Document:
     async def attempt(state: State) -> Document:
         ledger, settings = state.ledger, state.setup.settings
-        if key not in ledger.keys and (report is None or report >= ledger.reports):
+        if first := _first_reply(state, key):
+            return {"step": first.step, "lr": state.lr if first.lr is None else first.lr}
+        if report is None or not ledger.has_report(report):
             progress = settings.schedule.after_metric(ledger.progress, value, settings.optimizer.lr)
             stored = value if math.isfinite(value) else None
             await session.commit(events.Measured(stored, progress, report, **_now(state, key)))
@@ -65,28 +70,32 @@ async def measure(session: Session, value: float, report: int | None, key: str |
 
 
 async def replace_params(
-    session: Session, birth: str, params: Packed, initial: bool, key: str | None
+    session: Session, birth: str, params: Packed, initial: bool, key: RequestKey | None
 ) -> Document:
     async def attempt(state: State) -> Document:
         ledger = state.ledger
         require_birth(state, birth)
-        applied = key in ledger.keys
-        if not applied and not (initial and ledger.has_params):
+        if first := _first_reply(state, key):
+            return {"step": first.step, "stamp": first.stamp, "applied": True}
+        if applied := not (initial and ledger.has_params):
             if not payload.sections:
                 await payload.add(Vector(params).sections())
             event = events.Replaced(**_now(state, key))
             event.step += bool(ledger.step or (state.setup.mode and ledger.has_params))
             await session.commit(event, [payload], Cargo(Vector(params)), wake=True)
-            applied = True
         return {"step": ledger.step, "stamp": ledger.stamp, "applied": applied}
 
     async with session.payload() as payload:
         return await session.transact(attempt)
 
 
-async def restore(session: Session, checkpoint: Checkpoint, key: str | None) -> Document:
-    async def attempt(live: State) -> Document:
-        if key not in live.ledger.keys:
+async def restore(
+    session: Session, checkpoint: Checkpoint, key: RequestKey | None
+) -> tuple[Document, bool]:
+    """The session, and whether this is a resend of the request that made it."""
+
+    async def attempt(live: State) -> tuple[Document, bool]:
+        if not (first := _first_reply(live, key)):
             layout = live.setup.layout
             advice = "Restore it under a new id instead."
             creation.check_same_tensors(layout, checkpoint.setup.layout, advice)
@@ -102,30 +111,19 @@ async def restore(session: Session, checkpoint: Checkpoint, key: str | None) -> 
             state.ledger.take_over_from(live.ledger)
             async with session.payload() as payload:
                 await payload.add(state.tensors.sections())
-                event = events.Restored(state.image(), step=step, time=time.time(), key=key)
+                event = events.Restored(state.image(), **_now(live, key))
+                event.step = step
                 event.image.sections = payload.sections
                 await session.commit(event, [payload], restored=state, wake=True)
-        return views.describe(session.key.id, live)
+        made_it = first is not None and first.stamp == live.ledger.birth
+        return views.describe(session.key.id, live, first), made_it
 
     return await session.transact(attempt)
 
 
-async def leave(session: Session, worker: str) -> None:
-    async def attempt(state: State) -> None:
-        ledger, workers = state.ledger, state.setup.settings.workers
-        if workers is None:
-            raise NotFound("This session has no workers.")
-        session.host.limits.check("max_name_length", len(worker), "The worker's name")
-        member = ledger.members.get(worker)
-        if (member and not member.left) or (not member and Roster(ledger, workers, 0).unseen):
-            await session.commit(events.Left(worker, **_now(state, None)), wake=True)
-        elif not member and workers.count:
-            raise NotFound(
-                f"There is no worker {quoted(worker)}; {suggestion(worker, ledger.members)}"
-            )
-
-    await session.transact(attempt)
+def _first_reply(state: State, key: RequestKey | None) -> FirstReply | None:
+    return state.ledger.annex.repeats.first_reply(key)
 
 
-def _now(state: State, key: str | None) -> dict[str, Any]:
-    return {"step": state.ledger.step, "time": time.time(), "key": key}
+def _now(state: State, key: RequestKey | None) -> dict[str, Any]:
+    return {"step": state.ledger.step, "time": time.time(), "key": key and key.text}

@@ -15,6 +15,7 @@ from gradwire_service.sessions import creation, events
 from gradwire_service.sessions.ledger import Ledger
 from gradwire_service.sessions.limits import Limits
 from gradwire_service.sessions.params import whole
+from gradwire_service.sessions.settings import Settings
 from gradwire_service.sessions.setup import Setup
 from gradwire_service.sessions.state import State
 from gradwire_service.sessions.tensors import START, Tensors
@@ -91,6 +92,8 @@ class Checkpoint:
         tensors.carry = self._flat(layout, "carry")
         tensors.window = self._pending(layout)
         ledger = _read_ledger(self._ledger)
+        if origin := self._ledger.get("origin"):
+            ledger.origin = setup.with_settings(Settings.read(origin)).stored_settings
         if bool(ledger.window.count) != bool(tensors.window):
             raise Invalid("The checkpoint's ledger and its pending gradients disagree.")
         ledger.has_params = bool(self._folders["params"])
@@ -146,7 +149,7 @@ def _object(metadata: Mapping[str, str], key: str) -> dict[str, Any]:
 
 def _read_ledger(given: dict[str, Any]) -> Ledger:
     try:
-        ledger = msgspec.convert(given | {"origin": {}}, Ledger)
+        ledger = msgspec.convert(given | {"origin": {}, "keys": []}, Ledger)
     except msgspec.ValidationError as error:
         raise Invalid(f"The checkpoint's ledger cannot be read: {error}.") from None
     if _largest_count(ledger) > _LARGEST_COUNT:

@@ -13,9 +13,9 @@ from pydantic import Field
 from gradwire.protocol.errors import Conflict, Invalid, quoted
 from gradwire.protocol.layout import Layout, Shape
 from gradwire_service.optim import Options
-from gradwire_service.sessions.ledger import Ledger
 from gradwire_service.sessions.limits import Limits
 from gradwire_service.sessions.names import unique_name
+from gradwire_service.sessions.repeats import RequestKey
 from gradwire_service.sessions.settings import IN_ANY_CASE, Settings, parse, unboxed
 from gradwire_service.sessions.setup import Setup
 from gradwire_service.sessions.state import State
@@ -80,13 +80,17 @@ def read_setup(given: Mapping[str, Any], limits: Limits) -> Setup:
     return setup
 
 
-def newborn(setup: Setup, ledger: Ledger, key: str | None = None) -> Ledger:
-    """Make `ledger` that of a new session, which `key` asked for."""
-    ledger.birth, ledger.origin = unique_name(), setup.stored_settings
+def newborn(state: State, key: RequestKey | None) -> State:
+    """Make `state` that of a new session. A copy keeps the `origin` that it came with."""
+    ledger = state.ledger
+    ledger.birth, ledger.origin = unique_name(), ledger.origin or state.setup.stored_settings
     ledger.created_at = ledger.updated_at = time.time()
-    ledger.first_stamps = []
-    ledger.stamps, ledger.keys = [ledger.birth], [key] if key else []
-    return ledger
+    ledger.stamps, ledger.first_stamps = [ledger.birth], []
+    if state.setup.mode:
+        ledger.forget_workers()
+    if key:
+        state.remember(key.text)
+    return state
 
 
 def check_same_tensors(ours: Layout, theirs: Layout, advice: str) -> None:
@@ -105,9 +109,29 @@ def check_joins(state: State, wanted: Setup) -> None:
     if state.setup.ordered and wanted.ordered and state.setup.layout.names != wanted.layout.names:
         raise Conflict(f"shapes lists the tensors in another order than the session's. {advice}")
     origin = state.setup.with_settings(Settings.read(state.ledger.origin)).shown_settings
-    for name, ours in origin.items():
-        if ours != (theirs := wanted.shown_settings[name]):
-            if isinstance(ours, dict) and isinstance(theirs, dict):
-                option = next(key for key in ours | theirs if ours.get(key) != theirs.get(key))
-                name, ours, theirs = f"{name}.{option}", ours.get(option), theirs.get(option)
-            raise Conflict(f"{name} was {quoted(ours)} at creation, not {quoted(theirs)}. {advice}")
+    for name, theirs in wanted.shown_settings.items():
+        if difference := _difference(name, theirs, origin[name], state.setup.shown_settings[name]):
+            raise Conflict(f"{difference}. {advice}")
+
+
+def _difference(name: str, theirs: Any, at_creation: Any, now: Any) -> str | None:
+    """A joiner may give each option as it was at creation, or as it is now."""
+    if theirs in (at_creation, now):
+        return None
+    alike = [
+        ours
+        for ours in (at_creation, now)
+        if isinstance(ours, dict)
+        and isinstance(theirs, dict)
+        and all(ours.get(kind) == theirs.get(kind) for kind in ("name", "mode"))
+    ]
+    if not alike and isinstance(theirs, dict) and isinstance(at_creation, dict):
+        alike = [at_creation]
+    if alike:
+        found = (
+            _difference(f"{name}.{key}", theirs.get(key), alike[0].get(key), alike[-1].get(key))
+            for key in alike[0] | theirs
+        )
+        return next(filter(None, found), None)
+    changed = f" and is {quoted(now)} now" * (now != at_creation)
+    return f"{name} was {quoted(at_creation)} at creation{changed}, not {quoted(theirs)}"

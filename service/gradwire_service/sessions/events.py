@@ -4,7 +4,7 @@ An event holds everything that depends on a clock or that another CPU could roun
 so applying it gives the same bits anywhere.
 """
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, cast
 
 import msgspec
 
@@ -89,7 +89,7 @@ class _Event(Stored, tag_field="kind", tag=str.lower, kw_only=True):
     """The session's step once this is applied."""
     time: float
     key: str | None = None
-    """The caller's idempotency key."""
+    """The text of the caller's `RequestKey`."""
     sections: list[Section] = []
 
 
@@ -124,6 +124,12 @@ class Left(_Event):
     forget: bool = False
 
 
+class Joined(_Event):
+    """Stored as a `Left` with a mark in its key. To release 0.1.0, that worker stays away."""
+
+    worker: str
+
+
 class Measured(_Event):
     value: float | None
     progress: Progress
@@ -148,22 +154,31 @@ class Rewound(_Event):
 
 
 _OfGradients = Stepped | Contributed | Closed | Declined
-Event = _OfGradients | Left | Measured | Changed | Replaced | Restored | Rewound
+_StoredEvent = _OfGradients | Left | Measured | Changed | Replaced | Restored | Rewound
+Event = _StoredEvent | Joined
+_JOINED = "joined:"
 
 _encoder = msgspec.json.Encoder()
 _envelopes = msgspec.json.Decoder(tuple[int, msgspec.Raw])
-EVENTS: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
+EVENTS: msgspec.json.Decoder[Event] = msgspec.json.Decoder(_StoredEvent)
 IMAGES = msgspec.json.Decoder(Image)
 
 
 def encode(record: Event | Image) -> bytes:
+    if isinstance(record, Joined):
+        key = _JOINED + (record.key or "")
+        record = Left(record.worker, step=record.step, time=record.time, key=key)
     return _encoder.encode((FORMAT, record))
 
 
 def decode(header: bytes, decoder: msgspec.json.Decoder[T]) -> T:
     version, body = _envelopes.decode(header)
     check_format(version)
-    return decoder.decode(body)
+    record = decoder.decode(body)
+    if isinstance(record, Left) and record.key and record.key.startswith(_JOINED):
+        key = record.key.removeprefix(_JOINED) or None
+        return cast(T, Joined(record.worker, step=record.step, time=record.time, key=key))
+    return record
 
 
 def check_format(version: int) -> None:

@@ -1,7 +1,9 @@
 """The ways in which a gradient comes in: whole, as one long stream, or in parts."""
 
-from contextlib import suppress
-from typing import Annotated, Protocol
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 from xxhash import xxh3_64_hexdigest
@@ -10,10 +12,10 @@ from gradwire.protocol.errors import Invalid, PartsMissing
 from gradwire.protocol.layout import Selection
 from gradwire.protocol.wire import BLOCK
 from gradwire_service.optim.options import with_exponent_read
-from gradwire_service.sessions.limits import Reservation
 from gradwire_service.sessions.names import unique_name
 from gradwire_service.sessions.norms import Norm
-from gradwire_service.sessions.requests import Answer, Received, StepFields
+from gradwire_service.sessions.payloads import Payload
+from gradwire_service.sessions.requests import Received, Request, StepFields
 from gradwire_service.sessions.session import Session
 from gradwire_service.sessions.state import State
 from gradwire_service.sessions.stepping import Step
@@ -21,6 +23,8 @@ from gradwire_service.sessions.threads import offload
 from gradwire_service.sessions.uploads import Upload
 from gradwire_service.sessions.vectors import Vector
 from gradwire_service.store import CHUNK_BYTES, INLINE_BYTES, SessionKey
+
+Caller = tuple[SessionKey, str | None]
 
 MOST_PARTS = 4096
 UPLOAD_PATTERN = r"^[A-Za-z0-9]{1,32}$"
@@ -41,34 +45,23 @@ class RawFields(StepFields):
     previewed: bool = Field(False, description="The caller holds a preview of each part.")
 
 
-class Request(Protocol):
-    async def read(self, into: memoryview) -> None:
-        """The next bytes of the body."""
-
-    def hold(self, reservation: Reservation) -> None:
-        """Release this once the reply has gone."""
-
-    def release(self) -> None:
-        """Release all that is held, now."""
-
-
 async def step_whole(
     session: Session, state: State, fields: StepFields, vector: Vector, request: Request
-) -> Answer:
+) -> Step:
     """A gradient that is in memory already."""
     birth, setup, packed = state.ledger.birth, state.setup, vector.packed
     async with session.payload() as payload:
         await payload.add(vector.sections())
         await state.setup.load_kernels()
         norm = await offload(packed.values.nbytes, Norm(setup, packed).finish)
-        gradient = Received(vector, payload, request.release, norm, setup)
+        gradient = Received(vector, payload, norm, setup)
         name = unique_name() if fields.step is None else None
-        return await Step(session, birth, fields, gradient, name).run()
+        return await Step(session, birth, fields, request, gradient, name).enter()
 
 
 async def step_streamed(
     session: Session, state: State, fields: RawFields, selection: Selection, request: Request
-) -> Answer:
+) -> Step:
     """A raw body. A long one is stored and worked on while the rest of it arrives."""
     setup = state.setup
     itemsize = setup.layout.dtype.itemsize
@@ -78,38 +71,69 @@ async def step_streamed(
         vector.decode(0, selection.size)
         return await step_whole(session, state, fields, vector, request)
     await setup.load_kernels()
-    upload = Upload(session, state, selection, CHUNK_BYTES // itemsize, unique_name())
-    request.hold(upload.reservation)
-    async with upload.payload:
+    async with session.payload() as payload:
+        upload = Upload(session, state, selection, CHUNK_BYTES // itemsize, unique_name(), payload)
+        request.hold(upload.reservation)
         for index in range(upload.count):
             await upload.receive(index, request.read)
             await upload.preview(index, fields, fields.clip_norm)
-        return await Step(
-            session, upload.birth, fields, await upload.finish(request.release), upload.tag
-        ).run()
+        gradient = await upload.finish()
+        return await Step(session, upload.birth, fields, request, gradient, upload.tag).enter()
+
+
+class OpenUpload:
+    """A step in parts, between its requests.
+
+    The store has its parts too. So while no request is using it, it gives its memory to any that
+    needs the room, and its commit reads the parts back.
+    """
+
+    def __init__(self, tag: str, payload: Payload) -> None:
+        self.tag, self.payload = tag, payload
+        self.in_memory: Upload | None = None
+        self.used_at = time.monotonic()
+        self.users = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.users
+
+    def give_way(self) -> None:
+        if self.in_memory:
+            self.in_memory.release()
+        self.in_memory = None
+
+    async def abandon(self) -> None:
+        self.give_way()
+        await self.payload.withdraw()
 
 
 class Intake:
-    """Each caller's step in parts, between its requests. The store has the parts too."""
+    """Each caller's latest step in parts."""
 
     def __init__(self) -> None:
-        self._uploads: dict[tuple[SessionKey, str | None], Upload] = {}
+        self._open: dict[Caller, OpenUpload] = {}
 
+    @asynccontextmanager
     async def upload(
         self, session: Session, state: State, fields: RawFields, selection: Selection
-    ) -> Upload:
+    ) -> AsyncIterator[Upload]:
         """The upload that these fields name, which takes the place of the caller's last one."""
         caller, tag = (session.key, fields.worker), _tag(state, fields, selection)
-        if (last := self._uploads.get(caller)) and last.tag == tag:
-            return last
         await state.setup.load_kernels()
-        while (last := self._uploads.get(caller)) and last.tag != tag:
-            await self._uploads.pop(caller).abandon()
-        if last is None:
-            last = self._uploads[caller] = Upload(
-                session, state, selection, fields.part_size or 0, tag
-            )
-        return last
+        while (own := self._open.get(caller)) and own.tag != tag:
+            await self._open.pop(caller).abandon()
+        own = own or OpenUpload(tag, session.payload())
+        if own.in_memory is None:
+            part_size = fields.part_size or 0
+            own.in_memory = Upload(session, state, selection, part_size, tag, own.payload)
+            own.in_memory.reservation.holder = own
+        self._open[caller] = own
+        own.users += 1
+        try:
+            yield own.in_memory
+        finally:
+            own.users, own.used_at = own.users - 1, time.monotonic()
 
     async def commit(
         self,
@@ -118,29 +142,28 @@ class Intake:
         fields: RawFields,
         selection: Selection,
         request: Request,
-    ) -> Answer:
+    ) -> Step:
         caller, tag = (session.key, fields.worker), _tag(state, fields, selection)
-        birth, last = state.ledger.birth, self._uploads.get(caller)
-        if not (last and last.tag == tag and last.is_complete):
+        birth, own = state.ledger.birth, self._open.get(caller)
+        if not (own and own.tag == tag and own.in_memory and own.in_memory.is_complete):
             with suppress(PartsMissing):  # It was not committed before.
-                return await Step(session, birth, fields, None, tag).run()
-        upload = await self.upload(session, state, fields, selection)
-        del self._uploads[caller]
-        request.hold(upload.reservation)
-        async with upload.payload:
-            return await Step(
-                session, birth, fields, await upload.finish(request.release), tag
-            ).run()
+                return await Step(session, birth, fields, request, None, tag).enter()
+        async with self.upload(session, state, fields, selection) as upload, upload.payload:
+            del self._open[caller]
+            request.hold(upload.reservation)
+            return await Step(session, birth, fields, request, await upload.finish(), tag).enter()
 
     async def drop_stalled(self, since: float) -> None:
-        await self._drop([c for c, upload in self._uploads.items() if upload.touched_at < since])
+        await self._drop(
+            [c for c, own in self._open.items() if own.is_idle and own.used_at < since]
+        )
 
     async def drop_session(self, key: SessionKey) -> None:
-        await self._drop([caller for caller in self._uploads if caller[0] == key])
+        await self._drop([caller for caller in self._open if caller[0] == key])
 
-    async def _drop(self, callers: list[tuple[SessionKey, str | None]]) -> None:
-        for upload in [self._uploads.pop(caller) for caller in callers]:
-            await upload.abandon()
+    async def _drop(self, callers: list[Caller]) -> None:
+        for own in [self._open.pop(caller) for caller in callers]:
+            await own.abandon()
 
 
 def _tag(state: State, fields: RawFields, selection: Selection) -> str:

@@ -9,13 +9,15 @@ from copy import copy
 from typing import Any, Literal, assert_never
 
 import msgspec
+from msgspec.structs import replace
 
 from gradwire_service.optim import Progress
 from gradwire_service.sessions import events
+from gradwire_service.sessions.annex import Annex, Team
 from gradwire_service.sessions.events import Amount, Arrival, Event, Natural, Outcome, Stored
 from gradwire_service.sessions.history import Point, Series
 
-_KEYS_KEPT = 32
+_SKIPS_KEPT = 256
 _STAMPS_KEPT = 256
 _UPDATES_KEPT = 1024
 
@@ -72,11 +74,11 @@ class Window(Stored):
         return Window(self.count + 1, weight, loss, loss_weight)
 
 
-class Ledger(Stored):
+class Ledger(Stored, dict=True):
     birth: str = ""
     """Tells this session from a deleted one of the same id."""
     origin: dict[str, Any] = {}
-    """The settings at creation, which a joiner must repeat."""
+    """The settings at creation. A joiner may repeat them, whatever has changed since."""
     created_at: float = 0.0
     updated_at: float = 0.0
     has_params: bool = False
@@ -98,6 +100,7 @@ class Ledger(Stored):
     progress: Progress = msgspec.field(default_factory=Progress)
     reports: Natural = 0
     keys: list[str] = []
+    """Empty, except in the stored form. See `Annex`."""
 
     window: Window = msgspec.field(default_factory=Window)
     round: list[Arrival] = []
@@ -109,20 +112,48 @@ class Ledger(Stored):
     history: Series = msgspec.field(default_factory=Series)
     metrics: Series = msgspec.field(default_factory=Series)
 
+    def __post_init__(self) -> None:
+        self.annex, keys = Annex.among(self.keys)
+        for key in keys:
+            self.annex.repeats.remember(key, self.step, self.stamp, self.updates, None)
+        self.keys = []
+
+    def stored(self) -> bytes:
+        """For a snapshot. A checkpoint has no need of the annex."""
+        stored = copy(self)
+        stored.keys = [self.annex.text]
+        return msgspec.json.encode(stored)
+
     @property
     def stamp(self) -> str:
         return self.stamps[-1]
 
-    def contradicts(self, step: int, stamp: str) -> bool:
-        """Whether someone who was told this step and stamp saw another history."""
+    def holds(self, step: int, stamp: str) -> bool | None:
+        """Whether this step and stamp are from this history. None if that cannot be told."""
         age = self.step - step
         if not step and stamp in self.first_stamps:
-            return False
-        return age < 0 or (age < len(self.stamps) and self.stamps[-1 - age] != stamp)
+            return True
+        if age >= len(self.stamps):
+            return self.annex.lineage.holds(step, stamp)
+        return age >= 0 and self.stamps[-1 - age] == stamp
+
+    def contradicts(self, step: int, stamp: str) -> bool:
+        """Whether someone who was told this step and stamp saw another history."""
+        return self.holds(step, stamp) is False
+
+    def step_of(self, stamp: str) -> int | None:
+        """The step that a recent stamp came with."""
+        if stamp in self.stamps:
+            return self.step + 1 - len(self.stamps) + self.stamps.index(stamp)
+        return 0 if stamp in self.first_stamps else None
 
     def replaced_since(self, step: int, stamp: str | None) -> bool:
         """Whether the parameters were replaced after a caller was told this step and stamp."""
         return step < self.replaced_at or (not step and stamp in self.first_stamps)
+
+    def has_report(self, report: int) -> bool:
+        skipped = self.annex.skipped_reports
+        return report < self.reports and not any(start <= report < stop for start, stop in skipped)
 
     def staleness(self, step: int, accumulate: int) -> int:
         """How many updates were made after `step`. An estimate past a thousand or so."""
@@ -143,11 +174,14 @@ class Ledger(Stored):
     def forget_workers(self) -> None:
         """For a copy. Their resends could not be told from new gradients, so they count as late."""
         self.members, self.first_heard_at, self.replaced_at = {}, None, self.step
+        self.annex.team = Team(self.step)
 
     def take_over_from(self, live: "Ledger") -> None:
         """For a checkpoint's ledger: become that of the session that it is restored over."""
         self.birth, self.origin, self.created_at = live.birth, live.origin, live.created_at
-        self.step, self.stamps, self.keys = live.step, list(live.stamps), live.keys
+        self.step, self.stamps, self.updated_at = live.step, list(live.stamps), live.updated_at
+        self.annex, _ = Annex.among([live.annex.text])
+        self.annex.skipped_reports = []
         self.lost_at, self.first_stamps = live.lost_at, live.first_stamps
         # The workers are those of today, whoever was there when the checkpoint was taken.
         self.members = {name: copy(member) for name, member in live.members.items()}
@@ -155,6 +189,9 @@ class Ledger(Stored):
 
     def apply(self, event: Event, commit: str, probing: bool) -> None:
         """`probing` says whether, before this event, the schedule might still restart the run."""
+        if event.time < self.updated_at:
+            self._set_clock_back(event.time)
+        team = self.annex.team
         match event:
             case events.Stepped(arrival, outcome):
                 self._hear(arrival).clock = arrival.clock + 1
@@ -172,11 +209,20 @@ class Ledger(Stored):
                 # Its resend could no longer be told from a new gradient, so it must count as late.
                 if latest := self.members.pop(worker).latest:
                     self.replaced_at = max(self.replaced_at, min(latest.step + 1, self.step))
+                team.former.discard(worker)
+                team.newcomers.pop(worker, None)
             case events.Left(worker):
                 self.members.setdefault(worker, Member(event.time)).left = True
+                if worker in team.former:  # Struck off the new team, in which it has not served.
+                    team.former.remove(worker)
+                    team.newcomers[worker] = self.step
+            case events.Joined(worker):
+                self._welcome(worker, event.time)
+                team.newcomers[worker] = self.step
             case events.Measured(value, progress, report):
                 self.progress = progress
-                self.reports = self.reports if report is None else report + 1
+                if report is not None:
+                    self._count_report(report)
                 self.metrics.add(Point(self.step, event.time, metric=value))
             case events.Changed(_, progress):
                 self.progress = progress
@@ -194,20 +240,50 @@ class Ledger(Stored):
             case _:
                 assert_never(event)
         if event.step != self.step:
-            del self.stamps[: 1 - _STAMPS_KEPT if event.step == self.step + 1 else None]
-            self.step = event.step
-            self.stamps.append(commit)
-        if event.key:
-            self.keys = [*self.keys[1 - _KEYS_KEPT :], event.key]
+            self._move_to(event.step, commit)
         self.updated_at = event.time
 
-    def _hear(self, arrival: Arrival) -> Member:
-        if (member := self.members.get(arrival.worker)) is None:
-            member = self.members[arrival.worker] = Member(arrival.time)
-        member.heard_at, member.latest, member.receipt = arrival.time, arrival, None
-        member.left = False
+    def pace_at(self, now: float) -> float | None:
+        """What `seconds_per_step` becomes with a step at this time."""
+        if self.stepped_at is None:
+            return self.seconds_per_step
+        seconds = max(0.0, now - self.stepped_at)
+        return 0.9 * (self.seconds_per_step or seconds) + 0.1 * seconds
+
+    def _count_report(self, report: int) -> None:
+        ranges = [*self.annex.skipped_reports, (self.reports, report)]
+        around = [r for a, b in ranges for r in ((a, min(b, report)), (max(a, report + 1), b))]
+        self.annex.skipped_reports = [(a, b) for a, b in around if a < b][-_SKIPS_KEPT:]
+        self.reports = max(self.reports, report + 1)
+
+    def _move_to(self, step: int, commit: str) -> None:
+        kept = _STAMPS_KEPT - 1 if step == self.step + 1 else 0  # They must be of steps in a row.
+        while len(self.stamps) > kept:
+            self.annex.lineage.add(self.step + 1 - len(self.stamps), self.stamps.pop(0))
+        self.step = step
+        self.stamps.append(commit)
+
+    def _set_clock_back(self, now: float) -> None:
+        """A wait that began in what is now the future would last until the clock got there."""
+        for member in self.members.values():
+            member.heard_at = min(member.heard_at, now)
+        self.round = [replace(arrival, time=min(arrival.time, now)) for arrival in self.round]
+        self.first_heard_at = self.first_heard_at and min(self.first_heard_at, now)
+        team = self.annex.team
+        team.regrouping_since = team.regrouping_since and min(team.regrouping_since, now)
+
+    def _welcome(self, worker: str, now: float) -> Member:
+        if (member := self.members.get(worker)) is None:
+            member = self.members[worker] = Member(now)
+        member.heard_at, member.left = now, False
+        self.annex.team.former.discard(worker)
         if self.first_heard_at is None:
-            self.first_heard_at = arrival.time
+            self.first_heard_at = now
+        return member
+
+    def _hear(self, arrival: Arrival) -> Member:
+        member = self._welcome(arrival.worker, arrival.time)
+        member.latest, member.receipt = arrival, None
         return member
 
     def _fold(
@@ -217,7 +293,9 @@ class Ledger(Stored):
             member = self.members[arrival.worker]
             member.gradients += 1
             member.receipt = _receipt(event.step, arrival, outcome)
-        self._keep_pace(event.time)
+            self.annex.team.newcomers.pop(arrival.worker, None)
+        self.annex.team.regrouping_since = None
+        self.seconds_per_step, self.stepped_at = self.pace_at(event.time), event.time
         if outcome is None:
             self.window = self.window.plus(arrivals)
             return
@@ -238,12 +316,6 @@ class Ledger(Stored):
         if staleness is not None:
             self.update_steps.append(event.step)
             del self.update_steps[:-_UPDATES_KEPT]
-
-    def _keep_pace(self, now: float) -> None:
-        if self.stepped_at is not None:
-            seconds = max(0.0, now - self.stepped_at)
-            self.seconds_per_step = 0.9 * (self.seconds_per_step or seconds) + 0.1 * seconds
-        self.stepped_at = now
 
     def _start_over(self, step: int, reason: str) -> None:
         for arrival in self.round:

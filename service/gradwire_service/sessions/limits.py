@@ -1,12 +1,16 @@
 """How much the service takes on."""
 
 import weakref
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Protocol
 
 from gradwire.protocol.errors import Overloaded, TooLarge
 from gradwire.protocol.layout import Selection
 
-_ALWAYS_ADMITTED = 64 << 10
+SMALL_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -32,42 +36,86 @@ class Limits:
             )
 
 
+class Holder(Protocol):
+    """Has memory reserved, and may be waiting for a caller that is gone."""
+
+    @property
+    def is_idle(self) -> bool: ...
+
+    def give_way(self) -> None:
+        """Release all of it now. Nothing is lost that the caller cannot send again."""
+
+
 class InFlight:
     """The memory held by requests under way. Small ones always get in, so none can be starved."""
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self._held: weakref.WeakSet[Reservation] = weakref.WeakSet()
+        self._held: weakref.WeakKeyDictionary[Reservation, None] = weakref.WeakKeyDictionary()
+        self._waiting: Counter[Hashable] = Counter()
 
     @property
     def nbytes(self) -> int:
-        return sum(reservation.nbytes for reservation in self._held)
+        return sum({held.memory: held.nbytes for held in self._held if held.nbytes}.values())
 
-    def reserve(self, nbytes: int) -> "Reservation":
-        reservation = Reservation(nbytes)
-        if nbytes > _ALWAYS_ADMITTED:
-            self.limits.check("max_in_flight_bytes", nbytes, "The memory that this request needs")
-            if self.nbytes + nbytes > self.limits.max_in_flight_bytes:
-                raise Overloaded(
-                    "The requests under way fill max_in_flight_bytes. Send this one again shortly.",
-                    limit="max_in_flight_bytes",
-                )
-            self._held.add(reservation)
+    def reserve(self, nbytes: int, shared: object = None) -> "Reservation":
+        """Requests that hold one `shared` object count it once between them."""
+        if nbytes <= SMALL_BYTES:
+            return Reservation(nbytes)
+        self.limits.check("max_in_flight_bytes", nbytes, "The memory that this request needs")
+        reservation = self.count(nbytes, shared)
+        excess = self.nbytes - self.limits.max_in_flight_bytes
+        if excess > 0 and not self._take_from_idle(excess):
+            reservation.release()
+            raise Overloaded(
+                "The requests under way fill max_in_flight_bytes. Send this one again shortly.",
+                limit="max_in_flight_bytes",
+            )
+        return reservation
+
+    def count(self, nbytes: int, shared: object = None) -> "Reservation":
+        """For memory that it is too late to refuse. It keeps later requests out."""
+        self._held[reservation := Reservation(nbytes, shared)] = None
         return reservation
 
     def reserve_step(self, selection: Selection, lossy: bool) -> "Reservation":
         """A gradient and its reply; with a lossy wire, their coded forms and the carry too."""
-        return self.reserve((4 if lossy else 2) * selection.size * selection.layout.dtype.itemsize)
+        nbytes = (4 if lossy else 2) * selection.size * selection.layout.dtype.itemsize
+        # However small, a step in parts outlasts its requests.
+        return self.reserve(nbytes) if nbytes > SMALL_BYTES else self.count(nbytes)
+
+    @contextmanager
+    def waiting_place(self, session: Hashable, places: int) -> Iterator[bool]:
+        """Whether one of the gradients that a session's own memory allows for is free."""
+        taken = self._waiting[session] < places
+        self._waiting[session] += taken
+        try:
+            yield taken
+        finally:
+            self._waiting -= Counter({session: int(taken)})
+
+    def _take_from_idle(self, nbytes: int) -> bool:
+        """Oldest first, and only if that frees enough."""
+        idle = [held for held in self._held if held.nbytes and held.holder and held.holder.is_idle]
+        if sum(held.nbytes for held in idle) < nbytes:
+            return False
+        for held, size in [(held, held.nbytes) for held in idle]:
+            if nbytes > 0 and held.holder:
+                held.holder.give_way()
+            nbytes -= size
+        return True
 
 
 class Reservation:
     """Counts until it is released."""
 
-    def __init__(self, nbytes: int) -> None:
+    def __init__(self, nbytes: int, shared: object = None) -> None:
         self.nbytes = nbytes
+        self.memory = id(self if shared is None else shared)
+        self.holder: Holder | None = None
 
     def release(self) -> None:
-        self.nbytes = 0
+        self.nbytes, self.holder = 0, None
 
     def __enter__(self) -> None:
         pass

@@ -12,6 +12,12 @@ from gradwire_service.sessions.vectors import Vector
 
 def whole(layout: Layout, named: Mapping[str, Array | Rows], what: str) -> Packed:
     """Every tensor, dense and finite."""
+    for name, tensor in named.items():
+        if isinstance(tensor, np.ndarray) and tensor.dtype.kind in "iub":
+            raise Invalid(
+                f"{what} must be floats, and {quoted(name)} is {tensor.dtype.name}. Leave counters "
+                "and masks out of the session, or they would be trained."
+            )
     packed = packing.pack(layout, named)
     for name in layout.names if not packed.selection.is_everything else ():
         if not isinstance(named.get(name), np.ndarray):

@@ -1,14 +1,15 @@
 """A step as the service receives it, and as it answers."""
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, Protocol
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from gradwire_service.optim.options import with_exponent_read
 from gradwire_service.sessions.ledger import Receipt
+from gradwire_service.sessions.limits import Reservation
 from gradwire_service.sessions.payloads import Payload
+from gradwire_service.sessions.repeats import RequestKey
 from gradwire_service.sessions.settings import StepOptions
 from gradwire_service.sessions.setup import Setup
 from gradwire_service.sessions.vectors import Vector
@@ -31,7 +32,7 @@ class StepFields(StepOptions):
         None, description="From the last reply, 0 at first. It makes the call exactly-once."
     )
     stamp: str | None = Field(
-        None, max_length=64, description="From the same reply. It shows up a store that lost data."
+        None, max_length=64, description="From the same reply. It reveals a store that lost data."
     )
     worker: str | None = Field(None, min_length=1, description="Who sends.")
     weight: float = Field(
@@ -40,13 +41,30 @@ class StepFields(StepOptions):
     loss: Measure | None = Field(None, description='For history and schedules. May be "NaN".')
 
 
+class Request(Protocol):
+    """What a step needs of the request that carries it."""
+
+    async def read(self, into: memoryview) -> None:
+        """The next bytes of the body."""
+
+    def hold(self, reservation: Reservation) -> None:
+        """Release this once the reply has gone."""
+
+    def make_room(self, nbytes: int) -> None:
+        """Hold at least this much in all, or raise `Overloaded`."""
+
+    def release(self) -> None:
+        """Release all that is held, now."""
+
+    def request_key(self, content: object) -> RequestKey | None:
+        """The request's Idempotency-Key, for one that asks for `content`."""
+
+
 class Received(NamedTuple):
     """A gradient that is all here, and on its way to the store."""
 
     vector: Vector
     payload: Payload
-    release: Callable[[], None]
-    """Stops counting the request as in flight."""
     norm: float
     """Infinity if a value is not finite."""
     setup: Setup
@@ -65,5 +83,3 @@ class Answer(NamedTuple):
     vector: Vector
     basis: str | None = None
     """Previews with this basis are these deltas."""
-    seconds: Mapping[str, float] = {}
-    """How long the step spent waiting and committing."""

@@ -6,19 +6,48 @@ from typing import Literal
 from gradwire_service.sessions.ledger import Ledger, Member
 from gradwire_service.sessions.settings import Workers
 
+_REGROUPING_SECONDS = 10.0
+
 
 class Roster:
     def __init__(self, ledger: Ledger, workers: Workers, now: float) -> None:
         self._ledger, self._workers, self._now = ledger, workers, now
-        count = workers.count or 0
-        self.unseen = max(0, count - len(ledger.members))
-        self._surplus = _surplus(ledger, count)
+        count, self._team = workers.count or 0, ledger.annex.team
+        members, former = ledger.members, self._team.former
+        self._members = {n: m for n, m in members.items() if n not in former} if former else members
+        self.unseen = max(0, count - len(self._members))
+        self._surplus = self._beyond(count)
         present = sum(
             member.in_round or not (member.left or name in self._surplus)
-            for name, member in ledger.members.items()
+            for name, member in self._members.items()
         )
         self.count = max(1, min(count, present + self.unseen))
         self.quorum = max(1, workers.fewest - (count - self.count))
+
+    def is_gone(self, *states: str) -> bool:
+        """Whether all of a team are in these states, and at least one of them has left."""
+        was_whole = self._ledger.step > self._team.formed_at or not self.unseen
+        return bool(self._workers.count and was_whole and self._has_vacancy()) and all(
+            self.state(member) in states for member in self._holders().values()
+        )
+
+    def has_served(self, worker: str) -> bool:
+        """Whether a gradient of this worker was used since it joined."""
+        return bool(self._ledger.members[worker].gradients) and worker not in self._team.newcomers
+
+    def has_veterans(self) -> bool:
+        return any(not m.left and self.has_served(name) for name, m in self._holders().items())
+
+    def is_changed_by_joining(self, worker: str) -> bool:
+        if member := self._ledger.members.get(worker):
+            return self.state(member) in ("left", "silent")
+        return bool(self._workers.count) and self._has_vacancy()
+
+    def is_changed_by_leaving(self, worker: str) -> bool:
+        if member := self._members.get(worker):
+            return not member.left
+        # Until a new team has begun, a former member can only be repeating its own leaving.
+        return self.unseen > 0 and bool(self._members or worker not in self._team.former)
 
     def state(self, member: Member) -> Literal["active", "waiting", "silent", "left"]:
         if member.left:
@@ -46,10 +75,16 @@ class Roster:
 
     def round_closes_at(self) -> float | None:
         """When the open round is due, or None while it lacks a quorum."""
-        arrivals = self._ledger.round
+        arrivals, since = self._ledger.round, self._team.regrouping_since
         if len(arrivals) < self.quorum:
             return None
-        awaits_unseen = self._awaits_unseen() or (self.unseen and not self._ledger.updates)
+        if since is not None and self.count < (self._workers.count or 0):
+            # Workers that leave after each round come back one by one.
+            until = since + min(_REGROUPING_SECONDS, self._workers.timeout_seconds)
+            if self._now < until:
+                return until
+        is_first_round = not self._ledger.updates or self._ledger.step == self._team.formed_at
+        awaits_unseen = self._awaits_unseen() or (self.unseen and is_first_round)
         if len(arrivals) >= self.count or not (awaits_unseen or self.missing()):
             return self._now
         graced = arrivals[self.quorum - 1].time + self._workers.grace
@@ -58,7 +93,7 @@ class Roster:
     def slowest(self, besides: str) -> tuple[int | None, list[str]]:
         """The lowest clock among the other workers that count, and the known ones that have it."""
         others = {n: m for n, m in self._ledger.members.items() if n != besides and not m.left}
-        unseen = self.unseen - (besides not in self._ledger.members)
+        unseen = self.unseen - (besides not in self._members)
         clocks = {name: max(member.clock, self._floor) for name, member in others.items()}
         # One that waits is not heard from. Only the fastest can be waiting, so they count as live.
         live = {
@@ -83,7 +118,7 @@ class Roster:
         return ahead, names if ahead else []
 
     def clock_of(self, worker: str, slowest: int | None) -> int:
-        member = self._ledger.members.get(worker)
+        member = self._members.get(worker)
         is_in_time = self.state(member) == "active" if member else self._awaits_unseen()
         return max(member.clock if member else 0, self._floor, 0 if is_in_time else slowest or 0)
 
@@ -110,14 +145,21 @@ class Roster:
     def _timed_out(self, heard_at: float) -> bool:
         return self._now >= heard_at + self._workers.timeout_seconds
 
+    def _has_vacancy(self) -> bool:
+        return any(member.left for member in self._members.values())
 
-def _surplus(ledger: Ledger, count: int) -> set[str]:
-    """The names beyond `count`, whose places others have taken: those that stepped longest ago."""
-    if not 0 < count < len(ledger.members):
-        return set()
+    def _holders(self) -> dict[str, Member]:
+        """The members that hold one of the team's `count` places."""
+        return {name: m for name, m in self._members.items() if name not in self._surplus}
 
-    def recency(name: str) -> tuple[int, bool]:
-        member = ledger.members[name]
-        return member.latest.step if member.latest else -1, not member.left
+    def _beyond(self, count: int) -> set[str]:
+        """The names whose places others have taken: those that stepped or joined longest ago."""
+        if not 0 < count < len(self._members):
+            return set()
 
-    return set(sorted(ledger.members, key=recency)[:-count])
+        def recency(name: str) -> tuple[int, bool]:
+            member = self._members[name]
+            joined_at = -1 if member.left else self._team.newcomers.get(name, -1)
+            return max(joined_at, member.latest.step if member.latest else -1), not member.left
+
+        return set(sorted(self._members, key=recency)[:-count])

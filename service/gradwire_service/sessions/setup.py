@@ -1,8 +1,6 @@
 """A session's layout and settings, resolved into the rule that each tensor follows."""
 
 import asyncio
-import fnmatch
-import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import repeat
@@ -12,7 +10,7 @@ import numpy as np
 from pydantic import ConfigDict, Field, RootModel
 
 from gradwire.protocol.errors import Invalid, quoted
-from gradwire.protocol.layout import Indices, Layout
+from gradwire.protocol.layout import Layout
 from gradwire.protocol.safetensors import HESSIAN, INDICES, METADATA
 from gradwire.protocol.wire import WIRES
 from gradwire_service.optim import (
@@ -24,6 +22,7 @@ from gradwire_service.optim import (
     kernels_loaded,
     load_kernels,
 )
+from gradwire_service.sessions.grouping import Grouping
 from gradwire_service.sessions.limits import Limits
 from gradwire_service.sessions.settings import Group, Settings, StepOptions, parse
 
@@ -43,7 +42,10 @@ class _Override(Options):
 class Setup:
     """`rules` has one rule for each group, then the optimizer's own for the other tensors."""
 
-    def __init__(self, layout: Layout, ordered: bool, settings: Settings) -> None:
+    def __init__(
+        self, layout: Layout, ordered: bool, settings: Settings, earlier: "Setup | None" = None
+    ) -> None:
+        """What still holds of `earlier`, which has the same layout, is not worked out again."""
         self.layout = layout
         self.ordered = ordered or len(layout) == 1
         self.dtype_name = layout.dtype.name
@@ -53,11 +55,14 @@ class Setup:
         self.wire = WIRES[settings.wire] if settings.wire else None
         self.clip_value = settings.clip.value if settings.clip else None
         self.clip_norm = settings.clip.norm if settings.clip else None
-        self.rules: list[Rule] = [
-            _rule_of(group, settings.optimizer, f"groups.{place}")
-            for place, group in enumerate(settings.groups)
-        ] + [settings.optimizer]
-        self.group_of = _match(layout, settings.groups)
+        self.rules: list[Rule] = [*_rules_of_groups(settings, earlier), settings.optimizer]
+        matches = [group.match for group in settings.groups]
+        self.grouping: Grouping = (
+            earlier.grouping
+            if earlier and earlier.grouping.matches == matches
+            else Grouping(layout, matches)
+        )
+        self.group_of = self.grouping.group_of
         self.averaged = np.array([isinstance(rule, Average) for rule in self.rules])[self.group_of]
         self.has_averages = bool(self.averaged.any())
         self.used = np.unique(self.group_of).tolist()
@@ -72,7 +77,7 @@ class Setup:
         self._has_kernels = True
 
     def with_settings(self, settings: Settings) -> "Setup":
-        return Setup(self.layout, self.ordered, settings)
+        return Setup(self.layout, self.ordered, settings, self)
 
     def speaks_as(self, other: "Setup") -> bool:
         return (self.mode, self.wire) == (other.mode, other.wire)
@@ -89,14 +94,17 @@ class Setup:
         slots = max(
             sum(slot.used for slot in part.slots) for r in self.rules for part, _ in r.parts()
         )
-        extras: list[int] = [
-            settings.ema is not None,
-            settings.accumulate > 1,
-            self.wire is not None,
-        ]
-        extras.append((settings.workers and settings.workers.count) or 0)
-        extras.append((1 + slots) * settings.schedule.probing(Progress()))
-        return (2 + slots + sum(extras)) * self.layout.nbytes + _TENSOR_BYTES * len(self.layout)
+        model, waiting = self.layout.nbytes, (settings.workers and settings.workers.count) or 0
+        coded = self.wire.nbytes(self.layout.size) if self.wire else 0
+        models = 2 + slots + (settings.ema is not None) + (self.wire is not None)
+        models += (1 + slots) * settings.schedule.probing(Progress())
+        gradients = waiting + (settings.accumulate > 1)
+        held = models * model + gradients * (model + self.hessian_bytes) + waiting * coded
+        return held + _TENSOR_BYTES * len(self.layout)
+
+    @property
+    def hessian_bytes(self) -> int:
+        return 8 * self.layout.size**2 * self.needs_hessian
 
     @cached_property
     def stored_settings(self) -> dict[str, Any]:
@@ -155,7 +163,6 @@ class Setup:
     def check(self, limits: Limits) -> None:
         """Refuse what cannot be served, before memory is taken for it."""
         layout, workers = self.layout, self.settings.workers
-        limits.check("max_cache_bytes", self.nbytes, "The memory that this session needs")
         if workers and workers.count:
             limits.check("max_workers", workers.count, "workers.count")
         for name in layout.names:
@@ -166,6 +173,25 @@ class Setup:
             self.rules[group].check(shapes)
         if self.needs_hessian:
             self.require_order("hessian")
+        limits.check("max_cache_bytes", self.nbytes, "The memory that this session needs")
+
+    def check_effects(self, before: "Setup | None" = None) -> None:
+        """Refuse settings that would do nothing, unless the session had them `before`.
+
+        A stored session or a checkpoint may hold such settings, and must go on working.
+        """
+        self.grouping.check(before.grouping if before else None)
+        if self._ignores_scaling and not (before and before._ignores_scaling):
+            raise Invalid(
+                f"staleness_scaling would do nothing, since {self.rules[self.used[0]].name} reads "
+                "only the signs of a gradient. Use max_staleness instead."
+            )
+
+    @property
+    def _ignores_scaling(self) -> bool:
+        workers = self.settings.workers
+        scales = bool(workers and workers.scale(1) != 1) and self.settings.accumulate == 1
+        return scales and all(self.rules[group].reads_only_signs for group in self.used)
 
     def require_order(self, what: str) -> None:
         if not self.ordered:
@@ -184,6 +210,23 @@ def _checked(options: dict[str, Any], rule: Rule, where: str) -> dict[str, Any]:
     return checked
 
 
+def _rules_of_groups(settings: Settings, earlier: Setup | None) -> list[Rule]:
+    """A scheduler may change `lr` at every step, so that alone must be cheap."""
+    groups, optimizer = settings.groups, settings.optimizer
+    if earlier and earlier.settings.groups == groups:
+        new_rate = {"lr": optimizer.lr}
+        if earlier.rules[-1].model_copy(update=new_rate).model_dump() == optimizer.model_dump():
+            return [
+                rule if _has_own_rate(group) else rule.model_copy(update=new_rate)
+                for group, rule in zip(groups, earlier.rules, strict=False)
+            ]
+    return [_rule_of(group, optimizer, f"groups.{place}") for place, group in enumerate(groups)]
+
+
+def _has_own_rate(group: Group) -> bool:
+    return bool(group.name is not None or group.average or "lr" in (group.model_extra or ()))
+
+
 def _rule_of(group: Group, optimizer: Rule, where: str) -> Rule:
     options = group.model_extra or {}
     if group.average:
@@ -192,14 +235,3 @@ def _rule_of(group: Group, optimizer: Rule, where: str) -> Rule:
         return Average()
     inherited = optimizer.model_dump() if group.name is None else {"name": group.name}
     return parse(_NamedRule, inherited | options, where).root
-
-
-def _match(layout: Layout, groups: Sequence[Group]) -> Indices:
-    group_of = np.full(len(layout), len(groups), np.int64)
-    for place, group in reversed(list(enumerate(groups))):
-        # A tensor's exact name is never a pattern, so a name such as "w[0]" matches itself alone.
-        group_of[[layout.index[text] for text in group.match if text in layout.index]] = place
-        if patterns := [fnmatch.translate(t) for t in group.match if t not in layout.index]:
-            matches = re.compile("|".join(patterns)).match
-            group_of[[i for i, name in enumerate(layout.names) if matches(name)]] = place
-    return group_of

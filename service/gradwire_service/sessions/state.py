@@ -1,5 +1,6 @@
 """A session as of some commit. Serving, recovering and catching up all go through `apply`."""
 
+import time
 from collections.abc import Callable
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -7,7 +8,7 @@ from weakref import WeakKeyDictionary
 import msgspec
 
 from gradwire.protocol.layout import Layout
-from gradwire_service.sessions import events
+from gradwire_service.sessions import events, membership
 from gradwire_service.sessions.events import Event, Image
 from gradwire_service.sessions.ledger import Ledger
 from gradwire_service.sessions.payloads import Payload
@@ -28,6 +29,7 @@ class State:
         """None where the session is only watched."""
         self.previews: WeakKeyDictionary[Payload, Update] = WeakKeyDictionary()
         """Updates begun for gradients that are still arriving. They hold for these tensors only."""
+        self._changed_at = time.monotonic()
 
     @classmethod
     def of(cls, image: Image) -> "State":
@@ -39,11 +41,11 @@ class State:
         """All but the arrays."""
         setup, layout = self.setup, self.setup.layout
         shapes = list(zip(layout.names, layout.shapes, strict=True))
-        ledger = msgspec.Raw(msgspec.json.encode(self.ledger))
+        ledger = msgspec.Raw(self.ledger.stored())
         return Image(shapes, layout.dtype.name, setup.ordered, setup.stored_settings, ledger)
 
     def copy(self) -> "State":
-        """Without the open round."""
+        """Without the open round or the annex."""
         ledger = msgspec.json.decode(msgspec.json.encode(self.ledger), type=Ledger)
         ledger.forget_round()
         return State(self.setup, ledger, self.tensors.copy())
@@ -59,9 +61,19 @@ class State:
 
     @property
     def lr(self) -> float:
-        """The next update's."""
+        """The learning rate of the next update."""
         settings, ledger = self.setup.settings, self.ledger
         return settings.schedule.rate(settings.optimizer.lr, ledger.updates, ledger.progress)
+
+    @property
+    def now(self) -> float:
+        """The time to measure waits by. It runs on from the last event if the clock steps back."""
+        return max(time.time(), self.ledger.updated_at + time.monotonic() - self._changed_at)
+
+    def remember(self, key: str) -> None:
+        """Note where the session now stands, for resends of the request with this key."""
+        ledger = self.ledger
+        ledger.annex.repeats.remember(key, ledger.step, ledger.stamp, ledger.updates, self.lr)
 
     def effort(self, gradient_bytes: int) -> int:
         """The bytes of gradient that an update goes through, as a measure of its cost."""
@@ -87,5 +99,13 @@ class State:
         elif self.loaded:
             closing = ledger.round_in_order() if isinstance(event, events.Closed) else ()
             work = partial(self.loaded.apply, event, Moment(ledger.window, closing, probing), cargo)
+        workers = self.setup.settings.workers
+        if workers and isinstance(event, events.Joined):
+            membership.before_joining(ledger, workers, event.worker, event.time)
         self.ledger.apply(event, commit, probing)
+        if workers and isinstance(event, events.Left) and not event.forget:
+            membership.after_leaving(ledger, workers, event.worker, event.time)
+        if event.key:
+            self.remember(event.key)
+        self._changed_at = time.monotonic()
         return work

@@ -9,6 +9,7 @@ from gradwire.protocol.buffers import as_bytes
 from gradwire.protocol.layout import Array, Packed
 from gradwire_service.optim import Optimizer
 from gradwire_service.sessions import arithmetic, events
+from gradwire_service.sessions.arithmetic import Term
 from gradwire_service.sessions.events import Arrival, Event, Outcome, Terms
 from gradwire_service.sessions.ledger import Window
 from gradwire_service.sessions.setup import Setup
@@ -57,11 +58,9 @@ class Tensors:
         total = before.plus(arrivals).weight or 1.0
         takes_mean = full and self.setup.settings.reduce == "mean"
         divisor = total if takes_mean else 1.0
-        terms = [(self.window, 1 / divisor)] if self.window else []
-        terms += [
-            (g, a.weight * a.scale / divisor) for a, g in zip(arrivals, gradients, strict=True)
-        ]
-        combined = arithmetic.weighted_sum(terms)
+        terms = [Term(self.window, 1.0)] if self.window else []
+        terms += [Term(g, a.weight, a.scale) for a, g in zip(arrivals, gradients, strict=True)]
+        combined = arithmetic.weighted_sum(terms, divisor)
         if full and not takes_mean and total != 1 and self.setup.has_averages:
             if combined is gradients[0]:  # Which may still be on its way to the store.
                 values = arithmetic.copy(combined.packed.values)

@@ -16,7 +16,7 @@ from gradwire.protocol.layout import Selection
 from gradwire_service.sessions import outcomes
 from gradwire_service.sessions.events import Terms
 from gradwire_service.sessions.norms import Norm
-from gradwire_service.sessions.payloads import Pieces, chunks_of, cut
+from gradwire_service.sessions.payloads import Payload, Pieces, chunks_of, cut
 from gradwire_service.sessions.requests import Received, StepFields
 from gradwire_service.sessions.session import Session
 from gradwire_service.sessions.state import State
@@ -36,17 +36,22 @@ def basis_of(head: str | None, terms: Terms) -> str:
 
 class Upload:
     def __init__(
-        self, session: Session, state: State, selection: Selection, part_size: int, tag: str
+        self,
+        session: Session,
+        state: State,
+        selection: Selection,
+        part_size: int,
+        tag: str,
+        payload: Payload,
     ) -> None:
         """`tag` names the upload in the store, and tells it from every other."""
         self.tag = tag
         self.birth = state.ledger.birth
         self.count = math.ceil(selection.size / part_size)
-        self.touched_at = time.monotonic()
         self.basis: str | None = None
         self.reservation = session.host.in_flight.reserve_step(selection, bool(state.setup.wire))
         self.vector = Vector.blank(selection, state.setup.wire)
-        self.payload = session.payload()
+        self.payload = payload
         self._session, self._setup, self._part_size = session, state.setup, part_size
         self._claimed: set[int] = set()
         self._arrived: set[int] = set()
@@ -64,7 +69,6 @@ class Upload:
         return start, min(start + self._part_size, self.vector.packed.selection.size)
 
     async def receive(self, index: int, read: Reader) -> None:
-        self.touched_at = time.monotonic()
         place = self.vector.raw(*self.span(index))
         if index in self._claimed:
             await read(memoryview(repeat := bytearray(len(place))))
@@ -102,10 +106,10 @@ class Upload:
             self._session.hear_news()
         return await self._session.transact(attempt, trust=True)
 
-    async def finish(self, release: Callable[[], None]) -> Received:
+    async def finish(self) -> Received:
         """Fetch the parts that went to other replicas."""
-        deadline = time.monotonic() + _STRAGGLER_SECONDS
         for index in range(self.count):
+            deadline = time.monotonic() + _STRAGGLER_SECONDS
             while index not in self._arrived and not await self._fetch(index):
                 if time.monotonic() > deadline:
                     raise PartsMissing(
@@ -118,11 +122,12 @@ class Upload:
         await self.payload.add({k: v for k, v in self.vector.sections().items() if k != VALUES})
         checked_bytes = self.vector.packed.values.nbytes * self._setup.has_averages
         norm = await offload(checked_bytes, self._norm.finish)
-        return Received(self.vector, self.payload, release, norm, self._setup)
+        return Received(self.vector, self.payload, norm, self._setup)
 
-    async def abandon(self) -> None:
+    def release(self) -> None:
         self.reservation.release()
-        await self.payload.withdraw()
+        if copy := self._session.copy:
+            copy.state.previews.pop(self.payload, None)
 
     def _begin(self, state: State, fields: StepFields, clip_norm: float | None) -> None:
         self._has_begun, setup, ledger = True, state.setup, state.ledger

@@ -1,12 +1,12 @@
 """How a session is shown to its callers. None of it needs the tensors."""
 
-import time
 from typing import Any
 
 import msgspec
 
 from gradwire_service.sessions import events, history
 from gradwire_service.sessions.events import Event
+from gradwire_service.sessions.repeats import FirstReply
 from gradwire_service.sessions.roster import Roster
 from gradwire_service.sessions.state import State
 from gradwire_service.store import Listing
@@ -23,7 +23,7 @@ def summary(state: State) -> Document:
         "parameters": setup.layout.size,
         "step": ledger.step,
         "loss": ledger.history.latest and ledger.history.latest.loss,
-        "steps_per_second": 1 / ledger.seconds_per_step if ledger.seconds_per_step else None,
+        "steps_per_second": _per_second(ledger.seconds_per_step),
         "created_at": ledger.created_at,
         "updated_at": ledger.updated_at,
     }
@@ -34,14 +34,17 @@ def listing(state: State, event: Event | None = None) -> Listing:
     shown, ttl = summary(state), state.setup.settings.ttl_seconds
     if event:
         shown["step"], shown["updated_at"] = event.step, event.time
-    if isinstance(event, events.Stepped | events.Closed) and event.outcome:
-        shown["loss"] = event.outcome.loss
+    if isinstance(event, events.Stepped | events.Closed):
+        shown["steps_per_second"] = _per_second(state.ledger.pace_at(event.time))
+        if event.outcome and event.outcome.result == "updated":
+            shown["loss"] = event.outcome.loss
     elif isinstance(event, events.Changed):
         shown["optimizer"], ttl = event.settings["optimizer"]["name"], event.settings["ttl_seconds"]
     return Listing(msgspec.json.encode(shown), ttl)
 
 
-def describe(id: str, state: State) -> Document:
+def describe(id: str, state: State, first: FirstReply | None = None) -> Document:
+    """For a resend, `first` has the place that its request led to."""
     setup, ledger, workers = state.setup, state.ledger, state.setup.settings.workers
     layout = setup.layout
     tensors = zip(layout.names, layout.shapes, layout.offsets.tolist(), strict=True)
@@ -56,13 +59,18 @@ def describe(id: str, state: State) -> Document:
         "updates": ledger.updates,
         "lr": state.lr,
         "previews": setup.previews,
-        "roster": workers and _roster(state, Roster(ledger, workers, time.time())),
+        "roster": workers and _roster(state, Roster(ledger, workers, state.now)),
+        **(first.fields if first else {}),
     }
 
 
 def points(state: State) -> list[Document]:
     merged = history.merge(state.ledger.history, state.ledger.metrics)
     return [msgspec.structs.asdict(point) for point in merged]
+
+
+def _per_second(seconds: float | None) -> float | None:
+    return 1 / seconds if seconds else None
 
 
 def _roster(state: State, roster: Roster) -> Document:

@@ -20,7 +20,7 @@ class RequestBody:
         self.is_done = length == 0
         self.can_skip = not awaits_go_ahead or self.is_done
         """Whether the next request can be reached, by reading to the end of this one."""
-        self._stream, self._awaits_go_ahead = stream, awaits_go_ahead
+        self.stream, self._awaits_go_ahead = stream, awaits_go_ahead
         self._left = length or 0
 
     async def read(self, into: memoryview) -> int:
@@ -29,15 +29,16 @@ class RequestBody:
         try:
             if self._awaits_go_ahead:
                 self._awaits_go_ahead = False
-                await self._stream.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+                await self.stream.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             while filled < len(into) and (self._left or await self._next_chunk()):
-                await self._stream.fill(piece := into[filled : filled + self._left])
+                await self.stream.fill(piece := into[filled : filled + self._left])
                 filled += len(piece)
                 self._left -= len(piece)
                 self.bytes_read += len(piece)
         except TimeoutError:
             raise UploadStalled(
-                "No more of the body came for max_stall_seconds. Send the request again.",
+                "No more of the body came for max_stall_seconds, or for a tenth of that while "
+                "other requests needed its memory. Send the request again.",
                 limit="max_stall_seconds",
             ) from None
         except OverflowError:
@@ -56,13 +57,13 @@ class RequestBody:
     async def _next_chunk(self) -> bool:
         if self.is_done or self.length is not None:
             return False
-        if self.bytes_read and await self._stream.read_until(b"\n") != b"\r\n":
+        if self.bytes_read and await self.stream.read_until(b"\n") != b"\r\n":
             raise _broken_chunks()
-        if not (size := _CHUNK_SIZE(await self._stream.read_until(b"\n"))):
+        if not (size := _CHUNK_SIZE(await self.stream.read_until(b"\n"))):
             raise _broken_chunks()
         self._left = int(size[1], 16)
         while not (self._left or self.is_done):  # Any trailers end with an empty line.
-            self.is_done = await self._stream.read_until(b"\r\n") == b"\r\n"
+            self.is_done = await self.stream.read_until(b"\r\n") == b"\r\n"
         return not self.is_done
 
 

@@ -9,6 +9,7 @@ from starlette.requests import ClientDisconnect
 INBOX_BYTES = 128 << 10
 _READ_AHEAD = 16 << 10  # What is read before anyone asks for it has to be copied.
 _WRITE_BEHIND = 2 << 20
+_STALLING = 0.1  # As a share of the longest silence that is allowed.
 
 
 class Stream(asyncio.BufferedProtocol):
@@ -86,16 +87,42 @@ class Stream(asyncio.BufferedProtocol):
         if self.transport.is_closing():
             raise ClientDisconnect
         self.transport.writelines(pieces)
-        while (unsent := self.transport.get_write_buffer_size()) > _WRITE_BEHIND:
+        if self.transport.get_write_buffer_size() > _WRITE_BEHIND:
+            await self._drain_to(_WRITE_BEHIND)
+
+    async def flush(self) -> None:
+        """Wait until all is sent. The end of a reply keeps the whole of its array in memory."""
+        if self.is_open and self.transport.get_write_buffer_size():
+            self.transport.set_write_buffer_limits(1, 0)
+            try:
+                await self._drain_to(1)
+            except TimeoutError:
+                self.transport.abort()
+                raise ClientDisconnect from None
+            self.transport.set_write_buffer_limits(_WRITE_BEHIND, _WRITE_BEHIND)
+
+    @property
+    def is_stalling(self) -> bool:
+        """Whether a body has stopped arriving for a while, though not yet for too long."""
+        silence = self._stall_seconds - (self._deadline - self._loop.time())
+        is_waiting = self._target and self._waiter and not self._waiter.done()
+        return bool(is_waiting) and silence > _STALLING * self._stall_seconds
+
+    def time_out(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_exception(TimeoutError())
+
+    async def closed(self) -> None:
+        while self.is_open:
+            await self._news(float("inf"))
+
+    async def _drain_to(self, nbytes: int) -> None:
+        while (unsent := self.transport.get_write_buffer_size()) > nbytes:
             try:
                 await self._news(self._stall_seconds)
             except TimeoutError:
                 if self.transport.get_write_buffer_size() == unsent:
                     raise
-
-    async def closed(self) -> None:
-        while self.is_open:
-            await self._news(float("inf"))
 
     def _more(self, seconds: float) -> asyncio.Future[None]:
         if not self._is_reading and self.is_open:
@@ -116,6 +143,6 @@ class Stream(asyncio.BufferedProtocol):
 
     def _watch(self) -> None:
         """One timer for the connection's life: setting one for each wait would cost more."""
-        if self._waiter and not self._waiter.done() and self._loop.time() >= self._deadline:
-            self._waiter.set_exception(TimeoutError())
+        if self._loop.time() >= self._deadline:
+            self.time_out()
         self._watchdog = self._loop.call_later(max(self._stall_seconds / 4, 0.01), self._watch)

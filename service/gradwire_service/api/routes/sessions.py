@@ -5,30 +5,42 @@ import math
 from typing import Any
 
 from fastapi import APIRouter
+from starlette.convertors import PathConvertor, register_url_convertor
 
 from gradwire.protocol.errors import Invalid, quoted
 from gradwire.protocol.layout import Packed, Rows
 from gradwire_service.api import json_tensors, openapi, schemas
 from gradwire_service.api.call import SessionId, ThisCall
-from gradwire_service.api.replies import Reply, document
-from gradwire_service.sessions import changes, creation, origins, views
+from gradwire_service.api.replies import Reply, description, document
+from gradwire_service.sessions import changes, creation, joining, origins, views
 from gradwire_service.sessions.limits import Limits
 from gradwire_service.sessions.params import whole
+from gradwire_service.sessions.repeats import RequestKey
 from gradwire_service.sessions.settings import parse
 from gradwire_service.sessions.setup import Setup
 from gradwire_service.sessions.threads import offload
 
+
+class _AnyName(PathConvertor):
+    regex = "(?s:.+)"  # Starlette's own stops at a line break.
+
+
+register_url_convertor("name", _AnyName())
 router = APIRouter(tags=["Sessions"])
 
 
-@router.post("/sessions", **openapi.route(schemas.Session, 201, also=200, body=schemas.Creation))
+@router.post(
+    "/sessions", **openapi.route(schemas.Session, 201, also=200, body=schemas.Creation, keyed=True)
+)
 async def create_session(call: ThisCall) -> Reply:
     """Create a session (201). The same `id`, shapes and settings again joins it unchanged (200)."""
     given = await call.json()
-    key = call.key(creation.read_id(given.pop("id", None)))
-    setup, params = await offload(64 * call.body.bytes_read, _read_creation, given, call.limits)
-    shown, is_new = await origins.create(call.registry, key, setup, params)
-    return document(shown, 201 if is_new else 200)
+    effort = 64 * call.body.bytes_read
+    request = await offload(effort, call.request_key, given)
+    key = call.key(_new_id(given.pop("id", None), request, call.owner))
+    setup, params = await offload(effort, _read_creation, given, call.limits)
+    shown, is_new = await origins.create(call.registry, key, setup, params, request)
+    return description(call, shown, 201 if is_new else 200)
 
 
 @router.get("/sessions", **openapi.route(schemas.SessionPage, query=schemas.Paging))
@@ -41,18 +53,24 @@ async def list_sessions(call: ThisCall) -> Reply:
 @router.get("/sessions/{id}", **openapi.route(schemas.Session))
 async def show_session(call: ThisCall, id: SessionId) -> Reply:
     """Show a session's settings, layout, progress and workers."""
-    return document(views.describe(id, await call.session(id).current()))
+    return description(call, views.describe(id, await call.session(id).current()))
 
 
 @router.patch("/sessions/{id}", **openapi.route(schemas.Session, body=schemas.Changes, keyed=True))
 async def change_session(call: ThisCall, id: SessionId) -> Reply:
     """Change settings from the next step on. Objects merge, lists replace, and null resets."""
-    return document(await changes.patch(call.session(id), await call.json(), call.idempotency_key))
+    session, settings = call.session(id), await call.json()
+    return description(call, await changes.patch(session, settings, call.request_key(settings)))
 
 
 @router.delete("/sessions/{id}", **openapi.route(None, 204))
 async def delete_session(call: ThisCall, id: SessionId) -> Reply:
     """Delete a session and all that the store holds for it."""
+    if call.idempotency_key:
+        raise Invalid(
+            "A deleted session cannot remember an Idempotency-Key. Leave it out: a 404 to a "
+            "resend means that the session is gone."
+        )
     await call.registry.delete(call.key(id))
     return Reply(204)
 
@@ -63,13 +81,11 @@ async def delete_session(call: ThisCall, id: SessionId) -> Reply:
 async def fork_session(call: ThisCall, id: SessionId) -> Reply:
     """Copy a session, with any settings changed."""
     settings = await call.json()
-    if (name := settings.pop("id", None)) is None and call.idempotency_key:
-        birth = (await call.session(id).current()).ledger.birth  # A resend must find the same copy.
-        name = hashlib.sha256(f"{birth}{call.idempotency_key}".encode()).hexdigest()[:32]
-    copy = call.key(creation.read_id(name))
-    return document(
-        await origins.fork(call.registry, call.key(id), copy, settings, call.idempotency_key), 201
-    )
+    request, name = call.request_key([id, settings]), settings.pop("id", None)
+    scope = (await call.session(id).current()).ledger.birth if request and name is None else id
+    source, copy = call.key(id), call.key(_new_id(name, request, scope))
+    shown = await origins.fork(call.registry, source, copy, settings, request)
+    return description(call, shown, 201)
 
 
 @router.post(
@@ -79,7 +95,8 @@ async def report_metric(call: ThisCall, id: SessionId) -> Reply:
     """Report a validation metric, for the history and the `plateau` schedule."""
     if (given := await call.json()).get("value", 0) is None:  # JavaScript writes NaN as null.
         given["value"] = math.nan
-    metric, key = parse(schemas.Metric, given), call.idempotency_key
+    metric = parse(schemas.Metric, given)
+    key = call.request_key([repr(metric.value), metric.report])
     return document(await changes.measure(call.session(id), metric.value, metric.report, key))
 
 
@@ -89,11 +106,27 @@ async def show_history(call: ThisCall, id: SessionId) -> Reply:
     return document({"points": views.points(await call.session(id).current())})
 
 
-@router.delete("/sessions/{id}/workers/{worker:path}", **openapi.route(None, 204))
+@router.put("/sessions/{id}/workers/{worker:name}", **openapi.route(None, 204, keyed=True))
+async def add_worker(call: ThisCall, id: SessionId, worker: str) -> Reply:
+    """Wait again for a worker that left, or give a new one its place. Load the params next."""
+    call.check_path()
+    await joining.join(call.session(id), worker, call.request_key(worker))
+    return Reply(204)
+
+
+@router.delete("/sessions/{id}/workers/{worker:name}", **openapi.route(None, 204, keyed=True))
 async def remove_worker(call: ThisCall, id: SessionId, worker: str) -> Reply:
     """Stop waiting for a worker. It may come back."""
-    await changes.leave(call.session(id), worker)
+    call.check_path()
+    await joining.leave(call.session(id), worker, call.request_key(worker))
     return Reply(204)
+
+
+def _new_id(given: Any, request: RequestKey | None, scope: str) -> str:
+    """Where the service picks the id, a resend must lead to the same one."""
+    if request and given in (None, {}, []):
+        return hashlib.sha256(f"{scope}{request.route} {request.key}".encode()).hexdigest()[:32]
+    return creation.read_id(given)
 
 
 def _read_creation(given: dict[str, Any], limits: Limits) -> tuple[Setup, Packed | None]:

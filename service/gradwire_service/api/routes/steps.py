@@ -14,6 +14,7 @@ from gradwire.protocol.errors import Invalid, quoted
 from gradwire.protocol.layout import Array, Rows, Selection
 from gradwire_service.api import json_tensors, openapi, replies, schemas
 from gradwire_service.api.call import Call, SessionId, ThisCall
+from gradwire_service.api.json_text import BINARY_HINT
 from gradwire_service.api.replies import Reply
 from gradwire_service.sessions import intake
 from gradwire_service.sessions.intake import MOST_PARTS, UPLOAD_PATTERN, RawFields
@@ -22,17 +23,22 @@ from gradwire_service.sessions.session import Session
 from gradwire_service.sessions.settings import parse
 from gradwire_service.sessions.setup import Setup
 from gradwire_service.sessions.state import State
+from gradwire_service.sessions.stepping import Step
 from gradwire_service.sessions.threads import offload
+from gradwire_service.sessions.uploads import Upload
 from gradwire_service.sessions.vectors import Vector
 
 router = APIRouter(tags=["Steps"])
 
+_HESSIAN_COPIES = 5  # In float64, as it is stored, and the three that solving takes.
 _RECEIPT_FIELDS = ("applied", "lr", "grad_norm", "staleness", "damping", "restarted", "reason")
 
 
 @router.post(
     "/sessions/{id}/step",
-    **openapi.route(schemas.StepReply, body=schemas.StepBody, query=RawFields, binary="both"),
+    **openapi.route(
+        schemas.StepReply, body=schemas.StepBody, query=RawFields, binary="both", keyed=True
+    ),
 )
 async def step(call: ThisCall, id: SessionId) -> Reply:
     """Send a gradient. Add the reply's `deltas` to your parameters, or take its `params`.
@@ -51,20 +57,19 @@ async def step(call: ThisCall, id: SessionId) -> Reply:
         if accepted == media.RAW:
             state.setup.require_order("A raw body")
         if encoding == media.RAW:
-            answer = await _step_raw(call, session, state, query, accepted)
+            entered = await _step_raw(call, session, state, query, accepted)
         else:
-            fields, vector, flat = await _read_named(call, state.setup, query, encoding)
-            _make_room_for_reply(call, state, vector.packed.selection, accepted)
-            answer = await intake.step_whole(session, state, fields, vector, call)
+            entered, flat = await _step_named(call, session, state, query, encoding, accepted)
     except Invalid:
         await session.check_birth(birth)
         raise
-    call.note_step(answer.seconds, time.perf_counter() - began)
+    answer = await entered.answer()
+    call.note_step(entered.seconds, time.perf_counter() - began)
     if query.upload and query.previewed and answer.basis:
         fields_out = {"body": "previews", "basis": answer.basis, **_fields(answer)}
         return Reply(200, media.RAW, (), media.to_headers(fields_out))
-    if accepted == media.JSON and answer.kind == "params" and not answer.receipt.applied:
-        replies.check_fits_json(call, state.setup.layout.size)  # Far more than a few rows, maybe.
+    with entered.replying():
+        replies.hold_for(call, accepted, answer.vector, entered.can_be_resent)
     return await replies.tensors(accepted, answer.kind, answer.vector, _fields(answer), flat)
 
 
@@ -81,23 +86,28 @@ async def put_part(
     fields.upload, birth = upload, state.ledger.birth
     try:
         selection = _selection(state.setup, fields)
-        parts = await call.registry.intake.upload(session, state, fields, selection)
-        if index >= parts.count:
-            raise Invalid(f"There is no part {index}: they count from 0 to {parts.count - 1}.")
-        start, stop = parts.span(index)
-        call.expect(stop - start, state.setup.dtype_name, state.setup.wire)
+        async with call.registry.intake.upload(session, state, fields, selection) as parts:
+            return await _receive_part(call, state.setup, fields, parts, index)
     except Invalid:
         await session.check_birth(birth)
         raise
+
+
+async def _receive_part(
+    call: Call, setup: Setup, fields: RawFields, parts: Upload, index: int
+) -> Reply:
+    if index >= parts.count:
+        raise Invalid(f"There is no part {index}: they count from 0 to {parts.count - 1}.")
+    start, stop = parts.span(index)
+    call.expect(stop - start, setup.dtype_name, setup.wire)
     await parts.receive(index, call.read)
-    if deltas := await parts.preview(index, fields, fields.clip_norm):
-        return replies.raw(deltas, {"basis": parts.basis}, (start, stop))
-    return Reply(204)
+    deltas = await parts.preview(index, fields, fields.clip_norm)
+    return replies.Preview(deltas, parts.basis, start, stop) if deltas else Reply(204)
 
 
 async def _step_raw(
     call: Call, session: Session, state: State, fields: RawFields, accepted: str
-) -> Answer:
+) -> Step:
     selection = _selection(state.setup, fields)
     _make_room_for_reply(call, state, selection, accepted)
     if fields.upload:
@@ -110,16 +120,20 @@ async def _step_raw(
     return await intake.step_streamed(session, state, fields, selection, call)
 
 
-async def _read_named(
-    call: Call, setup: Setup, query: RawFields, encoding: str
-) -> tuple[StepFields, Vector, Collection[str]]:
-    """The fields, the gradient, and the names of the tensors that came as flat lists."""
-    read = _read_json if encoding == media.JSON else _read_safetensors
+async def _step_named(
+    call: Call, session: Session, state: State, query: RawFields, encoding: str, accepted: str
+) -> tuple[Step, Collection[str]]:
+    """The step, and the names of the tensors that came as flat lists."""
+    setup, read = state.setup, _read_json if encoding == media.JSON else _read_safetensors
     fields, named, hessian = await read(call, query)
     flat = json_tensors.came_flat(setup.layout, named) if encoding == media.JSON else ()
     size = sum((t.values if isinstance(t, Rows) else t).size for t in named.values())
-    call.reserve(nbytes := 2 * size * setup.layout.dtype.itemsize)
-    return fields, await offload(nbytes, _vector, setup, named, hessian), flat
+    nbytes = 2 * size * setup.layout.dtype.itemsize
+    nbytes += 0 if hessian is None else _HESSIAN_COPIES * 8 * hessian.size
+    call.reserve(nbytes)
+    vector = await offload(nbytes, _vector, setup, named, hessian)
+    _make_room_for_reply(call, state, vector.packed.selection, accepted)
+    return await intake.step_whole(session, state, fields, vector, call), flat
 
 
 async def _read_json(
@@ -128,9 +142,11 @@ async def _read_json(
     if query.model_fields_set:
         raise Invalid(
             f"With a JSON body, {quoted(min(query.model_fields_set))} goes in the body and not in "
-            "the query string. For a binary body, set Content-Type."
+            f"the query string. {BINARY_HINT}"
         )
     given = await call.json()
+    if not call.body.bytes_read:
+        raise Invalid(f"The body is empty, so grads holds no gradient. {BINARY_HINT}")
     fields = parse(schemas.StepBody, given)
     if given.get("loss", 0) is None:  # JavaScript writes NaN as null.
         fields = fields.model_copy(update={"loss": math.nan})
@@ -167,12 +183,13 @@ def _selection(setup: Setup, fields: RawFields) -> Selection:
 
 def _make_room_for_reply(call: Call, state: State, selection: Selection, accepted: str) -> None:
     """Before the step, since a refusal must change nothing."""
-    if accepted != media.JSON:
-        return
-    layout = state.setup.layout
-    unsent = layout.size - int(layout.sizes[selection.tensors].sum())
     gives_params = state.probing or not state.setup.gives_deltas
-    replies.make_room_for_json(call, layout.size if gives_params else selection.size + unsent)
+    layout = state.setup.layout
+    if accepted == media.JSON:
+        selection = layout.everything if gives_params else selection
+        replies.make_room_for_json(call, replies.values_in(accepted, selection))
+    elif accepted == media.RAW and selection.rows:
+        call.reserve(replies.values_in(accepted, selection) * layout.dtype.itemsize)
 
 
 def _fields(answer: Answer) -> dict[str, Any]:

@@ -2,11 +2,12 @@
 
 from fastapi import APIRouter
 
-from gradwire.protocol import media, safetensors
-from gradwire.protocol.errors import Conflict
+from gradwire.protocol import buffers, media, safetensors
+from gradwire.protocol.errors import Conflict, Invalid
 from gradwire.protocol.layout import Packed
 from gradwire_service.api import json_tensors, openapi, replies, schemas
 from gradwire_service.api.call import Call, SessionId, ThisCall
+from gradwire_service.api.json_text import BINARY_HINT
 from gradwire_service.api.replies import Reply, document
 from gradwire_service.sessions import arithmetic, changes, checkpoints, origins
 from gradwire_service.sessions.checkpoints import Checkpoint
@@ -60,9 +61,9 @@ async def put_params(call: ThisCall, id: SessionId) -> Reply:
     session, initial = call.session(id), call.query(schemas.Initial).initial
     state = await session.current()
     birth, params = state.ledger.birth, await _read_params(call, state.setup)
-    return document(
-        await changes.replace_params(session, birth, params, initial, call.idempotency_key)
-    )
+    content = buffers.as_bytes(params.values)
+    key = await offload(len(content), call.request_key, content)
+    return document(await changes.replace_params(session, birth, params, initial, key))
 
 
 @router.get("/sessions/{id}/checkpoint", **openapi.route(bytes))
@@ -87,10 +88,9 @@ async def put_checkpoint(call: ThisCall, id: SessionId) -> Reply:
     key, replace = call.key(id), call.query(schemas.Replace).replace
     file = await call.safetensors_file()
     checkpoint = await offload(64 * safetensors.header_size(file), Checkpoint, file, call.limits)
-    shown, is_new = await origins.restore(
-        call.registry, key, checkpoint, replace, call.idempotency_key
-    )
-    return document(shown, 201 if is_new else 200)
+    request = await offload(len(file), call.request_key, file)
+    shown, is_new = await origins.restore(call.registry, key, checkpoint, replace, request)
+    return replies.description(call, shown, 201 if is_new else 200)
 
 
 async def _read_params(call: Call, setup: Setup) -> Packed:
@@ -103,7 +103,9 @@ async def _read_params(call: Call, setup: Setup) -> Packed:
         await offload(layout.nbytes, require_finite, vector.packed, "params")
         return vector.packed
     if encoding == media.JSON:
-        given = parse(schemas.NewParams, await call.json()).params
+        if not (body := await call.json()) and not call.body.bytes_read:
+            raise Invalid(f"The body is empty, so it holds no params. {BINARY_HINT}")
+        given = parse(schemas.NewParams, body).params
         named = await offload(8 * call.body.bytes_read, json_tensors.read_named, given, "params")
     else:
         named = safetensors.with_rows(await call.safetensors())

@@ -60,6 +60,8 @@ class Rprop(Rule):
         (1e-6, 50.0), description="The smallest size and the largest."
     )
 
+    reads_only_signs = True
+
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
         if self.step_sizes[0] > self.step_sizes[1]:

@@ -1,0 +1,42 @@
+"""The part of a ledger for which format 1 has no fields.
+
+A snapshot stores it as one JSON text among the ledger's `keys`. Release 0.1.0 takes that for a key
+that nobody sends, so it can still serve the session, and nothing breaks if it drops the text.
+"""
+
+import msgspec
+
+from gradwire_service.sessions.lineage import Lineage
+from gradwire_service.sessions.repeats import Repeats
+
+
+class Team(msgspec.Struct):
+    """The workers from one start of a run until all of them have left."""
+
+    formed_at: int = 0
+    """The session's step at that start."""
+    former: set[str] = set()
+    """The members of earlier teams that have not come back. They hold no place in this one."""
+    newcomers: dict[str, int] = {}
+    """The step at which each joined, for those that have had no gradient used since."""
+    regrouping_since: float | None = None
+    """When the last of a round's workers left, if newcomers had joined by then."""
+
+
+class Annex(msgspec.Struct):
+    repeats: Repeats = msgspec.field(default_factory=Repeats)
+    lineage: Lineage = msgspec.field(default_factory=Lineage)
+    team: Team = msgspec.field(default_factory=Team)
+    skipped_reports: list[tuple[int, int]] = []
+    """The latest ranges of `report` numbers that a later one overtook. They may still come."""
+
+    @classmethod
+    def among(cls, keys: list[str]) -> tuple["Annex", list[str]]:
+        """The annex, and the keys that are real ones. Those start with a route's name."""
+        if keys and keys[0].startswith("{"):
+            return msgspec.json.decode(keys[0], type=cls), keys[1:]
+        return cls(), keys
+
+    @property
+    def text(self) -> str:
+        return msgspec.json.encode(self).decode()

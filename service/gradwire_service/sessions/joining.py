@@ -1,0 +1,63 @@
+"""Workers joining and leaving a session."""
+
+import time
+
+from gradwire.protocol.errors import NotFound, quoted, suggestion
+from gradwire_service.sessions import events
+from gradwire_service.sessions.repeats import RequestKey
+from gradwire_service.sessions.roster import Roster
+from gradwire_service.sessions.session import Session
+from gradwire_service.sessions.state import State
+
+
+async def join(session: Session, worker: str, key: RequestKey | None) -> None:
+    async def attempt(state: State) -> None:
+        roster = _roster_for(session, state, worker)
+        if not state.ledger.annex.repeats.first_reply(key) and roster.is_changed_by_joining(worker):
+            await enrol(session, state, worker, key)
+
+    await session.transact(attempt)
+
+
+async def leave(session: Session, worker: str, key: RequestKey | None) -> None:
+    async def attempt(state: State) -> None:
+        ledger, workers = state.ledger, state.setup.settings.workers
+        roster = _roster_for(session, state, worker)
+        if ledger.annex.repeats.first_reply(key):
+            return
+        if roster.is_changed_by_leaving(worker):
+            await make_room(session, state, worker)
+            event = events.Left(worker, step=ledger.step, time=time.time(), key=key and key.text)
+            await session.commit(event, wake=True)
+        elif worker not in ledger.members and workers and workers.count:
+            raise NotFound(
+                f"There is no worker {quoted(worker)}; {suggestion(worker, ledger.members)}"
+            )
+
+    await session.transact(attempt)
+
+
+async def enrol(session: Session, state: State, worker: str, key: RequestKey | None = None) -> None:
+    """Within a transaction: undo the worker's leaving, or give it the place of one that left."""
+    await make_room(session, state, worker)
+    event = events.Joined(worker, step=state.ledger.step, time=time.time(), key=key and key.text)
+    await session.commit(event, wake=True)
+    await session.settled()
+
+
+async def make_room(session: Session, state: State, worker: str) -> None:
+    """Within a transaction: at the limit, forget whoever has been gone longest."""
+    ledger, limits = state.ledger, session.host.limits
+    if worker in ledger.members or len(ledger.members) < limits.max_workers:
+        return
+    if gone := _roster_for(session, state, worker).longest_gone():
+        await session.commit(events.Left(gone, True, step=ledger.step, time=time.time()))
+        await session.settled()
+    limits.check("max_workers", len(ledger.members) + 1, "The number of workers")
+
+
+def _roster_for(session: Session, state: State, worker: str) -> Roster:
+    if (workers := state.setup.settings.workers) is None:
+        raise NotFound("This session has no workers.")
+    session.host.limits.check("max_name_length", len(worker), "The worker's name")
+    return Roster(state.ledger, workers, state.now)
