@@ -60,7 +60,7 @@ class Walk:
         self.params = self.session.random(self.random)
         ok(self.session.send_params(self.params, RAW))
         self.position, self.saved = {"step": 0}, self.session.checkpoint()
-        self.resend = None
+        self.resend, self.keyed = None, []
 
     def pick(self, choices):
         return choices[self.random.integers(len(choices))]
@@ -68,7 +68,7 @@ class Walk:
     def go(self, calls):
         kinds = [self.step] * 10 + [self.patch, self.metric, self.spoil] * 2
         for _ in range(calls):
-            self.pick([*kinds, self.put_params, self.save, self.restore])()
+            self.pick([*kinds, self.put_params, self.save, self.restore, self.repeat])()
         self.step()  # It may only bring the caller up to date.
         self.step()
         assert bits(self.params) == bits(self.session.params())
@@ -82,10 +82,13 @@ class Walk:
             "weight": self.pick([1, 1, 0.3, 7, 0]),
         }
         fields |= self.pick([{}, {}, {"lr": 0.004}, {"optimizer": {"weight_decay": 0.2}}])
+        in_parts = random.random() < 0.5
+        if "stamp" in fields and not in_parts and random.random() < 0.3:
+            del fields["step"]
         encoding, accept = self.pick(self.encodings), self.pick(self.encodings)
         if encoding != RAW and random.random() < 0.5:
             grads["table"] = Rows(random.integers(40, size=5), random.standard_normal((5, 8)))
-        if encoding == RAW and random.random() < 0.5:
+        if encoding == RAW and in_parts:
             size = 256 * (1 + sum(grad.size for grad in grads.values()) // 1000)
             (parts := Parts(session, grads, size, **fields)).put_all()
             self.resend = parts.commit
@@ -97,10 +100,11 @@ class Walk:
 
     def patch(self):
         key = self.pick(list(CHOICES))
-        self.session.patch(**{key: self.pick(CHOICES[key])})
+        self.send_keyed("PATCH", "", json={key: self.pick(CHOICES[key])})
 
     def metric(self):
-        self.session.metric(self.pick([self.random.normal(), "NaN", "Infinity", "-Infinity"]))
+        value = self.pick([self.random.normal(), "NaN", "Infinity", "-Infinity"])
+        self.send_keyed("POST", "/metric", json={"value": value})
 
     def spoil(self):
         refused(self.session.send({"bias": [1.0]}, self.pick([JSON, SAFETENSORS])), 422)
@@ -117,10 +121,24 @@ class Walk:
         self.saved = self.session.checkpoint()
 
     def restore(self):
-        ok(self.session.send_checkpoint(self.saved))
+        self.send_keyed("PUT", "/checkpoint?replace=true", content=self.saved)
+
+    def send_keyed(self, method, route, **body):
+        headers = {"idempotency-key": str(len(self.keyed))}
+
+        def send(session):
+            reply = ok(session.request(method, route, headers=headers, **body)).json()
+            return [reply.get(field) for field in ("step", "stamp", "lr")]
+
+        self.keyed.append((send, send(self.session)))
+
+    def repeat(self, session=None):
+        for send, first in self.keyed[-3:]:
+            assert send(session or self.session) == first
 
     def assert_followed_by(self, replica):
         session, follower = self.session, self.session.on(replica)
+        self.repeat(follower)
         assert follower.show() == session.show()
         assert follower.checkpoint() == session.checkpoint()
         assert bits(follower.params(view="eval")) == bits(session.params(view="eval"))

@@ -2,6 +2,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
+from tests.support.service import Service
 from tests.workers.team import Team
 
 
@@ -17,3 +18,10 @@ def form(http, url):
         yield lambda *args, **options: stack.enter_context(
             closing(Team(http, url, *args, **options))
         )
+
+
+@pytest.fixture(scope="module")
+def replica_url(redis):
+    """Of another service on the same Redis."""
+    with Service(redis=redis.url) as service:
+        yield service.url

@@ -64,6 +64,9 @@ class Team:
     def leave(self, worker, url=None):
         return self.call("DELETE", f"/workers/{quote(worker, safe='')}", url)
 
+    def join(self, worker):
+        return self.call("PUT", f"/workers/{quote(worker, safe='')}")
+
     def patch(self, **settings):
         assert "status" not in (reply := self.call("PATCH", **settings)), reply
 

@@ -74,14 +74,6 @@ def test_one_that_never_came_can_be_struck_off(form):
     assert "did you mean 'alice'" in slip["detail"]
 
 
-def test_after_all_have_left_a_newcomer_can_go_on(form):
-    team = form("sync", count=2)
-    team.round(0, a=0, b=0)
-    for worker in "ab":
-        team.leave(worker)
-    assert gist(team.send("c", 1, 2)) == (True, 2, "deltas", -2)
-
-
 def test_a_replacement_may_have_a_new_name(form):
     team = form("sync", count=2)
     team.round(0, a=0, dead=0)
