@@ -129,8 +129,9 @@ def test_the_health_check_follows_the_host(image, host):
         assert container.is_ready()
 
 
-def test_the_health_check_follows_tls(image, tmp_path):
-    certificate = make_certificate(tmp_path)
-    tls = {"GRADWIRE_TLS_CERT": str(certificate), "GRADWIRE_TLS_KEY": f"{tmp_path}/redis.key"}
+def test_the_health_check_follows_tls(image):
+    certificate = make_certificate(image.workdir)
+    image.give_to_user(key := certificate.with_suffix(".key"))
+    tls = {"GRADWIRE_TLS_CERT": str(certificate), "GRADWIRE_TLS_KEY": str(key)}
     with ServiceContainer(image, GRADWIRE_TOKENS=TOKENS, **tls) as container:
         assert "https://" in container.log

@@ -4,6 +4,7 @@ import pytest
 
 from gradwire.protocol.media import JSON, RAW, SAFETENSORS
 from gradwire_service.api.negotiation import NotAcceptable, choose_encoding
+from tests.operations.tools import STEP, create, problem
 
 JAVAS = "text/html, image/gif, image/jpeg, *; q=.2, */*; q=.2"
 
@@ -35,3 +36,9 @@ def test_the_choice(accept, default, chosen):
 def test_what_is_ruled_out_is_never_chosen(accept):
     with pytest.raises(NotAcceptable):
         choose_encoding(accept.encode(), JSON)
+
+
+def test_a_step_whose_reply_is_ruled_out_changes_nothing(http):
+    path = create(http)
+    problem(http.post(f"{path}/step", json=STEP, headers={"Accept": f"{JSON};q=0"}), 406)
+    assert http.get(path).json()["step"] == 0

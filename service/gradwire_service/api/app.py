@@ -140,7 +140,7 @@ async def _no_route(request: Request, error: HTTPException) -> Reply:
 
 
 def _takes(request: Request, method: str) -> bool:
-    scope = {**request.scope, "method": "GET" if method == "HEAD" else method}
+    scope = {**request.scope, "method": "GET" if method == "HEAD" else method}  # GET serves HEAD.
     matches = (route.matches(scope)[0] for route in request.app.routes)
     return method == "OPTIONS" or Match.FULL in matches
 

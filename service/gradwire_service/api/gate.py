@@ -75,8 +75,6 @@ class Gate:
             reply = await steps.step(call, match[1])
         elif match and scope["method"] == "PUT" and match[2]:
             reply = await steps.put_part(call, match[1], match[2], int(match[3]))
-        elif scope["method"] == "HEAD":  # The server leaves the body out.
-            return await self._app({**scope, "method": "GET"}, receive, send)
         else:
             return await self._app(scope, receive, send)
         return await reply(scope, receive, send)
