@@ -178,7 +178,7 @@ class Member(BaseModel):
 class Roster(BaseModel):
     members: list[Member]
     waiting_for: list[str]
-    unseen: int = Field(description="How many of `count` have never called.")
+    unseen: int = Field(description="How many of `count` have not called since the team formed.")
 
 
 class Session(Settings, Summary, Position):
