@@ -30,9 +30,9 @@ async def start(journal, events=0, key=KEY, listing=LISTING):
         assert await journal.append(key, event(number), listing, wake=False)
 
 
-async def stage(journal, key=KEY, overdraw=False, **contents):
+async def stage(journal, key=KEY, **contents):
     pieces = [(name, memoryview(data)) for name, data in contents.items()]
-    await journal.stage(key, pieces, overdraw=overdraw)
+    await journal.stage(key, pieces)
     return tuple(Chunk(name, len(data)) for name, data in contents.items())
 
 

@@ -78,6 +78,18 @@ async def test_only_committed_chunks_outlive_expiry(journal, store, monkeypatch)
     assert store.contents() == []
 
 
+async def test_renewing_keeps_staged_chunks_and_spares_committed_ones(journal, monkeypatch):
+    monkeypatch.setattr(stored, "STAGED_SECONDS", 0.4)
+    chunks = await stage(journal, kept=b"1", renewed=b"2", left=b"3")
+    await journal.create(KEY, snapshot(0, chunks=chunks[:1]), LISTING)
+    assert await journal.renew(KEY, ["kept"]) == []
+    monkeypatch.setattr(stored, "STAGED_SECONDS", 60)
+    assert await journal.renew(KEY, ["renewed", "unknown"]) == ["unknown"]
+    await asyncio.sleep(0.45)
+    assert await journal.renew(KEY, ["left"]) == ["left"]
+    assert await present(journal, chunks) == ["kept", "renewed"]
+
+
 async def test_discarding_spares_committed_chunks(journal):
     chunks = await stage(journal, kept=b"1", left=b"2")
     await journal.create(KEY, snapshot(0, chunks=chunks[:1]), LISTING)

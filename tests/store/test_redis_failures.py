@@ -54,6 +54,7 @@ async def test_a_full_redis_refuses_growth_but_can_be_read_and_emptied(connect, 
         assert await journal.room(KEY) <= room - (7 << 20)
         await journal.append(KEY, event(2, chunks=chunks), LISTING, wake=False)
 
+        latest = snapshot(2, chunks=await stage(journal, small=b"1", spare=b"2"))
         admin.config_set("maxmemory", 1)
         assert await journal.room(KEY) == 0
         for growth in (
@@ -66,7 +67,7 @@ async def test_a_full_redis_refuses_growth_but_can_be_read_and_emptied(connect, 
         await journal.ping()
         assert await fetch(journal, chunks) == noise(8 << 20)
         assert await journal.summaries("ann", "", 5) == [("demo", b"summary")]
-        latest = snapshot(2, chunks=await stage(journal, overdraw=True, small=b"1", spare=b"2"))
+        assert await journal.renew(KEY, ["small"]) == []
         assert admin.ttl("gradwire:{ann:demo}:chunk:small") > 0
         assert await journal.compact(KEY, latest)
         assert (await journal.read(KEY, None)).snapshot == latest

@@ -1,5 +1,6 @@
 """URLs, logins, TLS, and the servers that are refused at the start."""
 
+import ssl
 import tempfile
 from urllib.parse import urlencode
 
@@ -10,7 +11,14 @@ from gradwire_service.store import journal_at
 from gradwire_service.store.redis.url import parse
 from tests.store.records import KEY, LISTING, event, fetch, next_news, noise, stage, start
 from tests.support.ports import free_port
-from tests.support.redis_servers import Cluster, RedisServer, SentinelGroup, make_certificate
+from tests.support.redis_relay import Relay
+from tests.support.redis_servers import (
+    Cluster,
+    RedisServer,
+    SentinelGroup,
+    make_certificate,
+    make_certificate_without_key_ids,
+)
 
 pytestmark = pytest.mark.anyio
 
@@ -62,6 +70,8 @@ def test_urls(url, addresses, service, db):
         ("redis://host?s3cret=1", "unknown option"),
         ("redis://host?ssl_ca_certs=ca.pem", "rediss"),
         ("redis://host?socket_timeout=0", "above 0"),
+        ("redis://host?maxmemory=1gb", "cannot be read"),
+        ("redis://host?maxmemory=-1", "in bytes"),
         ("redis://a,b", "several hosts"),
         ("redis+sentinel://:s3cret@a", "name the service"),
         ("redis+cluster://a/1", "only database 0"),
@@ -90,6 +100,21 @@ async def test_tls_with_a_password(connect, tmp_path, kind):
         assert "certificate verify failed" in await refusal(connect, servers.url.split("?")[0])
         lost_file = servers.url.replace("redis.crt", "lost.crt")
         assert "ssl_ca_certs" in await refusal(connect, lost_file)
+
+
+@pytest.mark.parametrize("kind", [RedisServer, *GROUPS])
+async def test_a_certificate_with_no_authority_key_identifier(connect, tmp_path, monkeypatch, kind):
+    def as_in_python_3_13(*args, **options):
+        context = create_default_context(*args, **options)
+        context.verify_flags |= ssl.VERIFY_X509_STRICT
+        return context
+
+    create_default_context = ssl.create_default_context
+    with kind(tls=make_certificate_without_key_ids(tmp_path)) as servers:
+        monkeypatch.setattr(ssl, "create_default_context", as_in_python_3_13)
+        url = servers.url.replace("redis.crt", "authority.crt")
+        await use_fully(connect, url)
+        assert "certificate verify failed" in await refusal(connect, url.split("?")[0])
 
 
 async def test_a_client_certificate(connect, tmp_path):
@@ -129,6 +154,46 @@ async def test_a_server_that_may_evict_is_refused(connect, policy):
     with RedisServer("--maxmemory-policy", policy, "--rename-command", "CONFIG", "") as server:
         detail = await refusal(connect, server.url)
     assert policy in detail and "set maxmemory-policy to noeviction" in detail
+
+
+async def test_a_policy_that_info_leaves_out_is_asked_for(connect):
+    with RedisServer() as server, Relay(server, hidden=["maxmemory_policy"]) as relay:
+        await use_fully(connect, relay.url)
+        server.client().config_set("maxmemory-policy", "volatile-lru")
+        for url in (relay.url, f"{relay.url}?maxmemory_policy=noeviction"):
+            assert "volatile-lru" in await refusal(connect, url)
+
+
+async def test_a_policy_that_cannot_be_learned_must_be_stated(connect):
+    with (
+        RedisServer("--rename-command", "CONFIG", "") as server,
+        Relay(server, hidden=["maxmemory_policy"]) as relay,
+    ):
+        assert "?maxmemory_policy=noeviction" in await refusal(connect, relay.url)
+        assert "allkeys-lru" in await refusal(connect, f"{relay.url}?maxmemory_policy=allkeys-lru")
+        await use_fully(connect, f"{relay.url}?maxmemory_policy=noeviction")
+
+
+@pytest.mark.parametrize(
+    ("hidden", "refused", "query", "is_known"),
+    [
+        ("used_memory", "CONFIG", "", True),
+        ("used_memory", "MEMORY", "", False),
+        ("maxmemory", "MEMORY", "", True),
+        ("maxmemory", "CONFIG", "", False),
+        ("maxmemory", "CONFIG", f"?maxmemory={64 << 20}", True),
+        ("redis_version", "CONFIG", "", True),
+    ],
+)
+async def test_room_is_learned_in_other_ways_where_info_leaves_it_out(
+    connect, hidden, refused, query, is_known
+):
+    with (
+        RedisServer("--maxmemory", "64mb", "--rename-command", refused, "") as server,
+        Relay(server, hidden=[hidden]) as relay,
+    ):
+        room = await (await connect(relay.url + query)).room(KEY)
+    assert 60 << 20 < room < 64 << 20 if is_known else room is None
 
 
 async def test_a_server_of_another_kind_than_the_url_says_is_refused(connect):

@@ -1,15 +1,21 @@
 """What is particular to the SQLite store: its file, its disk, and the processes that share it."""
 
 import asyncio
+import fcntl
+import os
+import signal
 import sqlite3
+import struct
+import subprocess
 import sys
 from contextlib import closing
 
+import psutil
 import pytest
 
 from gradwire.protocol.errors import GradwireError, StoreFull, Unavailable
 from gradwire_service.store import SessionKey
-from gradwire_service.store.sqlite import journal as sqlite_journal
+from gradwire_service.store.sqlite import disk
 from tests.store.records import (
     KEY,
     LISTING,
@@ -22,9 +28,11 @@ from tests.store.records import (
     start,
 )
 from tests.support.programs import ROOT
+from tests.support.redis_servers import wait_until
 
 pytestmark = pytest.mark.anyio
 
+CHECKPOINT_LOCK = 121  # A byte of the -shm file: https://sqlite.org/walformat.html#locks
 APPEND_FOREVER = """
 import asyncio, itertools, pathlib, sys
 from gradwire_service.store import journal_at
@@ -63,6 +71,39 @@ async def test_another_process_wakes_us_and_loses_nothing_when_killed(connect, t
     assert len(list(folder.glob("*.wake"))) == 1
 
 
+@pytest.mark.slow
+async def test_nothing_is_committed_during_another_processs_checkpoint(connect, tmp_path):
+    """That is the race in which SQLite before 3.51.3 loses commits."""
+
+    def is_checkpointing():
+        lock = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, CHECKPOINT_LOCK, 1, 0)
+        return struct.unpack("hhqqi4x", fcntl.fcntl(index, fcntl.F_GETLK, lock))[4] == writer.pid
+
+    def is_stopped_in_a_checkpoint():
+        writer.send_signal(signal.SIGSTOP)
+        wait_until(lambda: writer.status() == psutil.STATUS_STOPPED, "it has stopped")
+        return is_checkpointing() or writer.send_signal(signal.SIGCONT)
+
+    journal = await connect()
+    await start(journal)
+    command = [sys.executable, "-c", APPEND_FOREVER, tmp_path]
+    with (
+        (tmp_path / "gradwire.sqlite3-shm").open() as index,
+        psutil.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL) as writer,
+    ):
+        try:
+            while not (is_checkpointing() and is_stopped_in_a_checkpoint()):
+                assert writer.poll() is None
+            creating = asyncio.create_task(start(journal, key=SessionKey("ann", "other")))
+            await asyncio.wait([creating], timeout=0.5)
+            assert not creating.done()
+            writer.send_signal(signal.SIGCONT)
+            await creating
+        finally:
+            writer.kill()
+        assert await journal.count() == 2
+
+
 async def test_a_process_that_fell_behind_is_told_that_it_may_have_missed_news(connect):
     journal, listener = await connect(), await connect()
     for number in range(1000):  # More than a pipe holds, while the event loop cannot read it.
@@ -90,14 +131,15 @@ async def test_space_is_used_again(connect, tmp_path):
         await journal.append(KEY, event(number, chunks=chunks), LISTING, wake=False)
         await journal.compact(KEY, snapshot(number - 1))
     await journal.close()
-    assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 3 << 20
+    assert sum(path.stat().st_size for path in tmp_path.glob("*.sqlite3*")) < 3 << 20
 
 
 async def test_a_nearly_full_disk_refuses_growth_but_can_be_emptied(connect, monkeypatch):
     journal = await connect()
     await start(journal, 1)
     assert await journal.room(KEY) > 0
-    monkeypatch.setattr(sqlite_journal, "SPARE_BYTES", 1 << 60)
+    chunks = await stage(journal, kept=b"1")
+    monkeypatch.setattr(disk, "LOG_BYTES", 1 << 60)
     assert await journal.room(KEY) == 0
     for growth in (
         stage(journal, a=b"1"),
@@ -106,7 +148,6 @@ async def test_a_nearly_full_disk_refuses_growth_but_can_be_emptied(connect, mon
     ):
         with pytest.raises(StoreFull):
             await growth
-    chunks = await stage(journal, overdraw=True, a=b"1")
     assert await journal.compact(KEY, snapshot(1, chunks=chunks))
     assert await journal.delete(KEY)
 

@@ -39,6 +39,21 @@ def make_certificate(folder):
     return certificate
 
 
+def make_certificate_without_key_ids(folder):
+    """A certificate as some managed servers have, and the authority that signed it."""
+    authority, certificate = Path(folder) / "authority.crt", Path(folder) / "redis.crt"
+    command = "openssl req -x509 -nodes -days 2 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1"
+    signed = ["-subj", "/CN=test", "-CA", authority, "-CAkey", authority.with_suffix(".key")]
+    for extension in (f"subjectAltName=IP:{HOST}", "authorityKeyIdentifier=none"):
+        signed += ["-addext", extension]
+    for file, options in ((authority, ["-subj", "/CN=authority"]), (certificate, signed)):
+        files = ["-out", file, "-keyout", file.with_suffix(".key")]
+        subprocess.run([*command.split(), *options, *files], check=True, capture_output=True)
+    # One file serves as the server's chain and as the clients' authorities.
+    certificate.write_text(certificate.read_text() + authority.read_text())
+    return certificate
+
+
 def _url(kind, servers, path="", **options):
     password, tls = servers[0].password, servers[0].tls
     login = f":{quote(password, safe='')}@" if password else ""

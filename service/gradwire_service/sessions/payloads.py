@@ -1,18 +1,19 @@
 """The arrays beside a record: small ones ride inside it, and large ones go ahead as chunks."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Self
+from typing import Protocol, Self
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from gradwire.protocol import buffers
-from gradwire.protocol.errors import Conflict, GradwireError
+from gradwire.protocol.errors import Conflict, GradwireError, StoreFull
 from gradwire.protocol.layout import Array
 from gradwire_service.sessions.events import Image, Section, encode
 from gradwire_service.sessions.names import unique_name
+from gradwire_service.sessions.renewals import keep_renewing
 from gradwire_service.sessions.threads import offload
 from gradwire_service.store import (
     CHUNK_BYTES,
@@ -26,6 +27,8 @@ from gradwire_service.store import (
 
 Pieces = list[tuple[str, memoryview]]
 
+_STAGED_AT_ONCE = 2
+
 
 def cut(name: str, data: memoryview) -> Pieces:
     starts = range(0, len(data), CHUNK_BYTES)
@@ -36,17 +39,34 @@ def chunks_of(pieces: Pieces) -> list[Chunk]:
     return [Chunk(name, len(data)) for name, data in pieces]
 
 
-class Payload:
-    """Sections on their way to the store. Used in `async with`, it removes them if uncommitted."""
+class Gate(Protocol):
+    """Decides when a session's chunks may be written, in a store that is short of room."""
 
-    def __init__(self, journal: Journal, key: SessionKey, overdraw: bool = False) -> None:
-        self._journal, self._key, self._overdraw = journal, key, overdraw
+    async def has_spare_room(self, nbytes: int) -> bool: ...
+
+    def send_soon(self, payload: "Payload") -> None:
+        """Make room for the payload's held chunks and send them, without waiting for a commit."""
+
+
+class Payload:
+    """Sections on their way to the store. Used in `async with`, it removes them if uncommitted.
+
+    Its chunks do not expire while it is open. With a `gate`, those for which the store has no spare
+    room are held back, until `send_held`.
+    """
+
+    def __init__(self, journal: Journal, key: SessionKey, gate: Gate | None = None) -> None:
+        self._journal, self._key, self._gate = journal, key, gate
         self.sections: list[Section] = []
         self.inline = b""
         self.chunks: list[Chunk] = []
-        self.committed = False
-        self._staged: list[str] = []
+        self.is_open = True
+        self.staged_bytes = 0
+        self._held: Pieces = []
+        self._own: list[str] = []
+        self._kept: set[str] = set()
         self._staging: list[asyncio.Task[None]] = []
+        self._renewing: asyncio.Task[None] | None = None
 
     async def __aenter__(self) -> Self:
         return self
@@ -54,36 +74,75 @@ class Payload:
     async def __aexit__(self, *_: object) -> None:
         await self.withdraw()
 
+    @property
+    def held_bytes(self) -> int:
+        return sum(len(data) for _, data in self._held)
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether it has let go of all the memory that it was given."""
+        return not self._held and all(task.done() for task in self._staging)
+
+    def close(self) -> None:
+        """Leave the chunks as they are. They expire, unless committed or kept elsewhere."""
+        self.is_open = False
+        self._held.clear()
+        if self._renewing:
+            self._renewing.cancel()
+
     async def withdraw(self) -> None:
-        if self._staged and not self.committed:
+        was_open = self.is_open
+        self.close()
+        if was_open and self._own:
             await asyncio.gather(*self._staging, return_exceptions=True)
             with suppress(GradwireError):  # Then they expire.
-                await self._journal.discard(self._key, self._staged)
+                await self._journal.discard(self._key, self._own)
+
+    def keep(self, names: Iterable[str]) -> None:
+        """Keep these chunks from expiring, whichever replica has staged them or will."""
+        self._kept.update(names)
+        if self.is_open and not self._renewing:
+            self._renewing = keep_renewing(self._renew)
 
     async def add(self, sections: Mapping[str, memoryview]) -> None:
-        """The memory must stay as it is until `staged` returns."""
+        """The memory must stay as it is until the payload is committed or withdrawn."""
         for name, data in sections.items():
             if len(self.inline) + len(data) <= INLINE_BYTES:
                 self.inline += data
                 self.sections.append(Section(name, len(data), xxh3_64_hexdigest(data), 0))
             else:
-                self.stage(pieces := cut(unique_name(), data))
+                self._start(pieces := cut(unique_name(), data), is_awaited=False)
                 self.enter(name, await offload(len(data), xxh3_64_hexdigest, data), pieces)
 
     def stage(self, pieces: Pieces) -> None:
         """Start writing chunks, while the caller goes on receiving or computing."""
-        self._staged += [name for name, _ in pieces]
-        self._staging.append(task := asyncio.create_task(self._stage(pieces)))
-        task.add_done_callback(_mark_seen)
+        self._start(pieces, is_awaited=True)
 
     def enter(self, name: str, digest: str, pieces: Pieces) -> None:
         """Add a section whose chunks are being staged."""
         self.sections.append(Section(name, sum(len(d) for _, d in pieces), digest, len(pieces)))
         self.chunks += chunks_of(pieces)
+        self.keep(name for name, _ in pieces)
 
     async def staged(self) -> None:
+        """Wait until each chunk is in the store, or held back."""
         for task in self._staging:
             await task
+
+    async def keep_pace(self) -> None:
+        """Wait until the store has all but the latest chunks, so a slow link slows the caller."""
+        if len(self._staging) > _STAGED_AT_ONCE and not self._staging[-1 - _STAGED_AT_ONCE].done():
+            await asyncio.wait([self._staging[-1 - _STAGED_AT_ONCE]])
+
+    async def send_held(self) -> None:
+        if held := list(self._held):
+            # As a task, so that `withdraw` waits for it. A failure leaves the chunks held.
+            self._staging.append(task := asyncio.create_task(self._write(held)))
+            try:
+                await task
+            finally:
+                self._staging.remove(task)
+            del self._held[: len(held)]
 
     async def snapshot(
         self, number: int, commit: str, image: Image, sections: Mapping[str, memoryview]
@@ -94,8 +153,32 @@ class Payload:
         image.sections = self.sections
         return Record(number, commit, "", encode(image), self.inline, tuple(self.chunks))
 
-    async def _stage(self, pieces: Pieces) -> None:
-        if await self._journal.stage(self._key, pieces, overdraw=self._overdraw):
+    def _start(self, pieces: Pieces, is_awaited: bool) -> None:
+        """`is_awaited` says that another replica may look for these chunks before any commit."""
+        self._own += (names := [name for name, _ in pieces])
+        self.keep(names)
+        self._staging.append(task := asyncio.create_task(self._stage(pieces, is_awaited)))
+        task.add_done_callback(_mark_seen)
+
+    async def _stage(self, pieces: Pieces, is_awaited: bool) -> None:
+        if self._gate is None:
+            return await self._write(pieces)
+        with suppress(StoreFull):
+            if await self._gate.has_spare_room(sum(len(data) for _, data in pieces)):
+                return await self._write(pieces)
+        if self.is_open:
+            self._held += pieces
+            if is_awaited:
+                self._gate.send_soon(self)
+        return None
+
+    async def _renew(self) -> None:
+        await self._journal.renew(self._key, list(self._kept))
+
+    async def _write(self, pieces: Pieces) -> None:
+        all_new = await self._journal.stage(self._key, pieces)
+        self.staged_bytes += sum(len(data) for _, data in pieces)
+        if all_new:
             return
         for name, data in pieces:  # A resend came first. It must have held the same.
             stored = bytearray(len(data))

@@ -1,4 +1,4 @@
-"""All the sessions that a process serves: storing, finding and deleting them, and their memory."""
+"""All the sessions that a process serves: storing, finding and deleting them."""
 
 import asyncio
 import logging
@@ -9,18 +9,16 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from gradwire.protocol import buffers
-from gradwire.protocol.errors import (
-    GradwireError,
-    NotFound,
-    Overloaded,
-    StoreFull,
-    Unavailable,
-    quoted,
-)
-from gradwire_service.sessions import views
+from gradwire.protocol.errors import GradwireError, NotFound, StoreFull, Unavailable, quoted
+from gradwire_service.sessions import events, views
+from gradwire_service.sessions.cache import Cache
+from gradwire_service.sessions.events import Image
+from gradwire_service.sessions.footprints import Need, size_of
 from gradwire_service.sessions.intake import Intake
 from gradwire_service.sessions.limits import InFlight, Limits
+from gradwire_service.sessions.payloads import Payload
+from gradwire_service.sessions.promises import Promises
+from gradwire_service.sessions.room import Room
 from gradwire_service.sessions.session import Session
 from gradwire_service.sessions.state import State
 from gradwire_service.sessions.views import Document
@@ -28,19 +26,15 @@ from gradwire_service.store import ChunkMissing, Journal, SessionKey
 
 logger = logging.getLogger("gradwire")
 
-_MOST_HOT = 1024
-_LEDGER_BYTES = 128 << 10
-_IDLE_SECONDS = 600
-_QUIET_SECONDS = 10
-_SNAPSHOTS_OF_ROOM = 2.5  # The old one, the new one, and some steps between them.
-
 
 class Registry:
     def __init__(self, journal: Journal, limits: Limits) -> None:
         self.journal, self.limits, self.in_flight = journal, limits, InFlight(limits)
         self.draining = False
-        self.hot: dict[Session, int] = {}
-        """The sessions that are kept in memory, and the bytes of their tensors."""
+        self.cache = Cache(limits)
+        self.hot = self.cache.hot
+        self.room = Room(journal.accounts)
+        self.promises = Promises(self.room, self.session)
         self.intake = Intake()
         self._sessions: WeakValueDictionary[SessionKey, Session] = WeakValueDictionary()
         self._founding = asyncio.Lock()
@@ -54,7 +48,7 @@ class Registry:
         await self.intake.drop_session(key)
         deleted = await self.journal.delete(key)
         self.hear(key)
-        self.hot.pop(self.session(key), None)
+        self.cache.retire(self.session(key))
         if not deleted:
             raise NotFound(f"There is no session {quoted(key.id)}.")
 
@@ -75,42 +69,17 @@ class Registry:
         self.hear(None)
 
     def admit(self, session: Session, nbytes: int) -> None:
-        """Keep a session hot, making room by dropping those that have gone longest unused."""
-        self.limits.check("max_cache_bytes", nbytes, "The memory that this session needs")
-        self.hot.pop(session, None)
-        held = sum(self.hot.values()) + _LEDGER_BYTES * len(self.hot)
-        excess = held + nbytes - self.limits.max_cache_bytes
-        if excess > 0 or len(self.hot) >= _MOST_HOT:
-            for other in sorted(self.hot, key=lambda other: other.used_at):
-                if excess <= 0 and len(self.hot) < _MOST_HOT:
-                    break
-                if not other.is_busy:
-                    excess -= self._evict(other) + _LEDGER_BYTES
-        if excess > 0 and nbytes:
-            session.drop_copy()
-            raise Overloaded(
-                "The sessions in use fill max_cache_bytes. Send this request again shortly.",
-                limit="max_cache_bytes",
-            )
-        self.hot[session] = nbytes
+        """Make room for a loaded session's tensors to take this much."""
+        self.cache.admit(session, nbytes, session.copy.other_bytes if session.copy else 0)
 
     async def tidy(self) -> None:
-        now = time.monotonic()
-        await self.intake.drop_stalled(now - 2 * self.limits.max_stall_seconds)
-        for session in [session for session in self.hot if not session.is_busy]:
-            if not session.copy or now - session.used_at > _IDLE_SECONDS:
-                session.start_snapshot()  # So that an idle session takes little of the store.
-                self._evict(session)
-        if all(now - session.used_at > _QUIET_SECONDS for session in self.hot):
-            buffers.release()
+        await self.intake.drop_stalled(time.monotonic() - 2 * self.limits.max_stall_seconds)
+        self.cache.tidy()
+        self.promises.tidy()
         try:
             await self.journal.sweep()
         except GradwireError as error:
             logger.debug("Expired sessions were not swept: %s", error)
-
-    def _evict(self, session: Session) -> int:
-        session.drop_copy()
-        return self.hot.pop(session)
 
     async def found(
         self, key: SessionKey, state: State, sections: Mapping[str, memoryview]
@@ -120,22 +89,39 @@ class Registry:
         with suppress(NotFound):
             return await session.current()
         await self._check_count()
-        room, needed = await self.journal.room(key), int(_SNAPSHOTS_OF_ROOM * state.setup.nbytes)
-        if room is not None and room < needed:
-            raise StoreFull(
-                f"This session needs {needed:,} bytes of the store, which has {max(room, 0):,} "
-                "left. Delete some sessions, or give the store more room."
-            )
-        birth = state.ledger.birth
-        async with session.payload() as payload:
-            with suppress(ChunkMissing, NotFound):
-                snapshot = await payload.snapshot(0, birth, state.image(), sections)
-                async with self._founding:  # Or a burst of creations would all see the same count.
-                    await self._check_count()
-                    listing = views.listing(state)
-                    payload.committed = await self.journal.create(key, snapshot, listing)
-                return None if payload.committed else await session.current()
+        image = state.image()
+        need = Need.of(state.setup, len(events.encode(image)))
+        try:
+            async with self.promises.growing(key, sum(need), need.snapshot):
+                if await self._create(key, state, image, sections, need):
+                    return None
+        except StoreFull:
+            with suppress(NotFound):  # Another worker may just have made it, with the last room.
+                return await session.current()
+            raise
+        with suppress(NotFound):
+            return await session.current()
         raise Unavailable("The session was deleted while it was being made. Try again.")
+
+    async def _create(
+        self,
+        key: SessionKey,
+        state: State,
+        image: Image,
+        sections: Mapping[str, memoryview],
+        need: Need,
+    ) -> bool:
+        async with Payload(self.journal, key) as payload:
+            snapshot = await payload.snapshot(0, state.ledger.birth, image, sections)
+            async with self._founding:  # Or a burst of creations would all see the same count.
+                await self._check_count()
+                with suppress(ChunkMissing):
+                    if await self.journal.create(key, snapshot, views.listing(state)):
+                        payload.close()
+            if payload.is_open:
+                return False
+        await self.room.promise(key, need.promise(size_of(snapshot), snapshot.commit))
+        return True
 
     async def _check_count(self) -> None:
         self.limits.check("max_sessions", await self.journal.count() + 1, "The number of sessions")

@@ -9,7 +9,9 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple, Protocol, TypeVar
+from weakref import WeakSet, ref
 
 from gradwire.protocol.errors import (
     GradwireError,
@@ -20,22 +22,38 @@ from gradwire.protocol.errors import (
     Unavailable,
 )
 from gradwire_service.sessions import events, views
+from gradwire_service.sessions.appending import Appender, Outdated, Write
 from gradwire_service.sessions.events import Event
+from gradwire_service.sessions.footprints import in_store
 from gradwire_service.sessions.limits import InFlight, Limits
 from gradwire_service.sessions.names import Writer
 from gradwire_service.sessions.payloads import Payload
+from gradwire_service.sessions.promises import Promises
 from gradwire_service.sessions.replay import HotCopy
-from gradwire_service.sessions.setup import Setup
+from gradwire_service.sessions.room import Room
 from gradwire_service.sessions.state import State, Work
 from gradwire_service.sessions.tensors import Cargo
-from gradwire_service.store import ChunkMissing, Journal, Record, SessionKey
+from gradwire_service.store import ChunkMissing, Journal, Promise, Record, SessionKey
 
 T = TypeVar("T")
 logger = logging.getLogger("gradwire")
 
 _MOST_ATTEMPTS = 100
 _REREAD_SECONDS = 1.0  # Wake-ups from other replicas can be dropped.
+_RECOUNT_EVENTS = 32
 _NO_CARGO = Cargo()
+
+
+class Memory(Protocol):
+    """The `Cache`, as a session sees it."""
+
+    def touch(self, session: "Session") -> None: ...
+
+    def admit(self, session: "Session", tensors: int, besides: int) -> None: ...
+
+    def count(self, session: "Session", nbytes: int) -> bool: ...
+
+    def retire(self, session: "Session") -> None: ...
 
 
 class Host(Protocol):
@@ -44,13 +62,14 @@ class Host(Protocol):
     journal: Journal
     limits: Limits
     in_flight: InFlight
+    room: Room
+    promises: Promises
     draining: bool
 
+    @property
+    def cache(self) -> Memory: ...
+
     def admit(self, session: "Session", nbytes: int) -> None: ...
-
-
-class _Outdated(Exception):
-    """Another replica has committed."""
 
 
 class _Witness(NamedTuple):
@@ -70,23 +89,27 @@ class Session:
         self.committing_seconds = 0.0
         self._lock = asyncio.Lock()
         self._applying: asyncio.Task[None] | None = None
-        self._snapshotting: asyncio.Task[None] | None = None
+        self._transactions = 0
+        self._appender = Appender(host.journal, host.room, host.promises, key)
         self._witness: _Witness | None = None
         self._writer = Writer()
         self._heard_at = 0.0
         self._is_behind = False
         self._waiters: set[asyncio.Event] = set()
+        self._sending: dict[Payload, asyncio.Task[None]] = {}
+        self._sent_early: WeakSet[Payload] | None = None
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._lock.locked() or self._waiters or self._applying or self._snapshotting)
+        in_background = self._applying or self._appender.snapshotting
+        return bool(self._transactions or self._waiters or in_background)
 
     @property
     def head(self) -> str | None:
         return self.copy.commit if self.copy else None
 
     def payload(self) -> Payload:
-        return Payload(self.host.journal, self.key)
+        return Payload(self.host.journal, self.key, self)
 
     async def transact(
         self, attempt: Callable[[State], Awaitable[T]], *, tensors: bool = True, trust: bool = False
@@ -95,27 +118,36 @@ class Session:
 
         With `trust`, an attempt that commits nothing is not checked against the store.
         """
-        async with self._lock:
-            if tensors or not (self.copy and self.copy.state.loaded):
-                self.used_at = time.monotonic()
-            await self.settled()
-            fresh = self._is_behind or not self.copy or (tensors and not self.copy.state.loaded)
-            if fresh:
+        self._transactions += 1
+        try:
+            async with self._lock:
+                return await self._transact(attempt, tensors, trust)
+        finally:
+            self._transactions -= 1
+
+    async def _transact(
+        self, attempt: Callable[[State], Awaitable[T]], tensors: bool, trust: bool
+    ) -> T:
+        if tensors or not (self.copy and self.copy.state.loaded):
+            self.host.cache.touch(self)
+        await self.settled()
+        fresh = self._is_behind or not self.copy or (tensors and not self.copy.state.loaded)
+        if fresh:
+            await self._catch_up(tensors)
+        for _ in range(_MOST_ATTEMPTS):
+            assert self.copy
+            head = self.copy.commit
+            try:
+                result = await attempt(self.copy.state)
+            except Outdated:
                 await self._catch_up(tensors)
-            for _ in range(_MOST_ATTEMPTS):
-                assert self.copy
-                head = self.copy.commit
-                try:
-                    result = await attempt(self.copy.state)
-                except _Outdated:
-                    await self._catch_up(tensors)
-                except Refused:
-                    if fresh or not await self._catch_up(tensors):
-                        raise
-                else:
-                    if trust or fresh or head != self.head or not await self._catch_up(tensors):
-                        return result
-                fresh = True
+            except Refused:
+                if fresh or not await self._catch_up(tensors):
+                    raise
+            else:
+                if trust or fresh or head != self.head or not await self._catch_up(tensors):
+                    return result
+            fresh = True
         raise Unavailable("Other replicas kept changing this session. Send the request again.")
 
     async def current(self, *, trust: bool = False) -> State:
@@ -154,23 +186,20 @@ class Session:
         header, commit = events.encode(event), self._writer.next_commit()
         record = Record(copy.number + 1, commit, copy.commit, header, inline, tuple(chunks))
         listing = views.listing(restored or copy.state, event)
+        successor = await copy.state_after(event) if isinstance(event, events.Changed) else restored
         try:
-            for payload in payloads:
-                await payload.staged()
-            if not await self.host.journal.append(self.key, record, listing, wake):
-                raise _Outdated
+            write = Write(record, payloads, listing, wake)
+            await self._appender.append(copy, write, successor.setup if successor else None)
         except ChunkMissing:
             raise Unavailable("The store dropped this request's data. Send it again.") from None
-        except StoreFull:
-            self.start_snapshot()
-            raise
-        except Unavailable:
-            self._writer = Writer()  # That commit may be in one history and not in the next.
+        except Unavailable as error:
+            if not isinstance(error, StoreFull):
+                self._writer = Writer()  # That commit may be in one history and not in the next.
             raise
         for payload in payloads:
-            payload.committed = True
+            payload.close()
         self._heard_at, self.committing_seconds = time.monotonic(), time.perf_counter() - began
-        work = copy.advance(record, event, cargo, restored)
+        work = copy.advance(record, event, cargo, successor)
         self._applying = asyncio.create_task(self._apply(copy, work, event, cargo))
         if wake:
             self._wake_waiters()
@@ -206,25 +235,73 @@ class Session:
         self.copy = None
 
     def start_snapshot(self) -> None:
-        """The tensors are written from where they lie, so their next change waits for this."""
-        copy = self.copy
-        if copy and copy.state.loaded and copy.backlog_bytes and not self._snapshotting:
-            self._snapshotting = asyncio.create_task(copy.snapshot())
-            self._snapshotting.add_done_callback(self._snapshot_ended)
+        if self.copy:
+            self._appender.start_snapshot(self.copy)
 
-    def _snapshot_ended(self, task: asyncio.Task[None]) -> None:
-        self._snapshotting = None
-        if not task.cancelled() and (error := task.exception()):
-            expected = isinstance(error, GradwireError | ChunkMissing)
-            logger.warning("A snapshot failed: %s", error, exc_info=None if expected else error)
+    async def shorten_journal(self) -> None:
+        """Take a snapshot for the sake of other sessions, unless a request is using this one.
 
-    async def _snapshot_written(self) -> None:
-        if self._snapshotting:
-            await asyncio.wait([self._snapshotting])
+        That request might itself be waiting for room, so this must never wait for it.
+        """
+
+        async def attempt(_: State) -> None:
+            assert self.copy
+            await self._appender.snapshot_now(self.copy)
+
+        if not self._transactions:
+            was_loaded = bool(self.copy and self.copy.state.loaded)
+            await self.read(attempt)
+            if not was_loaded:
+                self.host.cache.retire(self)
+
+    async def renew_promise(self) -> Promise | None:
+        """Work out from the store what the session needs. This takes no lock and no tensors."""
+        host = self.host
+        reservation = host.in_flight.count(0)
+
+        def admit(_: int, besides: int) -> None:
+            reservation.nbytes = besides
+
+        with reservation:
+            try:
+                copy = await HotCopy.load(host.journal, self.key, admit, tensors=False)
+            except ChunkMissing:
+                return None
+        await host.journal.accounts.promise(self.key, promise := copy.promise_for(copy.need))
+        return promise
+
+    async def has_spare_room(self, nbytes: int) -> bool:
+        return await self.host.room.take(self.key, in_store(nbytes))
+
+    def send_soon(self, payload: Payload) -> None:
+        if payload not in self._sending:
+            self._sending[payload] = asyncio.create_task(self._send_early(payload))
+
+    async def _send_early(self, payload: Payload) -> None:
+        """Send the parts that were held back, as far as the session's promise allows."""
+
+        async def attempt(_: State) -> bool:
+            assert self.copy
+            sent = self._sent_early = self._sent_early or WeakSet()
+            held = payload.held_bytes
+            waiting = held + sum(each.staged_bytes for each in {*sent, payload} if each.is_open)
+            if not held or waiting > self.copy.need.journal:
+                return False
+            await self._appender.make_room(self.copy, waiting, held)
+            sent.add(payload)
+            await payload.send_held()
+            return True
+
+        try:
+            with suppress(GradwireError, ChunkMissing):  # The commit tries again, and says why.
+                while payload.held_bytes and await self.transact(attempt, trust=True):
+                    pass
+        finally:
+            del self._sending[payload]
 
     async def _apply(self, copy: HotCopy, work: Work | None, event: Event, cargo: Cargo) -> None:
         try:
-            await self._snapshot_written()
+            await self._appender.snapshot_written()
             if work:
                 await copy.run(work, event, cargo)
         except BaseException:
@@ -234,6 +311,12 @@ class Session:
             self._applying = None
         if copy.snapshot_due:
             self.start_snapshot()
+        if not copy.number % _RECOUNT_EVENTS or isinstance(event, events.Changed | events.Restored):
+            self._recount()
+
+    def _recount(self) -> None:
+        if copy := self.copy:
+            self.host.cache.count(self, copy.tensor_bytes + copy.other_bytes)
 
     def _wake_waiters(self) -> None:
         for news in self._waiters:
@@ -242,7 +325,7 @@ class Session:
     async def _catch_up(self, tensors: bool) -> bool:
         """Bring the copy to the store's head, and say whether that changed it."""
         await self.settled()
-        await self._snapshot_written()
+        await self._appender.snapshot_written()
         head, step = self.head, self.copy and self.copy.state.ledger.step
         self._is_behind, self._heard_at, missing = False, time.monotonic(), None
         for _ in range(_MOST_ATTEMPTS):
@@ -260,6 +343,7 @@ class Session:
                 raise
             except BaseException as error:
                 self.drop_copy()
+                self.host.cache.retire(self)
                 self._witness = None if isinstance(error, NotFound) else self._witness
                 raise
         else:
@@ -275,18 +359,18 @@ class Session:
         if self.copy:
             other = await self.copy.follow()
             if other is None and (self.copy.state.loaded or not tensors):
+                self._recount()
                 return
             lost = other is not None and other.snapshot_number <= self.copy.number
             self._witness = self._witness or _witness(self.copy.state, lost)
             self.drop_copy()
         self._writer = Writer()  # The store may have lost what the last one wrote.
-        self.copy = await HotCopy.load(
-            self.host.journal, self.key, self._admit if tensors else None
-        )
-        self.host.admit(self, self.copy.state.setup.nbytes if tensors else 0)
-
-    def _admit(self, setup: Setup) -> None:
-        self.host.admit(self, setup.nbytes)
+        admit = partial(_admit, ref(self))
+        self.copy = copy = await HotCopy.load(self.host.journal, self.key, admit, tensors)
+        self._recount()
+        # A session that is loaded often must not replay the same events each time.
+        if copy.is_slow_to_load and not copy.state.ledger.round:
+            self.start_snapshot()
 
     async def _report_any_loss(self, witness: _Witness, state: State) -> None:
         """Mark the loss in the journal, so that every caller from before hears of it."""
@@ -297,7 +381,7 @@ class Session:
             return
         logger.error("The store lost commits of a session.", extra={"session": self.key.id})
         self._is_behind = True  # Until the mark is in.
-        with suppress(_Outdated):
+        with suppress(Outdated):
             step = max(ledger.step, witness.step) + 1
             await self.commit(events.Rewound(step=step, time=time.time()), wake=True)
             self._witness = None
@@ -316,6 +400,12 @@ def require_birth(state: State, birth: str) -> None:
     """A request that was read for one session must not reach a later one of the same id."""
     if state.ledger.birth != birth:
         raise Unavailable("The session was made anew during this request. Send it again.")
+
+
+def _admit(weak: "ref[Session]", tensors: int, besides: int) -> None:
+    """A copy refers to its session weakly, so that neither waits for the garbage collector."""
+    if session := weak():
+        session.host.cache.admit(session, tensors, besides)
 
 
 def _witness(state: State, lost: bool) -> _Witness:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from .accounts import Accounts, Entry, Promise, Space
 from .journal import (
     CHUNK_BYTES,
     INLINE_BYTES,
@@ -19,12 +20,16 @@ from .sqlite import SqliteJournal
 __all__ = [
     "CHUNK_BYTES",
     "INLINE_BYTES",
+    "Accounts",
     "Chunk",
     "ChunkMissing",
+    "Entry",
     "Journal",
     "Listing",
+    "Promise",
     "Record",
     "SessionKey",
+    "Space",
     "Tail",
     "journal_at",
 ]

@@ -9,7 +9,8 @@ from gradwire.protocol.errors import GradwireError, LostData
 from .journal import Chunk, Record, SessionKey, Tail
 
 FORMAT = 1
-STAGED_SECONDS = 15 * 60
+STAGED_SECONDS: float = 60
+"""How long staged chunks and claims outlive the process that renews them."""
 READ_BYTES = 2 << 20
 """A read stops at the record that passes this, so that other sessions wait little for it."""
 

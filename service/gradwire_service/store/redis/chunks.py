@@ -3,8 +3,6 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 
-from gradwire.protocol.errors import StoreFull
-
 from .. import stored
 from ..journal import Chunk, ChunkMissing, SessionKey
 from . import keys, scripts
@@ -14,21 +12,12 @@ _IN_FLIGHT = 4
 """Chunks of one call that are on their way at once: enough to keep Redis busy, and no more."""
 
 
-async def stage(
-    client: Client, key: SessionKey, chunks: Sequence[tuple[str, memoryview]], overdraw: bool
-) -> bool:
+async def stage(client: Client, key: SessionKey, chunks: Sequence[tuple[str, memoryview]]) -> bool:
     taken = []
 
     async def put(name: str, data: memoryview) -> None:
         chunk = keys.chunk(key, name)
-        arguments = (chunk, data, "NX", "PX", int(stored.STAGED_SECONDS * 1000))
-        try:
-            written = await client.call(chunk, ("SET", *arguments), bulk=True)
-        except StoreFull:
-            if not overdraw:
-                raise
-            written = await client.call(chunk, (*scripts.OVERDRAW, 1, *arguments), bulk=True)
-        if not written:
+        if not await client.call(chunk, ("SET", chunk, data, "NX", "PX", _lifetime()), bulk=True):
             taken.append(name)
 
     await _move(put, chunks)
@@ -47,9 +36,20 @@ async def fetch(client: Client, key: SessionKey, chunks: Sequence[Chunk], into: 
     await _move(get, list(stored.places(chunks, into)))
 
 
+async def renew(client: Client, key: SessionKey, names: Sequence[str]) -> list[str]:
+    if not (chunks := [keys.chunk(key, name) for name in names]):
+        return []
+    gone = await client.call(chunks[0], (*scripts.RENEW, len(chunks), *chunks, _lifetime()))
+    return [keys.chunk_name(chunk.decode()) for chunk in gone]
+
+
 async def discard(client: Client, key: SessionKey, names: Sequence[str]) -> None:
     if chunks := [keys.chunk(key, name) for name in names]:
         await client.call(chunks[0], (*scripts.DISCARD, len(chunks), *chunks))
+
+
+def _lifetime() -> int:
+    return int(stored.STAGED_SECONDS * 1000)
 
 
 async def _move(

@@ -89,6 +89,11 @@ class Client:
                 self._drop(address, error if isinstance(error, OSError) else None)
             raise
 
+    def fit_to(self, address: Address, cap: int) -> None:
+        """Tell the connections to a server what its `maxmemory` is."""
+        if node := self._nodes.get(address):
+            node.fit_to(cap)
+
     def refresh(self) -> asyncio.Task[None]:
         """Look the servers up again, once for all who ask meanwhile. This never fails."""
         if self._refreshing is None or self._refreshing.done():

@@ -36,7 +36,7 @@ class Index:
     async def changing(self, key: SessionKey, token: str = "") -> AsyncIterator[None]:
         """Surrounds whatever creates or removes a session, or changes its time to live."""
         intent = f"{key_text(key)} {token or secrets.token_hex(8)}"
-        await self._run("announce", key_text(key), intent, GRACE_MILLISECONDS)
+        await self.run("announce", key_text(key), intent, GRACE_MILLISECONDS)
         try:
             yield
         except (ChunkMissing, StoreFull):
@@ -68,8 +68,13 @@ class Index:
         while await self._sweep_batch() == _BATCH:
             pass
 
+    async def run(self, *arguments: str | int | bytes) -> Any:
+        """An operation of index.lua or accounts.lua, by name."""
+        command = (*scripts.INDEX, len(keys.OF_INDEX), *keys.OF_INDEX, *arguments)
+        return await self._client.call(keys.SESSIONS, command)
+
     async def _sweep_batch(self) -> int:
-        due = await self._run("take_due", _BATCH, GRACE_MILLISECONDS)
+        due = await self.run("take_due", _BATCH, GRACE_MILLISECONDS)
         outcomes = await asyncio.gather(*map(self._attend, due), return_exceptions=True)
         for failure in filter(None, outcomes):
             raise failure
@@ -89,10 +94,10 @@ class Index:
         status = await self._inspect(key)
         while True:
             if status is None:
-                await self._run("absent", key_text(key))
+                await self.run("absent", key_text(key))
             else:
                 expires_in = "" if status.expires_in is None else status.expires_in
-                await self._run("present", key_text(key), expires_in)
+                await self.run("present", key_text(key), expires_in)
             written, status = status, await self._inspect(key)
             if (written and written.ttl) == (status and status.ttl):
                 break
@@ -108,7 +113,3 @@ class Index:
         session = keys.session(key)
         reply = await self._client.call(session, (*scripts.INSPECT, 1, session))
         return _Status(*reply) if reply else None
-
-    async def _run(self, *arguments: str | int) -> Any:
-        command = (*scripts.INDEX, 3, keys.FORMAT, keys.SESSIONS, keys.DUE, *arguments)
-        return await self._client.call(keys.SESSIONS, command)

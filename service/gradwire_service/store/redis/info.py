@@ -1,31 +1,73 @@
-"""What a server says of itself in INFO. Hosted servers often refuse CONFIG."""
+"""What a server says of itself. Hosted ones leave fields out of INFO, and often refuse CONFIG."""
+
+from contextlib import suppress
+
+from hiredis import ReplyError
 
 from gradwire.protocol.errors import GradwireError
 
-from .url import RedisUrl
+from .client import Client
+from .url import Address, RedisUrl
+
+_SETTINGS = ("maxmemory", "maxmemory_policy")
 
 
-def check_fitness(url: RedisUrl, info: bytes) -> None:
-    if fault := _fault(url, _fields(info)):
-        raise GradwireError(f"Redis at {url.shown} {fault}.")
+class Info:
+    """A setting comes from INFO, or else from CONFIG GET, or else from the URL."""
 
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        options = client.url.options
+        self._assumed = {name: str(options[name]) for name in _SETTINGS if name in options}
 
-def free_bytes(info: bytes) -> int | None:
-    fields = _fields(info)
-    limit = int(fields.get("maxmemory", 0))
-    used = int(fields["used_memory"]) - int(fields.get("mem_not_counted_for_evict", 0))
-    return max(0, limit - used) if limit else None
+    async def check_fitness(self, address: Address) -> None:
+        client = self._client
+        fields = _fields(await client.call_at(address, ("INFO",)))
+        for name in _SETTINGS:
+            if name not in fields:
+                with suppress(ReplyError, IndexError):
+                    reply = await client.call_at(address, ("CONFIG", "GET", name.replace("_", "-")))
+                    self._assumed[name] = reply[1].decode()
+        if fault := _fault(client.url, fields := self._assumed | fields):
+            raise GradwireError(f"Redis at {client.url.shown} {fault}.")
+        client.fit_to(address, self._cap(fields))
+
+    async def memory(self, key: str) -> tuple[int, int] | None:
+        """The cap and the free bytes of the server that holds `key`, if it has a known cap."""
+        fields = _fields(await self._client.call(key, ("INFO", "memory")))
+        cap = self._cap(fields)
+        self._client.fit_to(self._client.topology.address_of(key), cap)
+        if not cap or (used := await self._used(key, fields)) is None:
+            return None
+        return cap, max(0, cap - used)
+
+    def _cap(self, fields: dict[str, str]) -> int:
+        return int(fields.get("maxmemory", 0)) or int(self._assumed.get("maxmemory", 0))
+
+    async def _used(self, key: str, fields: dict[str, str]) -> int | None:
+        if "used_memory" in fields:
+            return int(fields["used_memory"]) - int(fields.get("mem_not_counted_for_evict", 0))
+        address = self._client.topology.address_of(key)
+        with suppress(ReplyError, OSError, ValueError):
+            stats = await self._client.call_at(address, ("MEMORY", "STATS"))
+            return int(stats[stats.index(b"total.allocated") + 1])
+        return None
 
 
 def _fault(url: RedisUrl, fields: dict[str, str]) -> str | None:
-    version, policy = fields["redis_version"], fields.get("maxmemory_policy", "noeviction")
+    version, policy = fields.get("redis_version"), fields.get("maxmemory_policy")
     mode = fields.get("redis_mode") or fields.get("server_mode")
-    if int(version.partition(".")[0]) < 7:
+    if version and int(version.partition(".")[0]) < 7:
         return f"is version {version}; Gradwire needs 7.0 or later"
     if mode in ("sentinel", "cluster") and mode != url.kind:
         return f"runs in {mode} mode; start the URL with redis+{mode}://"
     if fields.get("role") == "slave":
         return "is a read-only replica; name its primary"
+    if policy is None:
+        return (
+            "does not show its maxmemory-policy, so it may evict sessions; set that to noeviction,"
+            " then add ?maxmemory_policy=noeviction to the URL"
+        )
     if policy != "noeviction":
         return (
             f"may evict sessions, since its maxmemory-policy is {policy};"

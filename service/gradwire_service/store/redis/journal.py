@@ -9,10 +9,12 @@ from hiredis import ReplyError
 from .. import stored
 from ..journal import Chunk, Journal, Listing, Record, SessionKey, Tail
 from . import chunks as chunk_keys
-from . import info, keys, scripts
+from . import keys, scripts
+from .accounts import RedisAccounts
 from .client import Client
 from .failures import explain
 from .index import Index
+from .info import Info
 from .link import Command
 from .topology import REDIS_PY_ERRORS
 from .url import parse
@@ -26,6 +28,8 @@ class RedisJournal(Journal):
     def __init__(self, url: str) -> None:
         self._client = Client(parse(url))
         self._index = Index(self._client)
+        self._info = Info(self._client)
+        self.accounts = RedisAccounts(self._client, self._index, self._info)
         self._wakeups = Wakeups(self._client)
         self.description = f"Redis at {self._client.url.shown}"
 
@@ -75,10 +79,11 @@ class RedisJournal(Journal):
         async with self._index.changing(key):
             return bool(await self._run(scripts.DELETE, key, *news))
 
-    async def stage(
-        self, key: SessionKey, chunks: Sequence[tuple[str, memoryview]], *, overdraw: bool = False
-    ) -> bool:
-        return await chunk_keys.stage(self._client, key, chunks, overdraw)
+    async def stage(self, key: SessionKey, chunks: Sequence[tuple[str, memoryview]]) -> bool:
+        return await chunk_keys.stage(self._client, key, chunks)
+
+    async def renew(self, key: SessionKey, names: Sequence[str]) -> list[str]:
+        return await chunk_keys.renew(self._client, key, names)
 
     async def discard(self, key: SessionKey, names: Sequence[str]) -> None:
         await chunk_keys.discard(self._client, key, names)
@@ -93,7 +98,8 @@ class RedisJournal(Journal):
         return await self._index.count()
 
     async def room(self, key: SessionKey) -> int | None:
-        return info.free_bytes(await self._client.call(keys.session(key), ("INFO", "memory")))
+        memory = await self._info.memory(keys.session(key))
+        return memory[1] if memory else None
 
     async def sweep(self) -> None:
         await self._index.sweep()
@@ -103,7 +109,7 @@ class RedisJournal(Journal):
         try:
             await client.open()
             for address in client.topology.primaries():
-                info.check_fitness(client.url, await client.call_at(address, ("INFO",)))
+                await self._info.check_fitness(address)
             stored.check_format(int(await client.call(keys.FORMAT, ("GET", keys.FORMAT)) or 0))
             await self._wakeups.start(on_wake)
         except (ReplyError, *REDIS_PY_ERRORS) as error:

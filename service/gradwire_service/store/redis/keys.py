@@ -5,6 +5,11 @@ from ..journal import SessionKey
 FORMAT = "gradwire:{index}:format"
 SESSIONS = "gradwire:{index}:sessions"
 DUE = "gradwire:{index}:due"
+PROMISES = "gradwire:{index}:promises"
+OWED = "gradwire:{index}:owed"
+LARGEST = "gradwire:{index}:largest"
+CLAIMS = "gradwire:{index}:claims"
+OF_INDEX = FORMAT, SESSIONS, DUE, PROMISES, OWED, LARGEST, CLAIMS
 
 
 def session(key: SessionKey) -> str:

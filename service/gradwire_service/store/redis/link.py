@@ -13,17 +13,17 @@ from typing import Any, Self, cast
 import hiredis
 
 from .url import Address, RedisUrl
+from .watchdog import TICKS_TO_TIME_OUT, Traffic, Watchdog
 
 Command = tuple[str | int | bytes | memoryview, ...]
 
 _INBOX_BYTES = 64 << 10
-_TICKS_TO_TIME_OUT = 5
 
 
 class Link(asyncio.BufferedProtocol):
     """Replies fail with `hiredis.ReplyError`, `ConnectionError` or `TimeoutError`."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, traffic: Traffic) -> None:
         self.closed = False
         self._loop = asyncio.get_running_loop()
         self._reader = hiredis.Reader(notEnoughData=...)
@@ -31,14 +31,13 @@ class Link(asyncio.BufferedProtocol):
         self._offered: memoryview | None = None
         self._filling: memoryview | None = None
         self._replies: deque[asyncio.Future[Any]] = deque()
-        self._tick_seconds = timeout / _TICKS_TO_TIME_OUT
-        self._silent_ticks = 0
-        self._unsent = 0
+        self._tick_seconds = timeout / TICKS_TO_TIME_OUT
+        self._watchdog = Watchdog(traffic)
 
     @classmethod
-    async def connect(cls, url: RedisUrl, address: Address) -> Self:
+    async def connect(cls, url: RedisUrl, address: Address, traffic: Traffic) -> Self:
         loop, (host, port) = asyncio.get_running_loop(), address
-        link = cls(url.timeout)
+        link = cls(url.timeout, traffic)
         async with asyncio.timeout(url.timeout):
             if port:
                 await loop.create_connection(lambda: link, host, port, ssl=url.ssl_context)
@@ -74,7 +73,7 @@ class Link(asyncio.BufferedProtocol):
             return
         self.closed = True
         self._offered = self._filling = None
-        self._watchdog.cancel()
+        self._timer.cancel()
         self._transport.abort()
         while self._replies:
             if not (reply := self._replies.popleft()).cancelled():
@@ -82,7 +81,7 @@ class Link(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._watchdog = self._loop.call_later(self._tick_seconds, self._watch)
+        self._timer = self._loop.call_later(self._tick_seconds, self._watch)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.close(exc if isinstance(exc, OSError) else None)
@@ -91,7 +90,7 @@ class Link(asyncio.BufferedProtocol):
         return self._filling or self._inbox
 
     def buffer_updated(self, nbytes: int) -> None:
-        self._silent_ticks = 0
+        self._watchdog.hear()
         if self._filling:
             self._filling = self._filling[nbytes:] or None
             return
@@ -136,13 +135,8 @@ class Link(asyncio.BufferedProtocol):
         return reply
 
     def _watch(self) -> None:
-        """Count ticks rather than seconds, so that a stall of this process is not Redis's fault."""
-        unsent = self._transport.get_write_buffer_size()
-        silent = self._replies and unsent >= self._unsent
-        self._silent_ticks = self._silent_ticks + 1 if silent else 0
-        self._unsent = unsent
-        self._watchdog = self._loop.call_later(self._tick_seconds, self._watch)
-        if self._silent_ticks > _TICKS_TO_TIME_OUT:
+        self._timer = self._loop.call_later(self._tick_seconds, self._watch)
+        if self._watchdog.tick(self._transport, bool(self._replies)):
             self.close(TimeoutError())
 
 

@@ -22,6 +22,9 @@ class Topology:
     def address_of(self, key: str) -> Address:
         return self._primary
 
+    def address_of_slot(self, slot: int) -> Address:
+        return self._primary
+
     def primaries(self) -> set[Address]:
         return {self._primary}
 
@@ -67,6 +70,9 @@ class ClusterTopology(Topology):
 
     def address_of(self, key: str) -> Address:
         return self._by_slot[key_slot(key.encode())]
+
+    def address_of_slot(self, slot: int) -> Address:
+        return self._by_slot[slot]
 
     def primaries(self) -> set[Address]:
         return set(self._by_slot.values())

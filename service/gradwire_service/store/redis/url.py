@@ -23,7 +23,7 @@ _SCHEMES = [
 ]
 _LOGIN_OPTIONS = ["username", "password", "sentinel_username", "sentinel_password"]
 _TLS_OPTIONS = ["ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_check_hostname"]
-_OPTIONS = ["db", "socket_timeout", *_LOGIN_OPTIONS, *_TLS_OPTIONS]
+_OPTIONS = ["db", "socket_timeout", "maxmemory", "maxmemory_policy", *_LOGIN_OPTIONS, *_TLS_OPTIONS]
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,11 @@ class RedisUrl:
 
     def settings(self, prefix: str = "") -> dict[str, Any]:
         """Arguments for redis-py. With the prefix 'sentinel_', the login is the sentinels' own."""
+        # Python 3.13 turns this check on. It refuses the certificates of some managed servers,
+        # such as those with no Authority Key Identifier, which Redis's own clients accept.
+        lenient = {"ssl_exclude_verify_flags": [ssl.VERIFY_X509_STRICT]} if self.tls else {}
         return {
+            **lenient,
             "username": self.options.get(prefix + "username"),
             "password": self.options.get(prefix + "password"),
             "socket_timeout": self.timeout,
@@ -85,6 +89,8 @@ def _parse(parts: SplitResult) -> RedisUrl:
         addresses = [_address(host, port) for host in hosts.split(",")]
         db = int(path.strip("/") or 0)
     options: dict[str, Any] = {"db": db, **parse_url(f"redis://{login}@?{parts.query}")}
+    if "maxmemory" in options:
+        options["maxmemory"] = int(options["maxmemory"])
     shown = f"{parts.scheme}://{hosts}{parts.path}"
     return _checked(RedisUrl(shown, kind, scheme == "rediss", addresses, unquote(service), options))
 
@@ -103,6 +109,8 @@ def _checked(url: RedisUrl) -> RedisUrl:
         raise _bad("names several hosts, so it must start with redis+sentinel or redis+cluster")
     if url.db and url.kind == "cluster":
         raise _bad("names a database, and a Cluster has only database 0")
+    if url.options.get("maxmemory", 0) < 0:
+        raise _bad("needs a maxmemory in bytes, from 0")
     if not url.timeout > 0:
         raise _bad("needs a socket_timeout above 0")
     return replace(url, ssl_context=_ssl_context(url)) if url.tls else url

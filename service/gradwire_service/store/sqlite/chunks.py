@@ -25,6 +25,19 @@ def stage(db: Connection, key: SessionKey, chunks: Sequence[tuple[str, memoryvie
     return all_new
 
 
+def renew(db: Connection, key: SessionKey, names: Sequence[str]) -> list[str]:
+    now, gone = time.time(), []
+    for name in names:
+        renewed = db.execute(  # A committed chunk's `expires` stays NULL.
+            f"UPDATE chunks SET expires = max(expires, ?) WHERE {_NAMED}"
+            " AND (expires IS NULL OR expires > ?)",
+            (now + stored.STAGED_SECONDS, *key, name, now),
+        )
+        if not renewed.rowcount:
+            gone.append(name)
+    return gone
+
+
 def fetch(db: Connection, key: SessionKey, places: Sequence[tuple[str, memoryview]]) -> None:
     for name, place in places:
         with db.blobopen(

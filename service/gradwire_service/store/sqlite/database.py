@@ -6,21 +6,26 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from gradwire.protocol.errors import GradwireError, StoreFull, Unavailable
 
 from ..stored import check_format
+from .disk import LOG_BYTES, PAGE_BYTES, Disk
+from .turns import turn_to_write
 
 T = TypeVar("T")
 
-PAGE_BYTES = 16 << 10
 _BUSY_SECONDS = 10
+_NEARLY_EMPTY_BYTES = 8 << 20
+_TRANSACTION_BYTES = LOG_BYTES // 4
+"""A transaction lies in the log as a whole, so it must stay well within the log's room."""
 _SETTINGS = f"""
     PRAGMA page_size = {PAGE_BYTES};
     PRAGMA journal_mode = WAL;
-    PRAGMA journal_size_limit = {64 << 20};
+    PRAGMA journal_size_limit = {LOG_BYTES};
     PRAGMA fullfsync = ON;  -- On macOS a plain fsync stops at the drive's cache.
     PRAGMA secure_delete = OFF;  -- Some builds would overwrite each dropped chunk with zeros.
     PRAGMA foreign_keys = ON;
@@ -30,6 +35,7 @@ _SETTINGS = f"""
 class _Job(NamedTuple):
     work: Callable[[sqlite3.Connection], Any]
     durable: bool
+    nbytes: int
     outcome: Future[Any]
 
 
@@ -37,28 +43,35 @@ class Database:
     """Jobs that queue up share a transaction, so that one fsync serves many."""
 
     def __init__(self, path: Path, *, writes: bool) -> None:
-        self._path = path
-        self._begin = "BEGIN IMMEDIATE" if writes else "BEGIN"
+        self._path, self._writes, self._disk = path, writes, Disk(path)
         self._thread = ThreadPoolExecutor(1, "gradwire-sqlite")
         self._queue: deque[_Job] = deque()
         self._connection: sqlite3.Connection | None = None
         self._closed = False
 
-    async def run(self, work: Callable[..., T], *arguments: Any, durable: bool = True) -> T:
+    async def run(
+        self, work: Callable[..., T], *arguments: Any, durable: bool = True, nbytes: int = 0
+    ) -> T:
         """Run `work(connection, *arguments)` atomically.
 
-        What is not `durable` reaches the disk only with the next job that is.
+        What is not `durable` reaches the disk only with the next job that is. `nbytes` is how
+        much it writes, if that is large.
         """
         if self._closed:
             raise Unavailable("The store is closed.")
         outcome: Future[T] = Future()
-        self._queue.append(_Job(lambda db: work(db, *arguments), durable, outcome))
+        self._queue.append(_Job(lambda db: work(db, *arguments), durable, nbytes, outcome))
         self._thread.submit(self._take_queue)
         try:
             return await asyncio.wrap_future(outcome)
         finally:
             if not outcome.done() and not outcome.cancel():  # It may be using the caller's memory.
                 await asyncio.gather(asyncio.wrap_future(outcome), return_exceptions=True)
+
+    async def shrink_if_empty(self) -> None:
+        """Give the file's free pages back to the disk, if the rest is small enough for the log."""
+        if not self._closed:
+            await asyncio.wrap_future(self._thread.submit(self._shrink_if_empty))
 
     async def close(self) -> None:
         if not self._closed:
@@ -67,7 +80,10 @@ class Database:
             self._thread.shutdown()
 
     def _take_queue(self) -> None:
-        queued = [self._queue.popleft() for _ in range(len(self._queue))]
+        queued, nbytes = [], 0
+        while self._queue and nbytes < _TRANSACTION_BYTES:
+            queued.append(job := self._queue.popleft())
+            nbytes += job.nbytes
         if jobs := [job for job in queued if job.outcome.set_running_or_notify_cancel()]:
             self._finish(jobs)
 
@@ -86,19 +102,54 @@ class Database:
                 job.outcome.set_result(result)
 
     def _transact(self, jobs: list[_Job]) -> list[Any]:
-        durable = any(job.durable for job in jobs)
+        folder = self._path.parent
         try:
-            db = self._connection = self._connection or _connect(self._path)
-            db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
-            with db:
-                db.execute(self._begin)
-                check_format(db.execute("PRAGMA user_version").fetchone()[0])
-                return [job.work(db) for job in jobs]
+            if self._connection is None:
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with turn_to_write(folder, _BUSY_SECONDS) if self._writes else nullcontext():
+                try:
+                    return self._attempt(jobs)
+                except sqlite3.OperationalError as error:
+                    if not self._is_full(error):
+                        raise
+                self._make_room()
+                return self._attempt(jobs)
         except (sqlite3.DatabaseError, OSError) as error:
             raise self._explain(error) from error
 
+    def _attempt(self, jobs: list[_Job]) -> list[Any]:
+        durable = any(job.durable for job in jobs)
+        db = self._connection = self._connection or _connect(self._path)
+        db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+        with db:
+            db.execute("BEGIN IMMEDIATE" if self._writes else "BEGIN")
+            check_format(db.execute("PRAGMA user_version").fetchone()[0])
+            return [job.work(db) for job in jobs]
+
+    def _make_room(self) -> None:
+        """Once the log is copied into the database, SQLite writes it again from its start."""
+        self._disk.spend_reserve()
+        if self._writes and self._connection:
+            with suppress(sqlite3.OperationalError):
+                self._connection.execute("PRAGMA wal_checkpoint(RESTART)").fetchall()
+
+    def _shrink_if_empty(self) -> None:
+        if not (db := self._connection):
+            return
+        with suppress(sqlite3.Error, OSError), turn_to_write(self._path.parent, _BUSY_SECONDS):
+            (pages,) = db.execute("PRAGMA page_count").fetchone()
+            (freed,) = db.execute("PRAGMA freelist_count").fetchone()
+            if (pages - freed) * PAGE_BYTES < _NEARLY_EMPTY_BYTES < freed * PAGE_BYTES:
+                db.executescript("PRAGMA temp_store = MEMORY; VACUUM; PRAGMA wal_checkpoint")
+
+    def _is_full(self, error: Exception) -> bool:
+        """SQLite reports some files that it cannot make or extend as other errors."""
+        name = str(getattr(error, "sqlite_errorname", ""))
+        may_be = name.startswith(("SQLITE_IOERR", "SQLITE_CANTOPEN"))
+        return name == "SQLITE_FULL" or (may_be and self._disk.is_full())
+
     def _explain(self, error: Exception) -> GradwireError:
-        if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+        if self._is_full(error):
             return disk_full(self._path)
         return Unavailable(f"Cannot use the store at {self._path}: {error}.")
 
@@ -112,7 +163,6 @@ def disk_full(path: Path) -> StoreFull:
 
 
 def _connect(path: Path) -> sqlite3.Connection:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     # Closing any descriptor of the file would drop the locks that this process holds on it.
     if not path.exists():
         path.touch(mode=0o600)  # SQLite gives its other files the same mode.
@@ -127,7 +177,8 @@ def _connect(path: Path) -> sqlite3.Connection:
 
 
 def _is_busy(error: BaseException | None) -> bool:
-    return str(getattr(error, "sqlite_errorname", "")).startswith("SQLITE_BUSY")
+    name = str(getattr(error, "sqlite_errorname", ""))
+    return name.startswith("SQLITE_BUSY") or isinstance(error, TimeoutError)
 
 
 def _configure(db: sqlite3.Connection) -> None:

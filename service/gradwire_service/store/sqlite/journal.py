@@ -1,6 +1,6 @@
 """One thread writes and another reads, each operation as one transaction."""
 
-import shutil
+import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from sqlite3 import Connection
@@ -8,13 +8,11 @@ from typing import Any
 
 from .. import stored
 from ..journal import Chunk, Journal, Listing, Record, SessionKey, Tail
+from . import accounts, rescue, schema, sessions
 from . import chunks as chunk_table
-from . import schema, sessions
-from .database import PAGE_BYTES, Database, disk_full
+from .database import Database, disk_full
+from .disk import Disk
 from .wakeups import Wakeups
-
-SPARE_BYTES = 128 << 20
-"""Left free on the disk, since even a deletion needs room in SQLite's log."""
 
 _BATCH_CHUNKS = 4
 _SWEEP_BATCH = 16
@@ -25,12 +23,18 @@ class SqliteJournal(Journal):
         self._path = folder.expanduser().absolute() / "gradwire.sqlite3"
         self._writer = Database(self._path, writes=True)
         self._reader = Database(self._path, writes=False)
+        self._disk = Disk(self._path)
+        self.accounts = accounts.SqliteAccounts(self._writer, self._reader, self._disk)
         self._wakeups = Wakeups(self._path.parent)
         self.description = f"SQLite at {self._path}"
 
     async def open(self, on_wake: Callable[[SessionKey | None], None]) -> None:
         try:
+            if self._disk.is_full() and self._path.exists():
+                self._disk.spend_reserve()
+                await asyncio.to_thread(rescue.lengthen_log, self._path)
             await self._writer.run(schema.prepare)
+            await asyncio.to_thread(self._disk.keep_reserve)
         except BaseException:
             await self.close()
             raise
@@ -66,12 +70,15 @@ class SqliteJournal(Journal):
         finally:
             self._wakeups.tell(key)
 
-    async def stage(
-        self, key: SessionKey, chunks: Sequence[tuple[str, memoryview]], *, overdraw: bool = False
-    ) -> bool:
-        work = chunk_table.stage if overdraw else self._if_room(chunk_table.stage)
-        new = [await self._writer.run(work, key, part, durable=False) for part in _batches(chunks)]
-        return all(new)
+    async def stage(self, key: SessionKey, chunks: Sequence[tuple[str, memoryview]]) -> bool:
+        work, all_new = self._if_room(chunk_table.stage), True
+        for batch in _batches(chunks):
+            nbytes = sum(data.nbytes for _, data in batch)
+            all_new &= await self._writer.run(work, key, batch, durable=False, nbytes=nbytes)
+        return all_new
+
+    async def renew(self, key: SessionKey, names: Sequence[str]) -> list[str]:
+        return await self._writer.run(chunk_table.renew, key, names, durable=False)
 
     async def discard(self, key: SessionKey, names: Sequence[str]) -> None:
         await self._writer.run(chunk_table.discard, key, names)
@@ -87,25 +94,22 @@ class SqliteJournal(Journal):
         return await self._reader.run(sessions.count)
 
     async def room(self, key: SessionKey) -> int | None:
-        return await self._reader.run(self._room)
+        return await self._reader.run(self._disk.room)
 
     async def sweep(self) -> None:
         for sweep in (sessions.sweep, chunk_table.sweep):
             while await self._writer.run(sweep, _SWEEP_BATCH) == _SWEEP_BATCH:
                 pass
+        if not await asyncio.to_thread(self._disk.keep_reserve):
+            await self._writer.shrink_if_empty()
 
     def _if_room(self, work: Callable[..., bool]) -> Callable[..., bool]:
         def checked(db: Connection, *arguments: Any) -> bool:
-            if not self._room(db):
+            if not self._disk.room(db):
                 raise disk_full(self._path)
             return work(db, *arguments)
 
         return checked
-
-    def _room(self, db: Connection) -> int:
-        """Pages that were freed are used again before the file grows."""
-        reusable: int = db.execute("PRAGMA freelist_count").fetchone()[0] * PAGE_BYTES
-        return max(0, shutil.disk_usage(self._path).free + reusable - SPARE_BYTES)
 
 
 def _batches(

@@ -32,8 +32,26 @@ _SCHEMA = (
     f"PRAGMA user_version = {FORMAT}",
 )
 
+# These are no part of the format. They are made at their first use, which a full disk can delay.
+_ACCOUNTS = (
+    """CREATE TABLE IF NOT EXISTS promises (
+        owner TEXT, id TEXT, owed INTEGER NOT NULL,
+        snapshot INTEGER NOT NULL, journal INTEGER NOT NULL, stored INTEGER NOT NULL,
+        based_on TEXT NOT NULL,  -- The commit of the snapshot that `stored` is of.
+        PRIMARY KEY (owner, id), FOREIGN KEY (owner, id) REFERENCES sessions ON DELETE CASCADE
+    ) WITHOUT ROWID""",
+    """CREATE TABLE IF NOT EXISTS claims (
+        name TEXT PRIMARY KEY, size INTEGER NOT NULL, expires REAL NOT NULL
+    )""",
+)
+
 
 def prepare(db: Connection) -> None:
     if db.execute("PRAGMA user_version").fetchone() == (0,):
         for statement in _SCHEMA:
             db.execute(statement)
+
+
+def prepare_accounts(db: Connection) -> None:
+    for statement in _ACCOUNTS:
+        db.execute(statement)

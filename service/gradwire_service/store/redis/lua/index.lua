@@ -1,9 +1,4 @@
--- ARGV[1] names one of the operations below. Times are in milliseconds from now.
-local format, sessions, due = unpack(KEYS)
-local time = redis.call('TIME')
-local now = time[1] * 1000 + math.floor(time[2] / 1000)
-local operations = {}
-
+-- ARGV[1] names one of the operations. Times are in milliseconds from now.
 local function list(session)
   redis.call('SET', format, FORMAT, 'NX')
   redis.call('ZADD', sessions, 0, session)
@@ -24,13 +19,15 @@ function operations.present(session, expires_in)
 end
 
 function operations.absent(session)
+  withdraw_promise(session)
   redis.call('ZREM', sessions, session)
   redis.call('ZREM', due, session)
-  if redis.call('EXISTS', sessions) == 0 then redis.call('DEL', format) end
+  if redis.call('EXISTS', sessions) == 0 then redis.call('DEL', format, promises, owed, largest) end
 end
 
 -- What is taken comes due again later, in case the taker dies.
 function operations.take_due(limit, grace)
+  drop_orphans()
   local taken = redis.call('ZRANGE', due, '-inf', now, 'BYSCORE', 'LIMIT', 0, limit)
   for _, entry in ipairs(taken) do redis.call('ZADD', due, now + grace, entry) end
   return taken

@@ -1,0 +1,56 @@
+"""Finds room for deletions on a full disk, in a store that has no reserve file.
+
+Release 0.1.0 could fill the disk so that the log can neither grow nor be copied into the database.
+The copy that failed has left pages at the end of the database that the log still holds. SQLite
+reads those from the log, so they are cut off, and the log gets their room. No step here removes
+the only copy of a page. The formats are in https://sqlite.org/walformat.html.
+"""
+
+import os
+import shutil
+import sqlite3
+import struct
+import sys
+from contextlib import closing, suppress
+from pathlib import Path
+
+from .disk import PAGE_BYTES
+
+_LOG_HEADER_BYTES, _FRAME_BYTES = 32, 24 + PAGE_BYTES
+_SHARED_LOCK = 510, 0x40000002
+"""The length and start of the bytes that every open connection keeps locked."""
+
+
+def lengthen_log(database: Path) -> None:
+    """Does nothing while another process has the store open. This one must not have it open."""
+    if sys.platform != "linux":
+        return
+    import fcntl
+
+    with suppress(OSError, sqlite3.Error, struct.error):
+        with closing(sqlite3.connect(database)) as db:  # This checks the log, and indexes it.
+            if db.execute("PRAGMA page_size").fetchone() != (PAGE_BYTES,):
+                return
+            db.execute("PRAGMA user_version").fetchone()
+        with database.open("r+b") as file, Path(f"{database}-wal").open("r+b") as log:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, *_SHARED_LOCK)
+            logged = _logged_pages(log.fileno(), Path(f"{database}-shm").read_bytes())
+            size = file.seek(0, os.SEEK_END)
+            pages = -(-size // PAGE_BYTES)
+            while pages > 1 and pages in logged:
+                pages -= 1
+            os.fsync(log)
+            file.truncate(min(size, pages * PAGE_BYTES))
+            os.fsync(file)
+            # At once, or SQLite's next try at the copy would take the room again.
+            room = min(size - pages * PAGE_BYTES, shutil.disk_usage(database).free)
+            os.posix_fallocate(log.fileno(), log.seek(0, os.SEEK_END), room - PAGE_BYTES)
+
+
+def _logged_pages(log: int, index: bytes) -> set[int]:
+    """The numbers of the pages that have a committed frame."""
+    (frames,) = struct.unpack_from("=I", index, 16)
+    if index[:48] != index[48:96] or index[32:40] != os.pread(log, 8, 16):
+        return set()  # The index is not whole, or is of another log.
+    starts = range(_LOG_HEADER_BYTES, _LOG_HEADER_BYTES + frames * _FRAME_BYTES, _FRAME_BYTES)
+    return {int.from_bytes(os.pread(log, 4, start)) for start in starts}

@@ -1,0 +1,187 @@
+"""What a session costs a process: in memory while it is there, and in replay when it comes back."""
+
+import asyncio
+import gc
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from gradwire import Client
+from gradwire_service.optim import RULES
+from gradwire_service.sessions.limits import Limits
+from gradwire_service.sessions.registry import Registry
+from gradwire_service.store import SessionKey, journal_at
+from tests.faults.runs import Run
+from tests.faults.test_kills import stored
+from tests.support.redis_relay import Relay
+from tests.support.redis_servers import RedisServer
+from tests.support.service import Service
+
+pytestmark = [pytest.mark.slow, pytest.mark.anyio]
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+async def registry_on():
+    """Makes the sessions' half of another replica, in this process."""
+    journals = []
+
+    async def registry_on(url, max_cache_bytes=1 << 30):
+        journals.append(journal := journal_at(url, None))
+        registry = Registry(journal, Limits(1 << 30, max_cache_bytes))
+        await journal.open(registry.hear)
+        return registry
+
+    yield registry_on
+    for journal in journals:
+        await journal.close()
+
+
+def calls(admin, command):
+    return admin.info("commandstats").get(f"cmdstat_{command}", {"calls": 0})["calls"]
+
+
+async def nothing(state):
+    pass
+
+
+def test_eleven_hundred_small_sessions_stay_in_memory():
+    with RedisServer() as server, Service(redis=server.url) as service, Client(service.url) as own:
+        runs = [Run(own, 10).step() for _ in range(1100)]
+        (admin := server.client()).config_resetstat()
+        for run in runs:
+            run.step()
+        assert calls(admin, "evalsha") < 1.1 * len(runs)
+
+
+def test_a_session_that_is_evicted_at_every_step_replays_little(client):
+    with (
+        RedisServer() as server,
+        Service("--max-cache-bytes", "40000", redis=server.url) as service,
+        Client(service.url) as caller,
+    ):
+        runs = [Run(caller, 1000).step(200) for _ in range(2)]
+        (admin := server.client()).config_resetstat()
+        for run in runs * 40:
+            run.step()
+        assert 80 < calls(admin, "hget") < 80 * 40  # Reading a record takes one.
+        assert runs[0].is_calm(client)
+
+
+@pytest.mark.parametrize("kind", ["metric", "patch"])
+@pytest.mark.parametrize("tensors", [False, True], ids=["watched", "loaded"])
+async def test_a_replay_lets_others_in_after_each_event(client, redis, registry_on, kind, tensors):
+    run = Run(client, 10)
+    session = (await registry_on(redis.url)).session(SessionKey("", run.id))
+    await session.transact(nothing, tensors=tensors)
+    seen = {first := session.copy.number}
+    for number in range(1, 21):
+        run.session.metric(number) if kind == "metric" else run.session.patch(
+            ttl_seconds=9 * number
+        )
+    replaying = asyncio.create_task(session.transact(nothing, tensors=tensors))
+    while not replaying.done():
+        seen.add(session.copy.number)
+        await asyncio.sleep(0)
+    assert seen == set(range(first, first + 21))
+
+
+def test_costly_changes_bring_the_next_snapshot_forward(client, redis):
+    shapes = {f"layer{number}.w": [1] for number in range(2000)}
+    groups = [{"match": [f"layer{number}.*"], "lr": 0.1} for number in range(200)]
+    session = client.create(shapes=shapes, groups=groups)
+    for number in range(1, 11):
+        session.patch(optimizer={"lr": number})
+    assert len(stored(session.id, redis.url).records) < 4
+    session.delete()
+
+
+WATCHED = {
+    "many tensors": lambda client: client.create(shapes={f"w{n}": [2, 3] for n in range(20_000)}),
+    "long names": lambda client: client.create(shapes={f"{n:0500}": [2] for n in range(2000)}),
+    "many groups": lambda client: client.create(
+        shapes={f"w{n}": [2] for n in range(500)},
+        groups=[{"match": [f"w{n}"], "lr": 0.1} for n in range(500)],
+    ),
+    "a long journal": lambda client: Run(client, 10).step(500).session,
+    "a long history": lambda client: Run(client, 10).step(1010).session,
+}
+
+
+@pytest.mark.parametrize("kind", WATCHED)
+async def test_a_watched_session_counts_what_it_holds(client, redis, registry_on, kind):
+    made = WATCHED[kind](client)
+    key, registry = SessionKey("", made.id), await registry_on(redis.url)
+    await (await registry_on(redis.url)).session(key).current()  # For what is built only once.
+    gc.collect()
+    tracemalloc.start()
+    await registry.session(key).current()
+    gc.collect()
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    made.delete()
+    assert held <= sum(registry.hot.values()) < 5 * held
+
+
+async def test_watched_sessions_make_way_for_each_other(client, redis, registry_on):
+    registry = await registry_on(redis.url, 8 << 20)
+    for made in [WATCHED["many tensors"](client) for _ in range(3)]:
+        await registry.session(SessionKey("", made.id)).current()
+        made.delete()
+    assert len(registry.hot) == 1
+
+
+async def test_a_change_by_another_replica_counts_here_too(client, redis, registry_on):
+    run, registry = Run(client, 250_000, optimizer="sgd"), await registry_on(redis.url)
+    session = registry.session(SessionKey("", run.id))
+    await session.read(nothing)
+    before = registry.hot[session]
+    run.session.patch(optimizer="adam")
+    await session.read(nothing)
+    assert registry.hot[session] >= before + 2 * run.params.nbytes
+
+
+async def test_an_idle_session_counts_until_its_last_snapshot_is_written(
+    client, redis, registry_on
+):
+    run = Run(client, 250_000).step()
+    with Relay(redis) as relay:
+        registry = await registry_on(relay.url)
+        session = registry.session(key := SessionKey("", run.id))
+        await session.read(nothing)
+        relay.rate, session.used_at = 10e6, session.used_at - 601
+        await registry.tidy()
+        assert registry.hot[session] > 4 * run.params.nbytes
+        while registry.hot:
+            await asyncio.sleep(0.02)
+            await registry.tidy()
+        assert (await registry.journal.read(key, None)).records == []
+
+
+FEATURES = {
+    **{rule: {"optimizer": rule} for rule in RULES if rule != "newton"},
+    "extras": {"optimizer": "adam", "ema": 0.9, "accumulate": 2, "wire": "int8"},
+    "hunt": {"optimizer": "adam", "schedule": "hunt"},
+}
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+async def test_a_session_keeps_within_what_it_was_promised(client, redis, registry_on, feature):
+    params = {"matrix": np.ones((400, 400)), "vector": np.ones(160_000)}
+    made, registry = client.create(params, **FEATURES[feature]), await registry_on(redis.url)
+    session = registry.session(key := SessionKey("", made.id))
+    await session.current()
+    need, before = session.copy.need, session.copy.backlog_bytes
+    for _ in range(3):
+        made.update(params, {name: 0.01 * array for name, array in params.items()}, loss=1.0)
+    await session.current()
+    assert session.copy.backlog_bytes - before <= 3 * need.journal
+    await session.shorten_journal()
+    assert (await registry.journal.read(key, None)).records == []
+    assert await registry.journal.accounts.size(key) <= need.snapshot
+    made.delete()
