@@ -56,7 +56,10 @@ def test_a_missing_session_is_named(http, method, route, body):
 
 def test_a_wrong_method_is_told_the_right_ones(create):
     session = create({"w": [1]})
-    for method, route, allowed in [("GET", "/step", "POST"), ("POST", "/params", "GET, PUT")]:
+    for method, route, allowed in [
+        ("GET", "/step", "POST, OPTIONS"),
+        ("POST", "/params", "GET, HEAD, PUT, OPTIONS"),
+    ]:
         response = session.request(method, route)
         refused(response, 405, allowed, code="method-not-allowed")
         assert response.headers["allow"] == allowed
