@@ -39,6 +39,14 @@ def test_a_newer_services_problem_is_resent_or_not_by_its_status(status, is_fina
     assert (error.status, isinstance(error, errors.Refused)) == (status, is_final)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_programs_own_subclass_takes_over_no_problem(kind):
+    class Own(kind):
+        pass
+
+    assert type(errors.GradwireError.from_problem(Own("Why.").to_problem())) is kind
+
+
 def test_a_callers_text_is_shortened_and_escaped():
     assert errors.quoted("a\nb") == r"'a\nb'"
     assert len(errors.quoted("x" * 1000)) == 80
