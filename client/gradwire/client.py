@@ -11,13 +11,22 @@ import numpy as np
 
 from gradwire.protocol.errors import GradwireError, Invalid, Refused
 from gradwire.protocol.packing import check_shape
-from gradwire.session import AsyncSession, BaseSession, Document, Session, new_id, session_path
+from gradwire.session import (
+    AsyncSession,
+    BaseSession,
+    Document,
+    Session,
+    new_id,
+    session_path,
+    worker_path,
+)
 from gradwire.stepping.query import escape
 from gradwire.transport import files
 from gradwire.transport.effects import Operation, awaitable, blocking
 from gradwire.transport.endpoint import Endpoint
-from gradwire.transport.link import Link, json_request
-from gradwire.trees import Tree, name_leaves, session_dtype, to_array
+from gradwire.transport.link import Link, json_request, keyed
+from gradwire.transport.messages import Request
+from gradwire.trees import Tree, session_dtype, to_array, trained_leaves
 
 S = TypeVar("S", bound=BaseSession)
 Shapes = Mapping[str, int | Sequence[int]] | Sequence[Mapping[str, Any]]
@@ -73,7 +82,7 @@ class BaseClient(Generic[S]):
         """
         body = {"id": new_id() if id is None else id, **_describe(params, shapes, settings)}
         reply = yield from self._link.fetch(json_request("POST", "/sessions", body))
-        info = reply.json()
+        info = yield from self._join(reply.json(), worker)
         session = self._attach(info, worker)
         if params is None:
             session.joined = id is not None and reply.status == 200
@@ -87,9 +96,14 @@ class BaseClient(Generic[S]):
             raise
         return session
 
-    def _session(self, id: str, *, worker: str | int | None = None) -> Operation[S]:
-        """Attach to an existing session."""
-        return self._attach((yield from self._link.call("GET", session_path(id))), worker)
+    def _session(
+        self, id: str, *, worker: str | int | None = None, join: bool = True
+    ) -> Operation[S]:
+        """Attach to an existing session. Without `join`, a `worker` that has left stays away."""
+        info = yield from self._link.call("GET", session_path(id))
+        if join:
+            info = yield from self._join(info, worker)
+        return self._attach(info, worker)
 
     def _restore(
         self,
@@ -125,6 +139,15 @@ class BaseClient(Generic[S]):
         """Close the connections. Sessions stay on the service until they are deleted."""
         return self._link.close()
 
+    def _join(self, info: Document, worker: str | int | None) -> Operation[Document]:
+        """Have the team wait for `worker` in the place of one that left, and describe it anew."""
+        members = info["roster"]["members"] if info["roster"] else []
+        if worker is None or not any(member["state"] == "left" for member in members):
+            return info
+        yield from self._link.fetch(Request("PUT", worker_path(info["id"], worker), keyed()))
+        described: Document = yield from self._link.call("GET", session_path(info["id"]))
+        return described
+
     def _attach(self, info: Document, worker: str | int | None) -> S:
         return self._session_type(self._link, info, worker, self._parts)
 
@@ -135,7 +158,7 @@ def _describe(params: Tree, shapes: Shapes | None, settings: Document) -> Docume
         raise Invalid("Give either `params`, or `shapes` to keep the weights from the service.")
     dtype = settings.get("dtype")
     if shapes is None:
-        arrays = {name: to_array(name, leaf) for name, leaf in name_leaves(params).items()}
+        arrays = {name: to_array(name, leaf) for name, leaf in trained_leaves(params).items()}
         for name, array in arrays.items():
             check_shape(name, array, array.shape)
         shapes = {name: array.shape for name, array in arrays.items()}

@@ -13,13 +13,16 @@ from gradwire.protocol.errors import Invalid
 from gradwire.protocol.layout import Array, Rows
 from gradwire.session import Session
 from gradwire.transport import progress as bars
-from gradwire.trees import Tree, map_leaves, name_leaves, session_dtype, to_array
+from gradwire.trees import Tree, map_leaves, name_leaves, session_dtype, to_array, trained_leaves
 
 _FORGOTTEN_AFTER = 7 * 86_400  # Seconds. A process that is killed cannot delete its session.
 # With torch's least step of 1e-6, a steep function's gradient would never come within `gtol`.
 _RPROP = {"name": "rprop", "step_sizes": [1e-20, 1e6]}
 # One update says too little: Rprop may cross a valley to the same height, and then stand still.
 _QUIET_UPDATES = 3
+
+_Evaluation = tuple[Any, Tree, Any]
+"""The loss, the gradient, and the Hessian or None."""
 
 
 @dataclass(frozen=True)
@@ -63,10 +66,8 @@ def minimize(
         client: The client to use, or else one is made from `url` and `token`.
         settings: For the session, such as `schedule` or `clip`.
     """
-    arrays = [to_array(name, leaf) for name, leaf in name_leaves(x0).items()]
-    dtype = settings.setdefault("dtype", session_dtype(arrays))
+    x, (loss, jac, hessian) = _start(fun, x0, args, settings.get("dtype"))
     settings.setdefault("ttl_seconds", _FORGOTTEN_AFTER)
-    x = map_leaves(lambda leaf: np.array(leaf, dtype), x0)
     session: Session | None = None
     earlier_losses: deque[float] = deque(maxlen=_QUIET_UPDATES)
     nit = 0
@@ -74,7 +75,6 @@ def minimize(
         client = client or stack.enter_context(Client(url, token))
         advance = stack.enter_context(bars.bar("Minimizing", maxiter, progress, unit="step"))
         while True:
-            loss, jac, hessian = _evaluate(fun, map_leaves(np.copy, x), args)
             now = MinimizeResult(map_leaves(np.copy, x), np.asarray(loss).item(), jac, nit)
             try:
                 if callback:
@@ -89,7 +89,8 @@ def minimize(
                 optimizer = optimizer or (_RPROP if hessian is None else "newton")
                 session = client.create(x, id=None, optimizer=optimizer, **settings)
                 stack.callback(session.delete)
-            is_used = session.settings["optimizer"]["name"] == "newton"
+            rules = session.settings["optimizer"], *session.settings["groups"]
+            is_used = any(rule.get("name") == "newton" for rule in rules)
             try:
                 reply = session.update(x, jac, loss=loss, hessian=hessian if is_used else None)
             except Invalid as error:
@@ -102,9 +103,30 @@ def minimize(
                 earlier_losses.append(now.fun)
             nit += 1
             advance(1)
+            loss, jac, hessian = _evaluate(fun, x, args)
 
 
-def _evaluate(fun: Callable[..., Any], x: Tree, args: Any) -> tuple[Any, Tree, Any]:
+def _start(fun: Callable[..., Any], x0: Tree, args: Any, dtype: Any) -> tuple[Tree, _Evaluation]:
+    """The first point in the session's dtype, and what `fun` gives there.
+
+    Integer arrays beside floats stay as they are, unless `fun` gives a gradient for one.
+    """
+    named, trained = name_leaves(x0), trained_leaves(x0)
+    evaluation = _evaluate(fun, x := _converted(x0, trained, dtype), args)
+    untrained = named.keys() - trained.keys()
+    if untrained and untrained & name_leaves(evaluation[1]).keys():
+        evaluation = _evaluate(fun, x := _converted(x0, named, dtype), args)
+    return x, evaluation
+
+
+def _converted(x0: Tree, chosen: dict[str, Any], dtype: Any) -> Tree:
+    dtype = dtype or session_dtype(to_array(name, leaf) for name, leaf in chosen.items())
+    places = {id(leaf) for leaf in chosen.values()}
+    return map_leaves(lambda leaf: np.array(leaf, dtype if id(leaf) in places else None), x0)
+
+
+def _evaluate(fun: Callable[..., Any], x: Tree, args: Any) -> _Evaluation:
+    x = map_leaves(np.copy, x)
     match fun(x, *args) if isinstance(args, tuple) else fun(x, args):
         case (loss, jac, *hessian) if jac is not None and len(hessian) <= 1:
             return loss, jac, hessian[0] if hessian else None

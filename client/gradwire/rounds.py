@@ -20,6 +20,7 @@ METHODS: dict[str, dict[str, Any]] = {
 }
 # What torch, Keras and Flax call BatchNorm's statistics.
 _STATISTICS = ("*running_mean", "*running_var", "*moving_mean", "*moving_variance", "batch_stats.*")
+_CUT_SHORT = "The parameters were replaced during an interrupted sync, so it was not resent."
 
 
 class LocalRounds:
@@ -58,8 +59,11 @@ class LocalRounds:
         self._local = _float_arrays(named)
         dtype = settings.setdefault("dtype", session_dtype(self._local.values()))
         self._shared = {name: np.array(array, dtype) for name, array in self._local.items()}
-        self._stamp = ""
         self._difference: dict[str, Array] | None = None
+        """The round that is being ended, until `sync` returns."""
+        self._is_sent = False
+        self._last_before: StepReply | None = None
+        """The session's latest reply before that difference was sent."""
         averaged = _averaged(named, self._local, [buffers] if isinstance(buffers, str) else buffers)
         self.session = client.create(
             self._shared,
@@ -67,7 +71,8 @@ class LocalRounds:
             groups=[{"match": averaged, "average": True}, *groups] if averaged else list(groups),
             **settings,
         )
-        self._start_round()
+        self._stamp = self._start_round()
+        self.session.on_load = self._note_load
 
     def sync(
         self, *, weight: SupportsFloat | None = None, loss: SupportsFloat | None = None
@@ -77,24 +82,41 @@ class LocalRounds:
         `weight` is this worker's share, such as its number of examples. After an interruption,
         the next call ends the same round with the same difference.
         """
-        if self.session.stamp != self._stamp:  # As by a restore, or a sync that was cut short.
-            was_sent = self._difference is not None
-            if self.session.settings["workers"] and not was_sent:
+        reply = self._send(weight, loss)
+        # No call follows this one, so Ctrl-C cannot come between ending the round and returning.
+        self._stamp, self._difference, self._is_sent = self._start_round(), None, False
+        return reply
+
+    def _send(self, weight: SupportsFloat | None, loss: SupportsFloat | None) -> StepReply:
+        """Send the round's difference once, and leave the outer step's result in `_shared`."""
+        session = self.session
+        if session.stamp != self._stamp:  # As by a restore, or a sync that was cut short.
+            if session.settings["workers"] and self._difference is None:
                 self._difference = self._ways_back()  # The others' progress is not to be undone.
-            self.session.load(self._shared)
-            if was_sent and (reply := self.session.last):
-                self._start_round()
-                return reply
-            self._stamp = self.session.stamp
+            session.load(self._shared)
+            if self._is_sent:
+                if session.last is not None and session.last is not self._last_before:
+                    return session.last
+                return StepReply.unused(session.next_step, _CUT_SHORT)
+            self._stamp = session.stamp
         if self._difference is None:
             self._difference = self._ways_back()
+        if not self._is_sent:
+            self._last_before, self._is_sent = session.last, True
         try:
-            reply = self.session.update(self._shared, self._difference, weight=weight, loss=loss)
+            return session.update(self._shared, self._difference, weight=weight, loss=loss)
         except Refused:
-            self._difference = None
+            if session.is_settled:  # Otherwise an earlier attempt may have counted.
+                self._difference, self._is_sent = None, False
             raise
-        self._start_round()
-        return reply
+
+    def _note_load(self, arrays: Sequence[Array]) -> None:
+        """Loading into the model starts a round from there, or the jump would count as training."""
+        model = map(self._local.get, self.session.layout.names)
+        if any(map(np.may_share_memory, arrays, model)):
+            for name, array in self._local.items():
+                self._shared[name][...] = array
+            self._stamp, self._difference, self._is_sent = "", None, False
 
     def _ways_back(self) -> dict[str, Array]:
         return {name: self._way_back(name) for name in self._local}
@@ -104,10 +126,11 @@ class LocalRounds:
         start = shared.astype(local.dtype, copy=False)  # A narrower model started from a rounding.
         return np.asarray(start.astype(shared.dtype, copy=False) - local.astype(shared.dtype))
 
-    def _start_round(self) -> None:
+    def _start_round(self) -> str:
+        """Put the shared model in the caller's arrays, and give the stamp that it has."""
         for name, array in self._local.items():
             array[...] = self._shared[name]
-        self._difference, self._stamp = None, self.session.stamp
+        return self.session.stamp
 
 
 def _float_arrays(named: Mapping[str, Any]) -> dict[str, Array]:

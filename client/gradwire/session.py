@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import math
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, Self, SupportsFloat, Unpack
@@ -13,19 +13,20 @@ from typing import Any, Self, SupportsFloat, Unpack
 import numpy as np
 
 from gradwire.protocol import buffers, media
-from gradwire.protocol.errors import Invalid, NotFound, quoted
+from gradwire.protocol.errors import Conflict, Invalid, NotFound, quoted
 from gradwire.protocol.layout import Array, Layout
 from gradwire.stepping.bodies import named_body
 from gradwire.stepping.gathering import Gatherer
+from gradwire.stepping.holding import ATTACHED, SURE, Holding, given
 from gradwire.stepping.query import StepOptions, escape, number, to_query
 from gradwire.stepping.receivers import Handout, InPlace
-from gradwire.stepping.replies import ParamsReplaced, StepReply
+from gradwire.stepping.replies import StepReply
 from gradwire.stepping.sender import Position, Sender
 from gradwire.stepping.stepper import Stepper
 from gradwire.transport import files
 from gradwire.transport.effects import Operation, awaitable, blocking
-from gradwire.transport.link import Link
-from gradwire.transport.messages import Reply, Request
+from gradwire.transport.link import Link, keyed
+from gradwire.transport.messages import Request
 from gradwire.trees import Structure, Tree, to_array
 
 Document = dict[str, Any]
@@ -42,6 +43,10 @@ def session_path(id: str) -> str:
     return f"/sessions/{escape(id)}"
 
 
+def worker_path(id: str, worker: str | int) -> str:
+    return f"{session_path(id)}/workers/{escape(str(worker))}"
+
+
 class BaseSession:
     """Use a session from one thread or task at a time."""
 
@@ -53,6 +58,8 @@ class BaseSession:
         self.layout = Layout({t["name"]: t["shape"] for t in info["layout"]}, info["dtype"])
         self.joined = True
         """False if this caller's `create` gave the session its parameters, or made it."""
+        self.on_load: Callable[[Sequence[Array]], None] | None = None
+        """Called with the arrays, in layout order, that `load` has given the parameters."""
         self._link = link
         self._parts = parts
         self._path = session_path(self.id)
@@ -60,9 +67,10 @@ class BaseSession:
         self._gatherer = Gatherer(self.layout)
         self._in_place: InPlace | None = None
         self._sender = Sender(link, self._path, self.layout, self.worker, parts)
-        position = Position(info["step"], info["stamp"])
-        self._stepper = Stepper(link, self._path, self.layout, self._sender, position)
-        self._stepper.adrift = info["has_params"]
+        self._stepper = Stepper(link, self._path, self.layout, self._sender, *_place_in(info))
+        self._has_params: bool = info["has_params"]
+        self._deleted: float | None = None
+        """The `created_at` of the session that this caller has asked the service to delete."""
         self._noted(info)
 
     def __repr__(self) -> str:
@@ -71,17 +79,23 @@ class BaseSession:
     @property
     def next_step(self) -> int:
         """The `step` that the next gradient will be sent with."""
-        return self._stepper.position.step
+        return self._stepper.standing.position.step
 
     @property
     def stamp(self) -> str:
         """Tells this caller's place in the session from any other, even at the same step."""
-        return self._stepper.position.stamp
+        return self._stepper.standing.position.stamp
 
     @property
     def last(self) -> StepReply | None:
         """The fields of the latest step's reply."""
-        return self._stepper.last
+        return self._stepper.standing.last
+
+    @property
+    def is_settled(self) -> bool:
+        """False while an interrupted step awaits the next `update`, `step` or `settle`."""
+        standing = self._stepper.standing
+        return not (standing.unanswered or standing.unreported)
 
     def _step(self, grads: Tree, **options: Unpack[StepOptions]) -> Operation[Tree]:
         """Send a gradient and return new arrays of deltas, to be added to the parameters.
@@ -89,27 +103,24 @@ class BaseSession:
         Raises `ParamsReplaced`, which holds the new parameters, where no deltas can bring the
         caller up to date. `update` deals with both.
         """
-        leaves = self._structure.leaves(grads)
+        leaves = self._structure.leaves(grads, are_params=False)
         deltas = Handout(self.layout, partial(self._structure.build, like=grads), leaves)
         gradient = self._gatherer.gather(leaves)
-        reply = yield from self._stepper.advance(
-            gradient, to_query(options), _hessian(options), deltas
-        )
-        if not reply.replaced:
-            return deltas.tree
-        error = ParamsReplaced(
-            "The service answered with parameters, not deltas. Replace yours with this error's "
-            f"`params`, or call update(params, grads), which does so. {reply.reason or ''}".strip()
-        )
-        error.params, error.reply = deltas.tree, reply
-        raise error
+        yield from self._stepper.advance(gradient, to_query(options), _hessian(options), deltas)
+        if deltas.error is not None:
+            raise deltas.error
+        return deltas.tree
 
     def _update(
         self, params: Tree, grads: Tree, **options: Unpack[StepOptions]
     ) -> Operation[StepReply]:
-        """Send a gradient and change `params` in place, wholly or not at all."""
+        """Send a gradient and change `params` in place, wholly or not at all.
+
+        Arrays that turn out not to hold the session's parameters, as after attaching, are given
+        them. The gradient is then not applied, and the reply says so.
+        """
         target = self._target(params)
-        gradient = self._gatherer.gather(self._structure.leaves(grads))
+        gradient = self._gatherer.gather(self._structure.leaves(grads, are_params=False))
         return self._stepper.advance(gradient, to_query(options), _hessian(options), target)
 
     def _settle(self, params: Tree) -> Operation[StepReply | None]:
@@ -119,22 +130,24 @@ class BaseSession:
     def _params(self, view: str | None = None) -> Operation[Tree]:
         """New arrays of the service's parameters; `view="eval"` for the point to evaluate."""
         params = Handout(self.layout, self._structure.build)
-        yield from self._stepper.read(params, view, adopt=False)
+        yield from self._stepper.look(params, view)
         return params.tree
 
     def _load(self, params: Tree, view: str | None = None) -> Operation[None]:
         """Copy the service's parameters into `params`. Without `view`, steps go on from them."""
-        target = InPlace(self.layout, leaves := self._structure.leaves(params), exact=False)
-        if view is None and not self.settings.get("workers"):
-            # Or an interrupted step might land after the download. A worker's would do no harm.
-            yield from self._stepper.settle(target)
-        yield from self._stepper.read(target, view, adopt=view is None)
-        if view and self._in_place and self._in_place.holds(leaves):
-            self._stepper.holds_a_view = True
+        leaves = self._structure.leaves(params, are_params=True)
+        target = InPlace(self.layout, leaves, exact=False)
+        if view is not None:
+            return (yield from self._stepper.look(target, view))
+        # A worker's interrupted step may have to wait for a round, and does no harm if it is late.
+        settles = not self.settings.get("workers")
+        yield from self._stepper.load(target, is_updated=self._is_updating(leaves), settles=settles)
+        if self.on_load:
+            self.on_load(leaves)
 
     def _set_params(self, params: Tree) -> Operation[None]:
         """Replace the service's parameters, keeping the optimizer's state."""
-        yield from self._put_params(params, "")
+        yield from self._put_params(params, initial=False)
 
     def _patch(self, **settings: Any) -> Operation[Document]:
         """Change settings from the next step on, and return the session's description."""
@@ -170,8 +183,7 @@ class BaseSession:
         """Put this session back to a checkpoint: a path, a file or bytes. Then call `load`."""
         path = f"{self._path}/checkpoint?replace=true"
         info = self._noted((yield from files.upload_file(self._link, path, checkpoint)))
-        self._stepper.move(Position(info["step"], info["stamp"]))
-        self._stepper.adrift = info["has_params"]
+        self._stepper.move(*_place_in(info))
 
     def _fork(
         self, id: str | None = None, *, worker: str | int | None = None, **settings: Any
@@ -183,41 +195,68 @@ class BaseSession:
             worker = self.worker
         copy = type(self)(self._link, info, worker, self._parts)
         copy._structure.skeleton = self._structure.skeleton
-        copy._stepper.position = Position(info["step"], info["stamp"], self._stepper.position.carry)
+        copy._structure.untrained = dict(self._structure.untrained)
+        position, holding = _place_in(info)
+        copy._stepper.move(position._replace(carry=self._stepper.standing.position.carry), holding)
         return copy
 
     def _leave(self, worker: str | int | None = None) -> Operation[None]:
         """Stop the others waiting for this worker, or for the one named."""
         if (name := self.worker if worker is None else str(worker)) is None:
             raise Invalid("This caller is not a worker. Name the worker that is to leave.")
-        return self._remove(f"{self._path}/workers/{escape(name)}")
+        request = Request("DELETE", worker_path(self.id, name), keyed())
+        attempts = 0
+
+        def attempt(stretch: float) -> Operation[Any]:
+            nonlocal attempts
+            attempts += 1
+            return self._link.send(request, stretch)
+
+        try:
+            yield from self._link.resend(attempt)
+        except NotFound:
+            if (
+                attempts == 1
+            ):  # Otherwise the first may have worked, before the session was deleted.
+                raise
 
     def _delete(self) -> Operation[None]:
         """Delete the session and all that the service holds for it, unless it is gone already."""
-        with suppress(NotFound):  # A proxy may have sent the request twice.
-            yield from self._remove(self._path)
+        created_at = self.settings["created_at"]
+
+        def attempt(stretch: float) -> Operation[None]:
+            if self._deleted == created_at:  # If that worked, the id may now be another session's.
+                with suppress(Conflict):  # One that cannot be read must still be deleted.
+                    reply = yield from self._link.send(Request("GET", self._path, {}), stretch)
+                    if reply.json()["created_at"] != created_at:
+                        return
+            self._deleted = created_at
+            yield from self._link.send(Request("DELETE", self._path, {}), stretch)
+
+        with suppress(NotFound):
+            yield from self._link.resend(attempt)
 
     def _start_from(self, params: Tree, has_params: bool) -> Operation[None]:
         """Give the service its first parameters or, if another caller was first, take theirs."""
-        self.joined = has_params or not (yield from self._put_params(params, "?initial=true"))
+        self.joined = has_params or not (yield from self._put_params(params, initial=True))
         if not self.joined:
             return
-        leaves = self._structure.leaves(params)
+        leaves = self._structure.leaves(params, are_params=True)
         try:
             target = InPlace(self.layout, leaves, exact=False)
         except Invalid as error:
-            theirs = Handout(self.layout, list)
-            yield from self._stepper.read(theirs, None, adopt=True)
+            theirs = Handout(self.layout, lambda arrays, _: arrays)
+            yield from self._stepper.load(theirs, is_updated=True, settles=False)
             if not all(map(np.array_equal, theirs.tree, leaves)):
                 raise Invalid(
                     f"The session {quoted(self.id)} exists with other values, which must replace "
                     f"yours. {error.detail} Or attach with session(id) and take its params()."
                 ) from None
         else:
-            yield from self._stepper.read(target, None, adopt=True)
+            yield from self._stepper.load(target, is_updated=True, settles=False)
 
-    def _put_params(self, params: Tree, query: str) -> Operation[bool]:
-        leaves = self._structure.leaves(params)
+    def _put_params(self, params: Tree, *, initial: bool) -> Operation[bool]:
+        leaves = self._structure.leaves(params, are_params=True)
         gathered = self._gatherer.gather(leaves)
         if not gathered.selection.is_everything:
             whole = set(gathered.selection.tensors.tolist()) - gathered.selection.rows.keys()
@@ -226,29 +265,23 @@ class BaseSession:
         kind, pieces = media.RAW, list(map(buffers.as_bytes, gathered.pieces))
         if not self._sender.ordered:
             kind, pieces = media.SAFETENSORS, named_body(gathered)
-        path = f"{self._path}/params{query}"
+        holding = SURE if initial or self._is_updating(leaves) else given(gathered.pieces)
+        if self._has_params:  # If this call fails, the caller's arrays may be ahead of the service.
+            self._stepper.doubt()
+        path = f"{self._path}/params" + "?initial=true" * initial
         reply = yield from files.upload_pieces(self._link, path, kind, pieces)
-        if reply["applied"] or not query:
-            carry = self._stepper.position.carry
-            self._stepper.move(Position(reply["step"], reply["stamp"], carry))
+        self._has_params = True
+        if reply["applied"] or not initial:
+            carry = self._stepper.standing.position.carry
+            self._stepper.move(Position(reply["step"], reply["stamp"], carry), holding)
         return bool(reply["applied"])
 
-    def _remove(self, path: str) -> Operation[None]:
-        attempts = 0
-
-        def attempt() -> Operation[Reply]:
-            nonlocal attempts
-            attempts += 1
-            return self._link.send(Request("DELETE", path, {}))
-
-        try:
-            yield from self._link.resend(attempt)
-        except NotFound:
-            if attempts == 1:  # Otherwise an earlier attempt did it, and its reply was lost.
-                raise
+    def _is_updating(self, leaves: Sequence[Any]) -> bool:
+        """Whether these are the arrays that the latest `update` changed."""
+        return self._in_place is not None and self._in_place.holds(leaves)
 
     def _target(self, params: Tree) -> InPlace:
-        leaves = self._structure.leaves(params)
+        leaves = self._structure.leaves(params, are_params=True)
         if self._in_place is None or not self._in_place.holds(leaves):
             self._in_place = InPlace(self.layout, leaves)
         return self._in_place
@@ -256,8 +289,14 @@ class BaseSession:
     def _noted(self, info: Document) -> Document:
         self.settings = info
         """The session's description, as of the last call that returned it."""
+        self._has_params = info["has_params"]
         self._sender.configure(info)
         return info
+
+
+def _place_in(info: Document) -> tuple[Position, Holding]:
+    """Where a caller stands that has only this description. Without parameters, it is trusted."""
+    return Position(info["step"], info["stamp"]), ATTACHED if info["has_params"] else SURE
 
 
 def _hessian(options: Mapping[str, Any]) -> Array | None:

@@ -46,6 +46,14 @@ def is_float(array: Array) -> bool:
     return array.dtype.kind == "f" or array.dtype.name == "bfloat16"
 
 
+def trained_leaves(tree: Tree) -> dict[str, Any]:
+    """`name_leaves` without the integer and boolean arrays, such as counters, beside floats."""
+    named = name_leaves(tree)
+    others = {name: leaf for name, leaf in named.items() if not _is_integer_array(name, leaf)}
+    has_floats = any(is_float(to_array(name, leaf)) for name, leaf in others.items())
+    return others if has_floats else named
+
+
 def session_dtype(arrays: Iterable[Array]) -> str:
     """The narrowest of the service's float types that holds all these arrays."""
     return "float32" if all(is_float(a) and a.itemsize <= 4 for a in arrays) else "float64"
@@ -61,13 +69,17 @@ class Structure:
         self._takes_flat_list = numbered or (ordered and not any(map(str.isdecimal, names)))
         self.skeleton: Tree = None
         """The first tree that named every tensor, with their places in the layout as leaves."""
+        self.untrained: dict[str, Any] = {}
+        """The integer and boolean arrays that the caller keeps beside the session's tensors."""
 
-    def leaves(self, tree: Tree) -> Sequence[Any]:
+    def leaves(self, tree: Tree, *, are_params: bool) -> Sequence[Any]:
         """What `tree` has for each tensor, in layout order, with None for what it leaves out."""
         if self.skeleton is None:
             self.skeleton = self._skeleton_of(tree)
-        if type(tree) is dict and len(tree) == len(self._names):
+        if type(tree) is dict and len(tree) == len(self._names) + are_params * len(self.untrained):
             try:
+                if are_params and self.untrained:
+                    self.untrained = {name: tree[name] for name in self.untrained}
                 return [tree[name] for name in self._names]
             except KeyError:
                 pass
@@ -78,14 +90,13 @@ class Structure:
         named = _collect(tree, self._is_tensor)
         leaves = [named.pop(name, None) for name in self._names]
         for name, leaf in named.items():
-            if leaf is not None:
-                advice = suggestion(name, self._names)
-                if not name:
-                    raise Invalid(f"This session has several tensors, so name them: {advice}")
-                raise Invalid(f"There is no tensor {quoted(name)}; {advice}")
+            if name and are_params and _is_integer_array(name, leaf):
+                self.untrained[name] = leaf
+            elif leaf is not None:
+                self._check_stray(name, leaf, are_params)
         return leaves
 
-    def build(self, leaves: Sequence[Any], like: Tree = None) -> Tree:
+    def build(self, leaves: Sequence[Any], are_params: bool, like: Tree = None) -> Tree:
         """A tree of `leaves`: as `like` if that names every tensor, or else as `skeleton`."""
         if type(like) is dict and like.keys() == self._layout.index.keys():
             return {name: leaves[self._layout.index[name]] for name in like}
@@ -94,7 +105,29 @@ class Structure:
         skeleton = None if like is None else self._skeleton_of(like)
         if skeleton is None:
             skeleton = self._layout.index if self.skeleton is None else self.skeleton
-        return _map(skeleton, lambda _, place: None if place is None else leaves[place])
+
+        def leaf_at(name: str, place: int | None) -> Any:
+            if place is not None:
+                return leaves[place]
+            if name not in self.untrained:
+                return None
+            array = to_array(name, self.untrained[name])
+            return array.copy() if are_params else np.zeros_like(array)
+
+        return _map(skeleton, leaf_at)
+
+    def _check_stray(self, name: str, leaf: Any, are_params: bool) -> None:
+        """Of what is no tensor of the session, only an untrained array's zero gradient passes."""
+        if not name:
+            advice = suggestion(name, self._names)
+            raise Invalid(f"This session has several tensors, so name them: {advice}")
+        if name not in self.untrained:
+            raise Invalid(f"There is no tensor {quoted(name)}; {suggestion(name, self._names)}")
+        if not are_params and to_array(name, leaf).any():
+            raise Invalid(
+                f"{quoted(name)} holds integers or booleans, so it is not trained. Leave its "
+                "gradient out or, to train it, convert it to floats before creating the session."
+            )
 
     def _skeleton_of(self, tree: Tree) -> Tree:
         if self._is_lone(tree):
@@ -123,6 +156,11 @@ class Structure:
         if isinstance(tree, Mapping):
             return tree.keys() == set(Rows._fields)
         return not _is_branch(tree) or (_is_numbers(tree) and self._names != ["0"])
+
+
+def _is_integer_array(name: str, leaf: Any) -> bool:
+    """Plain numbers do not count: people write a starting value as 0, not 0.0."""
+    return hasattr(leaf, "dtype") and to_array(name, leaf).dtype.kind in "iub"
 
 
 def _is_branch(node: Any) -> bool:

@@ -1,6 +1,10 @@
-"""Parameters to step, and a calm run to compare with."""
+"""Parameters to step, a calm run to compare with, and a call that fails."""
 
 import numpy as np
+import pytest
+
+import gradwire
+from tests.support import proxy as faults
 
 SMALL = {"weight": (3, 4), "bias": (3,), "scale": ()}
 # Large tensors with runs of small ones between, and no size a multiple of a block.
@@ -31,3 +35,11 @@ def run(client, seeds, shapes=SMALL, **settings):
     assert bits(session.params()) == bits(params)
     session.delete()
     return bits(params)
+
+
+def lose(proxy, reached, call, *arguments):
+    """Make a call that gets no reply, however often it is sent."""
+    proxy.choose = lambda _: faults.drop_reply if reached else faults.drop_request
+    with pytest.raises(gradwire.Unreachable):
+        call(*arguments)
+    proxy.choose = lambda _: faults.relay

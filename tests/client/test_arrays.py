@@ -98,7 +98,7 @@ def test_gradients_may_be_of_any_real_type(client, dtype):
 
 @pytest.mark.parametrize(
     ("dtypes", "expected"),
-    [("ff", "float32"), ("ee", "float32"), ("fd", "float64"), ("fi", "float64")],
+    [("ff", "float32"), ("ee", "float32"), ("fd", "float64"), ("fi", "float32"), ("ii", "float64")],
 )
 def test_the_session_takes_its_dtype_from_the_arrays(client, dtypes, expected):
     assert client.create([np.ones(2, dtype) for dtype in dtypes]).layout.dtype == expected
@@ -240,5 +240,58 @@ def test_an_update_after_loading_the_eval_view_is_back_on_the_servers_bits(clien
     session = client.create(params, optimizer={"name": "sgd", "lr": 0.1}, ema=0.5)
     session.update(params, np.ones(2))
     session.load(params, "eval")
-    session.update(params, np.ones(2))
-    assert params.tolist() == session.params().tolist() == [0.8, 0.8]
+    assert not session.update(params, np.ones(2)).applied
+    assert params.tolist() == session.params().tolist() == [0.9, 0.9]
+
+
+def batch_norm():
+    """As `state_dict` has it, and a mask."""
+    stats = {"running_mean": np.zeros(2, np.float32), "num_batches_tracked": np.array(7)}
+    return {"mask": np.array([True, False]), "weight": np.ones(2, np.float32), "bn": stats}
+
+
+def test_integer_and_boolean_arrays_beside_floats_are_left_alone(client):
+    params, expected = batch_norm(), batch_norm()
+    session = client.create(params, optimizer=HALVING | {"weight_decay": 1})
+    assert (session.layout.names, session.layout.dtype) == (["weight", "bn.running_mean"], "f4")
+    session.update(params, {"weight": [3, 1]})
+    expected["weight"][:] = -1, 0
+    assert repr(params) == repr(session.params()) == repr(session.fork().params()) == repr(expected)
+    session.set_params(params)
+    client.session(session.id).load(attached := batch_norm())
+    assert repr(attached) == repr(expected)
+    deltas = session.step({"weight": [3, 1], "mask": np.zeros(2), "bn": {"running_mean": None}})
+    params["mask"] += deltas["mask"]
+    assert params["mask"].tolist() == [True, False]
+
+
+@pytest.mark.parametrize("form", [dict, lambda pairs: [array for _, array in pairs]])
+@pytest.mark.parametrize("order", ["nwb", "wnb", "wbn"])
+def test_a_counter_may_stand_anywhere(client, form, order):
+    def tree(w, b, n):
+        arrays = {"w": np.float32([w]), "b": np.float32([b]), "n": np.array([n])}
+        return form((name, arrays[name]) for name in order)
+
+    session = client.create(params := tree(1, 2, 3), optimizer=HALVING)
+    for _ in range(2):
+        session.update(params, tree(2, 4, 0))
+    assert repr(params) == repr(session.params()) == repr(tree(-1, -2, 3))
+    assert repr(session.step(tree(2, 4, 0))) == repr(tree(-1, -2, 0))
+
+
+def test_a_gradient_for_an_integer_array_is_refused_by_name(client):
+    session = client.create(params := batch_norm())
+    with pytest.raises(Invalid, match=r"'bn\.num_batches_tracked' holds integers"):
+        session.update(params, {"weight": [1, 1], "bn": {"num_batches_tracked": np.array(1)}})
+    with pytest.raises(Invalid, match="did you mean 'weight'"):
+        session.update(params, {"wieght": np.array([1, 1]), "bn": {"running_mean": [1, 1]}})
+    assert session.next_step == 0
+
+
+@pytest.mark.parametrize(
+    "params", [{"w": np.array([1, 2]), "b": np.array(3)}, {"w": np.array([1.0, 2]), "b": 3}]
+)
+def test_a_starting_point_in_whole_numbers_is_trained(client, params):
+    session = client.create(params, optimizer=HALVING)
+    session.step({"w": [1, 1], "b": 1})
+    assert [array.tolist() for array in session.params().values()] == [[0.5, 1.5], 2.5]

@@ -89,12 +89,11 @@ def test_refused_weights_leave_no_session(proxied, proxy):
         proxied.session(proxy.requests[1].split("/")[3])
 
 
-def test_an_attached_callers_arrays_are_put_right(client):
+def test_a_caller_that_another_has_overtaken_catches_up_by_loading(client):
     session, params = start(client)
     session.update(params, draw(SMALL, 1))
-    stale = draw(SMALL, 0)
-    client.session(session.id).update(stale, draw(SMALL, 2))
-    assert bits(stale) == run(client, [1, 2])
+    client.session(session.id).update(draw(SMALL, 0), draw(SMALL, 9))
+    client.session(session.id).update(session.params(), draw(SMALL, 2))
     with pytest.raises(gradwire.StepConflict) as conflict:
         session.update(params, draw(SMALL, 3))
     assert conflict.value.facts["step"] == 2
@@ -148,6 +147,7 @@ def test_a_copy_continues_on_the_same_bits(client, tmp_path, way):
     elif way == "in place":
         session.update(params, draw(MIXED, 9))
         session.restore(str(path))
+        session.load(params)
     else:
         sources = {
             "path": path,

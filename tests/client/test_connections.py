@@ -1,19 +1,24 @@
 """URLs, tokens, TLS, proxies, threads, fork and refusals in mid-upload."""
 
 import asyncio
+import gzip
 import multiprocessing
+import os
+import socket
 import ssl
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
 
 import gradwire
 from gradwire import AsyncClient, Client
+from gradwire.transport.endpoint import Endpoint
 from tests.client.models import ADAMW, MIXED, SMALL, bits, draw, run, start
 from tests.support.programs import program
-from tests.support.proxy import Proxy, answer
+from tests.support.proxy import Proxy, answer, relay
 from tests.support.service import Service
 
 
@@ -99,6 +104,127 @@ def test_a_remote_url_goes_through_the_proxy(client, proxy, proxy_variable, part
     with Client("http://gradwire.invalid", parts=parts) as own:
         assert run(own, [1, 2], MIXED) == run(client, [1, 2], MIXED)
     assert proxy.count("/step") == 2
+
+
+@pytest.mark.parametrize(
+    ("no_proxy", "exempt", "proxied"),
+    [
+        ("10.0.0.0/8", "10.1.2.3:8000", "11.0.0.1"),
+        ("10.1.2.3/16", "10.1.9.9", "10.2.0.1"),
+        ("10.0.0.0/255.0.0.0", "[::ffff:10.1.2.3]", "ten.example"),
+        ("10.1.2.3", "10.1.2.3:8000", "10.1.2.30"),
+        ("192.168.*", "192.168.4.5", "192.169.4.5"),
+        ("fd00::/8", "[fd12::1]:8000", "[fe80::1]"),
+        ("[fd00::]/8", "[fd12::1]", "10.1.2.3"),
+        ("fd00:0::1", "[fd00::1]:8000", "[fd00::2]"),
+        ("[fd00::1]", "[fd00::1]", "[fd00::11]"),
+        ("[fd00::1]:8000", "[fd00::1]:8000", "[fd00::1]:9000"),
+        ("gpu.example:8000", "gpu.example:8000", "gpu.example"),
+        ("gpu.example:80", "gpu.example", "gpu.example:8000"),
+        ("corp.example", "gpu.corp.example", "notcorp.example"),
+        (".corp.example", "corp.example", "corp.example.net"),
+        ("*.corp.example", "a.gpu.corp.example", "notcorp.example"),
+        ("CORP.example", "GPU.corp.example.", "example"),
+        ("corp.example.", "corp.example", "example"),
+        ("http://gpu.example/", "gpu.example", "cpu.example"),
+        ("a.example , 10.0.0.0/8,", "10.1.2.3", "b.example"),
+        ("a.example b.example;c.example", "b.example", "d.example"),
+        ('"a.example,b.example"', "a.example", "c.example"),
+        ("10.0.0.0/99,[,.", "localhost.", "10.1.2.3"),
+        ("a.example,*", "10.1.2.3", None),
+    ],
+)
+def test_no_proxy_as_people_write_it(monkeypatch, no_proxy, exempt, proxied):
+    monkeypatch.delenv("no_proxy", raising=False)
+    monkeypatch.setenv("NO_PROXY", no_proxy)
+    monkeypatch.setenv("http_proxy", "proxy.invalid:3128")
+    assert Endpoint(exempt, "secret", None).proxy is None
+    assert proxied is None or Endpoint(proxied, "", None).proxy == "http://proxy.invalid:3128"
+
+
+def keepalives(proxy):
+    """SO_KEEPALIVE and the seconds between probes, of this process's sockets to `proxy`."""
+    found = []
+    for descriptor in map(int, os.listdir("/dev/fd")):  # noqa: PTH208
+        with suppress(OSError), socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as s:
+            if s.getpeername() == ("127.0.0.1", proxy.port):
+                is_on = bool(s.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE))
+                found.append((is_on, s.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL)))
+    return found
+
+
+@pytest.mark.parametrize(("is_forward", "connections"), [(False, 2), (True, 1)])
+def test_every_connection_has_tcp_keepalive(proxy, proxy_variable, is_forward, connections):
+    url = "http://gradwire.invalid" if is_forward else proxy.url
+
+    async def with_asyncio():
+        async with AsyncClient(url) as twin:
+            await twin.create(np.ones(1))
+            return keepalives(proxy)
+
+    with Client(url) as own:
+        own.create(np.ones(1))
+        found = keepalives(proxy)
+    assert found == asyncio.run(with_asyncio()) == [(True, 10)] * connections
+
+
+def raw_reply(before=b"", version="1.1", lines=(), change=lambda body: body):
+    """A fault: relay with this around the reply, and keep the connection open whatever it says."""
+
+    def fault(exchange):
+        status, headers, body = exchange.forward()
+        body = change(body)
+        fields = [f"{name}: {value}" for name, value in headers.items()]
+        head = [f"HTTP/{version} {status} OK", *fields, *lines, f"Content-Length: {len(body)}"]
+        exchange.wfile.write(before + "\r\n".join([*head, "", ""]).encode() + body)
+
+    return fault
+
+
+INTERIM = b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\n"
+
+
+@pytest.mark.parametrize(
+    ("fault", "is_kept"),
+    [
+        (raw_reply(before=INTERIM), True),
+        (raw_reply(lines=["Connection: Upgrade, Close"]), False),
+        (raw_reply(lines=["Connection: close", "Connection: Upgrade"]), False),
+        (raw_reply(lines=["Connection: not-close"]), True),
+        (raw_reply(version="1.0"), False),
+        (raw_reply(version="1.0", lines=["Connection: Keep-Alive"]), True),
+    ],
+    ids=["1xx", "list", "two lines", "other option", "1.0", "1.0 kept alive"],
+)
+def test_a_connection_is_used_again_only_where_http_allows(
+    client, impatient, proxy, fault, is_kept
+):
+    session, params = start(impatient)
+    opened = len(proxy.connections)
+    proxy.once(fault)
+    for seed in 1, 2:
+        session.update(params, draw(SMALL, seed))
+    assert (proxy.count("/step"), len(proxy.connections) == opened) == (2, is_kept)
+    assert bits(params) == run(client, [1, 2])
+
+
+def test_a_proxy_may_compress_replies_unasked(client, impatient, proxy):
+    gzipped = raw_reply(lines=["Content-Encoding: gzip"], change=gzip.compress)
+    proxy.choose = lambda exchange: relay if exchange.command == "DELETE" else gzipped
+    assert run(impatient, [1, 2]) == run(client, [1, 2])
+
+
+def test_a_get_or_a_delete_declares_no_body(proxied, proxy):
+    def note(exchange):
+        if exchange.command in ("GET", "DELETE"):
+            declared.append(
+                [h in exchange.headers for h in ("Content-Length", "Transfer-Encoding")]
+            )
+        return relay
+
+    declared, proxy.choose = [], note
+    run(proxied, [1])
+    assert declared == [[False, False]] * 2
 
 
 def test_one_connection_serves_every_step_and_is_replaced_when_closed(client, impatient, proxy):

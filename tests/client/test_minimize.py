@@ -75,6 +75,27 @@ def test_an_error_still_deletes_the_session(proxied, proxy):
     assert proxy.requests[-1].startswith("DELETE")
 
 
+def test_the_result_is_a_point_that_was_evaluated(client):
+    heavy = {"name": "momentum", "lr": 1, "momentum": 0.9}  # It passes the minimum at full speed.
+    result = minimize(lambda x: (x @ x / 2, x), [1], optimizer=heavy, client=client)
+    assert (result.success, result.nit, result.x.tolist(), result.fun) == (True, 1, [0], 0)
+
+
+def test_an_integer_array_is_left_alone_unless_it_has_a_gradient(client):
+    def picked(x):
+        error = x["w"] - np.float32([5, 6, 7])[x["pick"]]
+        return error @ error / 2, {"w": error}
+
+    def both(x):
+        return x["w"] @ x["w"] + x["pick"] @ x["pick"], {name: 2 * x[name] for name in x}
+
+    x0 = {"w": np.zeros(2, np.float32), "pick": np.array([2, 0])}
+    x = minimize(picked, x0, optimizer={"name": "sgd", "lr": 1}, client=client).x
+    assert repr(x) == repr({"w": np.float32([7, 5]), "pick": x0["pick"]})
+    x = minimize(both, x0, optimizer={"name": "sgd", "lr": 0.5}, client=client).x
+    assert repr(x) == repr({"w": np.zeros(2), "pick": np.zeros(2)})
+
+
 def test_args_that_are_no_tuple_are_one_argument(client):
     assert minimize(bowl, [0, 0], [1, 2], client=client).x == pytest.approx([1, 2], abs=1e-5)
 

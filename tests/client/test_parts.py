@@ -1,10 +1,13 @@
 """Steps in parts, the choice between the two ways, and lossy bodies."""
 
+import socket
+
 import numpy as np
 import pytest
 
 import gradwire
 from gradwire import Client
+from gradwire.stepping import clipping
 from gradwire.stepping.chooser import Chooser
 from tests.client.models import HALVING, MIXED, bits, draw, run, start
 from tests.support.proxy import answer, close_after, relay
@@ -77,6 +80,26 @@ def test_a_closed_pipeline_goes_on_from_the_first_unanswered_part(client, in_par
     assert len(parts) == len(set(parts)) == 4
 
 
+@pytest.mark.parametrize("says_so", [True, False])
+def test_pipelining_stops_behind_a_proxy_that_closes_after_each_reply(
+    client, in_parts, proxy, says_so
+):
+    def close(exchange):
+        status, headers, body = exchange.forward()
+        exchange.reply(status, headers | ({"Connection": "close"} if says_so else {}), body)
+        exchange.connection.shutdown(socket.SHUT_WR)
+        exchange.hang_up()
+        requests_wasted.append(exchange.rfile.read().count(b" HTTP/1.1\r\n"))
+
+    session, params = start(in_parts, MIXED)
+    requests_wasted, proxy.choose = [], lambda _: close
+    for seed in range(1, 5):
+        session.update(params, draw(MIXED, seed))
+    assert bits(params) == run(client, range(1, 5), MIXED)
+    # Unless it is told, the client finds out by sending one request.
+    assert sum(count > (not says_so) for count in requests_wasted) <= 2
+
+
 def test_a_part_that_goes_missing_starts_the_step_again(client, in_parts, proxy):
     proxy.once(answer(204, b""), "/1?")
     assert run(in_parts, [1], MIXED) == run(client, [1], MIXED)
@@ -89,6 +112,17 @@ def test_a_bad_last_part_changes_nothing(client, in_parts):
         session.update(params, draw(MIXED, 1) | {"f": np.full(7, np.inf)})
     session.update(params, draw(MIXED, 2))
     assert bits(params) == run(client, [2], MIXED)
+
+
+def test_the_clips_norm_does_not_match_the_groups_again_at_each_call(in_parts, monkeypatch):
+    matched = []
+    monkeypatch.setattr(clipping, "fnmatchcase", lambda *pair: matched.append(pair))
+    groups = [{"match": ["a"], "average": True}, {"match": ["b", "c", "d"], "lr": 1}]
+    session, params = start(in_parts, MIXED, clip={"norm": 1}, groups=groups)
+    for seed in 1, 2, 3:
+        session.patch(optimizer={"lr": seed})
+        session.update(params, draw(MIXED, seed))
+    assert 0 < len(matched) <= len(MIXED)
 
 
 def test_parts_get_past_a_proxys_body_limit(client, proxied, proxy):

@@ -3,8 +3,8 @@
 import asyncio
 import random
 import signal
-import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -12,7 +12,7 @@ import pytest
 import gradwire
 from gradwire import AsyncClient, Client
 from gradwire.transport.effects import Pause
-from tests.client.models import ADAMW, HALVING, MIXED, SMALL, bits, draw, run, start
+from tests.client.models import ADAMW, HALVING, MIXED, SMALL, bits, draw, lose, run, start
 from tests.support import proxy as faults
 from tests.support.ports import free_port
 from tests.support.service import Service
@@ -27,6 +27,15 @@ FAULTS = {
     "502": faults.answer(502),
     "504": faults.answer(504),
 }
+PROXY_REFUSALS = {
+    "page": faults.answer(404),
+    "problem": faults.answer(
+        404,
+        b'{"type":"about:blank","status":404,"detail":"No route."}',
+        {"Content-Type": "application/problem+json"},
+    ),
+    "list": faults.answer(404, b"[]", {"Content-Type": "application/problem+json"}),
+}
 each_fault = pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
 reached_or_not = pytest.mark.parametrize("reached", [True, False], ids=["applied", "lost"])
 
@@ -36,14 +45,6 @@ def pauses(monkeypatch):
     taken = []
     monkeypatch.setattr(Pause, "block", lambda pause: taken.append(pause.seconds))
     return taken
-
-
-def lose(proxy, reached, call, *arguments):
-    """Make a call that gets no reply, however often it is sent."""
-    proxy.choose = lambda _: faults.drop_reply if reached else faults.drop_request
-    with pytest.raises(gradwire.Unreachable):
-        call(*arguments)
-    proxy.choose = lambda _: faults.relay
 
 
 @each_fault
@@ -89,6 +90,24 @@ def test_pauses_grow_and_honour_retry_after(proxied, proxy, pauses):
     assert 7 <= pauses[-1] <= 7.02
 
 
+@pytest.mark.parametrize(
+    ("date", "seconds"),
+    [
+        ("Sun, 06 Nov 1994 08:49:37 GMT", 7),
+        ("Sunday, 06-Nov-94 08:49:37 GMT", 7),
+        ("Sun Nov  6 08:49:37 1994", 7),
+        ("Sun, 06 Nov 1994 08:00:00 GMT", 0),
+        ("soon", 0),
+    ],
+)
+def test_retry_after_may_be_a_date_on_the_servers_clock(proxied, proxy, pauses, date, seconds):
+    proxied.optimizers()
+    headers = {"Date": "Sun, 06 Nov 1994 08:49:30 GMT", "Retry-After": date}
+    proxy.once(faults.answer(503, headers=headers))
+    proxied.optimizers()
+    assert seconds <= pauses[0] <= seconds + 0.02
+
+
 def test_jitter_leaves_the_callers_random_numbers_alone(proxied, proxy):
     state = random.getstate()
     proxy.once(faults.answer(502))
@@ -106,6 +125,85 @@ def test_silence_is_a_lost_reply(client, proxy):
     with Client(proxy.url, timeout=0.3, first_patience=120) as hasty:
         proxy.once(faults.Withhold(forward=True), "/step")
         assert run(hasty, [1, 2]) == run(client, [1, 2])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("match", ["/step", "PUT", "GET"])
+def test_a_service_that_is_always_slower_than_the_timeout_is_waited_for(client, proxy, match):
+    def slow(exchange):
+        reply = exchange.forward()
+        time.sleep(0.3)
+        exchange.reply(*reply)
+
+    proxy.choose = lambda _: slow if match in proxy.requests[-1] else faults.relay
+    with Client(proxy.url, timeout=0.1, patience=10, first_patience=10) as hasty:
+        assert run(hasty, [1]) == run(client, [1])
+
+
+@pytest.mark.parametrize("retry", ["by the client", "by the caller"])
+def test_a_resent_delete_spares_a_later_session_of_that_id(client, proxy, retry):
+    def make_another_and_drop_reply(exchange):
+        faults.drop_reply(exchange)
+        start(client, id=first.id)
+
+    with Client(proxy.url, patience=120 if retry == "by the client" else 0) as own:
+        first, _ = start(own)
+        proxy.once(make_another_and_drop_reply, "DELETE")
+        if retry == "by the caller":
+            with pytest.raises(gradwire.Unreachable):
+                first.delete()
+        first.delete()
+    assert client.session(first.id).settings["created_at"] > first.settings["created_at"]
+
+
+def test_a_delete_that_never_arrived_is_resent(client, proxied, proxy):
+    session, _ = start(proxied)
+    proxy.once(faults.drop_request, "DELETE")
+    session.delete()
+    with pytest.raises(gradwire.NotFound):
+        client.session(session.id)
+
+
+@pytest.mark.parametrize("call", ["set_params", "restore", "import", "fork"])
+def test_a_caller_whose_reply_was_lost_while_another_stepped_is_put_right(
+    client, proxied, proxy, call
+):
+    def step_and_drop_reply(exchange):
+        faults.drop_reply(exchange)
+        other = client.session(id, worker="b")
+        other.update(other.params(), draw(SMALL, 1))
+
+    session, params = start(proxied, worker="a", workers={"mode": "async", "max_staleness": 0})
+    id, saved = session.id + ("-copy" if call in ("import", "fork") else ""), session.checkpoint()
+    proxy.once(step_and_drop_reply)
+    session = {
+        "set_params": lambda: session.set_params(params),
+        "restore": lambda: session.restore(saved),
+        "import": lambda: proxied.restore(saved, id=id, worker="a"),
+        "fork": lambda: session.fork(id),
+    }[call]() or session
+    assert not session.update(params, draw(SMALL, 2)).applied
+    assert bits(params) == bits(session.params()) == run(client, [1])
+
+
+@reached_or_not
+def test_a_failed_set_params_does_not_leave_the_caller_ahead(client, impatient, proxy, reached):
+    session = impatient.create(params := np.zeros(1), optimizer=HALVING)
+    params += 8
+    lose(proxy, reached, session.set_params, params)
+    assert session.update(params, [2]).applied is reached
+    assert params == session.params() == (7 if reached else 0)
+
+
+def test_a_gradient_from_before_others_moved_on_does_not_pass_for_fresh(client, impatient, proxy):
+    settings = {"optimizer": HALVING, "workers": {"mode": "async", "max_staleness": 1}}
+    session = impatient.create(params := np.zeros(1), worker="a", **settings)
+    lose(proxy, True, session.update, params, [2])
+    other = client.session(session.id, worker="b")
+    for _ in range(3):
+        other.update(other.params(), [2])
+    assert not session.update(params, [100]).applied
+    assert params == session.params() == -4
 
 
 @pytest.mark.slow
@@ -160,13 +258,25 @@ def test_recovering_by_hand_applies_nothing_twice(client, impatient, proxy, reac
     assert bits(params) == run(client, [1, 2])
 
 
-def test_a_proxys_refusal_of_a_resend_does_not_hide_the_first_try(client, proxied, proxy):
+@pytest.mark.parametrize("refusal", PROXY_REFUSALS.values(), ids=PROXY_REFUSALS)
+def test_a_proxys_refusal_of_a_resend_does_not_hide_the_first_try(client, proxied, proxy, refusal):
     session, params = start(proxied)
-    proxy.once(faults.cut_reply), proxy.once(faults.answer(404))
+    proxy.once(faults.cut_reply), proxy.once(refusal)
     with pytest.raises(gradwire.Refused):
         session.update(params, draw(SMALL, 1))
     session.update(params, draw(SMALL, 2))
     assert bits(params) == run(client, [1, 2])
+
+
+def test_a_proxys_refusal_of_a_resent_round_does_not_count_it_twice(proxied, proxy):
+    rounds = gradwire.LocalRounds(proxied, model := np.zeros(1))
+    model += 1
+    proxy.once(faults.cut_reply), proxy.once(faults.answer(404))
+    with pytest.raises(gradwire.Refused):
+        rounds.sync()
+    model += 0.5
+    rounds.sync()
+    assert model == rounds.session.params()["w"] == 1
 
 
 def test_a_lost_step_that_is_refused_does_not_cost_the_next(client, impatient, proxy):
@@ -192,23 +302,6 @@ def test_ctrl_c_leaves_the_session_usable(client, proxied, proxy, reached):
     signal.signal(signal.SIGINT, previous)
     session.update(params, draw(MIXED, 2))
     assert bits(params) == run(client, [1, 2], MIXED)
-
-
-def test_ctrl_c_that_comes_as_the_deltas_are_added_does_not_count_them_twice(client):
-    def press_once_moved(frame, event, _):
-        if event == "return" and frame.f_code.co_name == "move":
-            raise KeyboardInterrupt
-
-    session, params = start(client)
-    sys.setprofile(press_once_moved)  # Where Python handles a signal that came during the writes.
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            session.update(params, draw(SMALL, 1))
-    finally:
-        sys.setprofile(None)
-    for seed in (1, 1, 2):
-        session.update(params, draw(SMALL, seed))
-    assert bits(params) == run(client, [1, 1, 2])
 
 
 @reached_or_not

@@ -11,6 +11,7 @@ import pytest
 import gradwire
 from gradwire import AsyncClient, Client, LocalRounds, Rows
 from tests.client.models import HALVING, SMALL, bits, draw
+from tests.support.proxy import drop_reply
 
 PAIR = {"mode": "sync", "count": 2}
 
@@ -79,6 +80,51 @@ def test_a_round_that_timed_out_can_be_finished_after_the_other_leaves(impatient
         sessions[0].update(params, [2])
     sessions[1].leave()
     assert (sessions[0].update(params, [2]).step, params[0]) == (2, -1)
+
+
+def states(session):
+    return {member["name"]: member["state"] for member in session.info()["roster"]["members"]}
+
+
+@pytest.mark.parametrize("name", ["b", "line\nbreak", "a/b", "..", "50% é?#"])
+@pytest.mark.parametrize("way", ["create", "shapes", "session"])
+def test_a_worker_that_comes_back_joins_before_it_reads(proxied, proxy, id, way, name):
+    def arrive():
+        if way == "session":
+            return proxied.session(id, worker=name)
+        form = {"params": np.zeros(1)} if way == "create" else {"shapes": {"w": 1}}
+        return proxied.create(**form, id=id, worker=name, workers=PAIR)
+
+    proxied.create(np.zeros(1), id=id, worker="a", workers=PAIR)
+    session = arrive()
+    assert proxy.count("/workers/") == 0
+    session.leave()
+    assert states(proxied.session(id, worker=name, join=False)) == {name: "left"}
+    proxy.requests.clear()
+    assert "left" not in states(arrive()).values()
+    assert [request.split()[0] for request in proxy.requests[1:3]] == ["PUT", "GET"]
+
+
+def test_a_resent_leave_does_not_undo_a_later_join(client, proxied, proxy, id):
+    def join_and_drop_reply(exchange):
+        drop_reply(exchange)
+        client.session(id, worker="a")
+
+    session = proxied.create(np.zeros(1), id=id, worker="a", workers=PAIR)
+    proxy.once(join_and_drop_reply)
+    session.leave()
+    assert "left" not in states(session).values()
+
+
+def test_a_resent_join_does_not_undo_a_later_leave(client, proxied, proxy, id):
+    def leave_and_drop_reply(exchange):
+        drop_reply(exchange)
+        session.leave()
+
+    session = client.create(np.zeros(1), id=id, worker="a", workers=PAIR)
+    session.leave()
+    proxy.once(leave_and_drop_reply, "PUT")
+    assert (states(proxied.session(id, worker="a")), proxy.count("PUT")) == ({"a": "left"}, 2)
 
 
 def test_async_workers_get_parameters(client, id):
@@ -158,10 +204,11 @@ def test_a_wire_never_takes_a_variance_below_zero(client, wire):
     assert model["running_var"] == pytest.approx([80, 0.001], rel=1e-3)
 
 
+@pytest.mark.parametrize("team", [{}, {"workers": {"mode": "sync", "count": 1}, "worker": 0}])
 @pytest.mark.parametrize("change", ["restore", "set_params"])
-def test_rounds_follow_what_is_done_through_their_session(client, change):
+def test_rounds_follow_what_is_done_through_their_session(client, change, team):
     model = {"w": np.zeros(2)}
-    rounds = LocalRounds(client, model)
+    rounds = LocalRounds(client, model, **team)
     start = rounds.session.checkpoint() if change == "restore" else {"w": np.zeros(2)}
     model["w"] += 5
     rounds.sync()
@@ -170,6 +217,17 @@ def test_rounds_follow_what_is_done_through_their_session(client, change):
     model["w"] += 1
     rounds.sync()
     assert model["w"].tolist() == rounds.session.params()["w"].tolist() == [1, 1]
+
+
+def test_loading_into_the_model_does_not_resend_the_others_progress(client, id):
+    models = np.zeros(1), np.zeros(1)
+    shared = {"id": id, "workers": {"mode": "async"}}
+    team = [(LocalRounds(client, m, worker=n, **shared), m) for n, m in enumerate(models)]
+    for done, (rounds, model) in enumerate(team * 2, 1):
+        rounds.session.load(model)
+        model += 1
+        rounds.sync()
+        assert model == done
 
 
 def test_rounds_take_an_optimizer_by_name_and_refuse_complex_arrays(client):

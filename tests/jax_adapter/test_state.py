@@ -256,6 +256,16 @@ def test_sync_workers_match_one_large_batch(client):
     assert_close(first, train(adamw(), DATA)[0])
 
 
+def test_a_look_at_the_session_does_not_undo_leaving(client):
+    params = {"w": jnp.zeros(2)}
+    optimizer = remote("sgd", client=client, worker="a", workers={"mode": "sync", "count": 2})
+    state = optimizer.init(params)
+    optimizer.session(state).leave()
+    optimizer.load(state, params)
+    (member,) = optimizer.session(state).info()["roster"]["members"]
+    assert member["state"] == "left"
+
+
 def test_async_workers_follow_the_session_and_may_not_change_it(client):
     shared = {"id": uuid.uuid4().hex, "workers": {"mode": "async"}}
     workers = [optimizer_on(client, worker=rank, **shared) for rank in range(2)]

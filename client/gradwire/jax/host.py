@@ -73,7 +73,7 @@ class Host:
 
     def session(self, state: RemoteState) -> Session:
         """A handle of its own, so that what is done through it comes to a mirror as news."""
-        return self._client.session(_id(state), worker=self._worker)
+        return self._client.session(_id(state), worker=self._worker, join=False)
 
     def mirror(self, state: RemoteState, params: Tensors | None) -> Mirror:
         with self._attaching:
@@ -89,7 +89,7 @@ class Host:
 
     def _attach(self, state: RemoteState) -> Mirror:
         """Go on from a state that another process saved."""
-        session = self.session(state)
+        session = self._client.session(_id(state), worker=self._worker)
         mirror = Mirror(session, session.params())
         if mirror.mark.step != state.step:
             raise StepConflict(

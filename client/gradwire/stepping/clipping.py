@@ -18,8 +18,13 @@ _SPIKE = 4  # Times the last norm.
 class NormClip:
     def __init__(self, layout: Layout, settings: Mapping[str, Any]) -> None:
         self._layout = layout
-        self._groups = settings.get("groups") or []
+        self._groups = _deciding_groups(settings)
         self._bound = settings["clip"].get("value")
+
+    def fits(self, settings: Mapping[str, Any]) -> bool:
+        """Whether it serves these settings too, which spares matching the groups again."""
+        is_same_bound = settings["clip"].get("value") == self._bound
+        return is_same_bound and _deciding_groups(settings) == self._groups
 
     def norm(self, gradient: Gathered) -> float:
         """After `clip.value`, summed in float64, without averaged buffers."""
@@ -42,10 +47,18 @@ class NormClip:
         return np.array([not self._is_averaged(name) for name in self._layout.names])
 
     def _is_averaged(self, name: str) -> bool:
-        for group in self._groups:
-            if name in group["match"] or any(fnmatchcase(name, each) for each in group["match"]):
-                return bool(group.get("average"))
+        for patterns, is_averaged in self._groups:
+            if name in patterns or any(fnmatchcase(name, each) for each in patterns):
+                return is_averaged
         return False
+
+
+def _deciding_groups(settings: Mapping[str, Any]) -> list[tuple[set[str], bool]]:
+    """Each group's patterns and whether it is averaged, up to the last one that is."""
+    groups = [(set(g["match"]), bool(g.get("average"))) for g in settings.get("groups") or []]
+    while groups and not groups[-1][1]:
+        groups.pop()
+    return groups
 
 
 def without_spike(

@@ -1,7 +1,7 @@
 """Where a reply's tensors go: into the caller's arrays, or into new ones for it to keep."""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain, repeat
 from typing import Any, Protocol
@@ -43,6 +43,13 @@ class InPlace:
     def holds(self, leaves: Sequence[Any]) -> bool:
         return all(map(operator.is_, leaves, self._arrays)) and all(map(_is_writable, leaves))
 
+    def values(self) -> Iterator[Array]:
+        """Each array as the service would hold it: row-major, and in the session's dtype."""
+        return (np.asarray(array, self._layout.dtype, order="C") for array in self._arrays)
+
+    def equals(self, flat: Array) -> bool:
+        return all(map(np.array_equal, self._arrays, self._layout.split(flat).values()))
+
     def room(self, selection: Selection) -> Array:
         return self._inbox if selection.is_everything else self._inbox[: selection.size]
 
@@ -83,13 +90,22 @@ class Handout:
     """New arrays, which nothing writes to again. A skipped tensor's delta is zeros."""
 
     def __init__(
-        self, layout: Layout, build: Callable[[list[Any]], Tree], given: Sequence[Any] = ()
+        self, layout: Layout, build: Callable[[list[Any], bool], Tree], given: Sequence[Any] = ()
     ) -> None:
-        """Rows come back as a dict where that is how they are in `given`."""
+        """`build` takes the tensors, and whether they are parameters.
+
+        Rows come back as a dict where that is how they are in `given`.
+        """
         self._layout = layout
         self._build = build
         self._given = given
         self.tree: Tree = None
+        self.error: Exception | None = None
+        """To be raised, if a step's `tree` holds parameters in place of deltas."""
+
+    def give_zeros(self) -> None:
+        nothing = Selection(self._layout, np.empty(0, np.int64))
+        self.writes(Packed(nothing, self.room(nothing)), False)
 
     def room(self, selection: Selection) -> Array:
         return buffers.empty(selection.size, self._layout.dtype)
@@ -103,7 +119,8 @@ class Handout:
             [
                 views[tensor] if tensor in views else np.zeros(shape, self._layout.dtype)
                 for tensor, shape in enumerate(self._layout.shapes)
-            ]
+            ],
+            replace,
         )
         return ()
 

@@ -42,6 +42,11 @@ class StepReply(NamedTuple):
             get("restarted", False),
         )
 
+    @classmethod
+    def unused(cls, step: int, reason: str) -> "StepReply":
+        """For a gradient in whose place the client fetched the parameters."""
+        return cls.of({"step": step, "applied": False, "body": "params", "reason": reason})
+
 
 class ParamsReplaced(GradwireError):
     """`step` has no deltas to give. Replace your parameters with `params`, and go on."""
@@ -49,6 +54,15 @@ class ParamsReplaced(GradwireError):
     code = "params-replaced"
     params: Any
     reply: StepReply
+
+    @classmethod
+    def of(cls, params: Any, reply: StepReply) -> "ParamsReplaced":
+        error = cls(
+            "The service answered with parameters, not deltas. Replace yours with this error's "
+            f"`params`, or call update(params, grads), which does so. {reply.reason or ''}".strip()
+        )
+        error.params, error.reply = params, reply
+        return error
 
 
 def read_tensors(layout: Layout, reply: Reply) -> Packed:

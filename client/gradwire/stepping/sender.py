@@ -51,6 +51,8 @@ class Step:
     raw: RawBody | None
     """None where only safetensors can hold the gradient."""
     attempts: int = 0
+    needs_params: bool = False
+    """Whether the caller may by now hold other parameters than those that the deltas are for."""
 
     @property
     def is_weightless(self) -> bool:
@@ -75,6 +77,7 @@ class Sender:
         self._layout = layout
         self._worker = "" if worker is None else f"&worker={escape(worker)}"
         self._chooser = Chooser(parts, link.endpoint.is_local)
+        self._clip: NormClip | None = None
 
     def configure(self, info: Mapping[str, Any]) -> None:
         """Take in the session's settings, as the service last showed them."""
@@ -85,7 +88,10 @@ class Sender:
         has_buffers = any(group.get("average") for group in info["groups"])
         self._takes_raw = self.ordered and not (self._wire and has_buffers)
         self._bounds = info.get("clip") or {}
-        self._clip = NormClip(self._layout, info) if self._bounds.get("norm") else None
+        if not self._bounds.get("norm"):
+            self._clip = None
+        elif self._clip is None or not self._clip.fits(info):
+            self._clip = NormClip(self._layout, info)
         self._timeout = self._link.timeout
         if workers := info.get("workers"):  # Silence is no fault while a round is open.
             self._timeout += workers.get("timeout_seconds") or _LONGEST_WAIT
@@ -103,24 +109,24 @@ class Sender:
         raw = LossyBody(gradient, self._wire, position.carry) if self._wire else RawBody(gradient)
         return Step(position, gradient, f"{query}&skip={skip}" if skip else query, None, raw)
 
-    def send(self, step: Step, receiver: Receiver) -> Operation[Answer]:
+    def send(self, step: Step, receiver: Receiver, stretch: float) -> Operation[Answer]:
         if (body := step.raw) is None:
-            return (yield from self._send_named(step))
+            return (yield from self._send_named(step, stretch))
         size, chooser = step.gradient.selection.size, self._chooser
         nbytes = body.nbytes(size)
         room = receiver.room(step.gradient.selection)
         while True:
             started = time.perf_counter()
-            in_parts = chooser.in_parts(nbytes, self._previews and self._link.is_lean)
+            in_parts = chooser.in_parts(nbytes, self._previews and self._link.pipelines)
             part_size = min(chooser.part_size(size, nbytes), size) if in_parts else size
             try:
                 if in_parts:
-                    answer = yield from self._send_parts(step, body, room, part_size)
+                    answer = yield from self._send_parts(step, body, room, part_size, stretch)
                 else:
                     batches = step.counted(partial(body.batches, 0, size))
                     path, into = f"{self._path}/step{step.query}", self._bytes_of(room)
                     request = Request("POST", path, _RAW, nbytes, batches, into)
-                    reply = yield from self._link.pipeline((request,), self._timeout)
+                    reply = yield from self._link.pipeline((request,), stretch, self._timeout)
                     answer = reply, self._tensors(reply, request, body, room)
             except TooLarge as error:
                 if not ("from_proxy" in error.facts and chooser.refused(body.nbytes(part_size))):
@@ -142,16 +148,16 @@ class Sender:
         assert carry is not None
         return without_spike(carry, self._bounds, reply.grad_norm, earlier and earlier.grad_norm)
 
-    def _send_named(self, step: Step) -> Operation[Answer]:
+    def _send_named(self, step: Step, stretch: float) -> Operation[Answer]:
         pieces = named_body(step.gradient, step.hessian)
         path = f"{self._path}/step{step.query}"
         batches = step.counted(lambda: [pieces])
         request = Request("POST", path, _NAMED, sum(map(len, pieces)), batches)
-        reply = yield from self._link.pipeline((request,), self._timeout)
+        reply = yield from self._link.pipeline((request,), stretch, self._timeout)
         return reply, read_tensors(self._layout, reply)
 
     def _send_parts(
-        self, step: Step, body: RawBody, room: Array, part_size: int
+        self, step: Step, body: RawBody, room: Array, part_size: int, stretch: float
     ) -> Operation[Answer]:
         """Pipeline the parts and the commit, and gather the previews in `room` as they come."""
         upload = secrets.token_hex(12)
@@ -176,12 +182,12 @@ class Sender:
         path, into = f"{self._path}/step{query}&upload={upload}", self._bytes_of(room)
         previewed = "&previewed=true" * self._previews
         commit = Request("POST", path + previewed, _RAW, 0, step.counted(), into)
-        reply = yield from self._link.pipeline([*requests, commit], self._timeout, heard)
+        reply = yield from self._link.pipeline([*requests, commit], stretch, self._timeout, heard)
         if reply.headers["gradwire-body"] == "previews":
             if bases == {reply.headers["gradwire-basis"]}:
                 return reply, Packed(body.gradient.selection, room)
             commit = Request("POST", path, _RAW, 0, step.counted(), into)
-            reply = yield from self._link.pipeline((commit,), self._timeout)
+            reply = yield from self._link.pipeline((commit,), stretch, self._timeout)
         return reply, self._tensors(reply, commit, body, room)
 
     def _bytes_of(self, room: Array) -> memoryview | None:

@@ -1,44 +1,79 @@
-"""Keeps the caller's parameters and the session in step, through any failure or interruption."""
+"""Keeps the caller's parameters and the session in step, through any failure or interruption.
+
+Python handles Ctrl-C only as a function starts, after a call, and at the end of a loop's body. So
+code that makes no call, or whose work is one call into C, cannot be cut in two. Comments mark the
+places that rely on this.
+"""
 
 from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from gradwire.protocol import media
 from gradwire.protocol.errors import Conflict, Refused
 from gradwire.protocol.layout import Array, Layout, Packed
 from gradwire.stepping.gathering import Gathered
+from gradwire.stepping.holding import SURE, UNSURE, Holding, given
 from gradwire.stepping.query import escape
-from gradwire.stepping.receivers import InPlace, Receiver
-from gradwire.stepping.replies import StepReply, read_tensors
+from gradwire.stepping.receivers import Handout, InPlace, Receiver
+from gradwire.stepping.replies import ParamsReplaced, StepReply, read_tensors
 from gradwire.stepping.sender import Position, Sender, Step
 from gradwire.transport.effects import Operation
 from gradwire.transport.link import Link
 from gradwire.transport.messages import Request
 
+_BUSY = (
+    "This session is in the middle of another step. Wait for it, "
+    "or give each thread or task a session of its own."
+)
+_ABANDONED = "The parameters were loaded during this step, which counted once or not at all."
 _DISPLACED = "An interrupted step was finished in this one's place; these are its deltas."
+_ELSEWHERE = (
+    "This gradient was computed at other parameters than the session's, which have now replaced "
+    "them. Compute the next one there."
+)
+
+
+class Standing(NamedTuple):
+    """Where a caller stands. It is replaced whole, together with any change to its arrays."""
+
+    position: Position
+    last: StepReply | None
+    holding: Holding
+    unanswered: Step | None = None
+    """A step that the service may have applied, and whose result the caller does not have."""
+    unreported: Gathered | None = None
+    """A gradient whose result is in the caller's arrays, though its call has not returned."""
+
+
+class _Result(NamedTuple):
+    reply: StepReply
+    position: Position
+    tensors: Packed
 
 
 class Stepper:
+    """Counts a gradient once however often its call is repeated, and only at the right weights."""
+
     def __init__(
-        self, link: Link, path: str, layout: Layout, sender: Sender, position: Position
+        self,
+        link: Link,
+        path: str,
+        layout: Layout,
+        sender: Sender,
+        position: Position,
+        holding: Holding,
     ) -> None:
         self._link = link
         self._path = path
         self._layout = layout
         self._sender = sender
-        self.position = position
-        self.last: StepReply | None = None
-        self.adrift = False
-        """Whether the caller may hold other parameters than the service, as after attaching."""
-        self.holds_a_view = False
-        """Whether the arrays that it updates may hold another point, such as an average."""
-        self._interrupted: Step | None = None
-        self._unreported: Gathered | None = None
-        """A gradient whose call was interrupted only once its deltas were in the parameters."""
-        self._has_seen_params = False
+        self.standing = Standing(position, None, holding)
         self._busy = False
 
     def advance(
@@ -46,109 +81,192 @@ class Stepper:
     ) -> Operation[StepReply]:
         """Send a gradient exactly once, and give what comes back to `receiver`."""
         if self._busy:
-            raise Conflict(
-                "This session is in the middle of another step. Wait for it, "
-                "or give each thread or task a session of its own."
-            )
+            raise Conflict(_BUSY)
+        pieces = gradient.pieces
+        copies = map(np.ndarray.copy, pieces)  # Lazy: only a call that fails pays for them.
         try:
             self._busy = True
-            done, self._unreported = self._unreported, None
-            if done and self.last and gradient.same_as(done):
-                return self.last
-            if (self._interrupted or self.adrift) and (
-                reply := (yield from self._catch_up(gradient, receiver))
-            ):
-                return reply
-            step = self._sender.prepare(self.position, gradient, options, hessian)
-            return (yield from self._finish(step, receiver))
+            now, after = self.standing, None
+            if now.unanswered or now.unreported or now.holding is not SURE:
+                after = yield from self._catch_up(gradient, receiver)
+            if after is None:
+                position, last, holding, _, _ = self.standing
+                step = self._sender.prepare(position, gradient, options, hessian)
+                self.standing = Standing(position, last, holding, step)
+                after = self._take((yield from self._send(step, receiver)), receiver, gradient)
+            position, reply, holding, _, _ = after
+            assert reply is not None
+            if reply.replaced and isinstance(receiver, Handout):
+                receiver.error = ParamsReplaced.of(receiver.tree, reply)
+            self.standing = Standing(position, reply, holding)  # No call follows, up to the caller.
+            return reply
+        except BaseException:
+            # The caller may reuse the gradient's memory. No call comes before the copy.
+            if self.standing.unanswered or self.standing.unreported:
+                pieces[:] = copies
+            raise
         finally:
             self._busy = False
 
-    def settle(self, receiver: Receiver) -> Operation[StepReply | None]:
-        """Finish the step whose outcome is unknown, if there is one and the service takes it."""
-        if (step := self._interrupted) is None or step.position is not self.position:
-            return None
+    def settle(self, target: InPlace) -> Operation[StepReply | None]:
+        """Finish the unanswered step, if there is one and the service takes it."""
+        self._require_idle()
+        result = None
+        if step := self.standing.unanswered:
+            result = yield from self._resend(step, target, self.standing.holding.doubts(target))
+            if result:
+                self._take(result, target, step.gradient)
+        self.standing = self.standing._replace(unreported=None)
+        return None if result is None else result.reply
+
+    def look(self, receiver: Receiver, view: str | None) -> Operation[None]:
+        """Give `receiver` the service's parameters, or a view of them, and stay in place."""
+        position, tensors = yield from self._fetch(view)
+        now = self.standing
+        if view is not None:
+            now = now._replace(holding=now.holding.with_view(tensors.values))
+        elif now.unanswered:
+            now.unanswered.needs_params |= not self._busy
+        elif now.holding.is_new:
+            holding = given([tensors.values])._replace(is_new=True)
+            now = now._replace(position=position, holding=holding)
+        if isinstance(receiver, InPlace):
+            self._change(receiver.writes(tensors, True), now)
+        else:
+            receiver.writes(tensors, True)
+            self.standing = now
+
+    def load(self, receiver: Receiver, *, is_updated: bool, settles: bool) -> Operation[None]:
+        """Give `receiver` the service's parameters, and go on from them.
+
+        `is_updated` says that its arrays are those that steps change. With `settles`, an unanswered
+        step is finished first, so that it cannot land after the download.
+        """
+        self._require_idle()
+        result, step = None, self.standing.unanswered
+        if settles and step:
+            with suppress(Conflict):  # Loading is the cure for that.
+                result = yield from self._resend(step, receiver, as_params=True)
+        if result:
+            reply, position, tensors = result
+        else:
+            position, tensors = yield from self._fetch(None)
+            reply = StepReply.unused(position.step, _ABANDONED)
+        last = reply if step else self.standing.last
+        holding = SURE if is_updated else given([tensors.values])
+        unreported = step.gradient if step else self.standing.unreported
+        self._change(
+            receiver.writes(tensors, True), Standing(position, last, holding, None, unreported)
+        )
+        self.standing = Standing(position, last, holding)
+
+    def move(self, position: Position, holding: Holding = SURE) -> None:
+        """Go on from another place, and forget any interrupted step."""
+        self.standing = Standing(position, self.standing.last, holding)
+
+    def doubt(self) -> None:
+        """Have the next `update` compare its arrays with the service's."""
+        self._require_idle()
+        self.standing = self.standing._replace(holding=UNSURE)
+
+    def _require_idle(self) -> None:
+        if self._busy:
+            raise Conflict(_BUSY)
+
+    def _catch_up(self, gradient: Gathered, receiver: Receiver) -> Operation[Standing | None]:
+        """Put the caller right before a new step. Gives a standing if that ends the call."""
+        now = self.standing
+        if now.unreported and gradient.same_as(now.unreported):
+            assert now.last is not None
+            if isinstance(receiver, Handout):  # The parameters already have the deltas.
+                receiver.give_zeros()
+                return now._replace(last=now.last._replace(replaced=False))
+            return now
+        is_doubted = isinstance(receiver, InPlace) and now.holding.doubts(receiver)
+        if (earlier := now.unanswered) or is_doubted:
+            gradient.detach()  # It may be a view of the parameters.
+        if earlier and (result := (yield from self._resend(earlier, receiver, is_doubted))):
+            if gradient.same_as(earlier.gradient):
+                return self._take(result, receiver, gradient)
+            if isinstance(receiver, Handout):
+                # Two steps' deltas, summed, would round otherwise than if added in turn.
+                reply = result.reply._replace(applied=False, reason=_DISPLACED)
+                return self._take(result._replace(reply=reply), receiver, gradient)
+            if is_doubted or _has_moved_on(earlier, result.reply):
+                return self._decline(gradient, receiver, result.position, result.tensors)
+            self._take(result, receiver, earlier.gradient)
+        elif isinstance(receiver, InPlace):
+            after, writes = Standing(now.position, now.last, SURE), iter(())
+            if is_doubted:
+                position, tensors = yield from self._fetch(None)
+                if not receiver.equals(tensors.values):
+                    return self._decline(gradient, receiver, position, tensors)
+                after = after._replace(position=position)
+                writes = iter(receiver.writes(tensors, True))  # Zeros may differ in their sign.
+            self._change(writes, after)
+        return None
+
+    def _decline(
+        self, gradient: Gathered, receiver: Receiver, position: Position, params: Packed
+    ) -> Standing:
+        reply = StepReply.unused(position.step, _ELSEWHERE)
+        return self._take(_Result(reply, position, params), receiver, gradient)
+
+    def _take(self, result: _Result, receiver: Receiver, gradient: Gathered) -> Standing:
+        """Give `receiver` a result. New arrays count as taken only once the call returns them."""
+        reply, position, tensors = result
+        writes = receiver.writes(tensors, reply.replaced)
+        if isinstance(receiver, Handout):
+            return Standing(position, reply, SURE if self.standing.holding.is_sure else UNSURE)
+        self._change(writes, after := Standing(position, reply, SURE, None, gradient))
+        return after
+
+    def _change(self, writes: Iterable[Any], after: Standing) -> None:
+        """Change the caller's arrays and its standing together, in one call into C."""
+        deque(chain(writes, map(setattr, (self,), ("standing",), (after,))), 0)
+
+    def _resend(self, step: Step, receiver: Receiver, as_params: bool) -> Operation[_Result | None]:
+        """An unanswered step's result, or None if the service finds fault with that gradient."""
+        step.needs_params |= as_params
         try:
-            return (yield from self._finish(step, receiver))
+            return (yield from self._send(step, receiver))
         except Refused as error:
-            if error.status in (413, 422):  # The fault was that gradient's, and it did nothing.
+            if error.status in (413, 422) and not self.standing.unanswered:
                 return None
             raise
 
-    def read(self, receiver: Receiver, view: str | None, adopt: bool) -> Operation[None]:
-        """Give `receiver` the service's parameters. With `adopt`, steps go on from them."""
-        position, packed = yield from self._fetch(view)
-        if adopt:
-            self.move(position, receiver.writes(packed, True))
-            return
-        deque(receiver.writes(packed, True), 0)
-        if view is None:
-            self._has_seen_params = self._interrupted is not None
-            if self.adrift:
-                self.position = position
-
-    def move(self, position: Position, writes: Iterable[Any] = ()) -> None:
-        """Change the caller's arrays and the position together, in one call that nothing splits."""
-        deque(chain(writes, map(setattr, (self,), ("position",), (position,))), 0)
-        self._interrupted = self._unreported = None
-        self.adrift = self.holds_a_view = self._has_seen_params = False
-
-    def _catch_up(self, gradient: Gathered, receiver: Receiver) -> Operation[StepReply | None]:
-        """Put the caller right before a new step. Gives a reply if that is the end of the call."""
-        gradient.detach()  # It may be a view of the parameters.
-        earlier, in_place = self._interrupted, isinstance(receiver, InPlace)
-        if self.adrift and in_place:
-            yield from self.read(receiver, None, adopt=True)
-        if earlier is None or (reply := (yield from self.settle(receiver))) is None:
-            return None
-        if gradient.same_as(earlier.gradient):
-            return reply
-        if in_place:
-            return None
-        # The sum of two steps' deltas would round otherwise than adding one after the other.
-        self.last = reply._replace(applied=False, reason=_DISPLACED)
-        return self.last
-
-    def _finish(self, step: Step, receiver: Receiver) -> Operation[StepReply]:
+    def _send(self, step: Step, receiver: Receiver) -> Operation[_Result]:
         try:
-            answer, packed = yield from self._link.resend(
+            answer, tensors = yield from self._link.resend(
                 partial(self._sender.send, step, receiver)
             )
-            fields = media.from_headers(answer.headers)
-            reply = StepReply.of(fields)
-            position = Position(
-                reply.step, fields["stamp"], self._sender.carry_after(step, reply, self.last)
-            )
-            if self._has_seen_params or (self.holds_a_view and isinstance(receiver, InPlace)):
-                # These deltas may not be for the parameters that the caller holds.
-                latest, packed = yield from self._fetch(None)
-                position = latest._replace(carry=position.carry)
-                reply = reply._replace(step=latest.step, replaced=True)
-            self.last = reply
-            self.move(position, receiver.writes(packed, reply.replaced))
-        except BaseException as error:
-            if _was_refused(step, error):
-                self._interrupted, self._has_seen_params = None, False
-                raise
-            step.gradient.detach()
-            if step.position is self.position or not isinstance(receiver, InPlace):
-                self.position, self._interrupted = step.position, step
-            else:
-                self._unreported = step.gradient
+        except Refused as error:
+            if _did_nothing(step, error):
+                self.standing = self.standing._replace(unanswered=None)
             raise
-        return reply
+        fields = media.from_headers(answer.headers)
+        reply = StepReply.of(fields)
+        carry = self._sender.carry_after(step, reply, self.standing.last)
+        if not step.needs_params:
+            return _Result(reply, Position(reply.step, fields["stamp"], carry), tensors)
+        latest, tensors = yield from self._fetch(None)
+        reply = reply._replace(step=latest.step, replaced=True)
+        return _Result(reply, latest._replace(carry=carry), tensors)
 
     def _fetch(self, view: str | None) -> Operation[tuple[Position, Packed]]:
         path = f"{self._path}/params" + ("" if view is None else f"?view={escape(view)}")
         accept = media.RAW if self._sender.ordered else media.SAFETENSORS
         reply = yield from self._link.fetch(Request("GET", path, {"Accept": accept}))
-        fields = media.from_headers(reply.headers)
-        position = Position(fields["step"], fields["stamp"], self.position.carry)
-        return position, read_tensors(self._layout, reply)
+        tensors, fields = read_tensors(self._layout, reply), media.from_headers(reply.headers)
+        return Position(fields["step"], fields["stamp"], self.standing.position.carry), tensors
 
 
-def _was_refused(step: Step, error: BaseException) -> bool:
-    """Whether the step surely did nothing. A refusal at the door says nothing of earlier tries."""
-    if not isinstance(error, Refused):
-        return False
+def _has_moved_on(step: Step, reply: StepReply) -> bool:
+    """Whether more than this step's own update lies between its position and the reply's."""
+    is_own = reply.applied and not reply.restarted and reply.step <= step.position.step + 1
+    return reply.replaced and not is_own
+
+
+def _did_nothing(step: Step, error: Refused) -> bool:
+    """A refusal by a proxy, or of the token, says nothing of what earlier attempts did."""
     return step.attempts <= 1 or not ("from_proxy" in error.facts or error.status in (401, 403))

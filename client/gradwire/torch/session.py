@@ -1,6 +1,7 @@
 """The client's session, for a caller that brings its own gathered gradient and receiver."""
 
-from typing import Unpack
+from collections.abc import Sequence
+from typing import Any, Unpack
 
 from gradwire.client import Client
 from gradwire.session import Session, _hessian
@@ -18,7 +19,7 @@ class ModelSession(Session):
     def take_over(cls, client: Client, session: Session) -> "ModelSession":
         """Go on from where `session` stands, with weights that are already the service's."""
         own = cls(client._link, session.settings, session.worker, client._parts)
-        own._stepper.move(session._stepper.position)
+        own._stepper.move(session._stepper.standing.position)
         return own
 
     def _advance(
@@ -30,7 +31,10 @@ class ModelSession(Session):
         return self._stepper.settle(weights)
 
     def _adopt(self, weights: Weights) -> Operation[None]:
-        return self._stepper.read(weights, None, adopt=True)
+        return self._stepper.load(weights, is_updated=True, settles=False)
+
+    def _is_updating(self, leaves: Sequence[Any]) -> bool:
+        return True  # The optimizer itself keeps its weights equal to those that it uploads.
 
     advance = blocking(_advance)
     finish = blocking(_finish)

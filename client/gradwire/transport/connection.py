@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from gradwire.protocol import buffers
 from gradwire.transport.effects import Operation, Ready
-from gradwire.transport.endpoint import CONNECT_SECONDS, Endpoint
+from gradwire.transport.endpoint import Endpoint
+from gradwire.transport.keepalive import keep_alive
 from gradwire.transport.messages import Reply, Request
 
 SUPPORTED = hasattr(socket.socket, "sendmsg")
@@ -19,17 +20,18 @@ _NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
 class Unframed(Exception):
-    """A reply has no Content-Length, so reading it is a job for httpx."""
+    """A reply has no plain Content-Length, or is compressed, so reading it is a job for httpx."""
 
     def __init__(self, status: int) -> None:
         self.status = status
 
 
 class Connection:
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: Endpoint, timeout: float) -> None:
         """Blocks until connected."""
-        self._socket = socket.create_connection((endpoint.host, endpoint.port), CONNECT_SECONDS)
+        self._socket = socket.create_connection((endpoint.host, endpoint.port), timeout)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        keep_alive(self._socket)
         if endpoint.tls:
             self._socket = endpoint.tls.wrap_socket(self._socket, server_hostname=endpoint.host)
         self._socket.setblocking(False)
@@ -42,6 +44,7 @@ class Connection:
         self._incoming = b""
         self._reply: Reply | None = None
         self._filled = 0
+        self._persists = True
         self.is_open = True
         self.used_at = 0.0
 
@@ -67,7 +70,7 @@ class Connection:
                 self._read()
                 while reusable and (reply := self._next_reply(requests[answered].into)):
                     take(reply)
-                    reusable = reply.headers.get("connection", "").lower() != "close"
+                    reusable = self._persists
                     if (answered := answered + 1) == len(requests):
                         break
         except BaseException:
@@ -129,14 +132,17 @@ class Connection:
 
     def _next_reply(self, into: memoryview | None) -> Reply | None:
         """The next reply, if all of it has been read."""
-        if (reply := self._reply) is None:
+        while (reply := self._reply) is None:
             head, found, rest = self._incoming.partition(b"\r\n\r\n")
             if not found:
                 if len(head) > _LONGEST_HEAD:
                     raise ConnectionError("the reply is not HTTP")
                 return None
-            reply = self._reply = _parse(head, into)
             self._incoming, self._filled = rest, 0
+            version, status, headers = _parse(head)
+            if status >= 200:  # A 1xx has no body, and the real reply follows it.
+                self._reply = Reply(status, headers, _room_for(status, headers, into))
+                self._persists = _persists(version, headers.get("connection"))
         if self._incoming:
             start = self._incoming[: len(reply.body) - self._filled]
             reply.body[self._filled : self._filled + len(start)] = start
@@ -163,19 +169,33 @@ def _drop(pieces: list[memoryview], sent: int) -> bool:
     return True
 
 
-def _parse(head: bytes, into: memoryview | None) -> Reply:
-    """A reply with room for its body."""
+def _parse(head: bytes) -> tuple[str, int, dict[str, str]]:
+    """The version, the status, and the headers, with those of one name joined into a list."""
     first, *lines = head.decode("latin-1").split("\r\n")
-    headers = {}
-    for line in lines:
-        name, _, value = line.partition(":")
-        headers[name.lower()] = value.strip()
     if not (first.startswith("HTTP/1.") and first[9:12].isdecimal()):
         raise ConnectionError("the reply is not HTTP")
-    status = int(first[9:12])
-    length = "0" if status == 204 else headers.get("content-length", "")
-    if not length.isdecimal() or "transfer-encoding" in headers:
+    headers: dict[str, str] = {}
+    for line in lines:
+        name, _, value = line.partition(":")
+        name = name.lower()
+        headers[name] = f"{headers[name]}, {value.strip()}" if name in headers else value.strip()
+    return first[5:8], int(first[9:12]), headers
+
+
+def _room_for(status: int, headers: dict[str, str], into: memoryview | None) -> memoryview:
+    if status in (204, 304):
+        return memoryview(bytearray())
+    length = headers.get("content-length", "")
+    if not length.isdecimal() or "transfer-encoding" in headers or "content-encoding" in headers:
         raise Unframed(status)
-    if into is None or len(into) != int(length):
-        into = buffers.empty(int(length)).data
-    return Reply(status, headers, into)
+    return (
+        into if into is not None and len(into) == int(length) else buffers.empty(int(length)).data
+    )
+
+
+def _persists(version: str, connection: str | None) -> bool:
+    """Whether the server will read another request on this connection (RFC 9112, section 9.3)."""
+    if connection is None:
+        return version != "1.0"
+    options = [option.strip() for option in connection.lower().split(",")]
+    return "close" not in options and (version != "1.0" or "keep-alive" in options)

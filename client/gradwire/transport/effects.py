@@ -41,7 +41,10 @@ def blocking(start: Callable[P, Operation[T]]) -> Callable[P, T]:
         except StopIteration as end:
             return end.value  # type: ignore[no-any-return]
         finally:
-            operation.close()  # After Ctrl-C, this is how the operation learns of it.
+            # This tells the operation of Ctrl-C. Once it has ended, any call would give Ctrl-C a
+            # chance to discard its result.
+            if operation.gi_suspended:  # type: ignore[attr-defined]
+                operation.close()
 
     return drive
 
@@ -64,7 +67,8 @@ def awaitable(start: Callable[P, Operation[T]]) -> Callable[P, Coroutine[Any, An
         except StopIteration as end:
             return end.value  # type: ignore[no-any-return]
         finally:
-            operation.close()  # After a cancellation, this is how the operation learns of it.
+            if operation.gi_suspended:  # type: ignore[attr-defined]
+                operation.close()  # This tells the operation of a cancellation.
 
     return drive
 
@@ -117,15 +121,15 @@ class Ready:
                 ready.set_result(readable)
 
         timer = loop.call_later(self.timeout, wake, None)
-        loop.add_reader(self.descriptor, wake, True)
-        if self.writing:
-            loop.add_writer(self.descriptor, wake, False)
         try:
+            loop.add_reader(self.descriptor, wake, True)
+            if self.writing:
+                loop.add_writer(self.descriptor, wake, False)
             if (readable := await ready) is None:
                 raise TimeoutError
             return readable
         finally:
-            timer.cancel()
             loop.remove_reader(self.descriptor)
             if self.writing:
                 loop.remove_writer(self.descriptor)
+            timer.cancel()

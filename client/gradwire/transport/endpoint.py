@@ -1,14 +1,13 @@
 """Where the service is, and the way there: token, TLS and proxy."""
 
-import ipaddress
 import os
 import re
 import ssl
-import urllib.request
 
 import httpx
 
 from gradwire.protocol.errors import Invalid
+from gradwire.transport.proxies import is_local, proxy_for
 from gradwire.version import __version__
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -26,8 +25,8 @@ class Endpoint:
         self.url = self.origin + base
         self.prefix = base + "/v1"
         self.tls = (tls or httpx.create_ssl_context()) if parsed.scheme == "https" else None
-        self.is_local = _is_local(self.host)
-        self.proxy = None if self.is_local else _proxy_for(parsed.scheme, self.authority)
+        self.is_local = is_local(self.host)
+        self.proxy = proxy_for(parsed.scheme, self.host, self.port)
         self.headers = {"User-Agent": f"gradwire/{__version__}", "Accept-Encoding": "identity"}
         if token := (os.environ.get("GRADWIRE_TOKEN", "") if token is None else token).strip():
             if not re.fullmatch(r"[ -~]+", token):
@@ -46,19 +45,3 @@ def _parse(url: str) -> httpx.URL:
     if parsed.scheme not in ("http", "https") or not parsed.host or parsed.query:
         raise Invalid(f"The service's URL needs http or https, a host, and no query. {advice}")
     return parsed
-
-
-def _is_local(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost" or host.endswith(".localhost")
-    return address.is_loopback or address.is_unspecified
-
-
-def _proxy_for(scheme: str, authority: str) -> str | None:
-    proxies = urllib.request.getproxies()
-    proxy = proxies.get(scheme) or proxies.get("all")
-    if not proxy or urllib.request.proxy_bypass(authority):
-        return None
-    return proxy if "://" in proxy else f"http://{proxy}"

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 from gradwire.protocol import media
 from gradwire.transport import progress
 from gradwire.transport.effects import Call, Operation
-from gradwire.transport.link import Link, once
+from gradwire.transport.link import Link, keyed
 from gradwire.transport.messages import Batches, Request
 
 FilePath = str | os.PathLike[str]
@@ -78,5 +78,5 @@ def _upload(
                 yield batch
                 advance(sum(map(len, batch)))
 
-    request = Request("PUT", path, once(kind), length, body)
-    return (yield from link.resend(partial(link.pipeline, [request], link.timeout))).json()
+    request = Request("PUT", path, keyed(kind), length, body)
+    return (yield from link.resend(partial(link.pipeline, [request]))).json()

@@ -17,7 +17,7 @@ from gradwire.protocol.errors import GradwireError, Refused, Unreachable
 from gradwire.transport import connection
 from gradwire.transport.connection import Connection, Unframed
 from gradwire.transport.effects import Call, Operation, Pause
-from gradwire.transport.endpoint import Endpoint
+from gradwire.transport.endpoint import CONNECT_SECONDS, Endpoint
 from gradwire.transport.messages import Reply, Request
 from gradwire.transport.ordinary import Exchange, Pools
 
@@ -25,6 +25,8 @@ T = TypeVar("T")
 
 _IDLE_SECONDS = 30  # Past this, a firewall may have forgotten the connection without a word.
 _LONGEST_PAUSE = 2.0
+_MOST_STRETCH = 16.0
+_NO_PIPELINE_SECONDS = 300  # Not for good, since a service that restarts breaks a pipeline too.
 _jitter = random.SystemRandom()  # Not the global generator, whose sequence is the caller's.
 _log = logging.getLogger("gradwire")
 
@@ -41,7 +43,13 @@ class Link:
         self._patience = patience
         self._first_patience = first_patience
         self._has_answered = False
+        self._no_pipeline_until = 0.0
         self._forget_connections()
+
+    @property
+    def pipelines(self) -> bool:
+        """Whether a request may go out before the one ahead of it is answered."""
+        return self.is_lean and time.monotonic() >= self._no_pipeline_until
 
     def call(self, method: str, path: str, document: Any = None) -> Operation[Any]:
         """A request and a reply in JSON, resent as needed."""
@@ -50,15 +58,21 @@ class Link:
     def fetch(self, request: Request) -> Operation[Reply]:
         return self.resend(partial(self.send, request))
 
-    def resend(self, attempt: Callable[[], Operation[T]]) -> Operation[T]:
-        """Repeat `attempt` until it succeeds, is refused, or has failed for too long."""
-        pauses = None
+    def resend(self, attempt: Callable[[float], Operation[T]]) -> Operation[T]:
+        """Repeat `attempt` until it succeeds, is refused, or has failed for too long.
+
+        It is given the factor by which to stretch its timeouts. That doubles whenever one runs out,
+        or a service that is only slow would be cut off at the same point every time.
+        """
+        pauses, stretch = None, 1.0
         while True:
             try:
-                return (yield from attempt())
+                return (yield from attempt(stretch))
             except Refused:
                 raise
             except GradwireError as error:
+                if isinstance(error.__cause__, TimeoutError | httpx.TimeoutException):
+                    stretch = min(2 * stretch, _MOST_STRETCH)
                 if pauses is None:
                     pauses, failing_since = _pauses(), time.monotonic()
                 pause = next(pauses) + error.facts.get("retry_after", 0)
@@ -70,12 +84,15 @@ class Link:
                     _log.warning("%s Resending for up to %g s.", error.detail, patience)
             yield Pause(pause)
 
-    def send(self, request: Request, timeout: float | None = None) -> Operation[Reply]:
+    def send(
+        self, request: Request, stretch: float, timeout: float | None = None
+    ) -> Operation[Reply]:
         """One attempt, through httpx."""
         self._leave_parent()
+        seconds = stretch * (timeout or self.timeout)
         try:
-            reply: Reply = yield Exchange(self._pools, request, timeout or self.timeout)
-        except httpx.TransportError as error:
+            reply: Reply = yield Exchange(self._pools, request, seconds, stretch * CONNECT_SECONDS)
+        except httpx.RequestError as error:
             raise self._unreachable(error) from error
         self._check(reply)
         return reply
@@ -83,7 +100,8 @@ class Link:
     def pipeline(
         self,
         requests: Sequence[Request],
-        timeout: float,
+        stretch: float,
+        timeout: float | None = None,
         heard: Callable[[int, Reply], None] | None = None,
     ) -> Operation[Reply]:
         """One attempt at requests that are safe to repeat, the lean way. Gives the last reply."""
@@ -98,22 +116,31 @@ class Link:
             answered, last = answered + 1, reply
 
         while self.is_lean and (done := answered) < len(requests):
-            idle = self._take_idle()
+            batch = requests[done:]
+            if len(batch) > 1 and not self.pipelines:
+                batch = batch[:1]
+            line = idle = self._take_idle()
             try:
-                line = idle or (yield Call(partial(Connection, self.endpoint)))
-                yield from line.exchange(requests[done:], take, timeout)
+                if line is None:
+                    line = yield Call(partial(Connection, self.endpoint, stretch * CONNECT_SECONDS))
+                yield from line.exchange(batch, take, stretch * (timeout or self.timeout))
             except Unframed as reply:
                 self.is_lean = reply.status >= 300  # An error page says nothing of the next reply.
                 break
             except OSError as error:
+                is_silent = isinstance(error, TimeoutError)
+                if line and (is_silent or not idle):
+                    self._note_broken(len(batch), answered - done)
                 # Servers close connections that idle, or that have carried many requests.
-                if isinstance(error, TimeoutError) or not (idle or answered > done):
+                if is_silent or not (idle or answered > done):
                     raise self._unreachable(error) from error
             else:
                 if line.is_open:
                     self._idle.append(line)
+                elif not idle:
+                    self._note_broken(len(batch), answered - done)
         for request in requests[answered:]:
-            take((yield from self.send(request, timeout)))
+            take((yield from self.send(request, stretch, timeout)))
         return last
 
     def close(self) -> Operation[None]:
@@ -124,12 +151,18 @@ class Link:
             line.close()
         yield pools
 
+    def _note_broken(self, sent: int, answered: int) -> None:
+        """Behind a proxy that takes one request a connection, all that follows it is wasted."""
+        if answered <= 1 < sent:
+            self._no_pipeline_until = time.monotonic() + _NO_PIPELINE_SECONDS
+
     def _check(self, reply: Reply) -> None:
         if reply.status < 300:
             self._has_answered = True
             return
-        self._has_answered |= reply.is_problem
-        raise reply.error()
+        error = reply.error()
+        self._has_answered |= "from_proxy" not in error.facts
+        raise error
 
     def _take_idle(self) -> Connection | None:
         self._leave_parent()
@@ -162,12 +195,13 @@ def json_request(method: str, path: str, document: Any = None) -> Request:
     if document is None:
         return Request(method, path, {})
     text = memoryview(to_json(document).encode())
-    return Request(method, path, once(media.JSON), len(text), lambda: [[text]])
+    return Request(method, path, keyed(media.JSON), len(text), lambda: [[text]])
 
 
-def once(content_type: str) -> dict[str, str]:
+def keyed(content_type: str | None = None) -> dict[str, str]:
     """The headers of a request that takes effect once, however often it is sent."""
-    return {"Content-Type": content_type, "Idempotency-Key": secrets.token_hex(16)}
+    headers = {"Idempotency-Key": secrets.token_hex(16)}
+    return headers | {"Content-Type": content_type} if content_type else headers
 
 
 def to_json(document: Any, sort_keys: bool = False) -> str:

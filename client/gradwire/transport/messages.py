@@ -1,9 +1,12 @@
 """Requests and replies, apart from whatever carries them."""
 
 import json
+import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC
+from email.utils import parsedate_to_datetime
 from typing import Any, BinaryIO
 
 from gradwire.protocol import errors
@@ -43,10 +46,6 @@ class Reply:
     """With names in lower case."""
     body: memoryview
 
-    @property
-    def is_problem(self) -> bool:
-        return self.headers.get("content-type", "").startswith(errors.PROBLEM_TYPE)
-
     def json(self) -> Any:
         try:
             return json.loads(bytes(self.body))
@@ -58,14 +57,25 @@ class Reply:
     def error(self) -> errors.GradwireError:
         """What a reply that is no success stands for."""
         error = self._own_error() or self._foreign_error()
-        if (seconds := self.headers.get("retry-after", "")).isdecimal():
-            error.facts["retry_after"] = int(seconds)
+        if "retry-after" in self.headers:
+            with suppress(ValueError, OverflowError):
+                error.facts["retry_after"] = self._retry_after()
         return error
 
+    def _retry_after(self) -> float:
+        """Seconds. A date is read against the reply's own, since the two clocks may differ."""
+        if (text := self.headers["retry-after"]).isdecimal():
+            return int(text)
+        now = _seconds(self.headers["date"]) if "date" in self.headers else time.time()
+        return max(_seconds(text) - now, 0)
+
     def _own_error(self) -> errors.GradwireError | None:
-        if self.is_problem:
-            with suppress(ValueError, KeyError):
-                return errors.GradwireError.from_problem(json.loads(bytes(self.body)))
+        """Gateways send problems too, and theirs say nothing of what the service did."""
+        if self.headers.get("content-type", "").lower().startswith(errors.PROBLEM_TYPE):
+            with suppress(ValueError, KeyError, TypeError):
+                problem = json.loads(bytes(self.body))
+                if str(problem["type"]).startswith(errors.TYPE_PREFIX):
+                    return errors.GradwireError.from_problem(problem)
         return None
 
     def _foreign_error(self) -> errors.GradwireError:
@@ -86,3 +96,8 @@ class Reply:
 
     def _excerpt(self) -> str:
         return errors.quoted(bytes(self.body[:100]).decode(errors="replace"))
+
+
+def _seconds(date: str) -> float:
+    """An HTTP date as Unix time. All three of its forms are in GMT, even the one that omits it."""
+    return parsedate_to_datetime(date).replace(tzinfo=UTC).timestamp()

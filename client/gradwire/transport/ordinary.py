@@ -12,7 +12,8 @@ from typing import Any
 import httpx
 
 from gradwire.transport import progress
-from gradwire.transport.endpoint import CONNECT_SECONDS, Endpoint
+from gradwire.transport.endpoint import Endpoint
+from gradwire.transport.keepalive import keep_alive
 from gradwire.transport.messages import Reply, Request
 
 _SLICE = 1 << 18  # httpx takes quadratic time over one large piece.
@@ -59,10 +60,11 @@ class Exchange:
     pools: Pools
     request: Request
     timeout: float
+    connect_timeout: float
 
     def block(self) -> Reply:
         with (
-            self.pools.threaded.stream(content=self._slices(), **self._options()) as response,
+            self.pools.threaded.stream(**self._options(self._slices(), _on_event)) as response,
             self._receiving(response) as (reply, take),
         ):
             for chunk in response.iter_bytes():
@@ -74,20 +76,31 @@ class Exchange:
             for piece in self._slices():
                 yield piece
 
-        async with self.pools.looped.stream(content=slices(), **self._options()) as response:
+        async def on_event(name: str, facts: dict[str, Any]) -> None:
+            _on_event(name, facts)
+
+        async with self.pools.looped.stream(**self._options(slices(), on_event)) as response:
             with self._receiving(response) as (reply, take):
                 async for chunk in response.aiter_bytes():
                     take(chunk)
         return reply
 
-    def _options(self) -> dict[str, Any]:
+    def _options(self, content: object, on_event: object) -> dict[str, Any]:
         request, endpoint = self.request, self.pools.endpoint
-        return {
+        options = {
             "method": request.method,
             "url": endpoint.origin + endpoint.prefix + request.path,
-            "headers": {**request.headers, "Content-Length": str(request.length)},
-            "timeout": httpx.Timeout(self.timeout, connect=CONNECT_SECONDS),
+            "headers": request.headers,
+            "timeout": httpx.Timeout(self.timeout, connect=self.connect_timeout),
+            "extensions": {"trace": on_event},
         }
+        if request.method in (
+            "GET",
+            "DELETE",
+        ):  # Some gateways refuse these if they declare a body.
+            return options
+        headers = {**request.headers, "Content-Length": str(request.length)}
+        return {**options, "headers": headers, "content": content}
 
     def _slices(self) -> Iterator[bytes]:
         for batch in self.request.body():
@@ -108,3 +121,9 @@ class Exchange:
         with progress.transfer("Downloading", length and int(length)) as advance:
             yield reply, lambda chunk: advance(sink.write(chunk))
         reply.body = memory.getbuffer()
+
+
+def _on_event(name: str, facts: dict[str, Any]) -> None:
+    """httpx's `socket_options` would be simpler, but do not reach a connection to a proxy."""
+    if name.endswith(".connect_tcp.complete"):
+        keep_alive(facts["return_value"].get_extra_info("socket"))

@@ -1,0 +1,79 @@
+"""Presses Ctrl-C at chosen places in the client's code."""
+
+import dis
+import inspect
+import sys
+from pathlib import Path
+
+import gradwire
+
+_PACKAGE = str(Path(gradwire.__file__).parent)
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_CHECKING = {
+    code
+    for name, code in dis.opmap.items()
+    if name in ("CALL", "CALL_KW", "CALL_FUNCTION_EX", "JUMP_BACKWARD")
+}
+
+
+class CtrlC:
+    """Raises KeyboardInterrupt once after each of `gaps` places, while its block runs.
+
+    A place is wherever Python may handle a signal: a function's start, the return from a call, or
+    the end of a loop's body. The count starts `once` that is true, and goes on from one block to
+    the next.
+    """
+
+    def __init__(self, *gaps, once=lambda: True):
+        self._has_begun = once
+        self.gaps = list(gaps)
+        self.places = 0
+        self.pressed = []
+        self._previous = {}
+
+    def __enter__(self):
+        self._outer = sys.gettrace(), sys.getprofile()
+        sys.setprofile(self._trace_again)
+        sys.settrace(self._on_call)
+        return self
+
+    def __exit__(self, *_):
+        sys.setprofile(self._outer[1])
+        sys.settrace(self._outer[0])
+        self._previous.clear()
+
+    def _trace_again(self, frame, *_):
+        """Python stops tracing when a trace function raises."""
+        if sys.gettrace() is None:
+            sys.settrace(self._on_call)
+            while frame:
+                frame.f_trace = self._watch(frame)
+                frame = frame.f_back
+
+    def _watch(self, frame):
+        if not frame.f_code.co_filename.startswith(_PACKAGE):
+            return None
+        frame.f_trace_opcodes, frame.f_trace_lines = True, False
+        return self._on_instruction
+
+    def _on_call(self, frame, *_):
+        if (trace := self._watch(frame)) and not frame.f_code.co_flags & _RESUMABLE:
+            self._pass(frame)
+        return trace
+
+    def _on_instruction(self, frame, event, _):
+        previous = self._previous.pop(id(frame), None)
+        if event == "opcode":
+            if previous in _CHECKING:
+                self._pass(frame)
+            self._previous[id(frame)] = frame.f_code.co_code[frame.f_lasti]
+        return self._on_instruction
+
+    def _pass(self, frame):
+        self.places += 1
+        if self.gaps and self._has_begun():
+            self.gaps[0] -= 1
+            if self.gaps[0] < 0:
+                del self.gaps[0]
+                self.pressed.append(f"{frame.f_code.co_name}, line {frame.f_lineno}")
+                raise KeyboardInterrupt
