@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from gradwire.protocol import safetensors
 from tests.cli.terminal import COMMAND
 from tests.support.server import clean_environment
 
@@ -68,6 +69,14 @@ def test_import_replaces_only_when_told(gradwire, trained):
     assert trained.params()["b"].tolist() != saved
     assert gradwire("import", file, "--replace").code == 0
     assert trained.params()["b"].tolist() == saved
+
+
+def test_import_does_not_blame_the_id_for_a_newer_format(gradwire, trained, new_id):
+    arrays, metadata = safetensors.load(trained.checkpoint())
+    newer = safetensors.dump(arrays, metadata | {"gradwire_format": "99"})
+    Path("newer").write_bytes(b"".join(newer))
+    refused = gradwire("import", "newer", new_id())
+    assert refused.code == 4 and "format 99" in refused.err
 
 
 def test_trouble_with_a_file_names_it(gradwire, trained):

@@ -9,6 +9,7 @@ import pytest
 from gradwire import Client, __version__
 from tests.cli.terminal import COMMAND
 from tests.support.ports import free_port
+from tests.support.proxy import Proxy, answer
 from tests.support.server import clean_environment
 from tests.support.service import Service
 
@@ -54,6 +55,13 @@ def test_an_unknown_session_is_one_line_and_exits_with_3(gradwire, command):
     assert (outcome.code, outcome.out) == (3, "")
     (line,) = outcome.err.splitlines()
     assert line.startswith("gradwire: ") and "never-made" in line
+
+
+@pytest.mark.parametrize(("status", "code"), [(404, 1), (409, 1), (401, 5), (502, 6), (504, 6)])
+def test_a_proxys_answer_is_not_taken_for_the_services(gradwire, service, status, code):
+    with Proxy(service.port) as proxy:
+        proxy.once(answer(status, headers={"Retry-After": "600"}))
+        assert gradwire("show", "any", "--url", proxy.url).code == code
 
 
 def test_a_bad_url_exits_with_1(gradwire):

@@ -3,12 +3,15 @@
 import re
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from gradwire_service.cli.options import AsJson, SessionId, Token, Url, connect, print_json
 from gradwire_service.cli.text import printable
+
+if TYPE_CHECKING:
+    from gradwire import Client
 
 _PIPE = "-"
 
@@ -91,7 +94,7 @@ def import_(
             source = sys.stdin.buffer if file == _PIPE else file
             session = client.restore(source, id=id, replace=replace)
         except Conflict as error:
-            if replace:
+            if replace or id is None or not _exists(client, id):  # The file's format may be newer.
                 raise
             raise Conflict(
                 f"The session {id} exists. Give another id, or --replace to overwrite it."
@@ -100,3 +103,13 @@ def import_(
         print_json(session.settings)
     else:
         print(session.id)
+
+
+def _exists(client: "Client", id: str) -> bool:
+    from gradwire import NotFound
+
+    try:
+        client.session(id)
+    except NotFound:
+        return False
+    return True

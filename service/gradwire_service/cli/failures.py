@@ -5,7 +5,6 @@ import sys
 from gradwire_service.cli.text import printable
 
 FAILED = 1
-_EXIT_CODE_OF_STATUS = {404: 3, 409: 4, 401: 5, 403: 5, 408: 6, 429: 6, 503: 6, 507: 6}
 
 EXIT_CODES_HELP = (
     "Exit codes: 0 done, 1 failed, 2 wrong usage, 3 no such session, 4 conflict, "
@@ -15,11 +14,13 @@ EXIT_CODES_HELP = (
 
 def report(error: Exception) -> int:
     """Print a failure that the user can mend, and return its exit code. A bug is raised again."""
-    from gradwire import GradwireError
+    from gradwire import Conflict, Forbidden, GradwireError, NotFound, Unauthorized, Unavailable
 
     if isinstance(error, GradwireError):
         complain(error.detail)
-        return _EXIT_CODE_OF_STATUS.get(error.status, FAILED)
+        # By class, not status: another server's 404 does not say that the session is missing.
+        codes = {NotFound: 3, Conflict: 4, Unauthorized: 5, Forbidden: 5, Unavailable: 6}
+        return next((code for kind, code in codes.items() if isinstance(error, kind)), FAILED)
     if isinstance(error, OSError):
         cause = error.strerror or str(error)
         complain(f"{error.filename}: {cause}." if error.filename else f"{cause}.")
