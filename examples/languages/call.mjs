@@ -8,6 +8,7 @@ export async function call(method, path, body) {
   const isRaw = ArrayBuffer.isView(body);
   const request = {
     method,
+    redirect: "manual", // Following a 301 would turn a POST into a GET.
     body: isRaw ? body : JSON.stringify(body),
     headers: {
       "Content-Type": isRaw ? "application/octet-stream" : "application/json",

@@ -27,8 +27,11 @@ const created = await call("POST", "/sessions", {
 });
 
 let { step, stamp } = created.json();
-while (step < 100) {
+for (;;) {
   const { loss, grads } = evaluate(params);
+  // Test before stepping: a reply's norm is that of the point which the step has left.
+  if (Math.hypot(...grads) < 1e-4) break;
+  if (step >= 100) throw new Error("Not converged after 100 steps.");
   const query = new URLSearchParams({ step, stamp, loss });
   const { headers, bytes } = await call("POST", `/sessions/${id}/step?${query}`, grads);
   const values = new Float32Array(bytes);
@@ -36,7 +39,6 @@ while (step < 100) {
   else values.forEach((delta, index) => (params[index] += delta));
   step = Number(headers.get("Gradwire-Step"));
   stamp = headers.get("Gradwire-Stamp");
-  if (parseFloat(headers.get("Gradwire-Grad-Norm")) < 1e-4) break;
 }
 
 await call("DELETE", `/sessions/${id}`);

@@ -8,7 +8,7 @@ to_json <- function(value) jsonlite::toJSON(value, auto_unbox = TRUE, digits = N
 
 # Sends a request again until it is answered or refused.
 gradwire <- function(method, path, body = NULL) {
-  handle <- curl::new_handle(customrequest = method, timeout = 120)
+  handle <- curl::new_handle(customrequest = method, timeout = 120, followlocation = FALSE)
   if (!is.null(body)) curl::handle_setopt(handle, postfields = to_json(body))
   if (nzchar(token)) curl::handle_setheaders(handle, Authorization = paste("Bearer", token))
   for (pause in 0.05 * 2^(0:10)) {
@@ -22,7 +22,8 @@ gradwire <- function(method, path, body = NULL) {
       if (status < 300) return(jsonlite::fromJSON(rawToChar(reply$content)))
       failure <- paste(status, rawToChar(reply$content))
       if (status < 500 && !status %in% c(408, 429)) break
-      pause <- max(pause, as.numeric(curl::parse_headers_list(reply$headers)[["retry-after"]]))
+      asked <- strtoi(curl::parse_headers_list(reply$headers)[["retry-after"]], 10)
+      pause <- max(pause, asked, na.rm = TRUE) # A proxy may give a date.
     }
     Sys.sleep(pause)
   }
@@ -42,13 +43,17 @@ reply <- gradwire("POST", "/sessions", list(
   ttl_seconds = 3600
 ))
 
-while (reply$step < 100 && !isTRUE(reply$grad_norm < 1e-4)) {
+repeat {
   error <- params$w * x + params$b - y
+  grads <- list(w = mean(2 * error * x), b = mean(2 * error))
+  # Test before stepping: a reply's grad_norm is that of the point which the step has left.
+  if (sqrt(grads$w^2 + grads$b^2) < 1e-4) break
+  if (reply$step >= 100) stop("Not converged after 100 steps.")
   reply <- gradwire("POST", paste0("/sessions/", id, "/step"), list(
     step = reply$step,
     stamp = reply$stamp,
     loss = mean(error^2),
-    grads = list(w = mean(2 * error * x), b = mean(2 * error))
+    grads = grads
   ))
   if (is.null(reply$params)) {
     params <- Map(`+`, params, reply$deltas[names(params)])

@@ -78,16 +78,24 @@ int main(void) {
   call("POST", "/sessions", json, text, length);
 
   float params[SIZE] = {0}, values[SIZE];
-  char position[128] = "step=0";
+  char stamp[65];
+  const char *field = strstr(reply, "\"stamp\"");
+  if (!field || sscanf(field, "\"stamp\" : \"%64[^\"]", stamp) != 1) return 1;
   int step = 0;
-  while (step < 100) {
+  for (;;) {
     float grads[SIZE] = {0};
     for (int i = 0; i < POINTS; i++) {
       float error = params[W] * xs[i] + params[B] - ys[i];
       grads[W] += 2 * error * xs[i] / POINTS;
       grads[B] += 2 * error / POINTS;
     }
-    snprintf(text, sizeof text, "/sessions/c-%llx/step?%s", id, position);
+    // Test before stepping: a reply's norm is that of the point which the step has left.
+    if (grads[W] * grads[W] + grads[B] * grads[B] < 1e-4 * 1e-4) break;
+    if (step >= 100) {
+      fprintf(stderr, "Not converged after 100 steps.\n");
+      return 1;
+    }
+    snprintf(text, sizeof text, "/sessions/c-%llx/step?step=%d&stamp=%s", id, step, stamp);
     call("POST", text, raw, grads, sizeof grads);
     if (reply_size != sizeof values) {
       fprintf(stderr, "The reply has %zu bytes, not %zu.\n", reply_size, sizeof values);
@@ -97,8 +105,7 @@ int main(void) {
     bool replace = !strcmp(header("Gradwire-Body", ""), "params");
     for (int i = 0; i < SIZE; i++) params[i] = replace ? values[i] : params[i] + values[i];
     step = atoi(header("Gradwire-Step", ""));
-    snprintf(position, sizeof position, "step=%d&stamp=%s", step, header("Gradwire-Stamp", ""));
-    if (atof(header("Gradwire-Grad-Norm", "inf")) < 1e-4) break;
+    snprintf(stamp, sizeof stamp, "%s", header("Gradwire-Stamp", ""));
   }
 
   snprintf(text, sizeof text, "/sessions/c-%llx", id);

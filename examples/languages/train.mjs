@@ -19,11 +19,15 @@ let params = { w: 0, b: 0 };
 const optimizer = { name: "momentum", lr: 0.2, momentum: 0.3 };
 let reply = (await call("POST", "/sessions", { id, params, optimizer, ttl_seconds: 3600 })).json();
 
-do {
+for (;;) {
   const { step, stamp } = reply;
-  reply = (await call("POST", `/sessions/${id}/step`, { step, stamp, ...evaluate(params) })).json();
+  const { loss, grads } = evaluate(params);
+  // Test before stepping: a reply's grad_norm is that of the point which the step has left.
+  if (Math.hypot(grads.w, grads.b) < 1e-4) break;
+  if (step >= 100) throw new Error("Not converged after 100 steps.");
+  reply = (await call("POST", `/sessions/${id}/step`, { step, stamp, loss, grads })).json();
   params = reply.params ?? { w: params.w + reply.deltas.w, b: params.b + reply.deltas.b };
-} while (reply.step < 100 && !(reply.applied && reply.grad_norm < 1e-4));
+}
 
 await call("DELETE", `/sessions/${id}`);
 console.log(JSON.stringify({ ...params, step: reply.step }));

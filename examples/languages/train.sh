@@ -10,7 +10,8 @@ trap 'rm -f "$reply"' EXIT
 # or a passing 5xx, and starts the file afresh each time, which it could not do with a pipe.
 call() {
   local status
-  status=$(curl --silent --show-error --retry 7 --retry-all-errors --max-time 120 \
+  status=$(curl --silent --show-error --retry 7 --retry-all-errors \
+    --max-time 120 --retry-max-time 600 \
     --header @<(echo "${GRADWIRE_TOKEN:+Authorization: Bearer $GRADWIRE_TOKEN}") \
     --request "$1" ${3:+--json "$3"} --output "$reply" --write-out '%{http_code}' "$url$2")
   # A DELETE that was resent finds the session gone.
@@ -36,10 +37,13 @@ call POST /sessions "$(jq -n --arg id "$id" --argjson params "$params" \
   '{$id, $params, optimizer: {name: "momentum", lr: 0.2, momentum: 0.3}, ttl_seconds: 3600}')"
 state=$(jq --argjson params "$params" '{step, stamp, $params}' "$reply")
 
-for _ in {1..100}; do
-  call POST "/sessions/$id/step" "$(jq "$next_step" <<<"$state")"
+while true; do
+  body=$(jq "$next_step" <<<"$state")
+  # Test before stepping: a reply's grad_norm is that of the point which the step has left.
+  if jq --exit-status 'hypot(.grads.w; .grads.b) < 1e-4' <<<"$body" >/dev/null; then break; fi
+  (( $(jq .step <<<"$body") < 100 )) || { echo "Not converged after 100 steps." >&2; exit 1; }
+  call POST "/sessions/$id/step" "$body"
   state=$(jq --argjson state "$state" "$take_reply" "$reply")
-  if jq --exit-status '.applied and .grad_norm < 1e-4' "$reply" >/dev/null; then break; fi
 done
 
 call DELETE "/sessions/$id"

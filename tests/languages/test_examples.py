@@ -3,6 +3,8 @@
 import json
 import shlex
 import subprocess
+import time
+from email.utils import formatdate
 
 import numpy as np
 import pytest
@@ -75,16 +77,52 @@ def test_lost_replies_change_no_bit(command, calm, proxy, http):
     assert len(proxy.requests) == len(calm[1]) + 6
 
 
-def test_takes_parameters_in_place_of_deltas(command, proxy, http):
-    def replace_parameters_first(exchange):
+def before_step(proxy, http, step, method, route, body):
+    """Change the session just before it gets the gradient of this step."""
+
+    def change_first(exchange):
         session = exchange.path.partition("/step")[0]
-        http.put(f"{session}/params", json={"params": {"w": 3, "b": -1}}).raise_for_status()
+        http.request(method, session + route, json=body).raise_for_status()
         faults.relay(exchange)
 
-    proxy.once(faults.relay, "/step")
-    proxy.once(replace_parameters_first, "/step")
+    for fault in [faults.relay] * step + [change_first]:
+        proxy.once(fault, "/step")
+
+
+@pytest.mark.parametrize("step", [0, 1])
+def test_takes_parameters_in_place_of_deltas(command, proxy, http, step):
+    before_step(proxy, http, step, "PUT", "/params", {"params": {"w": 3, "b": -1}})
     printed = train(command, proxy, http)
     assert [printed["w"], printed["b"]] == pytest.approx(BEST_FIT, abs=1e-4)
+
+
+def test_stops_only_at_a_point_that_it_has_evaluated(command, proxy, http):
+    # The gradient is zero there, and momentum would carry one more step far away.
+    best = dict(zip("wb", BEST_FIT.tolist(), strict=True))
+    before_step(proxy, http, 1, "PUT", "/params", {"params": best})
+    printed = train(command, proxy, http)
+    assert [printed["w"], printed["b"]] == pytest.approx(BEST_FIT, abs=1e-4)
+
+
+def test_fails_if_it_does_not_converge(command, proxy, http):
+    before_step(proxy, http, 0, "PATCH", "", {"optimizer": {"lr": 1e-6}})
+    done = run(command, proxy)
+    assert (done.returncode, done.stdout, "Not converged" in done.stderr) == (1, "", True)
+
+
+def test_retry_after_may_be_a_date(command, calm, proxy, http):
+    def busy(exchange):
+        faults.answer(503, headers={"Retry-After": formatdate(time.time() + 2, usegmt=True)})(
+            exchange
+        )
+
+    proxy.once(busy, "/step")
+    assert train(command, proxy, http) == calm[0]
+
+
+def test_stops_at_a_redirect(command, proxy):
+    proxy.choose = lambda _: faults.answer(301, headers={"Location": "/v1/optimizers"})
+    assert (run(command, proxy).returncode, proxy.requests) == (1, ["POST /v1/sessions"])
 
 
 def test_sends_its_token_and_stops_at_a_refusal(command, proxy):
