@@ -96,8 +96,9 @@ def test_a_slow_snapshot_outlasts_it():
         hasty(redis=relay.url) as service,
         impatient(service) as caller,
     ):
-        run = Run(caller, 1 << 20).step(6)
-        relay.rate = 6e6
+        run = Run(caller, 2 << 20).step(6)
+        assert not stored(run.id, server.url).snapshot_number
+        relay.rate = 10e6
         run.step()
-        wait_until(lambda: stored(run.id, server.url).snapshot_number, "it is written", 10)
+        wait_until(lambda: stored(run.id, server.url).snapshot_number, "it is written", 20)
         assert "A snapshot failed" not in service.log

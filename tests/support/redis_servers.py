@@ -44,9 +44,11 @@ def make_certificate_without_key_ids(folder):
     authority, certificate = Path(folder) / "authority.crt", Path(folder) / "redis.crt"
     command = "openssl req -x509 -nodes -days 2 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1"
     signed = ["-subj", "/CN=test", "-CA", authority, "-CAkey", authority.with_suffix(".key")]
-    for extension in (f"subjectAltName=IP:{HOST}", "authorityKeyIdentifier=none"):
+    signed += ["-addext", f"subjectAltName=IP:{HOST}"]
+    for extension in ("basicConstraints=CA:FALSE", "authorityKeyIdentifier=none"):
         signed += ["-addext", extension]
-    for file, options in ((authority, ["-subj", "/CN=authority"]), (certificate, signed)):
+    signing = ["-subj", "/CN=authority", "-addext", "keyUsage=critical,keyCertSign"]
+    for file, options in ((authority, signing), (certificate, signed)):
         files = ["-out", file, "-keyout", file.with_suffix(".key")]
         subprocess.run([*command.split(), *options, *files], check=True, capture_output=True)
     # One file serves as the server's chain and as the clients' authorities.

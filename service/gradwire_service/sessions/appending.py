@@ -44,10 +44,14 @@ class Appender:
 
     async def append(self, copy: HotCopy, write: Write, setup: Setup | None) -> None:
         """`setup` is the one that the record brings, if any. Raises `Outdated` or `StoreFull`."""
-        for payload in write.payloads:
+        for payload in write.payloads if write.record.chunks else ():
             await payload.staged()
+        is_small = not (setup or write.record.chunks)
         try:
-            await self._append_in_room(copy, write, setup)
+            if is_small and self._room.take_credit(self._key, in_store(size_of(write.record))):
+                await self._append(write)
+            else:
+                await self._append_in_room(copy, write, setup)
         except StoreFull:  # Others may have taken the room since it was measured.
             self._room.doubt(self._key)
             await self._append_in_room(copy, write, setup)
@@ -101,7 +105,7 @@ class Appender:
             await self._room.promise(self._key, copy.promise_for(new))
 
     async def _append(self, write: Write) -> None:
-        for payload in write.payloads:
+        for payload in write.payloads if write.record.chunks else ():
             await payload.send_held()
         if not await self._journal.append(self._key, write.record, write.listing, write.wake):
             raise Outdated

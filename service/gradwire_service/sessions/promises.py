@@ -61,9 +61,7 @@ class Promises:
         """
         if space := await self._measure(key):
             nbytes += max(0, snapshot - space.largest)
-        if not space or (
-            nbytes <= self._room.node(key).credit and await self._room.take(key, nbytes)
-        ):
+        if not space or self._room.take_credit(key, nbytes):
             yield
             return
         async with self._granting:

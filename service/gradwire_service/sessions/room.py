@@ -105,9 +105,18 @@ class Room:
 
     async def take(self, key: SessionKey, nbytes: int) -> bool:
         """Whether there is spare room for these bytes. It asks the store only if that is close."""
-        node = self.node(key)
-        if nbytes > node.credit and (space := await self.measure(key)) and nbytes > spare(space):
+        if self.take_credit(key, nbytes):
+            return True
+        node, space = self.node(key), await self.measure(key)
+        if space and nbytes > spare(space):
             node.was_short = True
+            return False
+        node.credit, node.was_used = node.credit - nbytes, True
+        return True
+
+    def take_credit(self, key: SessionKey, nbytes: int) -> bool:
+        """Whether these bytes are within this process's share of the spare room."""
+        if nbytes > (node := self.node(key)).credit:
             return False
         node.credit, node.was_used = node.credit - nbytes, True
         return True
@@ -125,11 +134,9 @@ class Room:
     @asynccontextmanager
     async def for_snapshot(self, key: SessionKey, nbytes: int) -> AsyncIterator[None]:
         """Wait until a snapshot of this size may be written. Raises `StoreFull` if it never may."""
-        node = self.node(key)
-        if nbytes > node.credit:
+        if nbytes > self.node(key).credit:
             await self.measure(key)
-        if nbytes <= node.credit:
-            node.credit, node.was_used = node.credit - nbytes, True
+        if self.take_credit(key, nbytes):
             yield
         else:
             async with self.turn(key, nbytes):
