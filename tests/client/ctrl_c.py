@@ -20,12 +20,12 @@ class CtrlC:
     """Raises KeyboardInterrupt once after each of `gaps` places, while its block runs.
 
     A place is wherever Python may handle a signal: a function's start, the return from a call, or
-    the end of a loop's body. The count starts `once` that is true, and goes on from one block to
-    the next.
+    the end of a loop's body. Places count only while `when()` is true, and the count goes on from
+    one block to the next.
     """
 
-    def __init__(self, *gaps, once=lambda: True):
-        self._has_begun = once
+    def __init__(self, *gaps, when=lambda: True):
+        self.when = when
         self.gaps = list(gaps)
         self.places = 0
         self.pressed = []
@@ -71,7 +71,7 @@ class CtrlC:
 
     def _pass(self, frame):
         self.places += 1
-        if self.gaps and self._has_begun():
+        if self.gaps and self.when():
             self.gaps[0] -= 1
             if self.gaps[0] < 0:
                 del self.gaps[0]

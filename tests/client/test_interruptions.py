@@ -62,10 +62,11 @@ def gradient():
     return np.full(SIZE, -2.0)
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_while_a_step_is_finished_does_not_count_it_twice(client):
     session, params = create(client)
-    for done in range(1, 60):
-        with suppress(KeyboardInterrupt), CtrlC(0, once=lambda done=done: params[0] == done):
+    for done in range(1, 130):
+        with suppress(KeyboardInterrupt), CtrlC(0, when=lambda done=done: params[0] == done):
             session.update(params, gradient())
         until_done(CtrlC(done), session.update, params, gradient())
         assert position(session, params) == done
@@ -175,6 +176,7 @@ def test_rounds(client, settings, looks):
 @pytest.mark.slow
 def test_ctrl_c_in_asyncio(client, service):
     async def update(ctrl_c):
+        ctrl_c.when = asyncio.current_task  # In the loop's callbacks, it would end the loop.
         with suppress(KeyboardInterrupt), ctrl_c:
             return await session.update(params, gradient())
 

@@ -177,8 +177,9 @@ def _parse(head: bytes) -> tuple[str, int, dict[str, str]]:
     headers: dict[str, str] = {}
     for line in lines:
         name, _, value = line.partition(":")
-        name = name.lower()
-        headers[name] = f"{headers[name]}, {value.strip()}" if name in headers else value.strip()
+        if (name := name.lower()) in headers:
+            value = f"{headers[name]},{value}"
+        headers[name] = value.strip()
     return first[5:8], int(first[9:12]), headers
 
 
