@@ -80,7 +80,7 @@ class Structure:
             try:
                 if are_params and self.untrained:
                     self.untrained = {name: tree[name] for name in self.untrained}
-                return [tree[name] for name in self._names]
+                return list(map(tree.__getitem__, self._names))
             except KeyError:
                 pass
         elif self._is_flat_list(tree):

@@ -21,6 +21,8 @@ class Chooser:
     """Keeps to the quicker way, and tries the other for two steps at ever longer intervals."""
 
     def __init__(self, forced: bool | None, is_local: bool) -> None:
+        self.smallest_choice = 0 if forced else _SMALLEST_LIMIT
+        """A body of fewer bytes always goes as one request."""
         self._forced = forced
         self._parts = not is_local
         self._refused_bytes = math.inf

@@ -117,7 +117,10 @@ class Sender:
         room = receiver.room(step.gradient.selection)
         while True:
             started = time.perf_counter()
-            in_parts = chooser.in_parts(nbytes, self._previews and self._link.pipelines)
+            has_choice = nbytes >= chooser.smallest_choice
+            in_parts = has_choice and chooser.in_parts(
+                nbytes, self._previews and self._link.pipelines
+            )
             part_size = min(chooser.part_size(size, nbytes), size) if in_parts else size
             try:
                 if in_parts:
@@ -134,7 +137,8 @@ class Sender:
             except PartsMissing as error:
                 raise Unavailable(error.detail) from error  # So that it is sent again.
             else:
-                chooser.record(in_parts, nbytes, time.perf_counter() - started)
+                if has_choice:
+                    chooser.record(in_parts, nbytes, time.perf_counter() - started)
                 return answer
 
     def carry_after(self, step: Step, reply: StepReply, earlier: StepReply | None) -> Array | None:

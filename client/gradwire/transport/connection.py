@@ -3,7 +3,7 @@
 import socket
 import ssl
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from gradwire.protocol import buffers
 from gradwire.transport.effects import Operation, Ready
@@ -39,6 +39,8 @@ class Connection:
         self._descriptor = self._socket.fileno()
         self._prefix = endpoint.prefix
         self._common = _lines({"Host": endpoint.authority, **endpoint.headers}.items())
+        self._headers: Mapping[str, str] | None = None
+        self._lines = ""
         self._outgoing: list[memoryview] = []
         self._more = False
         self._incoming = b""
@@ -83,9 +85,12 @@ class Connection:
     def _batches(self, requests: Sequence[Request]) -> Iterator[tuple[list[memoryview], bool]]:
         """Each batch of bytes, and whether more follow."""
         for request in requests:
+            if request.headers is not self._headers:  # Every step has the same ones.
+                self._lines = self._common + _lines(request.headers.items())
+                self._headers = request.headers
             head = (
-                f"{request.method} {self._prefix}{request.path} HTTP/1.1\r\n{self._common}"
-                f"{_lines(request.headers.items())}Content-Length: {request.length}\r\n\r\n"
+                f"{request.method} {self._prefix}{request.path} HTTP/1.1\r\n"
+                f"{self._lines}Content-Length: {request.length}\r\n\r\n"
             )
             first, left = [memoryview(head.encode())], request.length
             more = request is not requests[-1]
