@@ -77,6 +77,35 @@ def test_a_step_in_parts_on_two_replicas_outlasts_it(http, client, replicas):
         assert run.is_calm(client)
 
 
+def test_a_step_in_parts_goes_on_at_another_replica_after_the_first_gives_it_up(
+    http, client, redis
+):
+    with (
+        hasty("--max-stall-seconds", "0.25", redis=redis.url) as first,
+        hasty(redis=redis.url) as second,
+        impatient(second) as caller,
+    ):
+        upload = Upload(http, run := Run(caller).step())
+        for index in range(PARTS):
+            upload.put(second if index else first, index)
+            time.sleep(0.9 * STAGED_SECONDS * bool(index))
+        upload.take(upload.commit(second).raise_for_status().content)
+        assert run.is_calm(client)
+
+
+def test_parts_behind_a_slow_link_are_there_for_a_commit_at_another_replica(http, client, redis):
+    size = CHUNK_BYTES // 4
+    with Relay(redis) as relay, Service(redis=relay.url) as slow:
+        run = Run(client, 16 * size).step()
+        path, query = f"/v1/sessions/{run.id}", {"step": 1, "part_size": size}
+        for index, part in enumerate(run.gradient().reshape(16, size)):
+            url = f"{slow.url}{path}/parts/u/{index}"
+            http.put(url, params=query, content=part.tobytes(), headers=RAW).raise_for_status()
+            relay.rate = 4e6
+        reply = http.post(f"{path}/step", params=query | {"upload": "u"})
+        assert reply.raise_for_status().headers["gradwire-step"] == "2"
+
+
 def test_a_gradient_that_waits_for_a_slower_worker_outlasts_it(replicas):
     workers = {"mode": "ssp", "count": 2, "max_lead": 1}
     with impatient(replicas[0]) as caller, ThreadPoolExecutor() as pool:

@@ -118,6 +118,12 @@ def test_hessians_that_wait_in_a_round_count(http):
     assert reply.json()["limit"] == "max_cache_bytes"
 
 
+def test_adafactors_squares_count(http):
+    for shape, status in [([4000, 5000], 201), ([20_000_000], 413)]:  # A vector's are not factored.
+        reply = http.post("/v1/sessions", json={"shapes": {"w": shape}, "optimizer": "adafactor"})
+        assert reply.status_code == status
+
+
 def test_solving_counts(http):
     session = Session.create(http, shapes={"w": [1500]}, optimizer="newton")
     grads = {"w": np.ones(1500), "__hessian__": np.eye(1500, dtype=np.float32)}

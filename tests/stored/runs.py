@@ -49,6 +49,7 @@ def send(client, run, step, worker=None, id=None):
     if run == "rows":
         grads = {"matrix": Rows(np.array([step % 4]), grads["matrix"][:1])}
     hessian = 2 * np.eye(15) + 0.125 if run.startswith("newton") else None
+    session.load(params)
     session.update(params, grads, loss=1 / (step + 1), hessian=hessian)
 
 

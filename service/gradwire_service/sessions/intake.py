@@ -96,7 +96,7 @@ class OpenUpload:
 
     @property
     def is_idle(self) -> bool:
-        return not self.users
+        return not (self.users or self.payload.held_bytes)  # Held parts are not in the store yet.
 
     def give_way(self) -> None:
         if self.in_memory:
@@ -132,6 +132,8 @@ class Intake:
         own.users += 1
         try:
             yield own.in_memory
+            # A commit at another replica waits only briefly for a part that has been answered.
+            await own.payload.keep_pace()
         finally:
             own.users, own.used_at = own.users - 1, time.monotonic()
 
@@ -154,9 +156,11 @@ class Intake:
             return await Step(session, birth, fields, request, await upload.finish(), tag).enter()
 
     async def drop_stalled(self, since: float) -> None:
-        await self._drop(
-            [c for c, own in self._open.items() if own.is_idle and own.used_at < since]
-        )
+        """Their parts are left to expire, since the upload may go on at another replica."""
+        for caller, own in list(self._open.items()):
+            if not own.users and own.used_at < since:
+                self._open.pop(caller).give_way()
+                own.payload.close()
 
     async def drop_session(self, key: SessionKey) -> None:
         await self._drop([caller for caller in self._open if caller[0] == key])

@@ -52,7 +52,7 @@ async def restore(
 ) -> tuple[Document, bool]:
     """The session, and whether this request made it."""
     setup = checkpoint.setup
-    with registry.in_flight.reserve(setup.nbytes):
+    with registry.in_flight.reserve(setup.state_bytes):
         if replace:
             with suppress(NotFound):
                 return await changes.restore(registry.session(key), checkpoint, request)
@@ -87,7 +87,7 @@ async def fork(
 
     async def forked() -> State:
         session = registry.session(source)
-        held.enter_context(registry.in_flight.reserve((await session.current()).setup.nbytes))
+        held.enter_context(registry.in_flight.reserve((await session.current()).setup.state_bytes))
         return await session.read(attempt)
 
     with ExitStack() as held:

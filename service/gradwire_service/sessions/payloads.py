@@ -78,11 +78,6 @@ class Payload:
     def held_bytes(self) -> int:
         return sum(len(data) for _, data in self._held)
 
-    @property
-    def is_stored(self) -> bool:
-        """Whether it has let go of all the memory that it was given."""
-        return not self._held and all(task.done() for task in self._staging)
-
     def close(self) -> None:
         """Leave the chunks as they are. They expire, unless committed or kept elsewhere."""
         self.is_open = False

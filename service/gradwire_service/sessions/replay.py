@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 from gradwire.protocol.errors import NotFound, quoted
@@ -140,8 +140,6 @@ class HotCopy:
         work = self.state.apply(event, record.commit, cargo, successor)
         if successor:
             self._resize_header(max(self._header_bytes, len(record.header)))
-        if isinstance(event, events.Changed) and self.state.loaded:
-            return partial(self.state.loaded.reconfigure, self.state.setup)
         return work
 
     def compacted(self, number: int) -> None:

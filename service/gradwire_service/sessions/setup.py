@@ -1,6 +1,8 @@
 """A session's layout and settings, resolved into the rule that each tensor follows."""
 
 import asyncio
+import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import repeat
@@ -89,18 +91,34 @@ class Setup:
 
     @cached_property
     def nbytes(self) -> int:
-        """About what a hot copy takes: parameters, slots, the last deltas, waiting gradients."""
-        settings = self.settings
+        """About what a hot copy takes: its state, and a waiting gradient from each worker."""
+        workers, layout = self.settings.workers, self.layout
+        coded = self.wire.nbytes(layout.size) if self.wire else 0
+        waiting = (workers and workers.count) or 0
+        return self.state_bytes + waiting * (layout.nbytes + coded + self.hessian_bytes)
+
+    @cached_property
+    def state_bytes(self) -> int:
+        """The parameters, the last deltas, and all else that a fork or a checkpoint copies."""
+        settings, model = self.settings, self.layout.nbytes
         slots = max(
             sum(slot.used for slot in part.slots) for r in self.rules for part, _ in r.parts()
         )
-        model, waiting = self.layout.nbytes, (settings.workers and settings.workers.count) or 0
-        coded = self.wire.nbytes(self.layout.size) if self.wire else 0
-        models = 2 + slots + (settings.ema is not None) + (self.wire is not None)
-        models += (1 + slots) * settings.schedule.probing(Progress())
-        gradients = waiting + (settings.accumulate > 1)
-        held = models * model + gradients * (model + self.hessian_bytes) + waiting * coded
+        optimizer = (1 + slots + (settings.ema is not None)) * model + self._summary_bytes()
+        held = optimizer * (1 + settings.schedule.probing(Progress()))  # A hunt keeps its start.
+        held += model * (1 + (self.wire is not None))
+        held += (model + self.hessian_bytes) * (settings.accumulate > 1)
         return held + _TENSOR_BYTES * len(self.layout)
+
+    def _summary_bytes(self) -> int:
+        if self.elementwise:
+            return 0
+        tensors = Counter(zip(self.group_of.tolist(), self.layout.shapes, strict=True))
+        return self.layout.dtype.itemsize * sum(
+            count * math.prod(summary)
+            for (group, shape), count in tensors.items()
+            for summary in self.rules[group].summaries(shape).values()
+        )
 
     @property
     def hessian_bytes(self) -> int:

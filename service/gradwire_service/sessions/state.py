@@ -85,17 +85,23 @@ class State:
         return gradient_bytes + sum(vector.packed.values.nbytes for vector in pending if vector)
 
     def apply(
-        self, event: Event, commit: str, cargo: Cargo, restored: "State | None" = None
+        self, event: Event, commit: str, cargo: Cargo, successor: "State | None" = None
     ) -> Work | None:
-        """Change the ledger now. Returns the tensors' change, which must run before the next."""
+        """Change the ledger now. Returns the tensors' change, which must run before the next.
+
+        `successor` is the state that a `Restored` holds, or has the setup that a `Changed` brings.
+        """
         ledger, probing, work = self.ledger, self.probing, None
         if self.previews:
             self.previews.clear()
-        if restored:
-            self.setup, self.ledger, self.loaded = restored.setup, restored.ledger, restored.loaded
-        elif isinstance(event, events.Changed):
-            self.setup = self.setup.with_settings(Settings.read(event.settings))
-            work = partial(self.loaded.reconfigure, self.setup) if self.loaded else None
+        if successor:
+            self.setup, self.ledger, self.loaded = (
+                successor.setup,
+                successor.ledger,
+                successor.loaded,
+            )
+            if self.loaded and isinstance(event, events.Changed):
+                work = partial(self.loaded.reconfigure, self.setup)
         elif self.loaded:
             closing = ledger.round_in_order() if isinstance(event, events.Closed) else ()
             work = partial(self.loaded.apply, event, Moment(ledger.window, closing, probing), cargo)

@@ -59,6 +59,8 @@ class Upload:
         self._hash = xxh3_64()
         self._norm = Norm(state.setup, self.vector.packed)
         self._has_begun = False
+        # The other parts may go to a replica that dies, or that then hears no more of this upload.
+        payload.keep(name for index in range(self.count) for name, _ in self._pieces(index))
 
     @property
     def is_complete(self) -> bool:
