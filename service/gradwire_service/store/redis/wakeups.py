@@ -41,8 +41,9 @@ class Wakeups:
 
     async def stop(self) -> None:
         if self._listening:
-            self._listening.cancel()
-            await asyncio.wait([self._listening])
+            # redis-py swallows a cancellation that coincides with one of its own timeouts.
+            while self._listening.cancel():
+                await asyncio.wait([self._listening], timeout=_RECONNECT_SECONDS)
             await self._connection.disconnect(nowait=True)
 
     async def _keep_listening(self) -> None:
