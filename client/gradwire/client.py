@@ -9,7 +9,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
-from gradwire.protocol.errors import GradwireError, Invalid, Refused
+from gradwire.protocol.errors import GradwireError, Invalid, MethodNotAllowed, Refused
 from gradwire.protocol.packing import check_shape
 from gradwire.session import (
     AsyncSession,
@@ -144,7 +144,8 @@ class BaseClient(Generic[S]):
         members = info["roster"]["members"] if info["roster"] else []
         if worker is None or not any(member["state"] == "left" for member in members):
             return info
-        yield from self._link.fetch(Request("PUT", worker_path(info["id"], worker), keyed()))
+        with suppress(MethodNotAllowed):  # From 0.1.0, where a worker's next step is its joining.
+            yield from self._link.fetch(Request("PUT", worker_path(info["id"], worker), keyed()))
         described: Document = yield from self._link.call("GET", session_path(info["id"]))
         return described
 

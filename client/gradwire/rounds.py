@@ -111,7 +111,7 @@ class LocalRounds:
             raise
 
     def _note_load(self, arrays: Sequence[Array]) -> None:
-        """Loading into the model starts a round from there, or the jump would count as training."""
+        """A round starts where the model was loaded or set, or the jump would count as training."""
         model = map(self._local.get, self.session.layout.names)
         if any(map(np.may_share_memory, arrays, model)):
             for name, array in self._local.items():

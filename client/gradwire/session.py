@@ -59,7 +59,7 @@ class BaseSession:
         self.joined = True
         """False if this caller's `create` gave the session its parameters, or made it."""
         self.on_load: Callable[[Sequence[Array]], None] | None = None
-        """Called with the arrays, in layout order, that `load` has given the parameters."""
+        """Called with the arrays, in layout order, that a `load` or `set_params` was given."""
         self._link = link
         self._parts = parts
         self._path = session_path(self.id)
@@ -148,6 +148,8 @@ class BaseSession:
     def _set_params(self, params: Tree) -> Operation[None]:
         """Replace the service's parameters, keeping the optimizer's state."""
         yield from self._put_params(params, initial=False)
+        if self.on_load:
+            self.on_load(self._structure.leaves(params, are_params=True))
 
     def _patch(self, **settings: Any) -> Operation[Document]:
         """Change settings from the next step on, and return the session's description."""
@@ -253,7 +255,7 @@ class BaseSession:
                     f"yours. {error.detail} Or attach with session(id) and take its params()."
                 ) from None
         else:
-            yield from self._stepper.load(target, is_updated=True, settles=False)
+            yield from self._stepper.load(target, is_updated=False, settles=False)
 
     def _put_params(self, params: Tree, *, initial: bool) -> Operation[bool]:
         leaves = self._structure.leaves(params, are_params=True)

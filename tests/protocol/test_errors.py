@@ -56,3 +56,10 @@ def test_suggestions():
     assert errors.suggestion("ADMA", ["sgd", "Adam"]) == "did you mean 'Adam'?"
     assert errors.suggestion("zzz", ["sgd", "adam"]) == "use one of 'sgd', 'adam'."
     assert errors.suggestion("zzz", map(str, range(100))).endswith("'23', ....")
+
+
+def test_a_slip_is_found_among_many_names():
+    names = [f"layers.{n}.attention.weight" for n in range(5000)]
+    assert "'layers.4321.attention.weight'" in errors.suggestion(
+        "layers.4321.atention.weight", names
+    )

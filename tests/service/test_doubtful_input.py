@@ -83,6 +83,8 @@ class TestGroups:
         response = http.post("/v1/sessions", json={"params": self.PARAMS, "groups": groups})
         refused(response, 422, "groups.1", "narrower group first")
         create(self.PARAMS, groups=groups[::-1])
+        twice = {"params": self.PARAMS, "groups": [{"match": "*.bias", "lr": 1}, groups[1]]}
+        refused(http.post("/v1/sessions", json=twice), 422, "groups.1", "merge")
 
     def test_a_session_that_has_one_goes_on(self, http, create):
         groups = [{"match": ["*.bais"], "weight_decay": 0}]
@@ -101,6 +103,15 @@ def test_a_counter_or_a_mask_is_not_taken_for_a_parameter(create, buffer):
     session = create(shapes={"w": [1], "num_batches_tracked": []})
     response = session.send_params({"w": np.ones(1), "num_batches_tracked": buffer}, SAFETENSORS)
     refused(response, 422, "'num_batches_tracked'", buffer.dtype.name)
+
+
+@pytest.mark.parametrize("name", ["bn.running_var", "bn/moving_variance", "batch_stats.bn.var"])
+def test_a_variance_is_not_rounded_below_zero(create, name):
+    params, groups = {"w": [0], name: [0.005]}, [{"match": [name], "average": True}]
+    session, grads = create(params, wire="int8", groups=groups), {"w": [1], name: [0.004]}
+    refused(session.send(grads, RAW), 422, name, "below zero")
+    assert session.step({"w": [1]}, RAW)["applied"]
+    assert session.deltas(grads, SAFETENSORS)[name] == [-0.004]
 
 
 @pytest.mark.parametrize("shapes", [{"s": {}}, [{"name": "s", "shape": {}}]], ids=["map", "list"])

@@ -73,8 +73,8 @@ class TestKeyedSteps:
 
     @pytest.mark.parametrize(
         ("first", "second"),
-        [({}, {"grads": {"w": [2]}}), ({"step": 0}, {"step": 1})],
-        ids=["gradient", "step"],
+        [({}, {"grads": {"w": [2]}}), ({"step": 0}, {"step": 1}), ({}, {"lr": 5})],
+        ids=["gradient", "step", "lr"],
     )
     def test_one_key_for_two_steps_is_refused(self, session, first, second):
         ok(keyed(session, "POST", "/step", {"grads": ONE} | first))

@@ -39,6 +39,13 @@ def test_a_fork_is_joined_with_its_own_changes(http, session):
     refused(join(http, copy.id), 409, "optimizer.lr")
 
 
+def test_a_fork_is_joined_as_it_began(http, session):
+    session.patch(optimizer={"lr": 0.5})
+    (copy := session.fork()).patch(optimizer={"lr": 0.7})
+    for lr in (0.1, 0.5, 0.7):
+        ok(join(http, copy.id, optimizer=SGD | {"lr": lr}))
+
+
 def test_a_joiner_may_give_each_option_as_it_was_or_as_it_is(http, session):
     session.patch(workers={"count": 2}, optimizer={"lr": 0.5})
     for count in (2, 3):

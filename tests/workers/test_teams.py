@@ -8,7 +8,7 @@ from urllib.parse import quote
 import numpy as np
 import pytest
 
-from gradwire import Client
+from gradwire import Client, LocalRounds
 from tests.support.proxy import Proxy
 from tests.support.redis_servers import wait_until
 from tests.workers.team import DESCENT, FOREVER, gist, problem, together
@@ -115,7 +115,55 @@ def test_a_round_waits_for_those_that_leave_and_come_back_one_by_one(form):
     assert gist(team.send("b", 1, 4)) == gist(waiting.result()) == (True, 2, "deltas", -3)
 
 
-def test_but_not_for_ever(form):
+@pytest.mark.parametrize("order", ["cab", "acb"])
+def test_a_rerun_waits_for_all_though_one_died_before_it_could_leave(form, order):
+    team = form("sync", count=3)
+    team.round(0, a=0, b=0, c=0)
+    for worker in "ab":
+        team.leave(worker)
+    for worker in order[:2]:
+        team.join(worker)
+        team.enter(worker, 1, 3)
+    team.join(order[2])
+    assert gist(team.send(order[2], 1, 6)) == (True, 2, "deltas", -4)
+
+
+def test_one_that_has_gone_on_alone_is_not_held_up_by_joining_again(form):
+    team = form("sync", count=2)
+    team.round(0, a=0, b=0)
+    team.leave("b")
+    for step in (1, 2):
+        assert team.send("a", step, 1)["applied"]
+        team.join("a")
+
+
+@pytest.mark.parametrize("leavers", ["bc", "bca"])
+def test_a_round_that_was_given_up_does_not_put_the_rerun_out_of_step(form, leavers):
+    team = form("sync", count=3)
+    team.round(0, a=0, b=0, c=0)
+    team.patch(workers={"timeout_seconds": 0.05})
+    assert {problem(reply)[0] for reply in team.round(1, b=100, c=100)} == {503}
+    for worker in leavers:
+        team.leave(worker)
+    team.join("a")
+    team.patch(workers={"timeout_seconds": FOREVER})
+    step = team.call("GET")["step"]
+    for worker in "ab":
+        team.enter(worker, step, 3)
+    assert gist(team.send("c", step, 6)) == (True, step + 1, "deltas", -4)
+    assert team.params() == {"w": [-4]}
+
+
+def test_a_late_copy_of_a_joining_that_changed_nothing_still_does_not(form, http, url):
+    team = form("sync", count=2)
+    team.round(0, a=0, b=0)
+    path = f"{url}/v1/sessions/{team.id}/workers/b"
+    for method, key in [("PUT", "first"), ("DELETE", "second"), ("PUT", "first")]:
+        assert http.request(method, path, headers={"Idempotency-Key": key}).status_code == 204
+    assert team.states() == {"a": "active", "b": "left"}
+
+
+def test_those_that_do_not_come_back_are_waited_for_only_once(form):
     team = form("sync", count=2)
     team.round(0, a=0, b=0)
     team.patch(workers={"timeout_seconds": 0.1})
@@ -196,3 +244,20 @@ def test_a_creator_whose_reply_is_lost_catches_up_with_the_others(service, clien
         for _ in range(2):
             session.update(params, [1])
         assert params == session.params()
+
+
+def test_a_joiner_that_updates_other_arrays_than_it_joined_with_is_put_right(client):
+    first = client.create(theirs := np.zeros(1), id=secrets.token_hex(8), optimizer=DESCENT)
+    first.update(theirs, [5])
+    second = client.create((mine := np.zeros(1)).copy(), id=first.id, optimizer=DESCENT)
+    assert (second.update(mine, [1]).applied, mine) == (False, [-5])
+
+
+def test_local_rounds_do_not_take_new_parameters_for_training(client):
+    model = {"w": np.zeros(1)}
+    rounds = LocalRounds(client, model, workers={"mode": "sync", "count": 1}, worker=0)
+    model["w"][:] = 10
+    rounds.session.set_params(model)
+    model["w"] += 1
+    rounds.sync()
+    assert model["w"] == [11]

@@ -4,6 +4,7 @@ import math
 import time
 
 from gradwire.protocol.errors import Conflict, Invalid, StepConflict, quoted
+from gradwire.protocol.layout import Selection
 from gradwire_service.sessions import arithmetic, hessians, outcomes
 from gradwire_service.sessions.events import Arrival
 from gradwire_service.sessions.limits import Limits
@@ -12,11 +13,13 @@ from gradwire_service.sessions.repeats import FirstReply
 from gradwire_service.sessions.requests import Received, StepFields
 from gradwire_service.sessions.session import lost_data
 from gradwire_service.sessions.settings import Workers
+from gradwire_service.sessions.setup import Setup
 from gradwire_service.sessions.state import State
 from gradwire_service.sessions.threads import offload
 
 # By the bytes in a value: past this, a square may overflow.
 _SUSPICIOUS_SIZE = {4: 1e15, 8: 1e140}
+_VARIANCES = ("var", "variance")  # How torch, Keras and Flax end the names of BatchNorm's.
 
 
 def place_of(
@@ -86,6 +89,8 @@ async def arrival_of(
         raise Invalid(
             f"{setup.settings.optimizer.name} does not use a hessian. Leave it out, or use newton."
         )
+    if vector.coded and setup.has_averages:
+        _refuse_rounded_variances(setup, selection)
     if probing and (
         arrival.loss is None or gradient.norm == math.inf or not len(selection.tensors)
     ):
@@ -118,6 +123,15 @@ def too_late(state: State, workers: Workers, arrival: Arrival, stamp: str | None
     if stamp and ledger.holds(arrival.step, stamp) is None:
         return "This gradient is too old to tell whether the store has lost data since its step."
     return None
+
+
+def _refuse_rounded_variances(setup: Setup, selection: Selection) -> None:
+    for tensor in selection.tensors[setup.averaged[selection.tensors]].tolist():
+        if (name := setup.layout.names[tensor]).lower().endswith(_VARIANCES):
+            raise Invalid(
+                f"The wire's rounding could take the averaged variance {quoted(name)} below zero. "
+                "Send this step as safetensors or JSON, or skip that tensor."
+            )
 
 
 async def _try_alone(state: State, arrival: Arrival, gradient: Received) -> None:

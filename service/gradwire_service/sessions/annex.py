@@ -4,6 +4,8 @@ A snapshot stores it as one JSON text among the ledger's `keys`. Release 0.1.0 t
 that nobody sends, so it can still serve the session, and nothing breaks if it drops the text.
 """
 
+from typing import Any
+
 import msgspec
 
 from gradwire_service.sessions.lineage import Lineage
@@ -19,14 +21,18 @@ class Team(msgspec.Struct):
     """The members of earlier teams that have not come back. They hold no place in this one."""
     newcomers: dict[str, int] = {}
     """The step at which each joined, for those that have had no gradient used since."""
+    left_at: int | None = None
+    """The step at which a worker last left."""
     regrouping_since: float | None = None
-    """When the last of a round's workers left, if newcomers had joined by then."""
+    """When the last of a round's workers left or restarted, if some are back and some are not."""
 
 
 class Annex(msgspec.Struct):
     repeats: Repeats = msgspec.field(default_factory=Repeats)
     lineage: Lineage = msgspec.field(default_factory=Lineage)
     team: Team = msgspec.field(default_factory=Team)
+    copied_settings: dict[str, Any] | None = None
+    """Those that a fork or an import began with, if they are not its source's at creation."""
     skipped_reports: list[tuple[int, int]] = []
     """The latest ranges of `report` numbers that a later one overtook. They may still come."""
 

@@ -13,6 +13,8 @@ from pydantic import Field
 from gradwire.protocol.errors import Conflict, Invalid, quoted
 from gradwire.protocol.layout import Layout, Shape
 from gradwire_service.optim import Options
+from gradwire_service.sessions.annex import Annex
+from gradwire_service.sessions.ledger import Ledger
 from gradwire_service.sessions.limits import Limits
 from gradwire_service.sessions.names import unique_name
 from gradwire_service.sessions.repeats import RequestKey
@@ -80,17 +82,19 @@ def read_setup(given: Mapping[str, Any], limits: Limits) -> Setup:
     return setup
 
 
-def newborn(state: State, key: RequestKey | None) -> State:
-    """Make `state` that of a new session. A copy keeps the `origin` that it came with."""
-    ledger = state.ledger
-    ledger.birth, ledger.origin = unique_name(), ledger.origin or state.setup.stored_settings
+def newborn(setup: Setup, ledger: Ledger, key: RequestKey | None = None) -> Ledger:
+    """Make `ledger` that of a new session. A copy keeps the `origin` that it came with."""
+    ledger.birth, ledger.origin = unique_name(), ledger.origin or setup.stored_settings
     ledger.created_at = ledger.updated_at = time.time()
     ledger.stamps, ledger.first_stamps = [ledger.birth], []
-    if state.setup.mode:
+    ledger.keys, ledger.annex = [], Annex()
+    if ledger.origin != setup.stored_settings:
+        ledger.annex.copied_settings = setup.stored_settings
+    if setup.mode:
         ledger.forget_workers()
     if key:
-        state.remember(key.text)
-    return state
+        ledger.remember(key.text, State(setup, ledger).lr)
+    return ledger
 
 
 def check_same_tensors(ours: Layout, theirs: Layout, advice: str) -> None:
@@ -108,30 +112,26 @@ def check_joins(state: State, wanted: Setup) -> None:
     check_same_tensors(state.setup.layout, wanted.layout, advice)
     if state.setup.ordered and wanted.ordered and state.setup.layout.names != wanted.layout.names:
         raise Conflict(f"shapes lists the tensors in another order than the session's. {advice}")
-    origin = state.setup.with_settings(Settings.read(state.ledger.origin)).shown_settings
+    earlier = filter(None, (state.ledger.origin, state.ledger.annex.copied_settings))
+    setups = [*(state.setup.with_settings(Settings.read(each)) for each in earlier), state.setup]
     for name, theirs in wanted.shown_settings.items():
-        if difference := _difference(name, theirs, origin[name], state.setup.shown_settings[name]):
+        if difference := _difference(name, theirs, [each.shown_settings[name] for each in setups]):
             raise Conflict(f"{difference}. {advice}")
 
 
-def _difference(name: str, theirs: Any, at_creation: Any, now: Any) -> str | None:
-    """A joiner may give each option as it was at creation, or as it is now."""
-    if theirs in (at_creation, now):
+def _difference(name: str, theirs: Any, ours: list[Any]) -> str | None:
+    """A joiner may give each option as any of `ours` has it: from the creation to now."""
+    if theirs in ours:
         return None
+    objects = [each for each in ours if isinstance(each, dict)] if isinstance(theirs, dict) else []
     alike = [
-        ours
-        for ours in (at_creation, now)
-        if isinstance(ours, dict)
-        and isinstance(theirs, dict)
-        and all(ours.get(kind) == theirs.get(kind) for kind in ("name", "mode"))
+        each for each in objects if all(each.get(k) == theirs.get(k) for k in ("name", "mode"))
     ]
-    if not alike and isinstance(theirs, dict) and isinstance(at_creation, dict):
-        alike = [at_creation]
-    if alike:
+    if alike := alike or objects[:1]:
         found = (
-            _difference(f"{name}.{key}", theirs.get(key), alike[0].get(key), alike[-1].get(key))
+            _difference(f"{name}.{key}", theirs.get(key), [each.get(key) for each in alike])
             for key in alike[0] | theirs
         )
         return next(filter(None, found), None)
-    changed = f" and is {quoted(now)} now" * (now != at_creation)
-    return f"{name} was {quoted(at_creation)} at creation{changed}, not {quoted(theirs)}"
+    changed = f" and is {quoted(ours[-1])} now" * (ours[-1] != ours[0])
+    return f"{name} was {quoted(ours[0])} at creation{changed}, not {quoted(theirs)}"

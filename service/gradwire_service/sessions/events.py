@@ -7,6 +7,8 @@ so applying it gives the same bits anywhere.
 from typing import Annotated, Any, Literal, TypeVar, cast
 
 import msgspec
+from msgspec.structs import replace
+from xxhash import xxh3_64_hexdigest
 
 from gradwire.protocol.errors import Conflict
 from gradwire_service.optim import Progress
@@ -156,7 +158,7 @@ class Rewound(_Event):
 _OfGradients = Stepped | Contributed | Closed | Declined
 _StoredEvent = _OfGradients | Left | Measured | Changed | Replaced | Restored | Rewound
 Event = _StoredEvent | Joined
-_JOINED = "joined:"
+_JOINED, _DIGEST = "joined:", "request:"
 
 _encoder = msgspec.json.Encoder()
 _envelopes = msgspec.json.Decoder(tuple[int, msgspec.Raw])
@@ -165,9 +167,8 @@ IMAGES = msgspec.json.Decoder(Image)
 
 
 def encode(record: Event | Image) -> bytes:
-    if isinstance(record, Joined):
-        key = _JOINED + (record.key or "")
-        record = Left(record.worker, step=record.step, time=record.time, key=key)
+    if not isinstance(record, Image) and (record.key or isinstance(record, Joined)):
+        record = _in_format_1(record)
     return _encoder.encode((FORMAT, record))
 
 
@@ -175,10 +176,27 @@ def decode(header: bytes, decoder: msgspec.json.Decoder[T]) -> T:
     version, body = _envelopes.decode(header)
     check_format(version)
     record = decoder.decode(body)
-    if isinstance(record, Left) and record.key and record.key.startswith(_JOINED):
-        key = record.key.removeprefix(_JOINED) or None
-        return cast(T, Joined(record.worker, step=record.step, time=record.time, key=key))
-    return record
+    return cast(T, _from_format_1(record)) if isinstance(record, _Event) and record.key else record
+
+
+def _in_format_1(event: Event) -> Event:
+    """Release 0.1.0 compares a key whole, so its digest goes in the name of an empty section."""
+    key, _, digest = (event.key or "").partition("\n")
+    sections = [*event.sections, Section(_DIGEST + digest, 0, xxh3_64_hexdigest(b""), 0)]
+    if isinstance(event, Joined):
+        event, key = Left(event.worker, step=event.step, time=event.time), _JOINED + key
+    return replace(event, key=key, sections=sections)
+
+
+def _from_format_1(event: _Event) -> _Event:
+    key, digest = event.key or "", ""
+    if event.sections and event.sections[-1].name.startswith(_DIGEST):
+        digest = event.sections.pop().name.removeprefix(_DIGEST)
+    if isinstance(event, Left) and key.startswith(_JOINED):
+        event = Joined(event.worker, step=event.step, time=event.time)
+        key = key.removeprefix(_JOINED)
+    event.key = f"{key}\n{digest}" if key else None
+    return event
 
 
 def check_format(version: int) -> None:

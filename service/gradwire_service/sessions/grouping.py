@@ -2,7 +2,6 @@
 
 import re
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from itertools import accumulate
@@ -24,7 +23,7 @@ class Grouping:
         self._layout = layout
         self._unmatched: list[tuple[int, str]] = []
         self._shadowed: list[tuple[int, int]] = []
-        names, sizes = _Names(layout.names if matches else []), Counter[int]()
+        names = _Names(layout.names if matches else [])
         for place, texts in enumerate(matches):
             matched: set[int] = set()
             for text in texts:
@@ -35,9 +34,9 @@ class Grouping:
                     self._unmatched.append((place, text))
             tensors = np.fromiter(matched, np.int64)
             takers = np.minimum(self.group_of[tensors], place)
-            self.group_of[tensors], sizes[place] = takers, int((takers == place).sum())
-            # A catch-all at the end may well find nothing left. A narrower group is out of order.
-            if not sizes[place] and sum(sizes[t] for t in set(takers.tolist())) > len(matched):
+            self.group_of[tensors] = takers
+            # A catch-all at the end may well find nothing left. A narrower group is misplaced.
+            if place not in takers and 0 < len(matched) < len(layout):
                 self._shadowed.append((place, int(takers.min())))
 
     def check(self, before: "Grouping | None") -> None:
@@ -54,7 +53,7 @@ class Grouping:
             if self.matches[place] not in shadowed:
                 raise Invalid(
                     f"groups.{place} gets no tensor, since the first match wins and "
-                    f"groups.{earlier} matches more. Put the narrower group first."
+                    f"groups.{earlier} is before it. Put the narrower group first, or merge them."
                 )
 
 

@@ -17,6 +17,7 @@ from gradwire_service.sessions.annex import Annex, Team
 from gradwire_service.sessions.events import Amount, Arrival, Event, Natural, Outcome, Stored
 from gradwire_service.sessions.history import Point, Series
 
+_KEYS_KEPT = 32
 _SKIPS_KEPT = 256
 _STAMPS_KEPT = 256
 _UPDATES_KEPT = 1024
@@ -100,7 +101,7 @@ class Ledger(Stored, dict=True):
     progress: Progress = msgspec.field(default_factory=Progress)
     reports: Natural = 0
     keys: list[str] = []
-    """Empty, except in the stored form. See `Annex`."""
+    """The latest Idempotency-Keys, for release 0.1.0. The stored form starts with the `Annex`."""
 
     window: Window = msgspec.field(default_factory=Window)
     round: list[Arrival] = []
@@ -113,15 +114,15 @@ class Ledger(Stored, dict=True):
     metrics: Series = msgspec.field(default_factory=Series)
 
     def __post_init__(self) -> None:
-        self.annex, keys = Annex.among(self.keys)
-        for key in keys:
-            self.annex.repeats.remember(key, self.step, self.stamp, self.updates, None)
-        self.keys = []
+        self.annex, self.keys = Annex.among(self.keys)
+        for key in self.keys:
+            if not self.annex.repeats.knows(key):
+                self.annex.repeats.remember(key, self.step, self.stamp, self.updates, None)
 
     def stored(self) -> bytes:
         """For a snapshot. A checkpoint has no need of the annex."""
         stored = copy(self)
-        stored.keys = [self.annex.text]
+        stored.keys = [self.annex.text, *self.keys]
         return msgspec.json.encode(stored)
 
     @property
@@ -150,6 +151,11 @@ class Ledger(Stored, dict=True):
     def replaced_since(self, step: int, stamp: str | None) -> bool:
         """Whether the parameters were replaced after a caller was told this step and stamp."""
         return step < self.replaced_at or (not step and stamp in self.first_stamps)
+
+    def remember(self, key: str, lr: float) -> None:
+        """Note where the session now stands, for resends of the request with this key."""
+        self.annex.repeats.remember(key, self.step, self.stamp, self.updates, lr)
+        self.keys = [*self.keys[1 - _KEYS_KEPT :], key.partition("\n")[0]]
 
     def has_report(self, report: int) -> bool:
         skipped = self.annex.skipped_reports
@@ -181,7 +187,7 @@ class Ledger(Stored, dict=True):
         self.birth, self.origin, self.created_at = live.birth, live.origin, live.created_at
         self.step, self.stamps, self.updated_at = live.step, list(live.stamps), live.updated_at
         self.annex, _ = Annex.among([live.annex.text])
-        self.annex.skipped_reports = []
+        self.annex.skipped_reports, self.keys = [], live.keys
         self.lost_at, self.first_stamps = live.lost_at, live.first_stamps
         # The workers are those of today, whoever was there when the checkpoint was taken.
         self.members = {name: copy(member) for name, member in live.members.items()}
@@ -213,6 +219,7 @@ class Ledger(Stored, dict=True):
                 team.newcomers.pop(worker, None)
             case events.Left(worker):
                 self.members.setdefault(worker, Member(event.time)).left = True
+                team.left_at = self.step
                 if worker in team.former:  # Struck off the new team, in which it has not served.
                     team.former.remove(worker)
                     team.newcomers[worker] = self.step

@@ -11,6 +11,8 @@ def before_joining(ledger: Ledger, workers: Workers, worker: str, now: float) ->
     if Roster(ledger, workers, now).is_gone("left", "silent"):
         _disband(ledger)
     roster = Roster(ledger, workers, now)
+    if roster.veterans() == {worker}:  # It has restarted, so those that left may be restarting too.
+        ledger.annex.team.regrouping_since = now
     clock = roster.clock_of(worker, roster.slowest(besides=worker)[0]) if workers.max_lead else 0
     ledger.members.setdefault(worker, Member(now)).clock = clock
 
@@ -19,7 +21,7 @@ def after_leaving(ledger: Ledger, workers: Workers, worker: str, now: float) -> 
     roster, team = Roster(ledger, workers, now), ledger.annex.team
     if roster.is_gone("left"):
         _disband(ledger)
-    elif roster.has_served(worker) and not roster.has_veterans():
+    elif roster.has_served(worker) and not roster.veterans():
         team.regrouping_since = now
 
 

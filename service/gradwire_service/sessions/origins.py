@@ -33,7 +33,9 @@ async def create(
     if existing is None:
         setup.check_effects()
         await setup.load_kernels()
-        state = creation.newborn(State(setup, Ledger(has_params=params is not None)), request)
+        state = State(
+            setup, creation.newborn(setup, Ledger(has_params=params is not None), request)
+        )
         sections = {PARAMS: buffers.as_bytes(params.values)} if params else {}
         if (existing := await registry.found(key, state, sections)) is None:
             return views.describe(key.id, state), True
@@ -111,7 +113,8 @@ async def _adopt(
 ) -> Document:
     """A resend is answered before `make`, since its source may have changed or gone."""
     if (existing := await _existing(registry, key)) is None:
-        state = creation.newborn(await make(), request)
+        state = await make()
+        creation.newborn(state.setup, state.ledger, request)
         if (existing := await registry.found(key, state, state.tensors.sections())) is None:
             return views.describe(key.id, state)
     if first := existing.ledger.annex.repeats.first_reply(request):

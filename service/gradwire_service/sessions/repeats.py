@@ -23,7 +23,7 @@ class RequestKey(NamedTuple):
 
     @property
     def text(self) -> str:
-        """As an event stores it."""
+        """As an event holds it."""
         return f"{self.route} {self.key}\n{self.digest}"
 
 
@@ -56,6 +56,10 @@ class Repeats(msgspec.Struct):
         replies[key] = FirstReply(digest, step, stamp, updates, lr)
         if len(replies) > _KEPT_FOR_EACH_ROUTE:
             del replies[next(iter(replies))]
+
+    def knows(self, text: str) -> bool:
+        route, key, _ = RequestKey.read(text)
+        return key in self.by_route.get(route, {})
 
     def first_reply(self, request: RequestKey | None) -> FirstReply | None:
         """None unless this is a resend. Raises `Invalid` if another request has used the key."""

@@ -6,8 +6,6 @@ from typing import Literal
 from gradwire_service.sessions.ledger import Ledger, Member
 from gradwire_service.sessions.settings import Workers
 
-_REGROUPING_SECONDS = 10.0
-
 
 class Roster:
     def __init__(self, ledger: Ledger, workers: Workers, now: float) -> None:
@@ -35,13 +33,27 @@ class Roster:
         """Whether a gradient of this worker was used since it joined."""
         return bool(self._ledger.members[worker].gradients) and worker not in self._team.newcomers
 
-    def has_veterans(self) -> bool:
-        return any(not m.left and self.has_served(name) for name, m in self._holders().items())
+    def veterans(self) -> set[str]:
+        return {name for name, m in self._holders().items() if not m.left and self.has_served(name)}
 
     def is_changed_by_joining(self, worker: str) -> bool:
-        if member := self._ledger.members.get(worker):
-            return self.state(member) in ("left", "silent")
-        return bool(self._workers.count) and self._has_vacancy()
+        member = self._ledger.members.get(worker)
+        if member and self.state(member) in ("left", "silent"):
+            return True
+        if not (self._workers.count and self._has_vacancy()):
+            return False
+        if member is None:
+            return True
+        # It did not leave with the others, but has not been going on without them either.
+        has_paused = self._ledger.step == self._team.left_at or self._timed_out(member.heard_at)
+        return has_paused and self.has_served(worker)
+
+    def is_round_abandoned(self) -> bool:
+        """Whether all who are in the open round have given it up, and left."""
+        arrivals, members = self._ledger.round, self._ledger.members
+        if not (arrivals and all(members[arrival.worker].left for arrival in arrivals)):
+            return False
+        return not self._members or self._timed_out(arrivals[0].time)
 
     def is_changed_by_leaving(self, worker: str) -> bool:
         if member := self._members.get(worker):
@@ -78,11 +90,10 @@ class Roster:
         arrivals, since = self._ledger.round, self._team.regrouping_since
         if len(arrivals) < self.quorum:
             return None
-        if since is not None and self.count < (self._workers.count or 0):
-            # Workers that leave after each round come back one by one.
-            until = since + min(_REGROUPING_SECONDS, self._workers.timeout_seconds)
-            if self._now < until:
-                return until
+        # Workers that start again, or that leave after each round, come back one by one.
+        is_short = self.count < (self._workers.count or 0)
+        if is_short and since is not None and not self._timed_out(since):
+            return since + self._workers.timeout_seconds
         is_first_round = not self._ledger.updates or self._ledger.step == self._team.formed_at
         awaits_unseen = self._awaits_unseen() or (self.unseen and is_first_round)
         if len(arrivals) >= self.count or not (awaits_unseen or self.missing()):

@@ -70,11 +70,6 @@ class State:
         """The time to measure waits by. It runs on from the last event if the clock steps back."""
         return max(time.time(), self.ledger.updated_at + time.monotonic() - self._changed_at)
 
-    def remember(self, key: str) -> None:
-        """Note where the session now stands, for resends of the request with this key."""
-        ledger = self.ledger
-        ledger.annex.repeats.remember(key, ledger.step, ledger.stamp, ledger.updates, self.lr)
-
     def effort(self, gradient_bytes: int) -> int:
         """The bytes of gradient that an update goes through, as a measure of its cost."""
         if not self.setup.elementwise:
@@ -112,6 +107,6 @@ class State:
         if workers and isinstance(event, events.Left) and not event.forget:
             membership.after_leaving(ledger, workers, event.worker, event.time)
         if event.key:
-            self.remember(event.key)
+            self.ledger.remember(event.key, self.lr)
         self._changed_at = time.monotonic()
         return work

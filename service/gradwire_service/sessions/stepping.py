@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -35,6 +36,7 @@ from gradwire_service.sessions.vectors import Vector
 
 _REPLACED = "The parameters were replaced after this gradient's step."
 _FIRST_STANDS = "This worker has already sent a gradient at this step or a later one."
+_asked_in = attrgetter(*StepFields.model_fields)
 
 
 class _Wait(NamedTuple):
@@ -64,13 +66,12 @@ class Step:
         self._fingerprint = gradient and gradient.fingerprint
         self._selection = gradient and gradient.vector.packed.selection
         self._wire = gradient.vector.coded.wire if gradient and gradient.vector.coded else None
-        is_numbered = fields.step is not None
-        self._key = request.request_key(
-            [fields.worker, fields.step, is_numbered or self._fingerprint]
-        )
+        # A step in parts that is sent again has a new upload id, and its commit has no body.
+        content = None if getattr(fields, "upload", None) else self._fingerprint
+        self._key = request.request_key([content, *_asked_in(fields)])
         self._step = 0
         self._began = time.monotonic()
-        self.can_be_resent = bool(is_numbered or fields.stamp or self._key)
+        self.can_be_resent = bool(fields.step is not None or fields.stamp or self._key)
         self.has_committed = False
         self.seconds = {"wait": 0.0, "commit": 0.0}
 
