@@ -12,7 +12,7 @@ from gradwire import Client
 from gradwire.protocol import safetensors
 from gradwire.protocol.errors import Overloaded, TooLarge
 from tests.operations import tools
-from tests.operations.tools import RAW, SAFETENSORS, STEP, begun, create, head, problem
+from tests.operations.tools import RAW, SAFETENSORS, STEP, begun, create, head, in_flight, problem
 from tests.support.redis_servers import wait_until
 from tests.support.service import Service
 
@@ -40,15 +40,8 @@ def limited(own_redis):
 
 @pytest.fixture
 def http(limited):
-    with tools.connect(limited) as http:
+    with tools.connect_and_clean_up(limited) as http:
         yield http
-        for session in http.get("/v1/sessions").json()["sessions"]:
-            http.delete(f"/v1/sessions/{session['id']}")
-        wait_until(lambda: not in_flight(http), "every request has given its memory back")
-
-
-def in_flight(http):
-    return tools.read_metrics(http)["in_flight_bytes"]
 
 
 def assert_names(limit, reply):

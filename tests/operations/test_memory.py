@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.operations import tools
-from tests.operations.tools import RAW, SAFETENSORS, begun, create, head, problem
+from tests.operations.tools import RAW, SAFETENSORS, begun, create, head, in_flight, problem
 from tests.service.calls import Parts, Rows, Session, ok
 from tests.support.redis_servers import wait_until
 from tests.support.service import Service
@@ -31,15 +31,8 @@ def limited(own_redis):
 
 @pytest.fixture
 def http(limited):
-    with tools.connect(limited) as http:
+    with tools.connect_and_clean_up(limited) as http:
         yield http
-        for session in http.get("/v1/sessions").json()["sessions"]:
-            http.delete(f"/v1/sessions/{session['id']}")
-        wait_until(lambda: not in_flight(http), "every request has given its memory back")
-
-
-def in_flight(http):
-    return tools.read_metrics(http)["in_flight_bytes"]
 
 
 def zeros(http, shapes=TABLE, **settings):

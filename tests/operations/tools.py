@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.redis_servers import wait_until
 from tests.support.server import PATIENCE_SECONDS, clean_environment
 
 RAW = {"Content-Type": "application/octet-stream"}
@@ -21,6 +22,19 @@ def connect(service, token=None):
     options = {"trust_env": False, "verify": False, "timeout": PATIENCE_SECONDS}
     staying = httpx.Limits(keepalive_expiry=60)
     return httpx.Client(base_url=service.url, headers=headers, limits=staying, **options)
+
+
+@contextmanager
+def connect_and_clean_up(service):
+    with connect(service) as http:
+        yield http
+        for session in http.get("/v1/sessions").json()["sessions"]:
+            http.delete(f"/v1/sessions/{session['id']}")
+        wait_until(lambda: not in_flight(http), "every request has given its memory back")
+
+
+def in_flight(http):
+    return read_metrics(http)["in_flight_bytes"]
 
 
 def create(http, **settings):

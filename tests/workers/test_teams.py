@@ -85,6 +85,21 @@ def test_the_next_ssp_team_starts_level_and_waits_for_all(form):
     assert problem(team.send("a", 5, 1)) == (503, "workers-missing")
 
 
+def test_a_waiting_ssp_gradient_does_not_bring_back_a_worker_that_left(form):
+    team = form("ssp", count=2, max_lead=1)
+    team.send("a", 0, 1)
+    team.send("b", 1, 0)
+    team.send("a", 2, 0)
+    team.leave("a")
+    waiting = team.send_later("a", 3, 100)
+    wait_until(
+        lambda: team.states() == {"a": "ahead", "b": "active"}, "it has joined again, and waits"
+    )
+    team.leave("a")
+    assert gist(waiting.result()) == (False, 3, "params", -1)
+    assert team.states() == {"a": "left", "b": "active"}
+
+
 @pytest.mark.parametrize("name", ["b", "new"])
 def test_joining_undoes_leaving(form, name):
     team = form("sync", count=2)

@@ -36,6 +36,7 @@ from gradwire_service.sessions.vectors import Vector
 
 _REPLACED = "The parameters were replaced after this gradient's step."
 _FIRST_STANDS = "This worker has already sent a gradient at this step or a later one."
+_LEFT = "This worker left while its gradient waited."
 _asked_in = attrgetter(*StepFields.model_fields)
 
 
@@ -141,6 +142,8 @@ class Step:
             )
         if workers and member and member.latest and step <= member.latest.step:
             return await self._answer(state, member, superseded=True)
+        if member and member.left and self.seconds["wait"]:  # Applying it would undo the leaving.
+            return await self._with_params(state, Receipt(step, False, reason=_LEFT))
         if (gradient := self._gradient) is None:
             raise Unavailable("The round no longer holds this gradient. Send it again.")
         arrival = await admission.arrival_of(state, fields, gradient, worker, step, self._upload)
