@@ -46,7 +46,7 @@ async def test_claims_keep_their_order_and_expire(journal, store, monkeypatch):
         await accounts.claim(KEY, name, 5 << 32)
     await accounts.release("a")
     assert list((await accounts.space(KEY)).claims.items()) == [("z", 5 << 32), ("m", 5 << 32)]
-    monkeypatch.setattr(stored, "STAGED_SECONDS", 0.05)
+    monkeypatch.setattr(stored, "CLAIM_SECONDS", 0.05)
     await accounts.claim(KEY, "m", 1)
     await accounts.release("z")
     await asyncio.sleep(0.06)

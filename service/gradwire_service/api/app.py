@@ -99,7 +99,7 @@ async def _lifespan(registry: Registry, metrics: Metrics, _: FastAPI) -> AsyncIt
         yield
     finally:
         chores.cancel()
-        await registry.journal.close()
+        await registry.close()
 
 
 async def _do_chores(registry: Registry, metrics: Metrics) -> None:

@@ -8,12 +8,11 @@ from typing import NamedTuple
 from gradwire.protocol.errors import GradwireError, StoreFull, Unavailable
 from gradwire_service.sessions import events
 from gradwire_service.sessions.events import Image
-from gradwire_service.sessions.footprints import in_store, size_of
+from gradwire_service.sessions.footprints import Need, in_store, size_of
 from gradwire_service.sessions.payloads import Payload
 from gradwire_service.sessions.promises import Promises
 from gradwire_service.sessions.replay import HotCopy
 from gradwire_service.sessions.room import Room
-from gradwire_service.sessions.setup import Setup
 from gradwire_service.store import ChunkMissing, Journal, Listing, Record, SessionKey
 
 logger = logging.getLogger("gradwire")
@@ -42,19 +41,19 @@ class Appender:
         self._journal, self._room, self._promises, self._key = journal, room, promises, key
         self.snapshotting: asyncio.Task[None] | None = None
 
-    async def append(self, copy: HotCopy, write: Write, setup: Setup | None) -> None:
-        """`setup` is the one that the record brings, if any. Raises `Outdated` or `StoreFull`."""
+    async def append(self, copy: HotCopy, write: Write, need: Need | None) -> None:
+        """`need` is the session's from this record on, if new. Raises `Outdated` or `StoreFull`."""
         for payload in write.payloads if write.record.chunks else ():
             await payload.staged()
-        is_small = not (setup or write.record.chunks)
+        is_small = not write.record.chunks and (need is None or need == copy.need)
         try:
             if is_small and self._room.take_credit(self._key, in_store(size_of(write.record))):
                 await self._append(write)
             else:
-                await self._append_in_room(copy, write, setup)
+                await self._append_in_room(copy, write, need)
         except StoreFull:  # Others may have taken the room since it was measured.
             self._room.doubt(self._key)
-            await self._append_in_room(copy, write, setup)
+            await self._append_in_room(copy, write, need)
 
     async def make_room(self, copy: HotCopy, nbytes: int, unstaged: int) -> None:
         """Take a snapshot first, unless the journal can grow by `nbytes` as it is."""
@@ -91,15 +90,16 @@ class Appender:
             except ChunkMissing:
                 raise Unavailable("The store dropped a snapshot's data. Try again.") from None
 
-    async def _append_in_room(self, copy: HotCopy, write: Write, setup: Setup | None) -> None:
+    async def _append_in_room(self, copy: HotCopy, write: Write, need: Need | None) -> None:
         size, old = size_of(write.record), copy.need
-        new = copy.need_with(setup, len(write.record.header)) if setup else old
+        new = need or old
         await self.make_room(copy, size, unstaged := write.unstaged_bytes)
         growth = max(0, new.snapshot - old.snapshot) + max(0, new.journal - old.journal)
         excess = max(0, in_store(unstaged) - old.journal)  # Such as a restored checkpoint.
         if not growth and (not excess or await self._room.take(self._key, excess)):
             await self._append(write)
             return
+        await self.snapshot_written()  # Or the promise that it ends with could replace the new one.
         async with self._promises.growing(self._key, growth + excess, new.snapshot):
             await self._append(write)
             await self._room.promise(self._key, copy.promise_for(new))

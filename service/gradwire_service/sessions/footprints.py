@@ -1,14 +1,78 @@
-"""How much of the store a session takes, and how much it may come to need."""
+"""How much of the store a session takes, and how much it may come to need.
 
-from typing import NamedTuple
+What any training takes is counted from the start. What only some sessions come to hold, such as
+many names or many row indices, is counted when it comes. The figures follow from the session's
+state alone, so all replicas agree on them.
+"""
 
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from msgspec.json import encode
+
+from gradwire.protocol.layout import Indices, Layout
+from gradwire_service.sessions import events
+from gradwire_service.sessions.events import Arrival, Event
+from gradwire_service.sessions.ledger import Ledger
+from gradwire_service.sessions.repeats import _KEPT_FOR_EACH_ROUTE, RequestKey
 from gradwire_service.sessions.setup import Setup
+from gradwire_service.sessions.state import State
+from gradwire_service.sessions.tensors import Tensors
+from gradwire_service.sessions.vectors import Vector
 from gradwire_service.store import Promise, Record
 
-_LEDGER_BYTES = 128 << 10
-"""A ledger whose history, stamps and keys have filled up."""
-_WORKER_BYTES, _EVENT_BYTES, _RULE_BYTES = 1 << 10, 2 << 10, 256
+_LEDGER_BYTES = 144 << 10
+"""A ledger whose history, metrics, stamps and lineage have filled up."""
+_LISTS_STEP = 8 << 10
+"""Room for lists is granted in such steps, so that few events have to ask for it."""
+_WORKER_BYTES, _KEY_BYTES, _EVENT_BYTES, _RULE_BYTES = 768, 96, 2 << 10, 256
+_NAME_COPIES, _USUAL_NAME_BYTES = 6, 64
+"""A worker's name is in the members, its last gradient, the team, the round and its sections."""
+_USUAL_KEYS_BYTES, _JOIN_AND_LEAVE_BYTES = 8 << 10, 512
+_INDEX_BYTES = 8
 _MOST_ROUNDED_BYTES = 128 << 10
+WITH_ARRIVAL = (events.Stepped, events.Contributed, events.Declined)
+
+
+class Lists(NamedTuple):
+    """The bytes of the parts of a snapshot's header whose size the callers choose."""
+
+    settings: int
+    workers: int
+    keys: int
+
+    @classmethod
+    def of(cls, state: State) -> "Lists":
+        setup, ledger = state.setup, state.ledger
+        texts = setup.layout.names, setup.stored_settings, ledger.origin
+        routes = ledger.annex.repeats.by_route.values()
+        return cls(
+            len(encode(texts)) + _quoted_bytes(ledger.annex.copied_settings),
+            sum(_worker_bytes(name, member.latest) for name, member in ledger.members.items()),
+            sum(_key_bytes(key) for replies in routes for key in replies),
+        )
+
+    def after(self, event: Event, state: State, successor: State | None) -> "Lists":
+        """`state` has not applied the event. Returns this very object if nothing changes."""
+        settings = workers = 0
+        keys = _key_growth(state.ledger, event.key) if event.key else 0
+        if isinstance(event, WITH_ARRIVAL):
+            workers = _worker_growth(state.ledger, event.arrival.worker, event.arrival)
+        elif isinstance(event, events.Joined | events.Left):
+            member = state.ledger.members.get(event.worker)
+            if isinstance(event, events.Left) and event.forget:
+                workers = -_worker_bytes(event.worker, member.latest if member else None)
+            elif member is None:
+                workers = _worker_bytes(event.worker, None)
+        elif isinstance(event, events.Changed):
+            settings = len(encode(event.settings)) - len(encode(state.setup.stored_settings))
+        elif successor:
+            restored = Lists.of(successor)
+            return restored._replace(keys=restored.keys + keys)
+        if not (settings or workers or keys):
+            return self
+        return Lists(self.settings + settings, self.workers + workers, self.keys + keys)
 
 
 class Need(NamedTuple):
@@ -20,22 +84,48 @@ class Need(NamedTuple):
     """The records of one update."""
 
     @classmethod
-    def of(cls, setup: Setup, header_bytes: int) -> "Need":
-        """`header_bytes` is the size of its settings and ledger as they are stored now."""
+    def of(cls, setup: Setup, lists: Lists, sparse_bytes: int) -> "Need":
         layout, workers = setup.layout, setup.settings.workers
         count = (workers and workers.count) or 1
-        ledger = max(_LEDGER_BYTES + count * _WORKER_BYTES, 3 * header_bytes // 2)
+        options = _RULE_BYTES * len(setup.rules)
+        team = count * (_WORKER_BYTES + _NAME_COPIES * _USUAL_NAME_BYTES + 2 * options)
+        keys = _USUAL_KEYS_BYTES + count * _JOIN_AND_LEAVE_BYTES
+        listed = lists.settings + max(team, lists.workers) + max(keys, lists.keys)
+        ledger = _LEDGER_BYTES + _rounded_up(listed, _LISTS_STEP)
         # A rule that is not elementwise may keep summaries of a tensor, or record what it solved.
         extra = 0 if setup.elementwise else layout.nbytes
-        event = _EVENT_BYTES + _RULE_BYTES * len(setup.rules)
+        event = _EVENT_BYTES + options
         gradient = layout.nbytes + setup.hessian_bytes + event
         gradients = count if setup.mode == "sync" else 1
-        snapshot = in_store(setup.nbytes + extra + ledger, arrays=4)
+        snapshot = in_store(setup.nbytes + sparse_bytes + extra + ledger, arrays=4)
         return cls(snapshot, gradients * in_store(gradient) + in_store(extra + event))
 
     def promise(self, stored: int, commit: str) -> Promise:
         """For a session whose present snapshot has this size and commit."""
         return Promise(max(self.snapshot, in_store(stored)), self.journal, stored, commit)
+
+
+def sparse_bytes(tensors: Tensors | None, coming: Vector | None = None) -> int:
+    """What row indices add to `Setup.nbytes`, which counts each held vector as a dense one.
+
+    It covers the sum that the gathered gradients will make. So neither a dense gradient nor the
+    close of a round can raise it, and neither is ever refused for it.
+    """
+    if tensors is None:
+        return 0
+    layout, waiting = tensors.setup.layout, _rows_in(*tensors.round.values())
+    gathered = waiting + _rows_in(tensors.window, coming)
+    if tensors.setup.mode == "sync":
+        waiting += _rows_in(coming)
+    # The deltas go when the next sum is made, so the two are never held at once.
+    combined = max(_overflow(layout, gathered), _overflow(layout, _rows_in(tensors.deltas)))
+    return combined + sum(_overflow(layout, [rows]) for rows in waiting)
+
+
+def most_sparse_bytes(setup: Setup) -> int:
+    """`sparse_bytes`, with every row of every tensor in each vector."""
+    workers, rows = setup.settings.workers, sum(shape[0] for shape in setup.layout.shapes if shape)
+    return _INDEX_BYTES * rows * (1 + ((workers and workers.count) or 0))
 
 
 def size_of(record: Record) -> int:
@@ -45,3 +135,62 @@ def size_of(record: Record) -> int:
 def in_store(nbytes: int, arrays: int = 1) -> int:
     """With the store's overhead. Redis rounds each array's last chunk up, by a quarter at most."""
     return nbytes + nbytes // 64 + min(nbytes // 4, arrays * _MOST_ROUNDED_BYTES)
+
+
+def _rows_in(*vectors: Vector | None) -> list[Mapping[int, Indices]]:
+    return [rows for vector in vectors if vector and (rows := vector.packed.selection.rows)]
+
+
+def _overflow(layout: Layout, summed: list[Mapping[int, Indices]]) -> int:
+    """The most by which these rows, once summed, outweigh the tensors that they are from."""
+    counts: dict[int, int] = {}
+    for rows in summed:
+        for tensor, indices in rows.items():
+            counts[tensor] = counts.get(tensor, 0) + len(indices)
+    overflow = 0
+    for tensor, count in counts.items():
+        height, *rest = layout.shapes[tensor]
+        row = math.prod(rest) * layout.dtype.itemsize
+        overflow += max(0, min(count, height) * (row + _INDEX_BYTES) - height * row)
+    return overflow
+
+
+def _worker_bytes(name: str, latest: Arrival | None) -> int:
+    return _WORKER_BYTES + _NAME_COPIES * len(encode(name)) + _options_bytes(latest)
+
+
+def _options_bytes(arrival: Arrival | None) -> int:
+    """Twice, as a waiting gradient is also in the round. Rounded, as a rate's digits vary."""
+    if arrival is None or not arrival.options:
+        return 0
+    return 2 * _rounded_up(len(encode(arrival.options)), _RULE_BYTES)
+
+
+def _worker_growth(ledger: Ledger, name: str, arrival: Arrival) -> int:
+    if (member := ledger.members.get(name)) is None:
+        return _worker_bytes(name, arrival)
+    return _options_bytes(arrival) - _options_bytes(member.latest)
+
+
+def _key_growth(ledger: Ledger, text: str) -> int:
+    route, key, _ = RequestKey.read(text)
+    replies = ledger.annex.repeats.by_route.get(route, {})
+    if key in replies:
+        return 0
+    if len(replies) < _KEPT_FOR_EACH_ROUTE:
+        return _key_bytes(key)
+    return _key_bytes(key) - _key_bytes(next(iter(replies)))
+
+
+def _key_bytes(key: str) -> int:
+    """Twice, since the latest keys are also listed for release 0.1.0."""
+    return _KEY_BYTES + 2 * _quoted_bytes(key)
+
+
+def _rounded_up(nbytes: int, step: int) -> int:
+    return step * math.ceil(nbytes / step)
+
+
+def _quoted_bytes(value: Any) -> int:
+    """In the annex, which is JSON within a JSON string."""
+    return len(encode(encode(value).decode()))

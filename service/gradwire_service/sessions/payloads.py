@@ -3,17 +3,18 @@
 import asyncio
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Protocol, Self
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from gradwire.protocol import buffers
-from gradwire.protocol.errors import Conflict, GradwireError, StoreFull
+from gradwire.protocol.errors import Conflict, StoreFull
 from gradwire.protocol.layout import Array
 from gradwire_service.sessions.events import Image, Section, encode
 from gradwire_service.sessions.names import unique_name
-from gradwire_service.sessions.renewals import keep_renewing
+from gradwire_service.sessions.renewals import keep_renewing, remove_soon
 from gradwire_service.sessions.threads import offload
 from gradwire_service.store import (
     CHUNK_BYTES,
@@ -23,6 +24,7 @@ from gradwire_service.store import (
     Journal,
     Record,
     SessionKey,
+    stored,
 )
 
 Pieces = list[tuple[str, memoryview]]
@@ -64,6 +66,7 @@ class Payload:
         self.staged_bytes = 0
         self._held: Pieces = []
         self._own: list[str] = []
+        self._has_parts = False
         self._kept: set[str] = set()
         self._staging: list[asyncio.Task[None]] = []
         self._renewing: asyncio.Task[None] | None = None
@@ -90,14 +93,15 @@ class Payload:
         self.close()
         if was_open and self._own:
             await asyncio.gather(*self._staging, return_exceptions=True)
-            with suppress(GradwireError):  # Then they expire.
-                await self._journal.discard(self._key, self._own)
+            discard = partial(self._journal.discard, self._key, self._own)
+            # A resent part has the same chunk names, so a late try could remove its chunks.
+            await remove_soon(discard, 0 if self._has_parts else stored.STAGED_SECONDS)
 
     def keep(self, names: Iterable[str]) -> None:
         """Keep these chunks from expiring, whichever replica has staged them or will."""
         self._kept.update(names)
         if self.is_open and not self._renewing:
-            self._renewing = keep_renewing(self._renew)
+            self._renewing = keep_renewing(self._renew, stored.STAGED_SECONDS)
 
     async def add(self, sections: Mapping[str, memoryview]) -> None:
         """The memory must stay as it is until the payload is committed or withdrawn."""
@@ -111,6 +115,7 @@ class Payload:
 
     def stage(self, pieces: Pieces) -> None:
         """Start writing chunks, while the caller goes on receiving or computing."""
+        self._has_parts = True
         self._start(pieces, is_awaited=True)
 
     def enter(self, name: str, digest: str, pieces: Pieces) -> None:
@@ -176,9 +181,9 @@ class Payload:
         if all_new:
             return
         for name, data in pieces:  # A resend came first. It must have held the same.
-            stored = bytearray(len(data))
-            await self._journal.fetch(self._key, [Chunk(name, len(data))], memoryview(stored))
-            if stored != data:
+            first = bytearray(len(data))
+            await self._journal.fetch(self._key, [Chunk(name, len(data))], memoryview(first))
+            if first != data:
                 raise Conflict("A part was sent twice with other values. Use a new upload id.")
 
 

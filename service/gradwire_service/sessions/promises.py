@@ -26,13 +26,15 @@ _PAGE, _AUDITED_AT_ONCE = 200, 20
 _ATTEMPTS, _PAUSE_SECONDS = 6, 0.05
 _REST_PER_SURVEY = 10
 """A survey reads every session, so the next one waits this many times as long as it took."""
+_SHARES_BEFORE_SURVEY = 256
+"""While older sessions have no promises yet, new ones get one such share of the spare room."""
 _NO_SESSION = SessionKey("", "-")
 
 
 class Tenant(Protocol):
     """What this file needs of a session."""
 
-    async def renew_promise(self) -> Promise | None: ...
+    async def renew_promise(self) -> Promise: ...
 
     async def shorten_journal(self) -> None: ...
 
@@ -43,6 +45,15 @@ class _Journal(NamedTuple):
     key: SessionKey
 
 
+class _Found(NamedTuple):
+    """Room that a survey found, and that `spare` does not show."""
+
+    hidden: int
+    allowance: int
+    """What may still be granted without another survey."""
+    until: float
+
+
 class Promises:
     def __init__(self, room: Room, tenant: Callable[[SessionKey], Tenant]) -> None:
         self._room, self._accounts, self._tenant = room, room.accounts, tenant
@@ -50,6 +61,8 @@ class Promises:
         self._journals: list[_Journal] = []
         self._survey_after = 0.0
         self._has_checked_all = False
+        self._granted_unchecked = 0
+        self._found: dict[object, _Found] = {}
         self._audited: SessionKey | None = None
         self._tidying: asyncio.Task[None] | None = None
 
@@ -59,7 +72,7 @@ class Promises:
 
         The body stores the change, and then the session's new promise.
         """
-        if space := await self._measure(key):
+        if space := await self._measure(key, nbytes + snapshot):
             nbytes += max(0, snapshot - space.largest)
         if not space or self._room.take_credit(key, nbytes):
             yield
@@ -80,28 +93,50 @@ class Promises:
         if self._tidying is None or self._tidying.done():
             self._tidying = asyncio.create_task(self._tidy())
 
-    async def _measure(self, key: SessionKey) -> Space | None:
-        """Sessions from release 0.1.0, or from before there was a cap, get their promises first."""
+    def stop(self) -> list[asyncio.Task[None]]:
+        """Cancel the work in the background, and return its tasks to wait for."""
+        return [self._tidying] if self._tidying and self._tidying.cancel() else []
+
+    async def _measure(self, key: SessionKey, nbytes: int | None = None) -> Space | None:
+        """Sessions from release 0.1.0, or from before there was a cap, get their promises first.
+
+        A growth of `nbytes` that is slight beside the spare room leaves that to the background.
+        """
         space = await self._room.measure(key)
         if space and space.unpromised > 0 and not self._has_checked_all:
+            if nbytes and self._granted_unchecked + nbytes <= spare(space) // _SHARES_BEFORE_SURVEY:
+                self._granted_unchecked += nbytes
+                return space
             await self._survey(may_be_old=True)
             space = await self._room.measure(key)
-        self._has_checked_all = space is not None
+        self._has_checked_all, self._granted_unchecked = space is not None, 0
         return space
 
     async def _make_room(self, key: SessionKey, claim: str, nbytes: int) -> None:
         space = await self._room.measure(key)
         if space is None or nbytes <= spare(space, claim):
             return
+        found = self._found.pop(node := self._accounts.node_of(key), None)
+        if (
+            found
+            and time.monotonic() < found.until
+            and nbytes <= min(found.allowance, spare(space, claim) + found.hidden)
+        ):
+            self._found[node] = found._replace(allowance=found.allowance - nbytes)
+            return
         for attempt in range(_ATTEMPTS):
             async with self._room.turn(key, 0):  # With no snapshot under way, the figures add up.
                 journals = self._on_node(key, await self._survey(may_be_old=False))
                 if (space := await self._room.measure(key)) is None:
                     return
-            left = spare(without_snapshots(space), claim)
             # `spare` counts a journal as used, and also as owed.
-            left += sum(min(journal.nbytes, journal.promised) for journal in journals)
+            hidden = sum(min(journal.nbytes, journal.promised) for journal in journals)
+            left = spare(without_snapshots(space), claim) + hidden
             if nbytes <= left:
+                # Later snapshots turn hidden room into spare room, which then counts twice.
+                # So the allowance is brief, and small enough for the store's margin to cover.
+                allowance = min(left - nbytes, space.margin) // 2
+                self._found[node] = _Found(hidden, allowance, self._survey_after)
                 return
             borrowed = sum(max(0, journal.nbytes - journal.promised) for journal in journals)
             if nbytes > left + borrowed:
@@ -145,7 +180,7 @@ class Promises:
         if entry.promise and entry.promise.commit == entry.commit:
             return entry.promise
         try:
-            return await self._tenant(entry.key).renew_promise() or entry.promise
+            return await self._tenant(entry.key).renew_promise()
         except GradwireError as error:  # One damaged session must not stop the others.
             logger.debug("A session's promise was not renewed: %s", error)
             return None
@@ -153,7 +188,7 @@ class Promises:
     async def _tidy(self) -> None:
         room = self._room
         try:
-            if not room.nodes:
+            if not room.nodes or self._granted_unchecked:
                 await self._measure(_NO_SESSION)
             await room.refresh()
             for node in list(room.nodes.values()):

@@ -10,10 +10,10 @@ from weakref import WeakValueDictionary
 import msgspec
 
 from gradwire.protocol.errors import GradwireError, NotFound, StoreFull, Unavailable, quoted
-from gradwire_service.sessions import events, views
+from gradwire_service.sessions import views
 from gradwire_service.sessions.cache import Cache
 from gradwire_service.sessions.events import Image
-from gradwire_service.sessions.footprints import Need, size_of
+from gradwire_service.sessions.footprints import Lists, Need, size_of, sparse_bytes
 from gradwire_service.sessions.intake import Intake
 from gradwire_service.sessions.limits import InFlight, Limits
 from gradwire_service.sessions.payloads import Payload
@@ -25,6 +25,8 @@ from gradwire_service.sessions.views import Document
 from gradwire_service.store import ChunkMissing, Journal, SessionKey
 
 logger = logging.getLogger("gradwire")
+
+_FINISH_SECONDS = 2
 
 
 class Registry:
@@ -68,6 +70,19 @@ class Registry:
         self.draining = True
         self.hear(None)
 
+    async def close(self) -> None:
+        """Let snapshots finish, or withdraw them. Their claims would hold up other replicas."""
+        stopped = self.promises.stop()
+        for is_late in (False, True):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_FINISH_SECONDS):
+                    while tasks := [task for s in self._sessions.values() for task in s.tasks]:
+                        for task in tasks if is_late else ():
+                            task.cancel()
+                        await asyncio.wait(tasks)
+                    await asyncio.gather(*stopped, return_exceptions=True)
+        await self.journal.close()
+
     def admit(self, session: Session, nbytes: int) -> None:
         """Make room for a loaded session's tensors to take this much."""
         self.cache.admit(session, nbytes, session.copy.other_bytes if session.copy else 0)
@@ -90,7 +105,7 @@ class Registry:
             return await session.current()
         await self._check_count()
         image = state.image()
-        need = Need.of(state.setup, len(events.encode(image)))
+        need = Need.of(state.setup, Lists.of(state), sparse_bytes(state.loaded))
         try:
             async with self.promises.growing(key, sum(need), need.snapshot):
                 if await self._create(key, state, image, sections, need):

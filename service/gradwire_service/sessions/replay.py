@@ -3,20 +3,27 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from functools import cached_property
 from typing import NamedTuple
 
 from gradwire.protocol.errors import NotFound, quoted
 from gradwire_service.sessions import events
-from gradwire_service.sessions.events import Event, Image
-from gradwire_service.sessions.footprints import Need, size_of
+from gradwire_service.sessions.events import Event, Image, Section
+from gradwire_service.sessions.footprints import (
+    WITH_ARRIVAL,
+    Lists,
+    Need,
+    most_sparse_bytes,
+    size_of,
+    sparse_bytes,
+)
+from gradwire_service.sessions.ledger import Member
 from gradwire_service.sessions.payloads import read_sections
 from gradwire_service.sessions.settings import Settings
 from gradwire_service.sessions.setup import Setup
 from gradwire_service.sessions.state import State, Work
 from gradwire_service.sessions.tensors import PARAMS, SOLVED, Cargo, Tensors
 from gradwire_service.sessions.threads import offload
-from gradwire_service.sessions.vectors import Vector
+from gradwire_service.sessions.vectors import FORM, Vector
 from gradwire_service.store import Journal, Promise, Record, SessionKey, Tail
 
 Admit = Callable[[int, int], None]
@@ -55,6 +62,7 @@ class HotCopy:
         self._level = 0
         self._header_bytes = len(snapshot.header)
         self._base = size_of(snapshot), snapshot.commit
+        self.lists = Lists.of(state)
 
     @classmethod
     async def load(
@@ -74,7 +82,8 @@ class HotCopy:
 
     @property
     def tensor_bytes(self) -> int:
-        return self.state.setup.nbytes if self.state.loaded else 0
+        state = self.state
+        return state.setup.nbytes + sparse_bytes(state.loaded) if state.loaded else 0
 
     @property
     def other_bytes(self) -> int:
@@ -82,12 +91,21 @@ class HotCopy:
         setup, grown = self.state.setup, _EVENT_BYTES * len(self._backlog)
         return _ledger_bytes(len(setup.layout), len(setup.rules), self._header_bytes) + grown
 
-    @cached_property
+    @property
     def need(self) -> Need:
-        return Need.of(self.state.setup, self._header_bytes)
+        """Row indices count only while the tensors are loaded."""
+        return Need.of(self.state.setup, self.lists, sparse_bytes(self.state.loaded))
 
-    def need_with(self, setup: Setup, header_bytes: int) -> Need:
-        return Need.of(setup, max(self._header_bytes, header_bytes))
+    def need_after(self, event: Event, cargo: Cargo, successor: State | None) -> Need | None:
+        """None if the event cannot raise the need, as with nearly all steps."""
+        state, vector = successor or self.state, cargo.vector
+        lists = self.lists.after(event, self.state, successor)
+        has_rows = vector and vector.packed.selection.rows
+        if lists is self.lists and not (
+            successor or (has_rows and sparse_bytes(state.loaded, vector))
+        ):
+            return None
+        return Need.of(state.setup, lists, sparse_bytes(state.loaded, vector))
 
     def promise_for(self, need: Need) -> Promise:
         return need.promise(*self._base)
@@ -137,9 +155,10 @@ class HotCopy:
         if not isinstance(event, events.Contributed):
             level, self._level = self._level, self._fullness()
             self.snapshot_due = self._level > level and self._level >= _RETRIES_PER_JOURNAL
+        self.lists = self.lists.after(event, self.state, successor)
         work = self.state.apply(event, record.commit, cargo, successor)
         if successor:
-            self._resize_header(max(self._header_bytes, len(record.header)))
+            self._header_bytes = max(self._header_bytes, len(record.header))
         return work
 
     def compacted(self, number: int) -> None:
@@ -153,11 +172,7 @@ class HotCopy:
         """The store has taken this snapshot of the copy."""
         self.compacted(snapshot.number)
         self._base = size_of(snapshot), snapshot.commit
-        self._resize_header(len(snapshot.header))
-
-    def _resize_header(self, header_bytes: int) -> None:
-        self._header_bytes = header_bytes
-        vars(self).pop("need", None)
+        self._header_bytes = len(snapshot.header)
 
     async def run(self, work: Work, event: Event, cargo: Cargo) -> None:
         state = self.state
@@ -205,6 +220,50 @@ class HotCopy:
             cargo = Cargo(vector, found[SOLVED].view(layout.dtype) if SOLVED in found else None)
         if work := self.advance(record, event, cargo, successor):
             await self.run(work, event, cargo)
+
+
+async def promise_in_store(journal: Journal, key: SessionKey, admit: Admit) -> Promise:
+    """What a session needs, with no replay: only settings, workers, keys and rows bear on it."""
+    number, settings, form_bytes = None, None, 0
+
+    async def start_from(record: Record, image: Image) -> State:
+        nonlocal settings, form_bytes
+        settings, form_bytes = None, _form_bytes(image.sections)
+        return await _state_in(journal, key, record, image, admit, with_tensors=False)
+
+    while True:
+        tail = await _read(journal, key, number)
+        if tail.snapshot:
+            base, header = tail.snapshot, tail.snapshot.header
+            image = await offload(16 * len(header), events.decode, header, events.IMAGES)
+            state = await start_from(base, image)
+        for record in tail.records:
+            event, members = events.decode(record.header, events.EVENTS), state.ledger.members
+            form_bytes += _form_bytes(event.sections)
+            if isinstance(event, WITH_ARRIVAL):
+                members[event.arrival.worker] = Member(event.time, event.arrival)
+            elif isinstance(event, events.Left) and event.forget:
+                members.pop(event.worker, None)
+            elif isinstance(event, events.Joined | events.Left):
+                members.setdefault(event.worker, Member(event.time))
+            elif isinstance(event, events.Changed):
+                settings = event.settings
+            elif isinstance(event, events.Restored):
+                state = await start_from(record, event.image)
+            if event.key:
+                state.ledger.remember(event.key, 0.0)
+        number = tail.records[-1].number if tail.records else tail.head_number
+        if number == tail.head_number:
+            break
+    if settings:
+        state.setup = await asyncio.to_thread(state.setup.with_settings, Settings.read(settings))
+    # Each stored index may be held twice: in a waiting gradient, and in the sum.
+    sparse = min(2 * form_bytes, most_sparse_bytes(state.setup))
+    return Need.of(state.setup, Lists.of(state), sparse).promise(size_of(base), base.commit)
+
+
+def _form_bytes(sections: list[Section]) -> int:
+    return sum([section.size for section in sections if section.name.endswith(FORM)])
 
 
 def _ledger_bytes(tensors: int, groups: int, header_bytes: int) -> int:

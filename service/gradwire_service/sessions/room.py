@@ -15,13 +15,14 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import takewhile
 from typing import Self
 
 from gradwire.protocol.errors import GradwireError, StoreFull
 from gradwire_service.sessions.names import unique_name
-from gradwire_service.sessions.renewals import keep_renewing
-from gradwire_service.store import Accounts, Promise, SessionKey, Space
+from gradwire_service.sessions.renewals import keep_renewing, remove_soon
+from gradwire_service.store import Accounts, Promise, SessionKey, Space, stored
 
 _SHARES = 32
 """Between two measurements, a process uses one such share of the spare room at most."""
@@ -59,14 +60,17 @@ class Claim:
         self._accounts, self._key, self.name, self._nbytes = accounts, key, name, nbytes
 
     async def __aenter__(self) -> Self:
-        await self._make()
-        self._renewing = keep_renewing(self._make)
+        self._renewing = keep_renewing(self._make, stored.CLAIM_SECONDS)
+        try:
+            await self._make()
+        except BaseException:  # The store may have taken it all the same.
+            await self.__aexit__()
+            raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._renewing.cancel()
-        with suppress(GradwireError):  # Then it expires.
-            await self._accounts.release(self.name)
+        await remove_soon(partial(self._accounts.release, self.name), stored.CLAIM_SECONDS)
 
     async def _make(self) -> None:
         await self._accounts.claim(self._key, self.name, self._nbytes)

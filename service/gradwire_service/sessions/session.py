@@ -24,12 +24,12 @@ from gradwire.protocol.errors import (
 from gradwire_service.sessions import events, views
 from gradwire_service.sessions.appending import Appender, Outdated, Write
 from gradwire_service.sessions.events import Event
-from gradwire_service.sessions.footprints import in_store
+from gradwire_service.sessions.footprints import in_store, sparse_bytes
 from gradwire_service.sessions.limits import InFlight, Limits
 from gradwire_service.sessions.names import Writer
 from gradwire_service.sessions.payloads import Payload
 from gradwire_service.sessions.promises import Promises
-from gradwire_service.sessions.replay import HotCopy
+from gradwire_service.sessions.replay import HotCopy, promise_in_store
 from gradwire_service.sessions.room import Room
 from gradwire_service.sessions.state import State, Work
 from gradwire_service.sessions.tensors import Cargo
@@ -103,6 +103,12 @@ class Session:
     def is_busy(self) -> bool:
         in_background = self._applying or self._appender.snapshotting
         return bool(self._transactions or self._waiters or in_background)
+
+    @property
+    def tasks(self) -> list[asyncio.Task[None]]:
+        """The work that goes on after a reply."""
+        tasks = self._applying, self._appender.snapshotting, *self._sending.values()
+        return [task for task in tasks if task]
 
     @property
     def head(self) -> str | None:
@@ -187,9 +193,10 @@ class Session:
         record = Record(copy.number + 1, commit, copy.commit, header, inline, tuple(chunks))
         listing = views.listing(restored or copy.state, event)
         successor = await copy.state_after(event) if isinstance(event, events.Changed) else restored
+        if need := copy.need_after(event, cargo, successor):
+            self._admit_rows(successor or copy.state, cargo)
         try:
-            write = Write(record, payloads, listing, wake)
-            await self._appender.append(copy, write, successor.setup if successor else None)
+            await self._appender.append(copy, Write(record, payloads, listing, wake), need)
         except ChunkMissing:
             raise Unavailable("The store dropped this request's data. Send it again.") from None
         except Unavailable as error:
@@ -254,7 +261,7 @@ class Session:
             if not was_loaded:
                 self.host.cache.retire(self)
 
-    async def renew_promise(self) -> Promise | None:
+    async def renew_promise(self) -> Promise:
         """Work out from the store what the session needs. This takes no lock and no tensors."""
         host = self.host
         reservation = host.in_flight.count(0)
@@ -263,11 +270,8 @@ class Session:
             reservation.nbytes = besides
 
         with reservation:
-            try:
-                copy = await HotCopy.load(host.journal, self.key, admit, tensors=False)
-            except ChunkMissing:
-                return None
-        await host.journal.accounts.promise(self.key, promise := copy.promise_for(copy.need))
+            promise = await promise_in_store(host.journal, self.key, admit)
+        await host.journal.accounts.promise(self.key, promise)
         return promise
 
     async def has_spare_room(self, nbytes: int) -> bool:
@@ -313,6 +317,10 @@ class Session:
             self.start_snapshot()
         if not copy.number % _RECOUNT_EVENTS or isinstance(event, events.Changed | events.Restored):
             self._recount()
+
+    def _admit_rows(self, state: State, cargo: Cargo) -> None:
+        if nbytes := sparse_bytes(state.loaded, cargo.vector):
+            self.host.admit(self, state.setup.nbytes + nbytes)
 
     def _recount(self) -> None:
         if copy := self.copy:

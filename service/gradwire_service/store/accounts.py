@@ -69,7 +69,7 @@ class Accounts(ABC):
 
     @abstractmethod
     async def claim(self, key: SessionKey, name: str, nbytes: int) -> None:
-        """Announce a write to the session's node. The claim expires as staged chunks do.
+        """Announce a write to the session's node. The claim expires after `CLAIM_SECONDS`.
 
         Making it again renews it, and keeps its place among the others.
         """

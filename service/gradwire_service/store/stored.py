@@ -10,7 +10,9 @@ from .journal import Chunk, Record, SessionKey, Tail
 
 FORMAT = 1
 STAGED_SECONDS: float = 60
-"""How long staged chunks and claims outlive the process that renews them."""
+"""How long staged chunks outlive the process that renews them."""
+CLAIM_SECONDS: float = 10
+"""The same for claims. Steps queue behind a claim, so this is well within a worker's timeout."""
 READ_BYTES = 2 << 20
 """A read stops at the record that passes this, so that other sessions wait little for it."""
 

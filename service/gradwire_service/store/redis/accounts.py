@@ -58,7 +58,7 @@ class RedisAccounts(Accounts):
         await self._index.run("promise", stored.key_text(key), entry)
 
     async def claim(self, key: SessionKey, name: str, nbytes: int) -> None:
-        lifetime = int(stored.STAGED_SECONDS * 1000)
+        lifetime = int(stored.CLAIM_SECONDS * 1000)
         await self._index.run("claim", name, self._slot(key), nbytes, lifetime)
 
     async def release(self, name: str) -> None:

@@ -40,7 +40,7 @@ class SqliteAccounts(Accounts):
             "INSERT INTO claims VALUES (?, ?, ?)"
             " ON CONFLICT (name) DO UPDATE SET size = excluded.size, expires = excluded.expires"
         )
-        expires = time.time() + stored.STAGED_SECONDS
+        expires = time.time() + stored.CLAIM_SECONDS
         await self._writer.run(_change, insert, name, nbytes, expires, durable=False)
 
     async def release(self, name: str) -> None:
