@@ -15,7 +15,7 @@ from gradwire.protocol.layout import Indices, Layout
 from gradwire_service.sessions import events
 from gradwire_service.sessions.events import Arrival, Event
 from gradwire_service.sessions.ledger import Ledger
-from gradwire_service.sessions.repeats import _KEPT_FOR_EACH_ROUTE, RequestKey
+from gradwire_service.sessions.repeats import KEPT_FOR_EACH_ROUTE, RequestKey
 from gradwire_service.sessions.setup import Setup
 from gradwire_service.sessions.state import State
 from gradwire_service.sessions.tensors import Tensors
@@ -177,7 +177,7 @@ def _key_growth(ledger: Ledger, text: str) -> int:
     replies = ledger.annex.repeats.by_route.get(route, {})
     if key in replies:
         return 0
-    if len(replies) < _KEPT_FOR_EACH_ROUTE:
+    if len(replies) < KEPT_FOR_EACH_ROUTE:
         return _key_bytes(key)
     return _key_bytes(key) - _key_bytes(next(iter(replies)))
 

@@ -6,7 +6,7 @@ import msgspec
 
 from gradwire.protocol.errors import Invalid
 
-_KEPT_FOR_EACH_ROUTE = 1024
+KEPT_FOR_EACH_ROUTE = 1024
 
 
 class RequestKey(NamedTuple):
@@ -54,7 +54,7 @@ class Repeats(msgspec.Struct):
         route, key, digest = RequestKey.read(text)
         replies = self.by_route.setdefault(route, {})
         replies[key] = FirstReply(digest, step, stamp, updates, lr)
-        if len(replies) > _KEPT_FOR_EACH_ROUTE:
+        if len(replies) > KEPT_FOR_EACH_ROUTE:
             del replies[next(iter(replies))]
 
     def knows(self, text: str) -> bool:
