@@ -135,7 +135,7 @@ def test_a_new_session_gets_the_room_of_an_idle_ones_journal(client, store, repl
 
 def test_a_patch_that_grows_the_state_needs_the_room_for_it(client, store, callers):
     runs, grown = fill(callers, optimizer=SGD), 0
-    for _ in range(3):
+    for _ in range(2):
         runs.pop().session.delete()
     with staying_under(CAP, store):
         train_at_once(runs, 2)

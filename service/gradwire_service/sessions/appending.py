@@ -45,9 +45,9 @@ class Appender:
         """`need` is the session's from this record on, if new. Raises `Outdated` or `StoreFull`."""
         for payload in write.payloads if write.record.chunks else ():
             await payload.staged()
-        is_small = not write.record.chunks and (need is None or need == copy.need)
+        needs_no_more = need is None or need == copy.need
         try:
-            if is_small and self._room.take_credit(self._key, in_store(size_of(write.record))):
+            if needs_no_more and self._room.take_credit(self._key, in_store(write.unstaged_bytes)):
                 await self._append(write)
             else:
                 await self._append_in_room(copy, write, need)

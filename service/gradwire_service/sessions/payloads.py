@@ -14,7 +14,7 @@ from gradwire.protocol.errors import Conflict, StoreFull
 from gradwire.protocol.layout import Array
 from gradwire_service.sessions.events import Image, Section, encode
 from gradwire_service.sessions.names import unique_name
-from gradwire_service.sessions.renewals import keep_renewing, remove_soon
+from gradwire_service.sessions.renewals import Renewal, remove_soon
 from gradwire_service.sessions.threads import offload
 from gradwire_service.store import (
     CHUNK_BYTES,
@@ -69,7 +69,7 @@ class Payload:
         self._has_parts = False
         self._kept: set[str] = set()
         self._staging: list[asyncio.Task[None]] = []
-        self._renewing: asyncio.Task[None] | None = None
+        self._renewing: Renewal | None = None
 
     async def __aenter__(self) -> Self:
         return self
@@ -101,7 +101,7 @@ class Payload:
         """Keep these chunks from expiring, whichever replica has staged them or will."""
         self._kept.update(names)
         if self.is_open and not self._renewing:
-            self._renewing = keep_renewing(self._renew, stored.STAGED_SECONDS)
+            self._renewing = Renewal(self._renew, stored.STAGED_SECONDS)
 
     async def add(self, sections: Mapping[str, memoryview]) -> None:
         """The memory must stay as it is until the payload is committed or withdrawn."""

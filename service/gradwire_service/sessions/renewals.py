@@ -18,9 +18,24 @@ _RETRY_SECONDS = 0.25
 _retries: set[asyncio.Task[None]] = set()  # The event loop holds its tasks only weakly.
 
 
-def keep_renewing(renew: Action, lifetime: float) -> asyncio.Task[None]:
-    """Call this method regularly, until the task is cancelled or the method's object is gone."""
-    return asyncio.create_task(_repeat(WeakMethod(renew), lifetime / _RENEWALS_PER_LIFETIME))
+class Renewal:
+    """Calls a method regularly, until it is cancelled or the method's object is gone.
+
+    Nearly all are cancelled before the first call, so until then this is a timer and not a task.
+    """
+
+    def __init__(self, renew: Action, lifetime: float) -> None:
+        seconds = lifetime / _RENEWALS_PER_LIFETIME
+        self._pending: asyncio.TimerHandle | asyncio.Task[None]
+        self._pending = asyncio.get_running_loop().call_later(
+            seconds, self._begin, WeakMethod(renew), seconds
+        )
+
+    def cancel(self) -> None:
+        self._pending.cancel()
+
+    def _begin(self, method: WeakMethod[Action], seconds: float) -> None:
+        self._pending = asyncio.create_task(_repeat(method, seconds))
 
 
 async def remove_soon(remove: Action, lifetime: float) -> None:
@@ -33,13 +48,11 @@ async def remove_soon(remove: Action, lifetime: float) -> None:
 
 
 async def _repeat(method: WeakMethod[Action], seconds: float) -> None:
-    while True:
-        await asyncio.sleep(seconds)
-        if (renew := method()) is None:
-            return
+    while renew := method():
         with suppress(GradwireError):  # The next try may still be in time.
             await renew()
         del renew
+        await asyncio.sleep(seconds)
 
 
 async def _retry(remove: Action, until: float) -> None:

@@ -21,7 +21,7 @@ from typing import Self
 
 from gradwire.protocol.errors import GradwireError, StoreFull
 from gradwire_service.sessions.names import unique_name
-from gradwire_service.sessions.renewals import keep_renewing, remove_soon
+from gradwire_service.sessions.renewals import Renewal, remove_soon
 from gradwire_service.store import Accounts, Promise, SessionKey, Space, stored
 
 _SHARES = 32
@@ -60,7 +60,7 @@ class Claim:
         self._accounts, self._key, self.name, self._nbytes = accounts, key, name, nbytes
 
     async def __aenter__(self) -> Self:
-        self._renewing = keep_renewing(self._make, stored.CLAIM_SECONDS)
+        self._renewing = Renewal(self._make, stored.CLAIM_SECONDS)
         try:
             await self._make()
         except BaseException:  # The store may have taken it all the same.

@@ -31,6 +31,11 @@ class Disk:
         whole = shutil.disk_usage(self._database).free + held
         return max(0, int(whole - LOG_BYTES - RESERVE_BYTES - (pages - freed) * PAGE_BYTES))
 
+    def has_room(self, db: Connection) -> bool:
+        """Every write asks, so a disk with plenty left costs one system call."""
+        is_roomy = shutil.disk_usage(self._database).free > 4 * (LOG_BYTES + RESERVE_BYTES)
+        return is_roomy or self.room(db) > 0
+
     def keep_reserve(self) -> bool:
         """Make the reserve file, unless that would take the room of the log. False if so."""
         with suppress(OSError):

@@ -105,7 +105,7 @@ class SqliteJournal(Journal):
 
     def _if_room(self, work: Callable[..., bool]) -> Callable[..., bool]:
         def checked(db: Connection, *arguments: Any) -> bool:
-            if not self._disk.room(db):
+            if not self._disk.has_room(db):
                 raise disk_full(self._path)
             return work(db, *arguments)
 
