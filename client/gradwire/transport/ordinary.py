@@ -94,10 +94,8 @@ class Exchange:
             "timeout": httpx.Timeout(self.timeout, connect=self.connect_timeout),
             "extensions": {"trace": on_event},
         }
-        if request.method in (
-            "GET",
-            "DELETE",
-        ):  # Some gateways refuse these if they declare a body.
+        # Some gateways refuse these if they declare a body.
+        if request.method in ("GET", "DELETE"):
             return options
         headers = {**request.headers, "Content-Length": str(request.length)}
         return {**options, "headers": headers, "content": content}

@@ -12,6 +12,7 @@ from xxhash import xxh3_64_hexdigest
 
 from gradwire.protocol.errors import Conflict
 from gradwire_service.optim import Progress
+from gradwire_service.sessions.repeats import BEFORE_DIGEST
 
 FORMAT = 1
 Natural = Annotated[int, msgspec.Meta(ge=0)]
@@ -181,7 +182,7 @@ def decode(header: bytes, decoder: msgspec.json.Decoder[T]) -> T:
 
 def _in_format_1(event: Event) -> Event:
     """Release 0.1.0 compares a key whole, so its digest goes in the name of an empty section."""
-    key, _, digest = (event.key or "").partition("\n")
+    key, _, digest = (event.key or "").partition(BEFORE_DIGEST)
     sections = [*event.sections, Section(_DIGEST + digest, 0, xxh3_64_hexdigest(b""), 0)]
     if isinstance(event, Joined):
         event, key = Left(event.worker, step=event.step, time=event.time), _JOINED + key
@@ -195,7 +196,7 @@ def _from_format_1(event: _Event) -> _Event:
     if isinstance(event, Left) and key.startswith(_JOINED):
         event = Joined(event.worker, step=event.step, time=event.time)
         key = key.removeprefix(_JOINED)
-    event.key = f"{key}\n{digest}" if key else None
+    event.key = key + BEFORE_DIGEST + digest if key else None
     return event
 
 

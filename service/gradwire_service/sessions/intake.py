@@ -163,9 +163,7 @@ class Intake:
                 own.payload.close()
 
     async def drop_session(self, key: SessionKey) -> None:
-        await self._drop([caller for caller in self._open if caller[0] == key])
-
-    async def _drop(self, callers: list[Caller]) -> None:
+        callers = [caller for caller in self._open if caller[0] == key]
         for own in [self._open.pop(caller) for caller in callers]:
             await own.abandon()
 

@@ -16,6 +16,7 @@ from gradwire_service.sessions import events
 from gradwire_service.sessions.annex import Annex, Team
 from gradwire_service.sessions.events import Amount, Arrival, Event, Natural, Outcome, Stored
 from gradwire_service.sessions.history import Point, Series
+from gradwire_service.sessions.repeats import BEFORE_DIGEST
 
 _KEYS_KEPT = 32
 _SKIPS_KEPT = 256
@@ -155,7 +156,7 @@ class Ledger(Stored, dict=True):
     def remember(self, key: str, lr: float) -> None:
         """Note where the session now stands, for resends of the request with this key."""
         self.annex.repeats.remember(key, self.step, self.stamp, self.updates, lr)
-        self.keys = [*self.keys[1 - _KEYS_KEPT :], key.partition("\n")[0]]
+        self.keys = [*self.keys[1 - _KEYS_KEPT :], key.partition(BEFORE_DIGEST)[0]]
 
     def has_report(self, report: int) -> bool:
         skipped = self.annex.skipped_reports

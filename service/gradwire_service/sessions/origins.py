@@ -29,7 +29,7 @@ async def create(
     request: RequestKey | None,
 ) -> tuple[Document, bool]:
     """The session, and whether this request made it. It takes no memory before its first step."""
-    existing = await _existing(registry, key)
+    existing = await registry.existing(key)
     if existing is None:
         setup.check_effects()
         await setup.load_kernels()
@@ -112,7 +112,7 @@ async def _adopt(
     advice: str,
 ) -> Document:
     """A resend is answered before `make`, since its source may have changed or gone."""
-    if (existing := await _existing(registry, key)) is None:
+    if (existing := await registry.existing(key)) is None:
         state = await make()
         creation.newborn(state.setup, state.ledger, request)
         if (existing := await registry.found(key, state, state.tensors.sections())) is None:
@@ -120,9 +120,3 @@ async def _adopt(
     if first := existing.ledger.annex.repeats.first_reply(request):
         return views.describe(key.id, existing, first)
     raise Conflict(f"The session {quoted(key.id)} exists. {advice}")
-
-
-async def _existing(registry: Registry, key: SessionKey) -> State | None:
-    with suppress(NotFound):
-        return await registry.session(key).current()
-    return None

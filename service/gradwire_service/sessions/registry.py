@@ -96,13 +96,18 @@ class Registry:
         except GradwireError as error:
             logger.debug("Expired sessions were not swept: %s", error)
 
+    async def existing(self, key: SessionKey) -> State | None:
+        """The session without its tensors, if there is one."""
+        with suppress(NotFound):
+            return await self.session(key).current()
+        return None
+
     async def found(
         self, key: SessionKey, state: State, sections: Mapping[str, memoryview]
     ) -> State | None:
         """Start a journal with this state; or if the key has one, return its state instead."""
-        session = self.session(key)
-        with suppress(NotFound):
-            return await session.current()
+        if other := await self.existing(key):  # Making `state` may have taken seconds.
+            return other
         await self._check_count()
         image = state.image()
         need = Need.of(state.setup, Lists.of(state), sparse_bytes(state.loaded))
@@ -111,11 +116,11 @@ class Registry:
                 if await self._create(key, state, image, sections, need):
                     return None
         except StoreFull:
-            with suppress(NotFound):  # Another worker may just have made it, with the last room.
-                return await session.current()
+            if other := await self.existing(key):  # Another worker may have taken the last room.
+                return other
             raise
-        with suppress(NotFound):
-            return await session.current()
+        if other := await self.existing(key):
+            return other
         raise Unavailable("The session was deleted while it was being made. Try again.")
 
     async def _create(

@@ -7,6 +7,7 @@ import msgspec
 from gradwire.protocol.errors import Invalid
 
 KEPT_FOR_EACH_ROUTE = 1024
+BEFORE_DIGEST = "\n"  # A header cannot hold a line break.
 
 
 class RequestKey(NamedTuple):
@@ -17,14 +18,14 @@ class RequestKey(NamedTuple):
 
     @classmethod
     def read(cls, text: str) -> "RequestKey":
-        name, _, digest = text.partition("\n")  # A header cannot hold a line break.
+        name, _, digest = text.partition(BEFORE_DIGEST)
         route, _, key = name.partition(" ")
         return cls(route, key, digest)
 
     @property
     def text(self) -> str:
         """As an event holds it."""
-        return f"{self.route} {self.key}\n{self.digest}"
+        return f"{self.route} {self.key}{BEFORE_DIGEST}{self.digest}"
 
 
 class FirstReply(msgspec.Struct, array_like=True):

@@ -70,7 +70,6 @@ def _unsent_bytes(transport: asyncio.Transport) -> int:
         import termios
 
         with suppress(OSError, ValueError):  # It has just been closed.
-            unsent += struct.unpack("i", fcntl.ioctl(socket.fileno(), termios.TIOCOUTQ, bytes(4)))[
-                0
-            ]
+            queued = fcntl.ioctl(socket.fileno(), termios.TIOCOUTQ, bytes(4))
+            unsent += struct.unpack("i", queued)[0]
     return unsent
