@@ -174,7 +174,7 @@ class BaseSession:
     def _checkpoint(self) -> Operation[bytes]:
         """The whole session, as the bytes of a safetensors file."""
         file = io.BytesIO()
-        yield from self._link.fetch(Request("GET", f"{self._path}/checkpoint", {}, sink=file))
+        yield from files.download(self._link, f"{self._path}/checkpoint", file)
         return file.getvalue()
 
     def _save(self, path: files.FilePath) -> Operation[None]:

@@ -5,10 +5,11 @@ The format's own library copies on load, lacks bfloat16 for NumPy and scrambles 
 
 import json
 import math
+import os
 from collections.abc import Mapping
 from functools import lru_cache
 from operator import itemgetter
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -91,6 +92,19 @@ def load(file: bytes | memoryview) -> tuple[dict[str, Array], dict[str, str]]:
         }, metadata
     except ValueError as error:
         raise _broken(str(error)) from None
+
+
+def is_whole(file: BinaryIO) -> bool:
+    """Whether a file is as long as its header says. It reads only the header."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    data_start = 8 + header_size(file.read(8))
+    if data_start > size:
+        return False
+    header = _parse_header(file.read(data_start - 8))
+    header.pop(METADATA, None)
+    stops = [_parse_entry(name, entry)[2][1] for name, entry in header.items()]
+    return data_start + max(stops, default=0) == size
 
 
 def with_rows(arrays: Mapping[str, Array]) -> dict[str, Array | Rows]:

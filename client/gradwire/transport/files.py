@@ -9,7 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from gradwire.protocol import media
+from gradwire.protocol import media, safetensors
+from gradwire.protocol.errors import Unreachable
 from gradwire.transport import progress
 from gradwire.transport.effects import Call, Operation
 from gradwire.transport.link import Link, keyed
@@ -55,13 +56,24 @@ def upload_file(link: Link, path: str, source: Source) -> Operation[Any]:
         return (yield from _upload(link, path, media.SAFETENSORS, length, batches))
 
 
+def download(link: Link, path: str, file: BinaryIO) -> Operation[None]:
+    """GET a safetensors file. Without a Content-Length, only its header shows a reply cut short."""
+
+    def attempt(stretch: float) -> Operation[None]:
+        yield from link.send(Request("GET", path, {}, sink=file), stretch)
+        if not safetensors.is_whole(file):
+            raise Unreachable("The checkpoint was cut short on its way. Check any proxy.")
+
+    return link.resend(attempt)
+
+
 def download_file(link: Link, path: str, destination: FilePath) -> Operation[None]:
     """GET into a file that is either whole or, if anything fails, as it was."""
     final = Path(destination).resolve()
     draft = final.with_name(f".gradwire-{secrets.token_hex(8)}.part")
     try:
-        with draft.open("xb") as file:
-            yield from link.fetch(Request("GET", path, {}, sink=file))
+        with draft.open("x+b") as file:
+            yield from download(link, path, file)
             file.flush()
             yield Call(partial(os.fsync, file.fileno()))
         draft.replace(final)
