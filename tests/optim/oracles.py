@@ -123,6 +123,28 @@ class Textbook(Oracle):
         return self.w - self.rule.momentum * self.memory if self.rule.name == "nesterov" else self.w
 
 
+class Federated(Oracle):
+    """Algorithm 2 of Reddi et al., in its own letters: the clients' mean change is minus g."""
+
+    def __init__(self, rule, w):
+        super().__init__(rule, w)
+        self.m, self.v = 0, rule.eps**2
+
+    def update(self, g):
+        (beta1, beta2), tau, change = self.rule.betas, self.rule.eps, -g
+        self.m = beta1 * self.m + (1 - beta1) * change
+        if self.rule.name == "fedadagrad":
+            self.v = self.v + change**2
+        elif self.rule.name == "fedyogi":
+            self.v = self.v - (1 - beta2) * change**2 * np.sign(self.v - change**2)
+        else:
+            self.v = beta2 * self.v + (1 - beta2) * change**2
+        self.w += self.rule.lr * self.m / (np.sqrt(self.v) + tau)
+
+    def state(self):
+        return {"exp_avg": -self.m, "exp_avg_sq": self.v}
+
+
 def torch_class(name):
     import torch
     from schedulefree import AdamWScheduleFree
@@ -140,6 +162,8 @@ def oracle_for(rule, w):
         rule = RULES["adamw"](lr=lr, betas=rule.adamw_betas, eps=rule.adamw_eps, **shared)
     if rule.name in ("lion", "lamb", "yogi"):
         return Optax(rule, w)
+    if rule.name.startswith("fed"):
+        return Federated(rule, w)
     if any(getattr(rule, flag, False) for flag in NOT_IN_TORCH) or rule.name in (
         "momentum",
         "nesterov",

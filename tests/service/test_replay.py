@@ -25,6 +25,9 @@ CHOICES = {
         {"name": "sgd", "lr": 0.05, "momentum": 0.9},
         {"name": "nesterov", "lr": 0.05},
         {"name": "rmsprop", "lr": 0.01},
+        {"name": "fedadam", "eps": 0.1},
+        {"name": "fedyogi"},
+        {"name": "fedadagrad", "betas": [0.5, 0]},
     ],
     "schedule": [
         None,

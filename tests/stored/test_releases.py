@@ -18,6 +18,7 @@ from tests.support.service import Service
 
 pytestmark = pytest.mark.slow
 RELEASES = sorted(Path(__file__).parent.glob("[0-9]*"))
+UNRELEASED_RULES = ["fedadagrad", "fedadam", "fedyogi"]  # The next release's fixtures add them.
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
 
@@ -44,7 +45,7 @@ def redis_from(release):
 
 def test_the_fixtures_hold_every_rule():
     assert RELEASES
-    assert set(RULES) == set(KNOWN_RULES)
+    assert {*RULES, *UNRELEASED_RULES} == set(KNOWN_RULES)
 
 
 @each_release
