@@ -16,7 +16,7 @@ from gradwire.protocol import buffers, media
 from gradwire.protocol.errors import Conflict, Invalid, NotFound, quoted
 from gradwire.protocol.layout import Array, Layout
 from gradwire.stepping.bodies import named_body
-from gradwire.stepping.gathering import Gatherer
+from gradwire.stepping.gathering import Gathered, Gatherer
 from gradwire.stepping.holding import ATTACHED, SURE, Holding, given
 from gradwire.stepping.query import StepOptions, escape, number, to_query
 from gradwire.stepping.receivers import Handout, InPlace
@@ -60,14 +60,17 @@ class BaseSession:
         """False if this caller's `create` gave the session its parameters, or made it."""
         self.on_load: Callable[[Sequence[Array]], None] | None = None
         """Called with the arrays, in layout order, that a `load` or `set_params` was given."""
+        self.on_patch: Callable[[Document, Document], None] | None = None
+        """Called with the settings that a `patch` was given, and the description it returned."""
         self._link = link
         self._parts = parts
         self._path = session_path(self.id)
         self._structure = Structure(self.layout, info["ordered"])
         self._gatherer = Gatherer(self.layout)
         self._in_place: InPlace | None = None
+        self._is_bound = False
         self._sender = Sender(link, self._path, self.layout, self.worker, parts)
-        self._stepper = Stepper(link, self._path, self.layout, self._sender, *_place_in(info))
+        self.stepper = Stepper(link, self._path, self.layout, self._sender, *_place_in(info))
         self._has_params: bool = info["has_params"]
         self._deleted: float | None = None
         """The `created_at` of the session that this caller has asked the service to delete."""
@@ -79,22 +82,22 @@ class BaseSession:
     @property
     def next_step(self) -> int:
         """The `step` that the next gradient will be sent with."""
-        return self._stepper.standing.position.step
+        return self.stepper.standing.position.step
 
     @property
     def stamp(self) -> str:
         """Tells this caller's place in the session from any other, even at the same step."""
-        return self._stepper.standing.position.stamp
+        return self.stepper.standing.position.stamp
 
     @property
     def last(self) -> StepReply | None:
         """The fields of the latest step's reply."""
-        return self._stepper.standing.last
+        return self.stepper.standing.last
 
     @property
     def is_settled(self) -> bool:
         """False while an interrupted step awaits the next `update`, `step` or `settle`."""
-        standing = self._stepper.standing
+        standing = self.stepper.standing
         return not (standing.unanswered or standing.unreported)
 
     def _step(self, grads: Tree, **options: Unpack[StepOptions]) -> Operation[Tree]:
@@ -106,7 +109,7 @@ class BaseSession:
         leaves = self._structure.leaves(grads, are_params=False)
         deltas = Handout(self.layout, partial(self._structure.build, like=grads), leaves)
         gradient = self._gatherer.gather(leaves)
-        yield from self._stepper.advance(gradient, to_query(options), _hessian(options), deltas)
+        yield from self.stepper.advance(gradient, to_query(options), _hessian(options), deltas)
         if deltas.error is not None:
             raise deltas.error
         return deltas.tree
@@ -121,16 +124,18 @@ class BaseSession:
         """
         target = self._target(params)
         gradient = self._gatherer.gather(self._structure.leaves(grads, are_params=False))
-        return self._stepper.advance(gradient, to_query(options), _hessian(options), target)
+        return self.stepper.advance(gradient, to_query(options), _hessian(options), target)
 
     def _settle(self, params: Tree) -> Operation[StepReply | None]:
         """Finish an interrupted `update` now, in place. Returns None if there was none to apply."""
-        return self._stepper.settle(self._target(params))
+        reply = yield from self.stepper.settle(self._target(params))
+        self.stepper.standing = self.stepper.reported()
+        return reply
 
     def _params(self, view: str | None = None) -> Operation[Tree]:
         """New arrays of the service's parameters; `view="eval"` for the point to evaluate."""
         params = Handout(self.layout, self._structure.build)
-        yield from self._stepper.look(params, view)
+        yield from self.stepper.look(params, view)
         return params.tree
 
     def _load(self, params: Tree, view: str | None = None) -> Operation[None]:
@@ -138,10 +143,10 @@ class BaseSession:
         leaves = self._structure.leaves(params, are_params=True)
         target = InPlace(self.layout, leaves, exact=False)
         if view is not None:
-            return (yield from self._stepper.look(target, view))
+            return (yield from self.stepper.look(target, view))
         # A worker's interrupted step may have to wait for a round, and does no harm if it is late.
         settles = not self.settings.get("workers")
-        yield from self._stepper.load(target, is_updated=self._is_updating(leaves), settles=settles)
+        yield from self.stepper.load(target, is_updated=self._is_updating(leaves), settles=settles)
         if self.on_load:
             self.on_load(leaves)
 
@@ -153,7 +158,10 @@ class BaseSession:
 
     def _patch(self, **settings: Any) -> Operation[Document]:
         """Change settings from the next step on, and return the session's description."""
-        return self._noted((yield from self._link.call("PATCH", self._path, settings)))
+        info = self._noted((yield from self._link.call("PATCH", self._path, settings)))
+        if self.on_patch:
+            self.on_patch(settings, info)
+        return info
 
     def _metric(self, value: SupportsFloat, *, report: int | None = None) -> Operation[Document]:
         """Report a validation metric, and return `step` and `lr`. A `report` counts only once."""
@@ -185,7 +193,7 @@ class BaseSession:
         """Put this session back to a checkpoint: a path, a file or bytes. Then call `load`."""
         path = f"{self._path}/checkpoint?replace=true"
         info = self._noted((yield from files.upload_file(self._link, path, checkpoint)))
-        self._stepper.move(*_place_in(info))
+        self.stepper.move(*_place_in(info))
 
     def _fork(
         self, id: str | None = None, *, worker: str | int | None = None, **settings: Any
@@ -199,7 +207,7 @@ class BaseSession:
         copy._structure.skeleton = self._structure.skeleton
         copy._structure.untrained = dict(self._structure.untrained)
         position, holding = _place_in(info)
-        copy._stepper.move(position._replace(carry=self._stepper.standing.position.carry), holding)
+        copy.stepper.move(position._replace(carry=self.stepper.standing.position.carry), holding)
         return copy
 
     def _leave(self, worker: str | int | None = None) -> Operation[None]:
@@ -238,6 +246,35 @@ class BaseSession:
         with suppress(NotFound):
             yield from self._link.resend(attempt)
 
+    def bind(self) -> None:
+        """For an `Adapter`, which itself keeps its weights equal to the session's."""
+        self._is_bound = True
+        self.stepper.move(self.stepper.standing.position)
+
+    @property
+    def settings_digest(self) -> str | None:
+        """Of the settings that the latest step met."""
+        return getattr(self._sender, "settings_digest", None)
+
+    def _advance(
+        self, target: InPlace, gradient: Gathered, **options: Unpack[StepOptions]
+    ) -> Operation[StepReply]:
+        """For an `Adapter`: `update` without its checks. A repeat counts only after `report`."""
+        query, hessian = to_query(options), _hessian(options)
+        return self.stepper.advance(gradient, query, hessian, target, reports=False)
+
+    def _finish(self, target: InPlace) -> Operation[StepReply | None]:
+        """For an `Adapter`: `settle`, but the same gradient is still taken for a repeat."""
+        return self.stepper.settle(target)
+
+    def _receive(self, target: InPlace) -> Operation[None]:
+        """For an `Adapter`: `load` without its checks."""
+        return self.stepper.load(target, is_updated=True, settles=not self.settings["workers"])
+
+    def report(self) -> None:
+        """For an `Adapter`: the latest gradient's result has reached the caller."""
+        self.stepper.standing = self.stepper.reported()
+
     def _start_from(self, params: Tree, has_params: bool) -> Operation[None]:
         """Give the service its first parameters or, if another caller was first, take theirs."""
         self.joined = has_params or not (yield from self._put_params(params, initial=True))
@@ -248,14 +285,14 @@ class BaseSession:
             target = InPlace(self.layout, leaves, exact=False)
         except Invalid as error:
             theirs = Handout(self.layout, lambda arrays, _: arrays)
-            yield from self._stepper.load(theirs, is_updated=True, settles=False)
+            yield from self.stepper.load(theirs, is_updated=True, settles=False)
             if not all(map(np.array_equal, theirs.tree, leaves)):
                 raise Invalid(
                     f"The session {quoted(self.id)} exists with other values, which must replace "
                     f"yours. {error.detail} Or attach with session(id) and take its params()."
                 ) from None
         else:
-            yield from self._stepper.load(target, is_updated=False, settles=False)
+            yield from self.stepper.load(target, is_updated=False, settles=False)
 
     def _put_params(self, params: Tree, *, initial: bool) -> Operation[bool]:
         leaves = self._structure.leaves(params, are_params=True)
@@ -269,18 +306,18 @@ class BaseSession:
             kind, pieces = media.SAFETENSORS, named_body(gathered)
         holding = SURE if initial or self._is_updating(leaves) else given(gathered.pieces)
         if self._has_params:  # If this call fails, the caller's arrays may be ahead of the service.
-            self._stepper.doubt()
+            self.stepper.doubt()
         path = f"{self._path}/params" + "?initial=true" * initial
         reply = yield from files.upload_pieces(self._link, path, kind, pieces)
         self._has_params = True
         if reply["applied"] or not initial:
-            carry = self._stepper.standing.position.carry
-            self._stepper.move(Position(reply["step"], reply["stamp"], carry), holding)
+            carry = self.stepper.standing.position.carry
+            self.stepper.move(Position(reply["step"], reply["stamp"], carry), holding)
         return bool(reply["applied"])
 
     def _is_updating(self, leaves: Sequence[Any]) -> bool:
         """Whether these are the arrays that the latest `update` changed."""
-        return self._in_place is not None and self._in_place.holds(leaves)
+        return self._is_bound or (self._in_place is not None and self._in_place.holds(leaves))
 
     def _target(self, params: Tree) -> InPlace:
         leaves = self._structure.leaves(params, are_params=True)
@@ -329,6 +366,9 @@ class Session(BaseSession):
     fork = blocking(BaseSession._fork)
     leave = blocking(BaseSession._leave)
     delete = blocking(BaseSession._delete)
+    advance = blocking(BaseSession._advance)
+    finish = blocking(BaseSession._finish)
+    receive = blocking(BaseSession._receive)
 
 
 class AsyncSession(BaseSession):

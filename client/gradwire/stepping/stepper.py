@@ -77,9 +77,18 @@ class Stepper:
         self._busy = False
 
     def advance(
-        self, gradient: Gathered, options: str, hessian: Array | None, receiver: Receiver
+        self,
+        gradient: Gathered,
+        options: str,
+        hessian: Array | None,
+        receiver: Receiver,
+        reports: bool = True,
     ) -> Operation[StepReply]:
-        """Send a gradient exactly once, and give what comes back to `receiver`."""
+        """Send a gradient exactly once, and give what comes back to `receiver`.
+
+        Without `reports`, the caller has more to do before its own call returns. Until it stands
+        at `reported()`, the same gradient is taken for a repeat.
+        """
         if self._busy:
             raise Conflict(_BUSY)
         pieces = gradient.pieces
@@ -98,7 +107,8 @@ class Stepper:
             assert reply is not None
             if reply.replaced and isinstance(receiver, Handout):
                 receiver.error = ParamsReplaced.of(receiver.tree, reply)
-            self.standing = Standing(position, reply, holding)  # No call follows, up to the caller.
+            # No call follows this one, up to the caller.
+            self.standing = Standing(position, reply, holding, None, None if reports else gradient)
             return reply
         except BaseException:
             # The caller may reuse the gradient's memory. No call comes before the copy.
@@ -116,8 +126,12 @@ class Stepper:
             result = yield from self._resend(step, target, self.standing.holding.doubts(target))
             if result:
                 self._take(result, target, step.gradient)
-        self.standing = self.standing._replace(unreported=None)
         return None if result is None else result.reply
+
+    def reported(self) -> Standing:
+        """Where the caller stands once it knows of the latest result."""
+        position, last, holding, unanswered, _ = self.standing
+        return Standing(position, last, holding, unanswered)
 
     def look(self, receiver: Receiver, view: str | None) -> Operation[None]:
         """Give `receiver` the service's parameters, or a view of them, and stay in place."""

@@ -19,23 +19,23 @@ class ModelSession(Session):
     def take_over(cls, client: Client, session: Session) -> "ModelSession":
         """Go on from where `session` stands, with weights that are already the service's."""
         own = cls(client._link, session.settings, session.worker, client._parts)
-        own._stepper.move(session._stepper.standing.position)
+        own.stepper.move(session.stepper.standing.position)
         return own
 
-    def _advance(
+    def _advance_model(
         self, weights: Weights, gradient: Gathered, **options: Unpack[StepOptions]
     ) -> Operation[StepReply]:
-        return self._stepper.advance(gradient, to_query(options), _hessian(options), weights)
+        return self.stepper.advance(gradient, to_query(options), _hessian(options), weights)
 
-    def _finish(self, weights: Weights) -> Operation[StepReply | None]:
-        return self._stepper.settle(weights)
+    def _finish_model(self, weights: Weights) -> Operation[StepReply | None]:
+        return self.stepper.settle(weights)
 
     def _adopt(self, weights: Weights) -> Operation[None]:
-        return self._stepper.load(weights, is_updated=True, settles=False)
+        return self.stepper.load(weights, is_updated=True, settles=False)
 
     def _is_updating(self, leaves: Sequence[Any]) -> bool:
         return True  # The optimizer itself keeps its weights equal to those that it uploads.
 
-    advance = blocking(_advance)
-    finish = blocking(_finish)
+    advance = blocking(_advance_model)
+    finish = blocking(_finish_model)
     adopt = blocking(_adopt)

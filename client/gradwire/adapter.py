@@ -1,0 +1,456 @@
+"""What the torch, JAX and local-rounds adapters build on, and what another adapter needs.
+
+An adapter subclasses `Weights` to say where parameters go, and gives `Adapter.step` its gradients.
+`Adapter` alone decides whether the model's weights are the session's.
+"""
+
+import functools
+import logging
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from enum import Enum, auto
+from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack
+
+import numpy as np
+
+from gradwire.checkpoint import Checkpoint, form_of
+from gradwire.client import Client
+from gradwire.protocol.errors import Conflict, Invalid, NotFound, quoted
+from gradwire.protocol.layout import Array
+from gradwire.session import Document, Session
+from gradwire.stepping.gathering import Gathered, Gatherer
+from gradwire.stepping.query import StepOptions
+from gradwire.stepping.receivers import InPlace
+from gradwire.stepping.replies import StepReply
+from gradwire.team import Team
+from gradwire.weights import Weights
+
+__all__ = ["Adapter", "Checkpoint", "Gathered", "Gatherer", "Phase", "Weights", "counts_once"]
+
+P = ParamSpec("P")
+S = TypeVar("S")
+T = TypeVar("T")
+
+_CHOOSE = (
+    "The session {} has had {} updates, and this model does not hold its weights. Pass resume=True "
+    "to go on from the session's weights, or resume=False to start over from this model's. Or load "
+    "a checkpoint of the optimizer before the first step."
+)
+_OR_START_OVER = "Or pass resume=False to start over, or load a checkpoint before the first step."
+_TAKEN_LATE = (
+    "The model got the weights of the session %s only after its first gradient had been computed, "
+    "so that step is skipped. Take the session's weights before the first forward pass."
+)
+_NOT_REWOUND = (
+    "Other workers are training in the session %s, so this one goes on from their weights and "
+    "state. To take them all back to the loaded state, load it with rewind=True."
+)
+_NOT_SENT = (
+    "The weights changed before this worker's first step in the session %s, which others have "
+    "updated, so it takes theirs and skips that step. To set them back, load the optimizer's state "
+    "with rewind=True."
+)
+_NOT_IN_LOCKSTEP = (
+    "These workers do not wait for one another, so a change to the optimizer's state could undo "
+    "their updates. To set the whole session to a state, load it with rewind=True."
+)
+_log = logging.getLogger("gradwire")
+
+
+class Phase(Enum):
+    """How the model's weights stand to the session's. Every step leads to FOLLOWING."""
+
+    UNDECIDED = auto()
+    """The session holds an earlier run. Nothing has yet said which of the two goes on."""
+    JOINED = auto()
+    """A worker has taken its team's weights, and may not yet change them."""
+    LOADED = auto()
+    """A checkpoint waits to go up with the model's weights, which may be loaded after it."""
+    RESTORED = auto()
+    """It has gone up, and goes up again if the model's weights are loaded after all."""
+    CHANGING = auto()
+    """An upload of the model's own changes was cut short."""
+    FOLLOWING = auto()
+    """`Weights` has the session's bits."""
+
+
+class Adapter:
+    """Keeps one model and one session in the same run. Use it from one thread at a time.
+
+    A single caller's constructor changes no weight. A checkpoint that is loaded before the first
+    step wins; otherwise `resume` chooses between the session's run and the model's. A worker joins
+    its team's run, unless the whole team has restarted.
+    """
+
+    session: Session
+    """The one that steps go through. An upload replaces it."""
+
+    def __init__(
+        self,
+        client: Client,
+        weights: Weights,
+        *,
+        id: str | None = None,
+        worker: str | int | None = None,
+        resume: bool | None = None,
+        **settings: Any,
+    ) -> None:
+        """`settings` are those of `Client.create`."""
+        if resume not in (None, True, False):
+            raise Invalid(f"resume must be True or False, not {quoted(resume)}.")
+        if resume and id is None:
+            raise Invalid("resume=True goes on from a named session: give its `id`.")
+        self.client, self.weights = client, weights
+        self.settings = {key: value for key, value in settings.items() if key != "dtype"}
+        """Those of the creation. The dtype is the layout's."""
+        self.resume = None if resume is None else bool(resume)
+        self.is_shared = bool(settings.get("workers"))
+        self.phase = Phase.UNDECIDED
+        self.last: StepReply | None = None
+        """The latest step's reply. None before the first, and after one that was skipped."""
+        self.has_stepped = False
+        self.mismatch: Conflict | None = None
+        """Why the session's run cannot go on under these settings, until it is replaced."""
+        self._worker = worker
+        self._loaded: Checkpoint | None = None
+        self._patched: Document = {}
+        """What this caller has patched, which an upload that is still to come must not undo."""
+        self._set_aside: tuple[Array, int] | None = None
+        """The model's own weights, if it was given others unasked, and those others' updates."""
+        self._has_just_uploaded = False
+        self._in_flight: tuple[list[Array], Iterable[Array]] = [], ()
+        self._open(id)
+        is_member = self.is_shared and worker is not None
+        self.team = Team(client, self.session.id, str(worker)) if is_member else None
+        if self.is_shared and self.phase is Phase.UNDECIDED:
+            self._join()
+
+    @property
+    def will_take(self) -> bool:
+        """Whether the session's weights are yet to replace the model's."""
+        return self.phase is Phase.UNDECIDED and self.resume is True
+
+    def handle(self, on_patch: Callable[[Document], None] | None = None) -> Session:
+        """A session for the user's own calls. What they do to it reaches `step` as news."""
+
+        def note(changes: Document, info: Document) -> None:
+            if self.phase is not Phase.FOLLOWING:
+                self._patched |= {key: info[key] for key in changes}
+            if on_patch:
+                on_patch(info)
+
+        session = self.client.session(self.session.id, worker=self._worker, join=False)
+        session.on_patch = note
+        return session
+
+    def count(self) -> int:
+        """How many gradients, or rounds of them, the run has had."""
+        if self.phase is Phase.LOADED and self._loaded:
+            accumulate = self._loaded.settings.get("accumulate") or 1
+            return int(self._loaded.updates * accumulate + self._loaded.accumulated)
+        if self.phase is Phase.UNDECIDED and self._starts_over:
+            return 0
+        self.settle()
+        info = self.session.info()
+        return int(info["updates"] * info["accumulate"] + info["accumulated"])
+
+    def checkpoint(self) -> Checkpoint:
+        """The state that the next step would go on from. Asking decides nothing."""
+        if self._loaded and self.phase in (Phase.LOADED, Phase.RESTORED):
+            return self._loaded
+        if self.phase is not Phase.UNDECIDED:
+            self.settle()
+            return Checkpoint.read(self.session.checkpoint())
+        if not (self._starts_over or self.mismatch):
+            theirs = Checkpoint.read(self.session.checkpoint())
+            if self.resume or self.weights.match(theirs.params):
+                return theirs
+        return Checkpoint(self.settings)
+
+    def load(self, checkpoint: Checkpoint, *, rewind: bool = False) -> None:
+        """Go on from this state, with the weights that the model has at the next step.
+
+        `checkpoint.params` only lend their precision to the values that are their roundings.
+        A worker whose team is still training joins it instead, unless told to `rewind` it.
+        """
+        if not rewind and self._is_team_training():
+            _log.warning(_NOT_REWOUND, self.session.id)
+            self.take()
+            self.phase = Phase.JOINED
+            return
+        if self._set_aside and self.weights.are_intact():
+            own, updates = self._set_aside
+            if updates != checkpoint.updates:  # So the checkpoint's weights were loaded first.
+                self.weights.replace(own)
+        self._loaded, self._set_aside, self.phase = checkpoint, None, Phase.LOADED
+        if rewind:
+            self._upload(checkpoint, Phase.RESTORED)
+
+    def edit(self, checkpoint: Checkpoint, weights: Weights | None = None) -> None:
+        """Replace the state in the middle of a run. `weights` may bring another layout."""
+        if self.phase in (Phase.LOADED, Phase.RESTORED):
+            self._loaded, self.weights = checkpoint, weights or self.weights
+            self.phase = Phase.LOADED
+        elif self.phase is Phase.JOINED and not self.weights.are_intact():
+            return  # It belongs to weights that the next step sets aside.
+        elif self.is_shared and self._has_another_edited():
+            self.take()
+        else:
+            self._upload(checkpoint, Phase.FOLLOWING, weights)
+
+    def take(self) -> None:
+        """Give the model the session's weights, and go on from them."""
+        if self.mismatch:
+            raise self.mismatch
+        self.session.receive(self.weights)
+        self._loaded, self.phase = None, Phase.FOLLOWING
+
+    def settle(self) -> None:
+        """Finish an interrupted step, unless that would undo a change made to the model since."""
+        is_pending = self.phase is Phase.FOLLOWING and not self.session.is_settled
+        if is_pending and self.weights.are_intact():
+            self.last = self.session.finish(self.weights) or self.last
+
+    def anticipate(self) -> None:
+        """With `resume=True`, take the session's weights now, for a forward pass that is to come.
+
+        A checkpoint that is still loaded before the step undoes this.
+        """
+        if self.will_take:
+            self._set_aside = self.weights.refined({}), self.session.settings["updates"]
+            self.take()
+
+    def decide(self, *, has_gradient: bool = False) -> bool:
+        """Apply the rule for resuming, if it is still open. False if that voids the gradient."""
+        if self.phase is not Phase.UNDECIDED:
+            return True
+        if self._starts_over:
+            self._loaded, self.phase = Checkpoint(self.settings), Phase.LOADED
+            return True
+        if self.mismatch:
+            raise Conflict(f"{self.mismatch.detail} {_OR_START_OVER}")
+        theirs = self._fetch()
+        is_held = self.weights.match(self.weights.layout.split(theirs))
+        if not (is_held or self.resume):
+            updates = self.session.settings["updates"]
+            raise Conflict(_CHOOSE.format(quoted(self.session.id), updates))
+        self.weights.replace(theirs)
+        self.phase = Phase.FOLLOWING
+        return is_held or not has_gradient or self._skip(_TAKEN_LATE)
+
+    def flush(self) -> None:
+        """Upload a single caller's loaded checkpoint now, so that the session shows it."""
+        if self.phase is Phase.LOADED and self._loaded and not self.is_shared:
+            self._upload(self._loaded, Phase.RESTORED)
+
+    def prepare(self) -> bool:
+        """Make the session's weights the model's, or the reverse. Call it before each `step`.
+
+        False if the model's weights were replaced, so that a gradient of them must not be sent.
+        """
+        if self.phase is Phase.FOLLOWING and self.weights.are_intact():
+            return True
+        if not self.decide(has_gradient=True):
+            return False
+        if self.phase is Phase.LOADED and self._is_team_training():
+            self.take()
+            return self._skip(_NOT_REWOUND)
+        is_intact = self.weights.are_intact() and self.phase not in (Phase.LOADED, Phase.CHANGING)
+        if not is_intact:
+            if self.phase is Phase.JOINED:
+                self.take()
+                return self._skip(_NOT_SENT)
+            if self._loaded:
+                self._upload(self._loaded, Phase.FOLLOWING)
+            else:
+                self._send_changes()
+        self._loaded, self._patched, self.phase = None, {}, Phase.FOLLOWING
+        return True
+
+    def step(self, gradient: Gathered, **options: Unpack[StepOptions]) -> StepReply:
+        """Send a gradient, and update the model. Call it within a `counts_once` method."""
+        session, weights = self.session, self.weights
+        self.has_stepped, self._set_aside = True, None
+        self._in_flight = gradient.pieces, map(np.ndarray.copy, gradient.pieces)
+        self.last = reply = session.advance(weights, gradient, **options)
+        if not reply.applied and self.is_shared:
+            self.last = reply = self._send_again(reply, gradient, options)
+        self._has_just_uploaded = False
+        return reply
+
+    def is_unchanged_since(self, checkpoint: Checkpoint) -> bool:
+        """Whether the session is still as it was when `checkpoint` was taken."""
+        try:
+            return bool(self.session.info()["updated_at"] == checkpoint.updated_at)
+        except NotFound:
+            return False
+
+    def close(self) -> None:
+        """Stop being waited for, if this is a worker."""
+        if self.team:
+            self.team.close()
+            with suppress(NotFound):
+                self.session.leave()
+
+    @property
+    def _starts_over(self) -> bool:
+        return self.resume is False or not (self.resume or self.session.settings["updates"])
+
+    def _open(self, id: str | None) -> None:
+        weights = self.weights
+        weights.flat[:] = weights.refined({})
+        create = functools.partial(self.client.create, id=id, worker=self._worker, **self.settings)
+        if id is not None:
+            try:
+                self.session = create(**form_of(weights.layout))
+            except Conflict as error:
+                if self.is_shared or self.resume:
+                    raise
+                self.session, self.mismatch = self.client.session(id), error
+                if self.resume is None and not self._looks_like_this_run():
+                    raise
+        if id is None or not (self.mismatch or self.session.settings["has_params"]):
+            self.session = create(weights.named, dtype=weights.layout.dtype)
+            if not self.session.joined:
+                self.phase = Phase.FOLLOWING
+        if not self.mismatch and self.session.layout.names != weights.layout.names:
+            raise Conflict(f"The session {quoted(id)} has its tensors in another order.")
+        self.session.bind()
+
+    def _looks_like_this_run(self) -> bool:
+        """As when a script has since added parameters, or found a rate. A checkpoint may follow."""
+        info, rule = self.session.settings, self.settings.get("optimizer", "adam")
+        ours, theirs = (
+            {*zip(layout.names, layout.shapes, strict=True)}
+            for layout in (self.weights.layout, self.session.layout)
+        )
+        name = rule if isinstance(rule, str) else rule["name"]
+        is_alike = info["optimizer"]["name"] == name.lower() and (ours <= theirs or theirs <= ours)
+        return bool(is_alike and info["updates"] and not info["workers"])
+
+    def _join(self) -> None:
+        updates = self.session.settings["updates"]
+        if self.resume is False and updates and not self._is_team_training():
+            return
+        own = self.weights.refined({})
+        self.take()
+        if updates:
+            self._set_aside, self.phase = (own, updates), Phase.JOINED
+
+    def _is_team_training(self) -> bool:
+        if not self.is_shared:
+            return False
+        try:
+            updates = self.session.info()["updates"]
+        except NotFound:
+            return False
+        return bool(updates and (self.has_stepped or not self.team or self.team.is_training()))
+
+    def _has_another_edited(self) -> bool:
+        """All workers make the same edit. Made again on top of another's, it would count twice."""
+        info = self.session.info()
+        workers = info["workers"]
+        if info["updates"] and not (
+            workers["mode"] == "sync" and workers["quorum"] == workers["count"]
+        ):
+            raise Conflict(_NOT_IN_LOCKSTEP)
+        return bool(info["stamp"] != self.session.stamp)
+
+    def _skip(self, warning: str) -> bool:
+        _log.warning(warning, self.session.id)
+        self.last = self._set_aside = None
+        return False
+
+    def _fetch(self) -> Array:
+        """The session's weights, which steps then go on from. The model does not get them."""
+        layout = self.weights.layout
+        flat = np.empty(layout.size, layout.dtype)
+        self.session.receive(InPlace(layout, list(layout.split(flat).values()), exact=False))
+        return flat
+
+    def _send_changes(self) -> None:
+        """Give the service what something other than a step did to the model."""
+        weights, split = self.weights, self.weights.layout.split
+        is_level = self.phase is Phase.FOLLOWING and self.session.is_settled and not self.is_shared
+        self.phase = Phase.CHANGING
+        # Other workers, or an interrupted step, may have moved the session on.
+        changed = weights.changes_over(weights.named if is_level else split(self._fetch()))
+        self.session.set_params(split(changed))
+        weights.replace(changed)
+
+    def _send_again(self, reply: StepReply, gradient: Gathered, options: StepOptions) -> StepReply:
+        """A worker that uploads weights cancels the open round, and each of the others may too."""
+        workers = self.session.settings["workers"]
+        for _ in range(workers.get("count") or 1):
+            if reply.applied or not reply.replaced or reply.restarted:
+                break
+            if self.weights.moved:
+                if not (self._has_just_uploaded and workers["mode"] == "sync"):
+                    break
+                options["weight"] = 0  # It is of other weights, but the team must stay in step.
+            self.session.report()
+            reply = self.session.advance(self.weights, gradient, **options)
+        return reply
+
+    def _upload(self, checkpoint: Checkpoint, phase: Phase, weights: Weights | None = None) -> None:
+        weights = weights or self.weights
+        values = weights.refined(checkpoint.params)
+        settings = checkpoint.settings | self._patched
+        whole = replace(checkpoint, params=weights.layout.split(values), settings=settings)
+        session = self._restore(whole.file(weights.layout), weights, checkpoint.updates)
+        session.bind()
+        weights.replace(values)
+        self.session, self.weights, self.mismatch, self.phase = session, weights, None, phase
+        self._has_just_uploaded = True
+
+    def _restore(self, file: bytes, weights: Weights, updates: int) -> Session:
+        """The session is created as the script would, so that a later run can join it."""
+        client, id = self.client, self.session.id
+        create = functools.partial(client.create, id=id, **form_of(weights.layout), **self.settings)
+        restore = functools.partial(client.restore, file, id=id, worker=self._worker, replace=True)
+        fits = form_of(self.session.layout) == form_of(weights.layout)
+        if self.is_shared or (fits and (updates or not self.mismatch)):
+            with suppress(Conflict):
+                create()
+            try:
+                return restore()
+            except Conflict:
+                if self.is_shared:
+                    raise
+        # A session's shapes are fixed. With a draft, the run is stored while it is made anew.
+        draft = client.restore(file)
+        client.session(id).delete()
+        create()
+        session = restore()
+        draft.delete()
+        return session
+
+
+def counts_once(
+    adapter_of: Callable[[S], Adapter],
+) -> Callable[[Callable[Concatenate[S, P], T]], Callable[Concatenate[S, P], T]]:
+    """For the method that a user calls to step. Until it returns, a repeat sends nothing new.
+
+    Ctrl-C can come after the service has answered, and the user cannot tell that from before.
+    """
+
+    def decorate(method: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
+        @functools.wraps(method)
+        def call(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
+            adapter = adapter_of(self)
+            try:
+                result = method(self, *args, **kwargs)
+                stepper = adapter.session.stepper
+                stepper.standing = stepper.reported()  # No call follows, so neither can Ctrl-C.
+                return result
+            except BaseException:
+                pieces, copies = adapter._in_flight
+                pieces[:] = copies  # The caller may reuse the gradient's memory.
+                raise
+            finally:
+                adapter._in_flight = [], ()
+
+        return call
+
+    return decorate

@@ -1,0 +1,78 @@
+"""A session's checkpoint file, opened so that an adapter can read and change it."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Self
+
+from gradwire.protocol import safetensors
+from gradwire.protocol.errors import Invalid
+from gradwire.protocol.layout import Array, Layout
+from gradwire.session import Document
+from gradwire.transport.link import to_json
+
+_PARAMS = "params/"
+
+
+@dataclass
+class Checkpoint:
+    """With only `settings`, it is a run that has not begun."""
+
+    settings: Document
+    """As for a creation, without `shapes` and `dtype`."""
+    params: dict[str, Array] = field(default_factory=dict)
+    entries: dict[str, Array] = field(default_factory=dict)
+    """All other tensors, by their names in the file, such as `state/exp_avg/w`."""
+    updates: int = 0
+    ledger: str | None = None
+    """The counters, the schedule's progress and the history, as the service wrote them."""
+
+    @classmethod
+    def read(cls, file: bytes) -> Self:
+        """Its arrays are read-only views of `file`."""
+        arrays, metadata = safetensors.load(file)
+        if "settings" not in metadata:
+            raise Invalid("This file is not a Gradwire checkpoint: its metadata has no settings.")
+        settings = json.loads(metadata["settings"])
+        ledger = metadata.get("ledger")
+        return cls(
+            {key: value for key, value in settings.items() if key not in ("shapes", "dtype")},
+            {key.removeprefix(_PARAMS): a for key, a in arrays.items() if key.startswith(_PARAMS)},
+            {key: array for key, array in arrays.items() if not key.startswith(_PARAMS)},
+            int(metadata.get("updates") or updates_in(ledger)),
+            ledger,
+        )
+
+    def file(self, layout: Layout) -> bytes:
+        """A session that is restored from it numbers its history on from `updates`."""
+        metadata = {
+            "gradwire_format": "1",
+            "settings": to_json(self.settings | form_of(layout)),
+            "updates": str(self.updates),
+        }
+        if self.ledger is not None:
+            metadata["ledger"] = self.ledger
+        params = {_PARAMS + name: array for name, array in self.params.items()}
+        return b"".join(safetensors.dump(params | self.entries, metadata))
+
+    @property
+    def accumulated(self) -> int:
+        """The gradients that have been gathered towards the next update."""
+        return int(_parsed(self.ledger).get("window", {}).get("count", 0))
+
+    @property
+    def updated_at(self) -> float | None:
+        return _parsed(self.ledger).get("updated_at")
+
+
+def form_of(layout: Layout) -> Document:
+    """A layout as the settings of a creation or a checkpoint."""
+    shapes = [{"name": n, "shape": s} for n, s in zip(layout.names, layout.shapes, strict=True)]
+    return {"shapes": shapes, "dtype": layout.dtype.name}
+
+
+def updates_in(ledger: str | None) -> int:
+    return int(_parsed(ledger).get("updates", 0))
+
+
+def _parsed(ledger: str | None) -> Document:
+    return dict(json.loads(ledger or "{}"))
