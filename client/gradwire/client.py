@@ -128,7 +128,7 @@ class BaseClient(Generic[S]):
         return sessions
 
     def _optimizers(self) -> Operation[Document]:
-        """Each optimizer's name, with its description and options."""
+        """Each optimizer's name, with its description, options and state."""
         return self._link.call("GET", "/optimizers")
 
     def _schedules(self) -> Operation[Document]:

@@ -72,9 +72,10 @@ def open_file(file):
 
 
 def header_fields(response):
+    """Those of the step. The settings' digest tells of the session, and has no twin in JSON."""
     fields = {}
     for header, text in response.headers.items():
-        if (name := header.removeprefix("gradwire-")) != header:
+        if (name := header.removeprefix("gradwire-")) not in (header, "settings"):
             value = unquote(text) if name in _TEXT_HEADERS else json.loads(text)
             fields[name.replace("-", "_")] = value
     return fields

@@ -78,10 +78,13 @@ class Sender:
         self._worker = "" if worker is None else f"&worker={escape(worker)}"
         self._chooser = Chooser(parts, link.endpoint.is_local)
         self._clip: NormClip | None = None
+        self.settings_digest: str | None = None
+        """That of the latest step's reply or description. None from release 0.1.0."""
 
     def configure(self, info: Mapping[str, Any]) -> None:
         """Take in the session's settings, as the service last showed them."""
         self.ordered: bool = info["ordered"]
+        self.settings_digest = info.get("settings_digest")
         self._previews: bool = info["previews"]
         self._wire = WIRES.get(info.get("wire") or "")
         # Rounded, the change to a buffer such as a variance could take it below zero.
@@ -111,7 +114,7 @@ class Sender:
 
     def send(self, step: Step, receiver: Receiver, stretch: float) -> Operation[Answer]:
         if (body := step.raw) is None:
-            return (yield from self._send_named(step, stretch))
+            return self._noted((yield from self._send_named(step, stretch)))
         size, chooser = step.gradient.selection.size, self._chooser
         nbytes = body.nbytes(size)
         room = receiver.room(step.gradient.selection)
@@ -139,7 +142,7 @@ class Sender:
             else:
                 if has_choice:
                     chooser.record(in_parts, nbytes, time.perf_counter() - started)
-                return answer
+                return self._noted(answer)
 
     def carry_after(self, step: Step, reply: StepReply, earlier: StepReply | None) -> Array | None:
         """The rounding error that is owed to the next gradient."""
@@ -151,6 +154,10 @@ class Sender:
         carry = step.raw.carry(before)
         assert carry is not None
         return without_spike(carry, self._bounds, reply.grad_norm, earlier and earlier.grad_norm)
+
+    def _noted(self, answer: Answer) -> Answer:
+        self.settings_digest = answer[0].headers.get("gradwire-settings")
+        return answer
 
     def _send_named(self, step: Step, stretch: float) -> Operation[Answer]:
         pieces = named_body(step.gradient, step.hessian)

@@ -26,6 +26,7 @@ _KEY = {
 _BINARY_FIELDS = {
     "Body": "`deltas`, `params`, or `previews` for a commit whose previews hold.",
     "Step": "As in JSON. So are Stamp, Applied, Lr, Grad-Norm and the other fields.",
+    "Settings": "In a step's reply, the session's `settings_digest`.",
     "Skip": "The tensors that a raw body leaves out.",
     "Wire": "The lossy form of a raw body, if it has one.",
     "Basis": "Previews with the same basis as their commit are the deltas.",

@@ -188,6 +188,9 @@ class Session(Settings, Summary, Position):
     ordered: bool = Field(description="Whether raw bodies and `hessian` can be used.")
     has_params: bool
     updates: int
+    accumulated: int = Field(description="Gradients or rounds gathered for the next update.")
+    history_step: int = Field(description="`step` as the history counts it, since a resume.")
+    settings_digest: str = Field(description="Changes when the settings do.")
     lr: float = Field(description="The next update's.")
     previews: bool = Field(description="Whether the parts of a step are answered with deltas.")
     roster: Roster | None
@@ -214,6 +217,16 @@ class Described(BaseModel):
 
 
 class Catalogue(RootModel[dict[str, Described]]):
+    pass
+
+
+class DescribedRule(Described):
+    state: dict[str, Literal["elementwise", "scalar", "summary"]] = Field(
+        description="Each slot that the rule can keep for a tensor, besides `step`."
+    )
+
+
+class RuleCatalogue(RootModel[dict[str, DescribedRule]]):
     pass
 
 

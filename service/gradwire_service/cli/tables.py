@@ -53,7 +53,7 @@ def description(session: Document) -> Group:
     facts = [
         ("session", session["id"]),
         ("parameters", f"{session['parameters']:,} {session['dtype']}, {held}"),
-        ("step", text.count(session["step"])),
+        ("step", text.count(session["step"]) + in_history(session)),
         ("updates", text.count(session["updates"])),
         ("loss", text.number(session["loss"])),
         ("lr", text.number(session["lr"])),
@@ -70,7 +70,7 @@ def description(session: Document) -> Group:
 def progress(session: Document, points: Sequence[Document], width: int) -> Group:
     """What `watch` redraws."""
     heading = (
-        f"{session['id']}  step {session['step']:,}  "
+        f"{session['id']}  step {session['step']:,}{in_history(session)}  "
         f"{text.pace(session)} steps/s  "
         f"active {text.ago(session['updated_at'])}"
     )
@@ -81,6 +81,12 @@ def progress(session: Document, points: Sequence[Document], width: int) -> Group
             curve = text.sparkline(values, max(10, min(width - 28, 72)))
             curves.add_row(quantity, plain(text.number(newest[quantity])), plain(curve, "cyan"))
     return _stack(plain(heading, "bold"), curves, *_workers(session))
+
+
+def in_history(session: Document) -> str:
+    """After a resume the history counts on from the checkpoint, while `step` never goes back."""
+    step = session.get("history_step", session["step"])
+    return "" if step == session["step"] else f" ({step:,} in the history)"
 
 
 def latest(points: Sequence[Document]) -> dict[str, float | None]:

@@ -55,7 +55,9 @@ def _follow(
     info, points, changed_at = session.settings, session.history(), time.monotonic()
     while True:
         # The history was read later, and the values must be those of the step that is shown.
-        yield {**info, "step": max(info["step"], points[-1]["step"] if points else 0)}, points
+        at = info["history_step" if "history_step" in info else "step"]  # 0.1.0 has only step.
+        since = max(0, points[-1]["step"] - at) if points else 0
+        yield {**info, "step": info["step"] + since, "history_step": at + since}, points
         if until_step is not None and info["step"] >= until_step:
             return
         if until_idle is not None and time.monotonic() - changed_at >= until_idle:
@@ -76,6 +78,8 @@ def _log(sightings: Iterator[Sighting], as_json: bool) -> None:
     printed = None
     for session, points in sightings:
         latest = {"step": session["step"], **tables.latest(points)}
+        if session["history_step"] != session["step"]:
+            latest["history_step"] = session["history_step"]
         roster = session.get("roster")
         awaited = tables.awaited(roster) if roster else []
         if (latest, awaited) == printed:
@@ -89,7 +93,7 @@ def _log(sightings: Iterator[Sighting], as_json: bool) -> None:
 
 
 def _line(latest: Document, awaited: list[str]) -> str:
-    words = [f"step {latest['step']}"]
+    words = [f"step {latest['step']}{tables.in_history(latest)}"]
     words += [f"{q} {text.number(latest[q])}" for q in tables.QUANTITIES if latest[q] is not None]
     if awaited:
         words.append(f"waiting for {', '.join(awaited)}")

@@ -35,6 +35,8 @@ class Annex(msgspec.Struct):
     """Those that a fork or an import began with, if they are not its source's at creation."""
     skipped_reports: list[tuple[int, int]] = []
     """The latest ranges of `report` numbers that a later one overtook. They may still come."""
+    history_lag: int = 0
+    """The session's step less the history's, which a checkpoint can set back or forward."""
 
     @classmethod
     def among(cls, keys: list[str]) -> tuple["Annex", list[str]]:
@@ -45,4 +47,10 @@ class Annex(msgspec.Struct):
 
     @property
     def text(self) -> str:
-        return msgspec.json.encode(self).decode()
+        fields = msgspec.structs.asdict(self)
+        used = {name: value for name, value in fields.items() if value != _UNUSED.get(name, ...)}
+        return msgspec.json.encode(used).decode()
+
+
+_UNUSED = {"history_lag": 0}
+"""Most sessions never set these, and do not store them."""

@@ -108,6 +108,7 @@ async def restore(
             await setup.load_kernels()
             state = await offload(setup.nbytes, checkpoint.state, setup)
             step = max(live.ledger.step, state.ledger.step) + 1
+            checkpoint.resume(state, step, live.ledger)
             state.ledger.take_over_from(live.ledger)
             async with session.payload() as payload:
                 await payload.add(state.tensors.sections())

@@ -56,6 +56,8 @@ def write(state: State) -> list[memoryview]:
         ),
         "ledger": msgspec.json.encode(state.ledger).decode(),
     }
+    if state.ledger.annex.history_lag:
+        metadata["history_step"] = str(state.ledger.history_step)
     return safetensors.dump(entries, metadata)
 
 
@@ -75,6 +77,9 @@ class Checkpoint:
             raise Invalid("The checkpoint's metadata has no settings, which hold its shapes.")
         self.setup = creation.read_setup(_object(metadata, "settings"), limits)
         self._ledger = _object(metadata, "ledger")
+        self._has_ledger = "ledger" in metadata
+        self._updates = _count(metadata, "updates")
+        self._history_step = _count(metadata, "history_step")
         self._folders: dict[str, dict[str, Array | Rows]] = {folder: {} for folder in _FOLDERS}
         for entry, tensor in safetensors.with_rows(arrays).items():
             folder = next((each for each in _FOLDERS if entry.startswith(f"{each}/")), None)
@@ -85,10 +90,10 @@ class Checkpoint:
     def state(self, setup: Setup) -> State:
         """`setup` is this file's, with the tensors in any order."""
         layout, tensors = setup.layout, Tensors(setup)
-        self._load(tensors.optimizer, "")
+        self._load(setup, tensors.optimizer, "")
         if self._folders["start/params"]:
             tensors.hunt_start = tensors.new_optimizer()
-            self._load(tensors.hunt_start, START)
+            self._load(setup, tensors.hunt_start, START)
         tensors.carry = self._flat(layout, "carry")
         tensors.window = self._pending(layout)
         ledger = _read_ledger(self._ledger)
@@ -97,14 +102,27 @@ class Checkpoint:
         if bool(ledger.window.count) != bool(tensors.window):
             raise Invalid("The checkpoint's ledger and its pending gradients disagree.")
         ledger.has_params = bool(self._folders["params"])
+        if self._has_ledger and self._history_step is not None:
+            ledger.annex.history_lag = ledger.step - self._history_step
         return State(setup, ledger, tensors)
 
-    def _load(self, optimizer: Optimizer, prefix: str) -> None:
+    def resume(self, state: State, step: int, live: Ledger) -> None:
+        """If the file gives its `updates`, count on from them at the session's `step`."""
+        if self._updates is not None:
+            past = state.ledger if self._has_ledger else live
+            accumulate = state.setup.settings.accumulate
+            if self._updates * accumulate > _LARGEST_COUNT:
+                raise Invalid("The checkpoint's updates, times accumulate, is out of range.")
+            state.ledger.resume(self._updates, past, accumulate, step)
+
+    def _load(self, setup: Setup, optimizer: Optimizer, prefix: str) -> None:
         if (params := self._flat(optimizer.layout, f"{prefix}params")) is not None:
             optimizer.replace_params(params)
-        places = optimizer.named_arrays()
+        places, unused = optimizer.named_arrays(), _unused_entries(setup)
         for name, given in self._folders[f"{prefix}state"].items():
             if name not in places:
+                if name in unused:
+                    continue
                 raise Invalid(f"This optimizer keeps no {quoted(name)}; {suggestion(name, places)}")
             assert not isinstance(given, Rows)
             _fill(f"{prefix}state/{name}", places[name], given)
@@ -129,6 +147,18 @@ class Checkpoint:
         return vector
 
 
+def _unused_entries(setup: Setup) -> set[str]:
+    """The slots that each tensor's rule would keep only under other options."""
+    parts = [rule.parts() for rule in setup.rules]
+    tensors = zip(setup.layout.names, setup.layout.shapes, setup.group_of.tolist(), strict=True)
+    return {
+        f"{slot.name}/{name}"
+        for name, shape, group in tensors
+        for slot in parts[group][setup.rules[group].part_for(shape)][0].slots
+        if not slot.used
+    }
+
+
 def _fill(name: str, place: Array, given: Array) -> None:
     packing.check_shape(name, given, place.shape)
     with np.errstate(all="ignore"):
@@ -145,6 +175,14 @@ def _object(metadata: Mapping[str, str], key: str) -> dict[str, Any]:
         return msgspec.json.decode(metadata.get(key, "{}"), type=dict[str, Any])
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise Invalid(f"The checkpoint's {key} cannot be read: {error}.") from None
+
+
+def _count(metadata: Mapping[str, str], key: str) -> int | None:
+    if (text := metadata.get(key)) is None:
+        return None
+    if not (text.isascii() and text.isdigit() and len(text) < 17 and int(text) <= _LARGEST_COUNT):
+        raise Invalid(f"The checkpoint's {key} must be a whole number from 0, not {quoted(text)}.")
+    return int(text)
 
 
 def _read_ledger(given: dict[str, Any]) -> Ledger:

@@ -87,7 +87,7 @@ def newborn(setup: Setup, ledger: Ledger, key: RequestKey | None = None) -> Ledg
     ledger.birth, ledger.origin = unique_name(), ledger.origin or setup.stored_settings
     ledger.created_at = ledger.updated_at = time.time()
     ledger.stamps, ledger.first_stamps = [ledger.birth], []
-    ledger.keys, ledger.annex = [], Annex()
+    ledger.keys, ledger.annex = [], Annex(history_lag=ledger.annex.history_lag)
     if ledger.origin != setup.stored_settings:
         ledger.annex.copied_settings = setup.stored_settings
     if setup.mode:

@@ -1,5 +1,7 @@
 """A record of the run that stays small however long the run is."""
 
+from collections.abc import Callable
+from copy import copy
 from typing import Annotated
 
 import msgspec
@@ -18,6 +20,8 @@ class Point(msgspec.Struct, array_like=True):
     grad_norm: float | None = None
     update_norm: float | None = None
     staleness: Natural | None = None
+    updates: Natural | None = None
+    """How many were done by then. It is not shown, and release 0.1.0 passes over it."""
 
 
 class Series(Stored):
@@ -40,6 +44,43 @@ class Series(Stored):
         if self.latest is None or self.kept[-1:] == [self.latest]:
             return self.kept
         return [*self.kept, self.latest]
+
+    def cut(self, updates: int, count_of: Callable[[Point], int]) -> "Series":
+        """Without the points at the end that came after so many updates."""
+        if self.latest is None or count_of(self.latest) <= updates:
+            return copy(self)
+        kept = list(self.kept)
+        while kept and count_of(kept[-1]) > updates:
+            kept.pop()
+        if not kept:
+            return Series()
+        return Series(kept, kept[-1], (len(kept) - 1) * self.stride + 1, self.stride)
+
+
+def as_of(
+    updates: int, history: Series, metrics: Series, done: int, accumulate: int
+) -> tuple[Series, Series, int]:
+    """Both series of a run of `done` updates as they were after `updates`, and that one's step."""
+    if not updates:
+        return Series(), Series(), 0
+    end = history.latest.step if history.latest else done * accumulate
+
+    def count_of(point: Point) -> int:
+        if point.updates is None:  # From release 0.1.0.
+            return done - (end - point.step) // accumulate
+        return point.updates
+
+    history, metrics = history.cut(updates, count_of), metrics.cut(updates, count_of)
+    last = history.latest or Point(0, 0.0, updates=0)
+    step = last.step + (updates - count_of(last)) * accumulate
+
+    def not_later(point: Point) -> Point:
+        """A step that made no update may have come before a metric."""
+        return msgspec.structs.replace(point, step=min(point.step, step))
+
+    metrics.kept = list(map(not_later, metrics.kept))
+    history.kept, metrics.latest = list(history.kept), metrics.latest and not_later(metrics.latest)
+    return history, metrics, step
 
 
 def merge(updates: Series, metrics: Series) -> list[Point]:

@@ -15,7 +15,7 @@ from gradwire_service.optim import Progress
 from gradwire_service.sessions import events
 from gradwire_service.sessions.annex import Annex, Team
 from gradwire_service.sessions.events import Amount, Arrival, Event, Natural, Outcome, Stored
-from gradwire_service.sessions.history import Point, Series
+from gradwire_service.sessions.history import Point, Series, as_of
 from gradwire_service.sessions.repeats import BEFORE_DIGEST
 
 _KEYS_KEPT = 32
@@ -130,6 +130,10 @@ class Ledger(Stored, dict=True):
     def stamp(self) -> str:
         return self.stamps[-1]
 
+    @property
+    def history_step(self) -> int:
+        return self.step - self.annex.history_lag
+
     def holds(self, step: int, stamp: str) -> bool | None:
         """Whether this step and stamp are from this history. None if that cannot be told."""
         age = self.step - step
@@ -187,12 +191,20 @@ class Ledger(Stored, dict=True):
         """For a checkpoint's ledger: become that of the session that it is restored over."""
         self.birth, self.origin, self.created_at = live.birth, live.origin, live.created_at
         self.step, self.stamps, self.updated_at = live.step, list(live.stamps), live.updated_at
-        self.annex, _ = Annex.among([live.annex.text])
-        self.annex.skipped_reports, self.keys = [], live.keys
+        lag, (self.annex, _) = self.annex.history_lag, Annex.among([live.annex.text])
+        self.annex.history_lag, self.annex.skipped_reports, self.keys = lag, [], live.keys
         self.lost_at, self.first_stamps = live.lost_at, live.first_stamps
         # The workers are those of today, whoever was there when the checkpoint was taken.
         self.members = {name: copy(member) for name, member in live.members.items()}
         self.round, self.first_heard_at = list(live.round), live.first_heard_at
+
+    def resume(self, updates: int, past: "Ledger", accumulate: int, step: int) -> None:
+        """For a checkpoint's ledger: go on at `step` from this update of the history in `past`."""
+        series = past.history, past.metrics
+        self.history, self.metrics, end = as_of(updates, *series, past.updates, accumulate)
+        self.annex.history_lag = step - end - self.window.count
+        self.updates = updates
+        self.hunt_began = self.hunt_began and min(self.hunt_began, updates)
 
     def apply(self, event: Event, commit: str, probing: bool) -> None:
         """`probing` says whether, before this event, the schedule might still restart the run."""
@@ -231,7 +243,8 @@ class Ledger(Stored, dict=True):
                 self.progress = progress
                 if report is not None:
                     self._count_report(report)
-                self.metrics.add(Point(self.step, event.time, metric=value))
+                point = Point(self.history_step, event.time, metric=value, updates=self.updates)
+                self.metrics.add(point)
             case events.Changed(_, progress):
                 self.progress = progress
             case events.Replaced():
@@ -319,8 +332,9 @@ class Ledger(Stored, dict=True):
 
     def _count_update(self, done: Outcome, lr: float, event: Event, staleness: int | None) -> None:
         self.updates += 1
-        norms = done.grad_norm, done.update_norm
-        self.history.add(Point(event.step, event.time, done.loss, None, lr, *norms, staleness))
+        step, norms = event.step - self.annex.history_lag, (done.grad_norm, done.update_norm)
+        point = Point(step, event.time, done.loss, None, lr, *norms, staleness, self.updates)
+        self.history.add(point)
         if staleness is not None:
             self.update_steps.append(event.step)
             del self.update_steps[:-_UPDATES_KEPT]

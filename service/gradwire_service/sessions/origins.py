@@ -61,7 +61,9 @@ async def restore(
 
         async def imported() -> State:
             await setup.load_kernels()
-            return await offload(setup.nbytes, checkpoint.state, setup)
+            state = await offload(setup.nbytes, checkpoint.state, setup)
+            checkpoint.resume(state, state.ledger.step, state.ledger)
+            return state
 
         advice = "Use another id, or add ?replace=true to restore over it."
         return await _adopt(registry, key, imported, request, advice), True

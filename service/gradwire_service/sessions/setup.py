@@ -8,8 +8,10 @@ from functools import cached_property
 from itertools import repeat
 from typing import Any
 
+import msgspec
 import numpy as np
 from pydantic import ConfigDict, Field, RootModel
+from xxhash import xxh3_64_hexdigest
 
 from gradwire.protocol.errors import Invalid, quoted
 from gradwire.protocol.layout import Layout
@@ -127,6 +129,10 @@ class Setup:
     @cached_property
     def stored_settings(self) -> dict[str, Any]:
         return self.settings.model_dump(mode="json")
+
+    @cached_property
+    def settings_digest(self) -> str:
+        return xxh3_64_hexdigest(msgspec.json.encode(self.shown_settings, order="sorted"))
 
     @cached_property
     def shown_settings(self) -> dict[str, Any]:

@@ -45,9 +45,10 @@ class State:
         return Image(shapes, layout.dtype.name, setup.ordered, setup.stored_settings, ledger)
 
     def copy(self) -> "State":
-        """Without the open round or the annex."""
+        """Without the open round, or the annex apart from the history's numbering."""
         ledger = msgspec.json.decode(msgspec.json.encode(self.ledger), type=Ledger)
         ledger.forget_round()
+        ledger.annex.history_lag = self.ledger.annex.history_lag
         return State(self.setup, ledger, self.tensors.copy())
 
     @property

@@ -74,6 +74,7 @@ class Step:
         self._began = time.monotonic()
         self.can_be_resent = bool(fields.step is not None or fields.stamp or self._key)
         self.has_committed = False
+        self.settings_digest = ""
         self.seconds = {"wait": 0.0, "commit": 0.0}
 
     async def enter(self) -> "Step":
@@ -123,6 +124,7 @@ class Step:
     async def _attempt(self, state: State) -> Answer | _Wait:
         ledger, workers, fields = state.ledger, state.setup.settings.workers, self._fields
         require_birth(state, self._birth)
+        self.settings_digest = state.setup.settings_digest
         first = ledger.annex.repeats.first_reply(self._key)
         worker, step = admission.place_of(state, fields, first, self._session.host.limits)
         member, self._step = ledger.members.get(worker), step

@@ -57,6 +57,9 @@ def describe(id: str, state: State, first: FirstReply | None = None) -> Document
         "has_params": ledger.has_params,
         "stamp": ledger.stamp,
         "updates": ledger.updates,
+        "accumulated": ledger.window.count,
+        "history_step": ledger.history_step,
+        "settings_digest": setup.settings_digest,
         "lr": state.lr,
         "previews": setup.previews,
         "roster": workers and _roster(state, Roster(ledger, workers, state.now)),
@@ -66,7 +69,8 @@ def describe(id: str, state: State, first: FirstReply | None = None) -> Document
 
 def points(state: State) -> list[Document]:
     merged = history.merge(state.ledger.history, state.ledger.metrics)
-    return [msgspec.structs.asdict(point) for point in merged]
+    shown = [name for name in history.Point.__struct_fields__ if name != "updates"]
+    return [{name: getattr(point, name) for name in shown} for point in merged]
 
 
 def _per_second(seconds: float | None) -> float | None:

@@ -11,16 +11,19 @@ from gradwire.protocol.errors import Unavailable
 from gradwire_service.api import openapi, schemas
 from gradwire_service.api.call import ThisCall
 from gradwire_service.api.replies import Reply, document
-from gradwire_service.optim import RULES, SCHEDULES
+from gradwire_service.optim import RULES, SCHEDULES, Rule
 
 catalogue = APIRouter(tags=["Service"])
 health = APIRouter(tags=["Service"])
 
 
-@catalogue.get("/optimizers", **openapi.route(schemas.Catalogue))
+@catalogue.get("/optimizers", **openapi.route(schemas.RuleCatalogue))
 async def list_optimizers() -> Reply:
-    """Each optimizer, with its options and their defaults."""
-    return document(_describe(RULES))
+    """Each optimizer, with its options and their defaults, and the state that it can keep."""
+    described = _describe(RULES)
+    for name, kind in RULES.items():
+        described[name]["state"] = _state_of(kind.model_construct(name=name))
+    return document(described)
 
 
 @catalogue.get("/schedules", **openapi.route(schemas.Catalogue))
@@ -45,6 +48,16 @@ async def check_readiness(call: ThisCall) -> Reply:
     except Unavailable:  # Its message names the store, and this route needs no token.
         raise Unavailable("The store does not answer.") from None
     return document({"status": "ok"})
+
+
+def _state_of(rule: Rule) -> dict[str, str]:
+    state: dict[str, str] = {}
+    for part, _ in rule.parts():
+        state |= {slot.name: "elementwise" for slot in part.slots}
+        state |= {slot.name: "scalar" for slot in part.scalars}
+        for rank in range(4):  # Summaries depend on the tensor's shape.
+            state |= dict.fromkeys(part.summaries((2,) * rank), "summary")
+    return state
 
 
 def _describe(classes: Mapping[str, type[BaseModel]]) -> dict[str, Any]:

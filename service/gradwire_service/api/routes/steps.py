@@ -65,12 +65,15 @@ async def step(call: ThisCall, id: SessionId) -> Reply:
         raise
     answer = await entered.answer()
     call.note_step(entered.seconds, time.perf_counter() - began)
+    fields = _fields(answer)
+    if accepted != media.JSON:
+        fields["settings"] = entered.settings_digest
     if query.upload and query.previewed and answer.basis:
-        fields_out = {"body": "previews", "basis": answer.basis, **_fields(answer)}
-        return Reply(200, media.RAW, (), media.to_headers(fields_out))
+        fields = {"body": "previews", "basis": answer.basis, **fields}
+        return Reply(200, media.RAW, (), media.to_headers(fields))
     with entered.replying():
         replies.hold_for(call, accepted, answer.vector, entered.can_be_resent)
-    return await replies.tensors(accepted, answer.kind, answer.vector, _fields(answer), flat)
+    return await replies.tensors(accepted, answer.kind, answer.vector, fields, flat)
 
 
 @router.put("/sessions/{id}/parts/{upload}/{index}", **openapi.part_route(RawFields))

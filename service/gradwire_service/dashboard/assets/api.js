@@ -72,7 +72,9 @@ export function follow(id, signal) {
     }
     // The history was read later. Figures that lag behind the charts would look like a fault.
     const { step, loss } = points.findLast(isUpdate) ?? {};
-    return { session: step > session.step ? { ...session, step, loss } : session, points };
+    const since = step - session.history_step;
+    const later = { step: session.step + since, history_step: step, loss };
+    return { session: since > 0 ? { ...session, ...later } : session, points };
   };
 }
 

@@ -27,6 +27,12 @@ export function ago(moment) {
   return unit ? `${Math.floor(seconds / length)} ${unit} ago` : "just now";
 }
 
+/** After a resume the charts count on from the checkpoint, while `step` never goes back. */
+export function step(session) {
+  const [own, charted] = [session.step, session.history_step].map((value) => count(value));
+  return own === charted ? own : `${own} (${charted} in the charts)`;
+}
+
 /** Heard from within a few of its own steps, however slow. A new fork only inherits a pace. */
 export function isRunning({ steps_per_second: pace, created_at, updated_at }) {
   return pace > 0 && updated_at > created_at && now() - updated_at < Math.max(5, 3 / pace);

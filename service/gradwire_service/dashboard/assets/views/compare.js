@@ -27,7 +27,7 @@ const name = ({ place, id, session }) => [
 const COLUMNS = [
   { title: "Session", class: "name", cell: name },
   { title: "Optimizer", cell: ({ session }) => session?.optimizer.name ?? format.ABSENT },
-  figure("Step", (session) => format.count(session.step)),
+  figure("Step", format.step),
   figure("Loss", (session) => format.number(session.loss)),
   figure("Metric", (_, points) => format.number(format.latest(points, "metric"))),
   figure("Set rate", (session) => format.number(session.lr)),

@@ -9,7 +9,7 @@ import { settingsCard, tensorsCard } from "./settings.js";
 import { isHeld, workersCard } from "./workers.js";
 
 const FIGURES = {
-  Step: (session) => format.count(session.step),
+  Step: format.step,
   Loss: (session) => format.number(session.loss),
   Metric: (_, points) => format.number(format.latest(points, "metric")),
   "Set rate": (session) => format.number(session.lr),
