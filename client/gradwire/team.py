@@ -7,7 +7,7 @@ import weakref
 from contextlib import suppress
 
 from gradwire.client import Client
-from gradwire.protocol.errors import GradwireError, NotFound, Refused
+from gradwire.protocol.errors import GradwireError, NotFound, Unauthorized
 from gradwire.session import Document, session_path
 from gradwire.stepping.query import escape
 from gradwire.transport.effects import blocking
@@ -119,7 +119,7 @@ class _Roll:
                     break
                 if roll["is_called"] and not closed.is_set():
                     self.say("here")
-            except Refused:
+            except (NotFound, Unauthorized):
                 break
             except GradwireError:
                 closed.wait(_RETRY_SECONDS)

@@ -14,8 +14,10 @@ from tests.service.calls import (
     bits,
     follow,
     ok,
+    open_file,
     refused,
 )
+from tests.service.test_checkpoints import rewritten
 
 SHAPES = {"table": (40, 8), "bias": (8,), "scale": (), "empty": (0, 2), "buffer": (3,)}
 CHOICES = {
@@ -71,7 +73,9 @@ class Walk:
     def go(self, calls):
         kinds = [self.step] * 10 + [self.patch, self.metric, self.spoil] * 2
         for _ in range(calls):
-            self.pick([*kinds, self.put_params, self.save, self.restore, self.repeat])()
+            self.pick(
+                [*kinds, self.put_params, self.save, self.restore, self.resume, self.repeat]
+            )()
         self.step()  # It may only bring the caller up to date.
         self.step()
         assert bits(self.params) == bits(self.session.params())
@@ -126,6 +130,18 @@ class Walk:
     def restore(self):
         self.send_keyed("PUT", "/checkpoint?replace=true", content=self.saved)
 
+    def resume(self):
+        updates = int(self.random.integers(8))
+        metadata = {"updates": str(updates)}
+        if self.random.random() < 0.5:
+            metadata["ledger"] = None
+        pending = [name for name in open_file(self.saved)[0] if name.startswith("pending/")]
+        file = rewritten(self.saved, dict.fromkeys(pending * ("ledger" in metadata)), **metadata)
+        self.send_keyed("PUT", "/checkpoint?replace=true", content=file)
+        shown = self.session.show()
+        assert shown["updates"] == updates
+        assert all(point["step"] <= shown["history_step"] for point in self.session.history())
+
     def send_keyed(self, method, route, **body):
         headers = {"idempotency-key": str(len(self.keyed))}
 
@@ -143,6 +159,7 @@ class Walk:
         session, follower = self.session, self.session.on(replica)
         self.repeat(follower)
         assert follower.show() == session.show()
+        assert follower.history() == session.history()
         assert follower.checkpoint() == session.checkpoint()
         assert bits(follower.params(view="eval")) == bits(session.params(view="eval"))
         here, there = (session.read(self.resend(each)) for each in (session, follower))

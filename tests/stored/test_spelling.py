@@ -5,6 +5,7 @@ import json
 import msgspec
 import pytest
 
+from gradwire_service.optim import Progress
 from gradwire_service.sessions import events
 from gradwire_service.sessions.ledger import Ledger
 
@@ -34,6 +35,17 @@ DIGEST = b'"sections":[["request:d",0,"2d06800538d394c2",0]]'
 def test_events(event, stored):
     assert events.encode(event) == stored
     assert events.decode(stored, events.EVENTS) == event
+
+
+def test_a_word_in_the_roll_call_is_a_change_with_an_empty_section():
+    said = events.Said("a", "t", "start")
+    event = events.Changed({}, Progress(), step=1, time=2.0, sections=[said.as_section()])
+    stored = events.encode(event)
+    assert json.loads(stored)[1]["kind"] == "changed"
+    assert json.loads(stored)[1]["sections"] == [
+        ['said:["a","t","start"]', 0, "2d06800538d394c2", 0]
+    ]
+    assert events.Said.within(events.decode(stored, events.EVENTS)) == said
 
 
 def test_the_annex_rides_among_the_keys():

@@ -67,6 +67,12 @@ class Team:
     def join(self, worker):
         return self.call("PUT", f"/workers/{quote(worker, safe='')}")
 
+    def say(self, worker, token, say, **fields):
+        return self.call("POST", "/roll", worker=worker, token=token, say=say, **fields)
+
+    def roll(self, worker, token, url=None):
+        return self.call("GET", f"/roll?worker={worker}&token={token}", url)
+
     def patch(self, **settings):
         assert "status" not in (reply := self.call("PATCH", **settings)), reply
 

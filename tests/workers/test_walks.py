@@ -11,40 +11,60 @@ NAMES = "abc"
 
 
 class Walk:
-    """Each gradient is a power of two, so the parameter shows just which ones were applied."""
+    """Each gradient is a power of two and each rate differs, so a delta shows which were used."""
 
     def __init__(self, team, seed):
         self.team, self.random = team, random.Random(seed)
         self.step, self.total, self.gradients = 0, 0, iter(2.0**n for n in range(50))
         self.away, self.replies = set(), {}
+        self.started, self.rates = (
+            dict.fromkeys(NAMES, 0),
+            iter(self.random.sample(range(1, 999), 99)),
+        )
 
     def round(self):
         """All who have not left take part, and nobody gets an answer before the last has come."""
         names = self.random.sample(present := sorted({*NAMES} - self.away), len(present))
         grads = {name: next(self.gradients) for name in names}
-        waiting = [self.team.enter(name, self.step, grads[name]) for name in names[:-1]]
-        last = self.team.send(names[-1], self.step, grads[names[-1]])
-        expected = (True, self.step + 1, "deltas", -sum(grads.values()))
+        rates = {name: next(self.rates) for name in names}
+        waiting = [self.team.enter(n, self.step, grads[n], lr=rates[n]) for n in names[:-1]]
+        last = self.team.send(names[-1], self.step, grads[names[-1]], lr=rates[names[-1]])
+        senior = min(names, key=lambda name: (self.started[name], name))
+        change = rates[senior] * sum(grads.values())
+        expected = (True, self.step + 1, "deltas", -change)
         assert {gist(reply) for reply in [last, *(w.result() for w in waiting)]} == {expected}
         self.replies |= {name: (self.step, grads[name]) for name in names}
-        self.step, self.total = self.step + 1, self.total + sum(grads.values())
+        self.step, self.total = self.step + 1, self.total + change
 
     def leave(self):
         self.away.add(name := self.random.choice(sorted({*NAMES} - self.away)))
         assert self.team.leave(name) == {}
         if self.away == {*NAMES}:
-            self.away.clear()
+            self.come_back(NAMES)
         self.round()
 
     def disband(self):
         for name in self.random.sample(NAMES, 3):
             self.team.leave(name)
-        self.away.clear()
+        self.away = {*NAMES}
+        self.come_back(NAMES)
         self.round()
 
     def join(self):
-        self.away.discard(name := self.random.choice(NAMES))
+        self.come_back(name := self.random.choice(NAMES))
         assert self.team.join(name) == {}
+        self.round()
+
+    def come_back(self, names):
+        self.started |= dict.fromkeys(self.away & {*names}, self.step)
+        self.away -= {*names}
+
+    def restart(self):
+        present = sorted({*NAMES} - self.away)
+        self.started[name := self.random.choice(present)] = self.step
+        roll = self.team.say(name, f"process{self.step}", "start")
+        assert roll["leads"] == (len(present) == 1)
+        assert (roll["others"] == "none") == (len(present) == 1)
         self.round()
 
     def resend(self):
@@ -66,6 +86,7 @@ def test_a_team_follows_the_model_on_any_replica(form, replica_url, seed):
     walk.round()
     moves = [walk.leave, walk.leave, walk.join, walk.disband, walk.resend, walk.wrong_stamp]
     for _ in range(15):
-        walk.random.choice([*moves, walk.patch])()
+        walk.random.choice([*moves, walk.patch, walk.restart, walk.restart])()
     assert team.params() == {"w": [-walk.total]}
     assert team.call("GET", url=replica_url) == team.call("GET")
+    assert team.roll("a", "any", replica_url) == team.roll("a", "any")

@@ -105,6 +105,31 @@ class Metric(Options):
     )
 
 
+class Caller(_Query):
+    worker: str = Field(min_length=1)
+    token: str = Field(pattern=r"^[A-Za-z0-9]{1,32}$", description="New for each process.")
+
+
+class Listening(Caller):
+    wait: bool = Field(False, description="Wait up to 20 s for the worker to be called.")
+
+
+class Word(Caller):
+    model_config = _example(worker="0", token="5be2d37a", say="start")
+
+    say: Literal["start", "call", "here", "give_up"]
+    call: Whole = Field(0, description="With `give_up`: the call that nobody answered.")
+
+
+class Roll(BaseModel):
+    is_current: bool = Field(description="Whether this token is that of the worker's last start.")
+    is_called: bool = Field(description="Whether it should say `here`.")
+    others: Literal["none", "on_call", "assumed"] = Field(description="Who else is training.")
+    calls: int = Field(description="The number of the latest call.")
+    answered: int = Field(description="The latest call that a worker still training answered.")
+    leads: bool = Field(description="Whether no other worker that is present is more senior.")
+
+
 class Position(BaseModel):
     step: int = Field(description="Send it with the next gradient.")
     stamp: str = Field(description="Send it too.")

@@ -10,6 +10,7 @@ import msgspec
 
 from gradwire_service.sessions.lineage import Lineage
 from gradwire_service.sessions.repeats import Repeats
+from gradwire_service.sessions.roll import Roll
 
 
 class Team(msgspec.Struct):
@@ -37,6 +38,7 @@ class Annex(msgspec.Struct):
     """The latest ranges of `report` numbers that a later one overtook. They may still come."""
     history_lag: int = 0
     """The session's step less the history's, which a checkpoint can set back or forward."""
+    roll: Roll = msgspec.field(default_factory=Roll)
 
     @classmethod
     def among(cls, keys: list[str]) -> tuple["Annex", list[str]]:
@@ -52,5 +54,5 @@ class Annex(msgspec.Struct):
         return msgspec.json.encode(used).decode()
 
 
-_UNUSED = {"history_lag": 0}
+_UNUSED = {"history_lag": 0, "roll": Roll()}
 """Most sessions never set these, and do not store them."""

@@ -144,6 +144,27 @@ class Changed(_Event):
     progress: Progress
 
 
+class Said(msgspec.Struct, array_like=True):
+    """A worker's word in the roll call.
+
+    It is the name of an empty section in a `Changed` that changes nothing. Release 0.1.0 replays
+    that, and passes over the section.
+    """
+
+    worker: str
+    token: str
+    say: Literal["start", "call", "here", "give_up"]
+
+    def as_section(self) -> Section:
+        return _empty_section(_SAID + _encoder.encode(self).decode())
+
+    @classmethod
+    def within(cls, event: Changed) -> "Said | None":
+        if not (event.sections and (name := event.sections[0].name).startswith(_SAID)):
+            return None
+        return msgspec.json.decode(name.removeprefix(_SAID), type=cls)
+
+
 class Replaced(_Event):
     """New parameters."""
 
@@ -159,7 +180,7 @@ class Rewound(_Event):
 _OfGradients = Stepped | Contributed | Closed | Declined
 _StoredEvent = _OfGradients | Left | Measured | Changed | Replaced | Restored | Rewound
 Event = _StoredEvent | Joined
-_JOINED, _DIGEST = "joined:", "request:"
+_JOINED, _DIGEST, _SAID = "joined:", "request:", "said:"
 
 _encoder = msgspec.json.Encoder()
 _envelopes = msgspec.json.Decoder(tuple[int, msgspec.Raw])
@@ -180,10 +201,14 @@ def decode(header: bytes, decoder: msgspec.json.Decoder[T]) -> T:
     return cast(T, _from_format_1(record)) if isinstance(record, _Event) and record.key else record
 
 
+def _empty_section(name: str) -> Section:
+    return Section(name, 0, xxh3_64_hexdigest(b""), 0)
+
+
 def _in_format_1(event: Event) -> Event:
     """Release 0.1.0 compares a key whole, so its digest goes in the name of an empty section."""
     key, _, digest = (event.key or "").partition(BEFORE_DIGEST)
-    sections = [*event.sections, Section(_DIGEST + digest, 0, xxh3_64_hexdigest(b""), 0)]
+    sections = [*event.sections, _empty_section(_DIGEST + digest)]
     if isinstance(event, Joined):
         event, key = Left(event.worker, step=event.step, time=event.time), _JOINED + key
     return replace(event, key=key, sections=sections)

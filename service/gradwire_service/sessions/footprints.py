@@ -27,8 +27,8 @@ _LEDGER_BYTES = 144 << 10
 _LISTS_STEP = 8 << 10
 """Room for lists is granted in such steps, so that few events have to ask for it."""
 _WORKER_BYTES, _KEY_BYTES, _EVENT_BYTES, _RULE_BYTES = 768, 96, 2 << 10, 256
-_NAME_COPIES, _USUAL_NAME_BYTES = 6, 64
-"""A worker's name is in the members, its last gradient, the team, the round and its sections."""
+_NAME_COPIES, _USUAL_NAME_BYTES = 7, 64
+"""A name is in the members, its last gradient, the team, the roll, the round and its sections."""
 _USUAL_KEYS_BYTES, _JOIN_AND_LEAVE_BYTES = 8 << 10, 512
 _INDEX_BYTES = 8
 _MOST_ROUNDED_BYTES = 128 << 10

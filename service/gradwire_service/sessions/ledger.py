@@ -210,13 +210,15 @@ class Ledger(Stored, dict=True):
         """`probing` says whether, before this event, the schedule might still restart the run."""
         if event.time < self.updated_at:
             self._set_clock_back(event.time)
-        team = self.annex.team
+        team, roll = self.annex.team, self.annex.roll
         match event:
             case events.Stepped(arrival, outcome):
                 self._hear(arrival).clock = arrival.clock + 1
+                roll.note_sent(arrival.worker)
                 self._fold([arrival], outcome, event, probing)
             case events.Contributed(arrival):
                 self._hear(arrival)
+                roll.note_sent(arrival.worker)
                 self.round.append(arrival)
             case events.Closed(outcome):
                 self._fold(self.round_in_order(), outcome, event, probing)
@@ -230,14 +232,17 @@ class Ledger(Stored, dict=True):
                     self.replaced_at = max(self.replaced_at, min(latest.step + 1, self.step))
                 team.former.discard(worker)
                 team.newcomers.pop(worker, None)
+                roll.starts.pop(worker, None)
             case events.Left(worker):
                 self.members.setdefault(worker, Member(event.time)).left = True
                 team.left_at = self.step
+                roll.starts.pop(worker, None)
                 if worker in team.former:  # Struck off the new team, in which it has not served.
                     team.former.remove(worker)
                     team.newcomers[worker] = self.step
             case events.Joined(worker):
                 self._welcome(worker, event.time)
+                roll.enter(worker)
                 team.newcomers[worker] = self.step
             case events.Measured(value, progress, report):
                 self.progress = progress
@@ -245,8 +250,10 @@ class Ledger(Stored, dict=True):
                     self._count_report(report)
                 point = Point(self.history_step, event.time, metric=value, updates=self.updates)
                 self.metrics.add(point)
-            case events.Changed(_, progress):
+            case events.Changed(settings, progress):
                 self.progress = progress
+                if said := events.Said.within(event):
+                    roll.apply(said, self.members, settings["workers"]["count"])
             case events.Replaced():
                 if self.has_params and not event.step:
                     self.first_stamps = [*self.first_stamps[1 - _STAMPS_KEPT :], self.stamp]
@@ -294,8 +301,9 @@ class Ledger(Stored, dict=True):
         team.regrouping_since = team.regrouping_since and min(team.regrouping_since, now)
 
     def _welcome(self, worker: str, now: float) -> Member:
-        if (member := self.members.get(worker)) is None:
-            member = self.members[worker] = Member(now)
+        if (member := self.members.get(worker)) is None or member.left:
+            member = self.members.setdefault(worker, Member(now))
+            self.annex.roll.enter(worker)
         member.heard_at, member.left = now, False
         self.annex.team.former.discard(worker)
         if self.first_heard_at is None:
@@ -315,6 +323,8 @@ class Ledger(Stored, dict=True):
             member.gradients += 1
             member.receipt = _receipt(event.step, arrival, outcome)
             self.annex.team.newcomers.pop(arrival.worker, None)
+            if outcome is None or outcome.result != "dropped":
+                self.annex.roll.note_used(arrival.worker)
         self.annex.team.regrouping_since = None
         self.seconds_per_step, self.stepped_at = self.pace_at(event.time), event.time
         if outcome is None:
@@ -332,6 +342,7 @@ class Ledger(Stored, dict=True):
 
     def _count_update(self, done: Outcome, lr: float, event: Event, staleness: int | None) -> None:
         self.updates += 1
+        self.annex.roll.updates += bool(self.annex.roll.starts)
         step, norms = event.step - self.annex.history_lag, (done.grad_norm, done.update_norm)
         point = Point(step, event.time, done.loss, None, lr, *norms, staleness, self.updates)
         self.history.add(point)

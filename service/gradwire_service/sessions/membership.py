@@ -29,5 +29,7 @@ def _disband(ledger: Ledger) -> None:
     """From here on, the session waits for `count` workers as a new one does."""
     ledger.annex.team = Team(ledger.step, set(ledger.members))
     ledger.first_heard_at = None
-    for member in ledger.members.values():
+    for name, member in ledger.members.items():
         member.left, member.clock = True, 0
+        if ledger.annex.roll.start_of(name).stage != "started":
+            ledger.annex.roll.starts.pop(name, None)

@@ -42,6 +42,7 @@ def decide(
     state: State,
     arrivals: Sequence[Arrival],
     gradients: Sequence[Vector],
+    options: list[dict[str, Any]],
     known_norm: float | None = None,
     begun: Update | None = None,
 ) -> Verdict:
@@ -66,7 +67,6 @@ def decide(
         progress, restart = schedule.after_update(ledger.progress, window.loss, False, lr)
         if restart:
             return Verdict(Outcome("restarted", progress, loss=window.loss, reason=_RESTARTED))
-        options = next((arrival.options for arrival in arrivals if arrival.options), [])
         lossy = any(g.coded for g in gradients) and not combined.packed.selection.rows
         update, damping = work_out(state, combined, options, norm, lossy, begun)
     except Invalid as error:

@@ -208,7 +208,9 @@ class Step:
         begun = state.previews.pop(gradient.payload, None)
         effort = state.effort(0 if begun and begun.is_finished else vector.packed.values.nbytes)
         norm = gradient.norm if gradient.setup is state.setup else None
-        verdict = await offload(effort, outcomes.decide, state, [arrival], [vector], norm, begun)
+        verdict = await offload(
+            effort, outcomes.decide, state, [arrival], [vector], arrival.options, norm, begun
+        )
         event = events.Stepped(arrival, verdict.outcome, step=ledger.step + 1, time=arrival.time)
         await self._commit(event, verdict, None if arrival.diverged else gradient, wake)
         member, update = ledger.members[arrival.worker], verdict.worked_out
@@ -228,7 +230,8 @@ class Step:
         await self._session.settled()
         arrivals, gradients = ledger.round_in_order(), state.tensors.round
         vectors = [gradients[arrival.worker] for arrival in arrivals if not arrival.diverged]
-        verdict = await offload(state.effort(0), outcomes.decide, state, arrivals, vectors)
+        options = roster.round_options()
+        verdict = await offload(state.effort(0), outcomes.decide, state, arrivals, vectors, options)
         event = events.Closed(verdict.outcome, step=ledger.step + 1, time=time.time())
         await self._commit(event, verdict, None, wake=True)
         return None

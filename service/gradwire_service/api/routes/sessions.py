@@ -12,7 +12,8 @@ from gradwire.protocol.layout import Packed, Rows
 from gradwire_service.api import json_tensors, openapi, schemas
 from gradwire_service.api.call import SessionId, ThisCall
 from gradwire_service.api.replies import Reply, description, document
-from gradwire_service.sessions import changes, creation, joining, origins, views
+from gradwire_service.sessions import calling, changes, creation, joining, origins, views
+from gradwire_service.sessions.events import Said
 from gradwire_service.sessions.limits import Limits
 from gradwire_service.sessions.params import whole
 from gradwire_service.sessions.repeats import RequestKey
@@ -120,6 +121,21 @@ async def remove_worker(call: ThisCall, id: SessionId, worker: str) -> Reply:
     call.check_path()
     await joining.leave(call.session(id), worker, call.request_key(worker))
     return Reply(204)
+
+
+@router.post("/sessions/{id}/roll", **openapi.route(schemas.Roll, body=schemas.Word))
+async def speak_in_roll(call: ThisCall, id: SessionId) -> Reply:
+    """Announce a worker's start, call the roll of those that are training, or answer it."""
+    word = parse(schemas.Word, await call.json())
+    said = Said(word.worker, word.token, word.say)
+    return document(await calling.say(call.session(id), said, word.call))
+
+
+@router.get("/sessions/{id}/roll", **openapi.route(schemas.Roll, query=schemas.Listening))
+async def show_roll(call: ThisCall, id: SessionId) -> Reply:
+    """The roll call, as one worker sees it."""
+    asked = call.query(schemas.Listening)
+    return document(await calling.look(call.session(id), asked.worker, asked.token, asked.wait))
 
 
 def _new_id(given: Any, request: RequestKey | None, scope: str) -> str:
