@@ -128,7 +128,7 @@ def test_a_joiner_never_overwrites_the_sessions_parameters(client, calm):
     joiner = optimizer_on(client, id=id)
     state = joiner.init(network())
     for params in network(), None:
-        with pytest.raises(gradwire.Conflict, match=r"optimizer\.load"):
+        with pytest.raises(gradwire.Conflict, match=r"resume=True.*resume=False"):
             joiner.update(network(), state, params)
     assert_same(eagerly(joiner, DATA[3:], (joiner.load(state, network()), state))[0], calm)
 

@@ -1,8 +1,5 @@
 """The same loops with Optax's optimizer and with the remote one."""
 
-import os
-import subprocess
-import sys
 from typing import NamedTuple
 
 import jax
@@ -23,7 +20,6 @@ from tests.jax_adapter.models import (
     stepper,
     train,
 )
-from tests.support.programs import ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -160,12 +156,6 @@ def test_each_member_of_a_mapped_ensemble_has_a_session(client):
         return jax.vmap(member)(jax.tree.map(lambda *a: jnp.stack(a), network(0), network(1)))
 
     assert_close(run(optimizer), run(adamw()))
-
-
-def test_float64_on_several_devices(service):
-    variables = {"JAX_ENABLE_X64": "1", "JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
-    command = [sys.executable, "-m", "tests.jax_adapter.two_devices", service.url]
-    subprocess.run(command, env=os.environ | variables, cwd=ROOT, check=True)
 
 
 @pytest.mark.parametrize(

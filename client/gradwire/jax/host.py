@@ -1,122 +1,174 @@
-"""The side of a transformation that runs outside XLA, on NumPy arrays."""
+"""The side of a transformation that runs outside XLA: it finds the run that a state belongs to."""
 
 import threading
 import zlib
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
+from gradwire.adapter import Adapter, Checkpoint, Phase
 from gradwire.client import Client
-from gradwire.jax.crossing import Shaped
-from gradwire.jax.mirror import Mark, Mirror, Tensors
+from gradwire.jax.run import Run
+from gradwire.jax.state import Position, RemoteState, id_in, position_in, state_of
+from gradwire.jax.weights import CallerWeights
 from gradwire.protocol.errors import Invalid, StepConflict, quoted
+from gradwire.protocol.layout import Layout
 from gradwire.session import Session
 from gradwire.transport.files import Source
 from gradwire.transport.link import to_json
 from gradwire.trees import session_dtype
+from gradwire.weights import Tensors
 
-_LONGEST_ID = 128
 _FORGOTTEN_AFTER = 30 * 86_400  # Seconds. Optax has no moment at which a state is closed.
-
-
-class RemoteState(NamedTuple):
-    """A place in a session. It is all arrays, so it can go wherever an Optax state does."""
-
-    id: Any
-    """The session's id, as bytes padded with zeros."""
-    calls: Any
-    step: Any
-    settings: Any
-    """A checksum of the arguments to `remote`."""
-
-
-STATE_SHAPES = RemoteState(Shaped((_LONGEST_ID,), np.uint8), *[Shaped((), np.int32)] * 3)
+_OTHER_SETTINGS = (
+    "This state comes from a remote() with other settings, which its session keeps. "
+    "Use the same ones, and change them with optimizer.session(state).patch(...)."
+)
+_MOVED_ON = (
+    "This state is from step {} of the session {}, which is at step {}. Go back with "
+    "optimizer.restore(state, checkpoint), or go on from there by giving remote() that id and "
+    "resume=True, and calling init."
+)
 
 
 class Host:
-    def __init__(
-        self, client: Client, id: str | None, worker: str | int | None, settings: dict[str, Any]
-    ) -> None:
-        self.settings = settings
-        self._client = client
-        self._id = id
-        self._worker = worker
-        self._checksum = zlib.crc32(to_json(settings, sort_keys=True).encode()) >> 1
-        self._mirrors: dict[str, Mirror] = {}
-        self._attaching = threading.Lock()
+    """All arrays here are NumPy's. Several devices may call at once."""
 
-    def create(self, params: Tensors) -> RemoteState:
+    def __init__(
+        self,
+        client: Client,
+        id: str | None,
+        worker: str | int | None,
+        resume: bool | None,
+        settings: dict[str, Any],
+    ) -> None:
+        self.settings = settings if id is not None else {"ttl_seconds": _FORGOTTEN_AFTER} | settings
+        self._client, self._id, self._worker, self._resume = client, id, worker, resume
+        self._checksum = zlib.crc32(to_json(settings, sort_keys=True).encode()) >> 1
+        self._runs: dict[str, Run] = {}
+        self._for_other_devices: list[RemoteState] = []
+        self._lock = threading.Lock()
+
+    def create(self, params: Tensors, *, devices: int) -> RemoteState:
+        """`devices` make this call. With an `id` they share a run, and without one they do not."""
         if not params:  # As for a label of optax.partition that no tensor has.
-            return self._state("", Mark(0, 0))
-        defaults: dict[str, Any] = {"dtype": session_dtype(params.values())}
-        if self._id is None:
-            defaults["ttl_seconds"] = _FORGOTTEN_AFTER
-        settings = defaults | self.settings
-        theirs = {name: np.array(array, settings["dtype"]) for name, array in params.items()}
-        session = self._client.create(theirs, id=self._id, worker=self._worker, **settings)
-        mirror = self._mirrors[session.id] = Mirror(session, theirs, params)
-        return self._state(session.id, mirror.mark)
+            return state_of("", Position(0, 0), self._checksum)
+        with self._lock:
+            if devices > 1 and self._for_other_devices:
+                return self._for_other_devices.pop()
+            state = self._note(self._open(params))
+            self._for_other_devices = [] if self._id is None else [state] * (devices - 1)
+            return state
 
     def update(
-        self, state: RemoteState, grads: Tensors, params: Tensors | None, options: Tensors
+        self,
+        state: RemoteState,
+        grads: Tensors,
+        params: Tensors | None,
+        options: Tensors,
+        *,
+        devices: int,
     ) -> tuple[Tensors, RemoteState]:
         if not grads:
             return {}, state
         if state.settings != self._checksum:
-            raise Invalid(
-                "This state comes from a remote() with other settings, which its session keeps. "
-                "Use the same ones, and change them with optimizer.session(state).patch(...)."
-            )
-        mirror = self.mirror(state, params)
-        updates, mark = mirror.update(_mark(state), grads, params, options)
-        return {name: updates[name] for name in grads}, self._state(mirror.session.id, mark)
+            raise Invalid(_OTHER_SETTINGS)
+        result = self._run(state, params).update(
+            position_in(state), grads, params, options, devices
+        )
+        return result.updates, state_of(id_in(state), result.end, self._checksum)
 
     def session(self, state: RemoteState) -> Session:
-        """A handle of its own, so that what is done through it comes to a mirror as news."""
-        return self._client.session(_id(state), worker=self._worker, join=False)
+        """A handle of its own, so that what is done through it comes to a run as news."""
+        if run := self._runs.get(id_in(state)):
+            return run.adapter.handle()
+        return self._client.session(id_in(state), worker=self._worker, join=False)
 
-    def mirror(self, state: RemoteState, params: Tensors | None) -> Mirror:
-        with self._attaching:
-            if (mirror := self._mirrors.get(_id(state))) is None:
-                mirror = self._mirrors[_id(state)] = self._attach(state)
-        _check_shapes(mirror.session, params)
-        return mirror
+    def load(self, state: RemoteState, like: Tensors, view: str | None) -> Tensors | None:
+        """None if the run is to start over from the caller's parameters."""
+        run = self._runs.get(id_in(state))
+        if view and not (run and run.position == position_in(state)):  # Any state will do for that.
+            return dict(self.session(state).params(view))
+        return self._run(state, like).load(view)
 
     def restore(self, state: RemoteState, checkpoint: Source) -> RemoteState:
-        session = self._client.restore(checkpoint, id=_id(state), worker=self._worker, replace=True)
-        mirror = self._mirrors[session.id] = Mirror(session, session.params())
-        return self._state(session.id, mirror.mark)
+        id = id_in(state)
+        session = self._client.restore(checkpoint, id=id, worker=self._worker, replace=True)
+        adapter, weights = self._attach(session)
+        position = Position(adapter.count(), session.next_step)
+        return self._note(Run(adapter, weights, position, is_restored=True))
 
-    def _attach(self, state: RemoteState) -> Mirror:
-        """Go on from a state that another process saved."""
-        session = self._client.session(_id(state), worker=self._worker)
-        mirror = Mirror(session, session.params())
-        if mirror.mark.step != state.step:
-            raise StepConflict(
-                f"This state is from step {state.step} of the session {quoted(session.id)}, which "
-                f"is at step {mirror.mark.step}. Go back with optimizer.restore(state, checkpoint),"
-                " or go on from there by giving remote() that id and calling init.",
-                step=mirror.mark.step,
-            )
-        mirror.mark = _mark(state)
-        return mirror
+    def _open(self, params: Tensors) -> Run:
+        dtype: Any = self.settings.get("dtype") or session_dtype(params.values())
+        weights = CallerWeights(Layout({name: a.shape for name, a in params.items()}, dtype))
+        weights.given = params
+        adapter = Adapter(
+            self._client,
+            weights,
+            id=self._id,
+            worker=self._worker,
+            resume=self._resume,
+            **self.settings,
+        )
+        weights.hold(params)
+        weights.given = None
+        step = adapter.session.next_step
+        calls = adapter.count() if adapter.session.joined or step else 0
+        position = Position(calls, ~step if adapter.phase is Phase.UNDECIDED else step)
+        return Run(adapter, weights, position)
 
-    def _state(self, id: str, mark: Mark) -> RemoteState:
-        padded = np.frombuffer(id.encode().ljust(_LONGEST_ID, b"\0"), np.uint8)
-        return RemoteState(padded, *map(np.int32, (*mark, self._checksum)))
+    def _run(self, state: RemoteState, params: Tensors | None) -> Run:
+        position = position_in(state)
+        with self._lock:
+            run = self._runs.get(id_in(state))
+            if run is None or not (position == run.position or run.has_begun):
+                run = self._go_on_from(id_in(state), position)
+                self._note(run)
+        if params is not None:
+            _check_shapes(run.weights.layout, params)
+        return run
+
+    def _go_on_from(self, id: str, saved: Position) -> Run:
+        """A saved state wins over `resume`, as long as the session still has its moments."""
+        session = self._client.session(id, worker=self._worker)
+        adapter, weights = self._attach(session)
+        is_current = saved.step == session.next_step
+        if not (saved.calls or is_current or adapter.is_shared):  # It has no moments to lose.
+            adapter.load(Checkpoint(adapter.settings))
+        elif saved.session_step != session.next_step:
+            detail = _MOVED_ON.format(saved.session_step, quoted(id), session.next_step)
+            raise StepConflict(detail, step=session.next_step)
+        elif saved.is_undecided:  # It was saved beside parameters that may never have been loaded.
+            adapter.phase = Phase.JOINED
+        return Run(adapter, weights, saved)
+
+    def _attach(self, session: Session) -> tuple[Adapter, CallerWeights]:
+        weights = CallerWeights(session.layout)
+        adapter = _Attached(self._client, weights, session, self.settings)
+        weights.hold(weights.named)
+        return adapter, weights
+
+    def _note(self, run: Run) -> RemoteState:
+        id = run.adapter.session.id
+        self._runs[id] = run
+        return state_of(id, run.position, self._checksum)
 
 
-def _check_shapes(session: Session, params: Tensors | None) -> None:
-    if params is None:
-        return
-    shapes = dict(zip(session.layout.names, session.layout.shapes, strict=True))
-    if odd := shapes.items() ^ {name: array.shape for name, array in params.items()}.items():
-        raise Invalid(f"The parameters differ from the session's at {quoted(min(odd)[0])}.")
+class _Attached(Adapter):
+    """Follows a session that exists, whatever settings it was created or restored with."""
+
+    def __init__(
+        self, client: Client, weights: CallerWeights, session: Session, settings: dict[str, Any]
+    ) -> None:
+        self.session = session
+        super().__init__(client, weights, id=session.id, worker=session.worker, **settings)
+
+    def _open(self, id: str | None) -> None:
+        self.is_shared = bool(self.session.settings["workers"])
+        self.session.bind()
+        self.take()
 
 
-def _id(state: RemoteState) -> str:
-    return np.asarray(state.id).tobytes().rstrip(b"\0").decode()
-
-
-def _mark(state: RemoteState) -> Mark:
-    return Mark(int(state.calls), int(state.step))
+def _check_shapes(layout: Layout, params: Tensors) -> None:
+    shapes = dict(zip(layout.names, layout.shapes, strict=True))
+    if shapes != (given := {name: array.shape for name, array in params.items()}):
+        name, _ = min(shapes.items() ^ given.items())
+        raise Invalid(f"The parameters differ from the session's at {quoted(name)}.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Self
 
 import jax
@@ -11,8 +12,10 @@ import numpy as np
 import optax  # type: ignore[import-untyped]
 
 from gradwire.client import Client
-from gradwire.jax.crossing import Shaped, on_host
-from gradwire.jax.host import STATE_SHAPES, Host, RemoteState
+from gradwire.jax.callback import Shaped, on_host
+from gradwire.jax.host import Host
+from gradwire.jax.placement import calls_per_update, copy_like, placed_like, varying_like
+from gradwire.jax.state import STATE_SHAPES, RemoteState
 from gradwire.protocol.errors import Invalid, quoted
 from gradwire.session import Session
 from gradwire.transport.files import Source
@@ -31,6 +34,7 @@ def remote(
     token: str | None = None,
     id: str | None = None,
     worker: str | int | None = None,
+    resume: bool | None = None,
     **options: Any,
 ) -> Remote:
     """An optimizer that runs on a Gradwire service. Nothing is sent before `init`.
@@ -40,6 +44,9 @@ def remote(
         client: The client to use, or else one is made from `url` and `token`.
         id: The session that `init` creates or joins. By default each `init` makes a new one,
             which expires after 30 days without a step.
+        resume: What to do if that session has had updates, and no saved state is passed or
+            restored before the first update. True goes on from the session's weights, and False
+            starts over from the caller's. With neither, the caller must hold the session's.
         options: The session's settings (`schedule`, `clip`, `workers`, ...) and the optimizer's
             options, under torch's names. `lr`, or `learning_rate`, may be an Optax schedule.
     """
@@ -53,7 +60,7 @@ def remote(
     rate = rule.pop("lr") if callable(rule.get("lr")) else None
     if rate and settings.get("schedule"):
         raise Invalid("Give either an Optax schedule as `lr`, or `schedule`, not both.")
-    return Remote(Host(client or Client(url, token), id, worker, settings), rate)
+    return Remote(Host(client or Client(url, token), id, worker, resume, settings), rate)
 
 
 class Remote(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
@@ -63,7 +70,9 @@ class Remote(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
 
     def __new__(cls, host: Host, rate: Callable[[Any], Any] | None) -> Self:
         def init(params: Tree) -> RemoteState:
-            return on_host(host.create, STATE_SHAPES, _named(params))
+            named = _named(params)
+            state = on_host(partial(host.create, devices=calls_per_update()), STATE_SHAPES, named)
+            return RemoteState(*(varying_like(field, *named.values()) for field in state))
 
         def update(
             updates: Tree, state: RemoteState, params: Tree = None, **extra: Any
@@ -78,10 +87,13 @@ class Remote(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
                 name: Shaped(grad.shape, (held or grads).get(name, grad).dtype)
                 for name, grad in grads.items()
             }
-            deltas, state = on_host(
-                host.update, (shapes, STATE_SHAPES), state, grads, held, options
-            )
-            return _unnamed(deltas, updates), state
+            step = partial(host.update, devices=calls_per_update())
+            deltas, after = on_host(step, (shapes, STATE_SHAPES), state, grads, held, options)
+            deltas = {
+                name: varying_like(placed_like(deltas[name], (held or grads).get(name, grad)), grad)
+                for name, grad in grads.items()
+            }
+            return _unnamed(deltas, updates), RemoteState(*map(varying_like, after, state))
 
         self: Self = super().__new__(cls, init, update)
         self._host = host
@@ -89,19 +101,27 @@ class Remote(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
 
     def session(self, state: Tree) -> Session:
         """The session, to `save`, `patch`, `metric`, `leave` or `delete`."""
-        return self._host.session(self._own(state))
+        return self._host.session(_one_copy(self._own(state)))
+
+    def count(self, state: Tree) -> int:
+        """How many times the run has called `update`: where a loop that resumes should start."""
+        return int(_one_copy(self._own(state)).calls)
 
     def load(self, state: Tree, params: Tree, view: str | None = None) -> Tree:
-        """The session's parameters, in the form of `params`; `view="eval"` for those to ship."""
-        own, like = self._own(state), _named(params)
-        session = self._host.session(own)
-        found = session.params(view) if view else self._host.mirror(own, like).load(session)
-        return _unnamed({name: _placed_as(like[name], found[name]) for name in like}, params)
+        """The session's parameters, in the form of `params`; `view="eval"` for those to ship.
+
+        If the run is about to start over, these are `params` themselves.
+        """
+        like = _named(params)
+        if (found := self._host.load(_one_copy(self._own(state)), like, view)) is None:
+            return params
+        return _unnamed({name: copy_like(found[name], like[name]) for name in like}, params)
 
     def restore(self, state: Tree, checkpoint: Source) -> Tree:
         """Put the session back to a checkpoint, even if it is gone, and return the new state."""
         own = self._own(state)
-        restored = jax.tree.map(jnp.asarray, self._host.restore(own, checkpoint))
+        place = self._host.restore(_one_copy(own), checkpoint)
+        restored = RemoteState(*map(jnp.broadcast_to, place, map(np.shape, own)))
         return jax.tree.map(
             lambda node: restored if node is own else node, state, is_leaf=_is_state
         )
@@ -111,6 +131,17 @@ class Remote(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
         if len(found) != 1:
             raise Invalid(f"This state holds {len(found)} remote optimizers; pass a part with one.")
         return found[0]
+
+
+def _one_copy(state: RemoteState) -> RemoteState:
+    """`pmap` holds one for each device."""
+    copies = [
+        np.reshape(jax.device_get(field), (-1, *like.shape))
+        for field, like in zip(state, STATE_SHAPES, strict=True)
+    ]
+    if any((field != field[0]).any() for field in copies):
+        raise Invalid("This is a stack of states with a session each. Pass one member's.")
+    return RemoteState(*(field[0] for field in copies))
 
 
 def _named(tree: Tree) -> dict[str, Any]:
@@ -130,11 +161,6 @@ def _named(tree: Tree) -> dict[str, Any]:
 
 def _unnamed(tensors: Mapping[str, Any], like: Tree) -> Tree:
     return jax.tree.map_with_path(lambda path, _: tensors[_name(path)], like)
-
-
-def _placed_as(like: Any, values: Any) -> Any:
-    array = np.array(values, like.dtype)
-    return jax.device_put(array, like.sharding if like.committed else None)
 
 
 def _name(path: Any) -> str:

@@ -7,36 +7,40 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import io_callback
 
+from gradwire.jax.primitive import call
 from gradwire.protocol.layout import Layout
 from gradwire.trees import Tree
 
 T = TypeVar("T")
 Shaped: Any = jax.ShapeDtypeStruct
 
-_WORTH_A_CROSSING = 1 << 16  # Values. Fewer are quicker to copy than to hand over on their own.
+_LARGE = 1 << 16  # Values. Fewer are quicker to copy than to hand over on their own.
 
 
 def on_host(function: Callable[..., T], shapes: Tree, *arguments: Tree) -> T:
-    """Call `function` now, or whenever the code being traced runs. `shapes` are its result's."""
+    """Call `function` now, or whenever the code being traced runs. `shapes` are its result's.
+
+    It must copy any of its arguments that it keeps.
+    """
     if not _is_traced(arguments):
         result = function(*jax.tree.map(np.asarray, arguments))
         return jax.tree.map(jnp.array, result)  # type: ignore[no-any-return]
     leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, arguments))
     bundles = _Bundles(leaves)
 
-    def callback(*arrays: Any) -> T:
-        return function(*jax.tree.unflatten(structure, bundles.split(arrays)))
+    def callback(*arrays: Any) -> list[Any]:
+        return jax.tree.leaves(function(*jax.tree.unflatten(structure, bundles.split(arrays))))
 
-    # Each call takes the state from the one before, which orders them without `ordered`.
-    return io_callback(callback, shapes, *bundles.join(leaves))  # type: ignore[no-any-return]
+    # Each call takes the state from the one before, which keeps them in order.
+    results = call(callback, jax.tree.leaves(shapes), *bundles.join(leaves))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)  # type: ignore[no-any-return]
 
 
 class _Bundles:
     """Many leaves as a few arrays: the small ones of each type end to end, and the rest alone.
 
-    Results cross one by one, since XLA would compile a kernel for each slice of a bundle.
+    Results come back one by one, since XLA would compile a kernel for each slice of a bundle.
     """
 
     def __init__(self, leaves: Sequence[Any]) -> None:
@@ -73,4 +77,4 @@ def _is_traced(arguments: Tree) -> bool:
 
 def _can_share(leaf: Any) -> bool:
     """JAX refuses to flatten or join an array whose type says that it is sharded."""
-    return leaf.size < _WORTH_A_CROSSING and not any(jax.typeof(leaf).sharding.spec)
+    return leaf.size < _LARGE and not any(jax.typeof(leaf).sharding.spec)

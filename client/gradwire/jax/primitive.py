@@ -1,0 +1,98 @@
+"""A JAX primitive that calls Python. Everything that leans on JAX's internals is here.
+
+It is `io_callback`, but for two things:
+
+- The function gets XLA's own buffers. `io_callback` copies them on XLA's thread pool, and so waits
+  for ever when the CPU devices hold every thread.
+- Under `vmap`, a `cond` or `while_loop` that holds it runs for one member at a time. JAX would run
+  every branch for every member and discard the extra results, but a request cannot be discarded.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax._src.callback import IOEffect, _callback_op_sharding, _IOEffect
+from jax.extend.core import Primitive, jaxprs_in_params, primitives
+from jax.interpreters import batching, mlir
+
+Function = Callable[..., Sequence[Any]]
+
+
+class _RequestEffect(IOEffect):
+    """Marks the code that holds this primitive, so that no other code is mapped differently."""
+
+
+_REQUEST = _RequestEffect()
+_call: Any = Primitive("gradwire_callback")
+_call.multiple_results = True
+
+
+def call(function: Function, shapes: Sequence[Any], *arrays: Any) -> list[Any]:
+    """`function(*arrays)` in traced code. Its NumPy arguments are valid only until it returns."""
+    results = tuple(jax.core.ShapedArray(shape.shape, shape.dtype) for shape in shapes)
+    return list(_call.bind(*arrays, function=function, results=results))
+
+
+def _run(*arrays: Any, function: Function, results: Any) -> list[Any]:
+    return list(map(jnp.array, function(*map(np.asarray, arrays))))
+
+
+def _describe(*_: Any, function: Function, results: Any) -> Any:
+    return results, {_IOEffect, _REQUEST}
+
+
+def _lower(context: Any, *operands: Any, function: Function, results: Any) -> Any:
+    # One call for a sharded `jit`, and one for each device under `pmap` or `shard_map`.
+    sharding = _callback_op_sharding(context.module_context.axis_context, None, context.avals_out)
+    return mlir.emit_python_callback(
+        context,
+        function,
+        None,
+        list(operands),
+        context.avals_in,
+        context.avals_out,
+        has_side_effect=True,
+        returns_token=False,
+        sharding=sharding,
+    )[0]
+
+
+def _one_by_one(primitive: Any, axis: Any, arguments: Any, dims: Any, **params: Any) -> Any:
+    """A batching rule: bind `primitive` for each member in turn."""
+    mapped = {
+        place: jnp.moveaxis(arguments[place], dim, 0)
+        for place, dim in enumerate(dims)
+        if dim is not None
+    }
+
+    def bind(member: dict[int, Any]) -> Any:
+        return primitive.bind(*(member.get(*pair) for pair in enumerate(arguments)), **params)
+
+    results = jax.lax.map(bind, mapped) if mapped else bind({})
+    return results, [0 if mapped else None] * len(results)
+
+
+def _map_requests_one_by_one(primitive: Any) -> None:
+    usual = batching.fancy_primitive_batchers[primitive]
+
+    def rule(axis: Any, arguments: Any, dims: Any, **params: Any) -> Any:
+        effects = {effect for inner in jaxprs_in_params(params) for effect in inner.effects}
+        # A collective needs all members at once. JAX's rule refuses to discard an IOEffect.
+        has_collective = any(getattr(effect, "name", None) == axis.name for effect in effects)
+        if _REQUEST in effects and not has_collective:
+            return _one_by_one(primitive, axis, arguments, dims, **params)
+        return usual(axis, arguments, dims, **params)
+
+    batching.fancy_primitive_batchers[primitive] = rule
+
+
+_call.def_impl(_run)
+_call.def_effectful_abstract_eval(_describe)
+mlir.register_lowering(_call, _lower, cacheable=False)
+batching.fancy_primitive_batchers[_call] = partial(_one_by_one, _call)
+_map_requests_one_by_one(primitives.cond_p)
+_map_requests_one_by_one(primitives.while_p)

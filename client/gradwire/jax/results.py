@@ -1,0 +1,41 @@
+"""The results of recent updates, for calls that ask for them again."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradwire.adapter import Gathered
+from gradwire.jax.state import Position
+from gradwire.weights import Tensors
+
+_MOST_KEPT = 256
+_MOST_BYTES_KEPT = 32 << 20
+
+
+@dataclass
+class Result:
+    start: Position
+    gradient: Gathered
+    options: Tensors
+    updates: Tensors
+    end: Position
+    devices_to_come: int
+    """Under `pmap` or `shard_map`, each device asks for the same update in its own time."""
+
+    def answers(self, start: Position, gradient: Gathered, options: Tensors) -> bool:
+        return (
+            start == self.start
+            and options.keys() == self.options.keys()
+            and all(np.array_equal(options[k], v, equal_nan=True) for k, v in self.options.items())
+            and gradient.same_as(self.gradient)
+        )
+
+
+def keep(earlier: list[Result], latest: Result) -> list[Result]:
+    """The latest, and those that a device has yet to ask for.
+
+    Those are limited, since a device that has a session of its own never will.
+    """
+    nbytes = 2 * latest.gradient.selection.layout.nbytes
+    most = min(_MOST_KEPT, 1 + _MOST_BYTES_KEPT // max(nbytes, 1))
+    return [*[result for result in earlier if result.devices_to_come > 0][-most:], latest]
