@@ -110,6 +110,8 @@ class Adapter:
         self.last: StepReply | None = None
         """The latest step's reply. None before the first, and after one that was skipped."""
         self.has_stepped = False
+        self.uploaded_as: Document = {}
+        """The session's description just after the latest upload."""
         self.mismatch: Conflict | None = None
         """Why the session's run cannot go on under these settings, until it is replaced."""
         self._worker = worker
@@ -311,7 +313,7 @@ class Adapter:
                 if self.resume is None and not self._looks_like_this_run():
                     raise
         if id is None or not (self.mismatch or self.session.settings["has_params"]):
-            self.session = create(weights.named, dtype=weights.layout.dtype)
+            self.session = create(params=weights.named, dtype=weights.layout.dtype)
             if not self.session.joined:
                 self.phase = Phase.FOLLOWING
         if not self.mismatch and self.session.layout.names != weights.layout.names:
@@ -402,7 +404,7 @@ class Adapter:
         session.bind()
         weights.replace(values)
         self.session, self.weights, self.mismatch, self.phase = session, weights, None, phase
-        self._has_just_uploaded = True
+        self.uploaded_as, self._has_just_uploaded = session.settings, True
 
     def _restore(self, file: bytes, weights: Weights, updates: int) -> Session:
         """The session is created as the script would, so that a later run can join it."""
@@ -441,6 +443,7 @@ def counts_once(
             adapter = adapter_of(self)
             try:
                 result = method(self, *args, **kwargs)
+                adapter = adapter_of(self)  # The method may have made another.
                 stepper = adapter.session.stepper
                 stepper.standing = stepper.reported()  # No call follows, so neither can Ctrl-C.
                 return result

@@ -10,7 +10,7 @@ import pytest
 
 from gradwire import Conflict, NotFound
 from gradwire.torch import RemoteOptimizer
-from tests.torch_adapter.twins import ADAMW, Twins, perceptron
+from tests.torch_adapter.twins import perceptron
 
 DAY = 86_400
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -56,27 +56,6 @@ def test_a_session_outlasts_any_pause_and_expires_after_its_optimizer(client):
         for _ in range(600):
             session.info()
             time.sleep(0.1)
-
-
-@pytest.mark.parametrize("past", ["plain", "restored", "deleted"])
-def test_a_named_run_goes_on_in_another_optimizer(client, past):
-    def named():
-        return RemoteOptimizer(twins.model.parameters(), "adamw", client=client, id=id, **ADAMW)
-
-    id, twins = f"goes-on-{past}", Twins(client)
-    twins.remote = named()
-    twins.step(2)
-    if past == "deleted":
-        twins.remote.session().delete()
-    if past != "plain":
-        twins.local.param_groups[0]["lr"] = 0.01
-        twins.remote.load_state_dict(twins.local.state_dict())
-        twins.local.param_groups[0]["lr"] = ADAMW["lr"]
-    twins.model = perceptron(seed=1)
-    twins.remote = named()
-    twins.check()
-    twins.step(2)
-    twins.check()
 
 
 def test_a_name_that_another_run_has_is_refused(client):

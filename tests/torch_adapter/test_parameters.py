@@ -98,7 +98,8 @@ def test_a_named_run_that_added_a_group_is_joined_with_all_its_groups(client):
         return [{"params": model[0].parameters()}, {"params": model[2].parameters(), "lr": 0.2}]
 
     def named(groups):
-        return RemoteOptimizer(groups, "adamw", client=client, id="joins-with-groups", **ADAMW)
+        run = {"id": "joins-with-groups", "resume": True}
+        return RemoteOptimizer(groups, "adamw", client=client, **run, **ADAMW)
 
     model, later = perceptron(), perceptron(seed=1)
     optimizer = named(groups(model)[:1])
@@ -108,7 +109,7 @@ def test_a_named_run_that_added_a_group_is_joined_with_all_its_groups(client):
     train(model, optimizer, range(2))
     with pytest.raises(Conflict, match="give the constructor those groups"):
         named(groups(later)[:1])
-    assert named(groups(later)).state_dict()["state"][3]["step"] == 2
+    assert named(groups(later)).catch_up() == 2
     assert_same(later, model)
 
 

@@ -120,4 +120,3 @@ def test_weights_and_gradients_share_one_staging_buffer(client, staging_buffers)
     twins.check()
     (buffer,) = staging_buffers
     assert 0 <= len(buffer) - sum(param.nbytes for param in twins.model.parameters()) < 256
-    assert not twins.remote.state

@@ -1,7 +1,6 @@
 """`state_dict`, `load_state_dict` and copies."""
 
 import copy
-import io
 import pickle
 
 import pytest
@@ -10,7 +9,7 @@ from torch import nn, optim
 
 from gradwire import Client, Invalid
 from gradwire.torch import RemoteOptimizer
-from tests.torch_adapter.twins import ADAMW, Twins, assert_same, perceptron, train
+from tests.torch_adapter.twins import ADAMW, Twins, assert_same, perceptron, saved, train
 
 RULES = [
     (optim.Adadelta, {"rho": 0.5}),
@@ -28,14 +27,6 @@ RULES = [
     (optim.SGD, {"momentum": 0.5, "dampening": 0.3}),
     (optim.SGD, {}),
 ]
-
-
-def saved(thing):
-    """Through a file, with torch's default that refuses to run code."""
-    file = io.BytesIO()
-    torch.save(thing.state_dict(), file)
-    file.seek(0)
-    return torch.load(file, weights_only=True)
 
 
 def matrices(model):
@@ -234,26 +225,3 @@ def test_an_average_that_the_state_lacks_starts_from_a_model_loaded_second(clien
     train(model, optimizer, [2])
     averaged = [torch.from_numpy(a) for a in optimizer.session().params("eval").values()]
     torch.testing.assert_close(averaged, list(weights.values()), rtol=0, atol=1e-6)
-
-
-@pytest.mark.parametrize("kind", [optim.SGD, optim.AdamW])
-@pytest.mark.parametrize("model_first", [True, False])
-def test_a_named_run_takes_weights_that_were_loaded_before_its_optimizer(client, kind, model_first):
-    """Otherwise the model has no weights worth keeping, and goes on with the session's."""
-
-    def named(model):
-        id = f"resumed-{kind.__name__}-{model_first}"
-        return RemoteOptimizer(model.parameters(), kind.__name__, client=client, id=id, lr=0.1)
-
-    twins, resumed = Twins(client, kind=kind, lr=0.1), perceptron(seed=1)
-    twins.remote = named(twins.model)
-    twins.step(2)
-    weights, state = saved(twins.model), saved(twins.remote)
-    twins.step(3)
-    if model_first:
-        resumed.load_state_dict(weights)
-        twins.local_model.load_state_dict(weights)
-    twins.model, twins.remote = resumed, named(resumed)
-    twins.both(lambda _, optimizer: optimizer.load_state_dict(copy.deepcopy(state)))
-    twins.step(2)
-    twins.check()

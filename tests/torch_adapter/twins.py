@@ -1,6 +1,7 @@
 """Two copies of a model, one stepped by torch and one by the service."""
 
 import copy
+import io
 
 import torch
 from torch import nn
@@ -29,6 +30,14 @@ def train(model, optimizer, seeds):
     for seed in seeds:
         set_gradients(model, seed)
         optimizer.step()
+
+
+def saved(thing):
+    """Through a file, with torch's default that refuses to run code."""
+    file = io.BytesIO()
+    torch.save(thing.state_dict(), file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
 
 
 def assert_close(actual, expected, **tolerances):

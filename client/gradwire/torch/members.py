@@ -57,9 +57,9 @@ class Members:
         shapes = [param.shape for param in self.params]
         return shapes == self.layout.shapes and self.layout.dtype >= _dtype_for(self.params)
 
-    def lay_out_as(self, other: "Members") -> bool:
-        own, theirs = self.layout, other.layout
-        return (own.names, own.shapes, own.dtype) == (theirs.names, theirs.shapes, theirs.dtype)
+    def leave_out(self, params: Container[Tensor]) -> bool:
+        """Whether any of these is in a group, and yet is not a member."""
+        return any(param in params for param in self._outsiders)
 
     def refuse_overlaps(self) -> None:
         """Two parameters on one piece of memory would each overwrite the other's update."""
@@ -93,6 +93,10 @@ class _Span(NamedTuple):
 def listed(groups: Sequence[Group]) -> list[Any]:
     """The parameters as a state dict numbers them."""
     return [param for group in groups for param in group["params"]]
+
+
+def names_of_frozen(groups: Sequence[Group]) -> dict[str, Tensor]:
+    return {name: param for _, name, param in _named(groups) if not param.requires_grad}
 
 
 def _named(groups: Sequence[Group]) -> Iterator[tuple[int, str, Tensor]]:

@@ -4,12 +4,16 @@ import copy
 import functools
 import os
 import socket
+import warnings
+import weakref
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import Any, Self, SupportsFloat
 
 import torch
 from torch import Tensor
 from torch._C._autograd import _profiler_enabled
+from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import (
     ParamsT,
     StateDict,
@@ -17,24 +21,31 @@ from torch.optim.optimizer import (
     _global_optimizer_pre_hooks,
 )
 
+from gradwire.adapter import counts_once
 from gradwire.client import Client
 from gradwire.protocol.errors import Invalid
 from gradwire.session import Document, Session
 from gradwire.stepping.replies import StepReply
+from gradwire.torch.eval_mode import EvalMode, is_training, with_counts
+from gradwire.torch.first_forward import BeforeFirstForward, await_backward
+from gradwire.torch.live_state import LiveState
 from gradwire.torch.members import Group, listed
-from gradwire.torch.options import SETTINGS, Rule, is_scheduled
-from gradwire.torch.remote import SHAPES_ARE_FIXED, Remote
-from gradwire.torch.states import State
+from gradwire.torch.options import SETTINGS, is_scheduled
+from gradwire.torch.remote import SHAPES_ARE_FIXED, Identity, Remote
+from gradwire.torch.rule import Rule
+from gradwire.torch.state_dict import MASTER, Rest, refuse_another_rules, remote_part
 
-_REST, _CHECKSUM = "gradwire", "gradwire_weights"
 _GLOBAL_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
+_NOT_TRAINING = "The model is at the point to evaluate. Call optimizer.train() before a step."
 
 
 class RemoteOptimizer(torch.optim.Optimizer):
     """A `torch.optim.Optimizer` whose state and arithmetic are on a Gradwire service."""
 
-    # Lightning wraps this in a subclass that forwards reads alone, so all that changes is in here.
+    # Lightning wraps this in a subclass that forwards reads alone, so all that changes is in these.
     _remote: Remote
+    _state: LiveState
+    _eval_mode: EvalMode
 
     def __init__(
         self,
@@ -45,6 +56,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
         token: str | None = None,
         client: Client | None = None,
         id: str | None = None,
+        resume: bool | None = None,
         workers: int | Mapping[str, Any] | None = None,
         worker: str | int | None = None,
         **options: Any,
@@ -56,7 +68,9 @@ class RemoteOptimizer(torch.optim.Optimizer):
             optimizer: A rule of the service. One that `torch.optim` has gives torch's numbers.
             url: Where the service is. With `token`, as for `Client`.
             client: A client to use in place of `url` and `token`.
-            id: Names the session. If it exists, the run goes on from its weights and state.
+            id: Names the session, so that a later script can go on from it.
+            resume: If that session has had updates and no checkpoint is loaded: True goes on from
+                its weights and state, and False starts over from the model's weights.
             workers: How many processes train together in sync, or the protocol's `workers`.
             worker: This process's name among them. By default RANK, or else its host and pid.
             options: The rule's, such as `lr`, and the session's `schedule`, `clip`, `accumulate`,
@@ -75,21 +89,73 @@ class RemoteOptimizer(torch.optim.Optimizer):
         rule = Rule(client, optimizer, options)
         super().__init__(params, dict(rule.defaults))
         with torch.no_grad():
-            self._remote = Remote(client, rule, self.param_groups, settings, id, worker)
+            remote = Remote(client, rule, self.param_groups, settings, Identity(id, worker, resume))
+        self._remote, self._state = remote, LiveState(rule, remote.download)
+        self._eval_mode = EvalMode()
+        weakref.finalize(self, remote.lease.drop)
+        self._watch = None
+        if remote.adapter.will_take:
+            self._watch = BeforeFirstForward(listed(self.param_groups), self._anticipate)
 
     @property
     def id(self) -> str:
         """The session's id."""
-        return self._remote.session.id
+        return self._remote.adapter.session.id
 
     @property
     def last(self) -> StepReply | None:
         """The fields of the latest step's reply, such as `applied` and `grad_norm`."""
-        return self._remote.last
+        return self._remote.adapter.last
+
+    @property  # type: ignore[override]
+    def state(self) -> LiveState:
+        """As in torch. Touching it downloads it, and the next step uploads any change."""
+        return self._state
+
+    @state.setter
+    def state(self, state: Mapping[Any, Any]) -> None:
+        if hasattr(self, "_state") and state is not self._state:
+            entries = dict(state)
+            self._state.clear()
+            for param, slots in entries.items():
+                self._state[param] = slots
 
     def session(self) -> Session:
         """Attach to the session, for its `history`, `metric`, `params(view="eval")` and so on."""
-        return self._remote.client.session(self.id)
+        with torch.no_grad():
+            return self._synced().handle()
+
+    def catch_up(self, *schedulers: LRScheduler) -> int:
+        """Apply the rule for resuming now, and return the number of steps that the run has had.
+
+        Each scheduler, which must be of the kind that steps with the optimizer, is brought there.
+        """
+        with torch.no_grad():
+            steps = self._synced().begin(self._state)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step")
+            for scheduler in schedulers:
+                for _ in range(getattr(scheduler, "last_epoch", 0), steps):
+                    scheduler.step()
+        return steps
+
+    def eval(self) -> None:
+        """Under `schedule_free_adamw`, put the point to evaluate and save in the model."""
+        if self._remote.rule.is_schedule_free and is_training(self.param_groups):
+            self._anticipate()
+            with torch.no_grad():
+                self._eval_mode.enter(self.param_groups, self._state)
+
+    def train(self) -> None:
+        """Undo `eval`."""
+        if not is_training(self.param_groups):
+            with torch.no_grad():
+                self._eval_mode.leave(self.param_groups, self._state)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if self._remote.adapter.will_take and not await_backward(listed(self.param_groups)):
+            self._anticipate()
+        super().zero_grad(set_to_none)
 
     def step(
         self,
@@ -107,17 +173,18 @@ class RemoteOptimizer(torch.optim.Optimizer):
             weight: This gradient's weight among the workers', such as its batch size.
             hessian: For `newton`.
         """
+        if not is_training(self.param_groups):
+            raise Invalid(_NOT_TRAINING)
         result = None
         if closure is not None:
+            self._anticipate()
             with torch.enable_grad():
                 result = closure()
             if loss is None and _is_number(result):
                 loss = result
         matrix = None if hessian is None else hessian.numpy(force=True)
         with torch.no_grad():
-            self._remote.step(
-                self.param_groups, {"loss": loss, "weight": weight, "hessian": matrix}
-            )
+            self._synced().step(self._state, {"loss": loss, "weight": weight, "hessian": matrix})
         return result
 
     @staticmethod
@@ -125,6 +192,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
         """torch's wrapper of `step`, but only if anyone is looking: it shows in a small step."""
         observed = torch.optim.Optimizer.profile_hook_step(func)
 
+        @counts_once(attrgetter("_remote.adapter"))
         @functools.wraps(func)
         def step(self: "RemoteOptimizer", *args: Any, **kwargs: Any) -> Any:
             has_hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
@@ -140,32 +208,37 @@ class RemoteOptimizer(torch.optim.Optimizer):
             raise Invalid(SHAPES_ARE_FIXED)
         super().add_param_group(param_group)
         if remote:
-            remote.note_new_groups(self.param_groups)
+            remote.options.note_new(self.param_groups)
 
     def state_dict(self) -> StateDict:
-        """The whole state, downloaded to the CPU, as the matching `torch.optim` class has it."""
+        """A copy of the whole state, on the CPU, as the matching `torch.optim` class has it."""
+
+        remote, live = self._synced(), self._state
+
+        def hide(_: Any) -> None:
+            self._state = LiveState(
+                remote.rule, dict
+            )  # Or torch would put it on the model's device.
 
         def fill(_: Any, state_dict: StateDict) -> None:
+            self._state = live
             with torch.inference_mode(False), torch.no_grad():
-                state = self._remote.export(self.param_groups)
-            numbers = zip(
-                listed(state_dict["param_groups"]), listed(self.param_groups), strict=True
-            )
-            state_dict["state"] = {n: state.by_param[p] for n, p in numbers if p in state.by_param}
-            if _needs_rest(self._remote.session.settings):
-                state_dict[_REST] = state.rest
-            if state.weights_checksum is not None:
-                state_dict[_CHECKSUM] = state.weights_checksum
+                self._save_to(state_dict)
 
-        # As a hook ahead of the user's, so that theirs see the state.
-        with self.register_state_dict_post_hook(fill, prepend=True):
-            return super().state_dict()
+        # As hooks between the user's, so that theirs see the state.
+        try:
+            with (
+                self.register_state_dict_pre_hook(hide),
+                self.register_state_dict_post_hook(fill, prepend=True),
+            ):
+                return super().state_dict()
+        finally:
+            self._state = live
 
     def load_state_dict(self, state_dict: StateDict, *, rewind: bool = False) -> None:
-        """Go on from this state with the model's current weights, wherever the session has got to.
+        """Go on from this state and the model's weights, which may be loaded before or after.
 
-        A session that workers share and have updated goes back only with `rewind`. Without it,
-        this worker catches up with the others, and the model gets the session's weights.
+        A worker whose team is still training joins it instead, unless told to `rewind` it.
         """
         given: StateDict = {}
         before = self.param_groups
@@ -174,30 +247,69 @@ class RemoteOptimizer(torch.optim.Optimizer):
             given.update(state_dict)  # torch would round it, and put it on the model's device.
             return {**state_dict, "state": {}}
 
-        def upload(_: Any) -> None:
-            for group in self.param_groups:
-                group |= self._remote.rule.defaults | group
-            params = dict(zip(listed(given["param_groups"]), listed(before), strict=True))
-            by_param = {params[n]: slots for n, slots in given["state"].items() if n in params}
-            state = State(by_param, dict(given.get(_REST, {})), given.get(_CHECKSUM))
+        def take(_: Any) -> None:
             try:
                 with torch.inference_mode(False), torch.no_grad():
-                    self._remote.load(self.param_groups, state, rewind)
+                    self._load(given, rewind)
             except BaseException:
-                self.param_groups = before
+                self.param_groups = self._remote.groups = before
                 raise
 
         with (
             self.register_load_state_dict_pre_hook(withhold),
-            self.register_load_state_dict_post_hook(upload, prepend=True),
+            self.register_load_state_dict_post_hook(take, prepend=True),
         ):
             super().load_state_dict(state_dict)
 
     def close(self) -> None:
         """Be done: leave the other workers, and delete the session unless it was to be kept."""
-        self._remote.close()
+        self._remote.lease.end()
+        self._remote.adapter.close()
         if self._owns_client:
             self._remote.client.close()
+
+    def _synced(self) -> Remote:
+        """torch's `load_state_dict` replaces the list of groups, and so may any other code."""
+        self._remote.groups = self.param_groups
+        return self._remote
+
+    def _anticipate(self) -> None:
+        if self._watch:
+            with torch.no_grad():
+                self._synced().anticipate(self._state)
+            self._watch.cancel()
+
+    def _save_to(self, state_dict: StateDict) -> None:
+        remote, local = self._remote, self._state.local_part()
+        slots, rest = remote.export(self._state)
+        state = {key: own for key, own in local.items() if not isinstance(key, Tensor)}
+        for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=True):
+            saved |= group | {"params": saved["params"]}  # The download may have shown a patch.
+            for number, param in zip(saved["params"], group["params"], strict=True):
+                if entry := slots.get(param, {}) | local.get(param, {}):
+                    if (y := self._eval_mode.training_point.get(param)) is not None:
+                        entry[MASTER] = y.clone()
+                    state[number] = entry
+        state_dict["state"] = state
+        is_needed = _needs_rest(remote.adapter.session.settings)
+        rest.put_in(state_dict, is_needed=is_needed, is_named=remote.is_named)
+
+    def _load(self, given: StateDict, rewind: bool) -> None:
+        remote, groups = self._synced(), self.param_groups
+        rest = Rest.taken_from(given | {"param_groups": groups})
+        state = dict(given["state"])
+        for saved, group in zip(given["param_groups"], groups, strict=True):
+            for number, param in zip(saved["params"], group["params"], strict=True):
+                if number in state:
+                    state[param] = with_counts(dict(state.pop(number) or {}), group)
+        remote.rule.complete(groups)
+        refuse_another_rules(state, remote.rule)
+        slots = remote_part(state, remote.rule)
+        if rewind or not remote.is_own(slots, rest, self._state):
+            remote.load(slots, rest, rewind)
+        self._state.start_anew(state)
+        masters = {param: each[MASTER].clone() for param, each in slots.items() if MASTER in each}
+        self._eval_mode.training_point = {} if is_training(groups) else masters
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         groups, arguments, state = self._recipe()
@@ -209,11 +321,11 @@ class RemoteOptimizer(torch.optim.Optimizer):
 
     def _recipe(self) -> tuple[list[Group], Document, StateDict]:
         """A copy has a session of its own, with no name and no workers."""
-        rule, settings = self._remote.rule, self._remote.session.settings
+        rule, settings = self._remote.rule, self._remote.adapter.session.settings
         own = {key: settings[key] for key in SETTINGS if key != "ttl_seconds"}
         return (
             self.param_groups,
-            {"optimizer": rule.asked, **rule.defaults, **own},
+            {"optimizer": rule.asked, **rule.given, **own},
             self.state_dict(),
         )
 

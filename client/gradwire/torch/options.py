@@ -1,93 +1,120 @@
-"""torch's parameter groups as a session's settings, and as the options of one step."""
+"""Keeps torch's parameter groups and the options that the session holds in agreement."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from gradwire.client import Client
-from gradwire.protocol.errors import Invalid, quoted, suggestion
-from gradwire.session import Document
-from gradwire.torch.members import Group
+from torch import Tensor
+
+from gradwire.adapter import Adapter, Phase
+from gradwire.session import Document, Session
+from gradwire.torch.members import Group, Members
+from gradwire.torch.rule import Rule, plain
 
 SETTINGS = ("schedule", "clip", "accumulate", "reduce", "ema", "wire", "ttl_seconds")
 """Those of the session that are no option of its rule."""
 
-_ALIASES = {"sparseadam": "adam"}
-_KERNEL_CHOICES = ("foreach", "fused", "capturable")  # They say how torch computes, not what.
 _MOST_NUMBERS = 100  # In a step's query string, whose length proxies limit.
 
 
-class Rule:
-    """An optimizer of the service, with the options that every parameter group has for it."""
+class Options:
+    """A step carries the options that differ from the session's. A patch comes the other way."""
 
-    def __init__(self, client: Client, name: str, given: Mapping[str, Any]) -> None:
-        if not isinstance(name, str):
-            raise TypeError(f'Name the optimizer, as in "adamw", instead of {quoted(name)}.')
-        self.asked = name.lower()
-        self.name = _ALIASES.get(self.asked, self.asked)
-        known = client.optimizers()
-        if self.name not in known:
-            raise Invalid(f"There is no optimizer {quoted(name)}; {suggestion(name, known)}")
-        schemas = known[self.name]["options"]
-        self.keys = [key for key in schemas if key != "name"]
-        self.defaults = {key: _plain(schemas[key]["default"]) for key in self.keys}
-        for key, value in given.items():
-            if key == "differentiable" and value:
-                raise Invalid("A step on the service cannot be differentiable.")
-            if key not in (*self.keys, *_KERNEL_CHOICES, "differentiable"):
-                raise TypeError(
-                    f"{name} takes no option {quoted(key)}; {suggestion(key, self.keys)}"
-                )
-            if key in self.keys:
-                self.defaults[key] = value
+    def __init__(self, rule: Rule, groups: Sequence[Group]) -> None:
+        self._rule = rule
+        self.first = rule.options(groups)
+        """Each group's as the script gave them, which a later script repeats to join."""
+        self._session: Session | None = None
+        self._held: list[Document] = []
+        self._is_scheduled = self._has_begun = False
+        self._digest: str | None = None
 
-    def settings(self, groups: Sequence[Group], names: Sequence[Sequence[str]]) -> Document:
-        """The first group's options are the session's own, so the history shows its rate."""
-        first, *rest = self.options(groups)
-        return {
-            "optimizer": {"name": self.name, **first},
-            "groups": [{"match": m, **own} for m, own in zip(names[1:], rest, strict=True)],
-        }
+    def note_new(self, groups: Sequence[Group]) -> None:
+        """Call it before a scheduler changes the options of a group that has been added."""
+        known = self.first[: len(groups)]
+        self.first = known + self._rule.options(groups[len(known) :])
 
-    def options(self, groups: Sequence[Group]) -> list[Document]:
-        return [{key: _plain(group[key]) for key in self.keys} for group in groups]
+    def attach(self, session: Session) -> None:
+        """For the session as it was found, which may hold an earlier process's patches."""
+        self._session, self._has_begun = session, False
+        self._note(session.settings)
 
-    def moves_every_row(self, group: Group) -> bool:
-        """Whether torch's class of this name also moves the rows that a sparse gradient lacks."""
-        return self.name == "sgd" and bool(group["momentum"])
-
-
-class Held:
-    """The options that a session holds. A step carries those that differ from them."""
-
-    def __init__(self, rule: Rule, info: Document) -> None:
-        self._options = rule.options([info["optimizer"], *info["groups"]])
-        self._is_scheduled = is_scheduled(info)
-
-    def overrides(self, groups: Sequence[Group]) -> Document | None:
-        """A step's `lr`, `optimizer` and `groups`, or None if the session itself must change."""
-        changes = list(map(_differences, groups, self._options))
+    def for_step(self, adapter: Adapter, groups: Sequence[Group], members: Members) -> Document:
+        """A step's `lr`, `optimizer` and `groups`. What they cannot say is patched first."""
+        self._keep_up(adapter, groups)
+        changes = list(map(_differences, groups, self._held))
         if not any(changes):
             return {}
-        # The service's schedule scales only the rates that it holds.
-        if self._is_scheduled or any(map(_switches_on, changes, self._options)):
-            return None
-        if sum(map(_count_numbers, changes)) > _MOST_NUMBERS:
-            return None
-        first, *rest = changes
-        lr = first.pop("lr", None)
-        return {"lr": lr, "optimizer": first or None, "groups": rest if any(rest) else None}
+        if not self._need_patch(changes):
+            first, *rest = changes
+            lr = first.pop("lr", None)
+            return {"lr": lr, "optimizer": first or None, "groups": rest if any(rest) else None}
+        # A restarted worker's scheduler must not set the others' options.
+        if not adapter.team or adapter.team.leads():
+            settings = self._rule.settings(groups, members.names_by_group)
+            settings["optimizer"] = changes[
+                0
+            ]  # Setting `lr` needlessly would clear a plateau's cuts.
+            self.follow(adapter, groups, adapter.session.patch(**settings))
+        return {}
 
-    def patch(self, settings: Document) -> Document:
-        """Without what is already so, since setting `lr` would clear a schedule's cuts."""
-        return {**settings, "optimizer": _differences(settings["optimizer"], self._options[0])}
+    def after_step(self, adapter: Adapter, groups: Sequence[Group]) -> None:
+        if (digest := adapter.session.settings_digest) not in (self._digest, None):
+            info = adapter.session.info()
+            # A later patch may be another worker's, for a round that this one has yet to schedule.
+            if not adapter.is_shared or info["settings_digest"] == digest:
+                self.follow(adapter, groups, info)
+
+    def follow(self, adapter: Adapter, groups: Sequence[Group], info: Document) -> None:
+        """Put in the groups whatever has been patched since the last look."""
+        self._keep_up(adapter, groups)
+        before = self._held
+        self._note(info)
+        for group, old, new in zip(groups, before, self._held, strict=False):
+            _assign(group, _differences(new, old))
+
+    def _keep_up(self, adapter: Adapter, groups: Sequence[Group]) -> None:
+        if adapter.session is not self._session:  # An upload has set them all.
+            self._session, self._has_begun = adapter.session, True
+            self._note(adapter.uploaded_as)
+        elif not self._has_begun and adapter.phase is Phase.FOLLOWING:
+            self._has_begun = True
+            for group, first, held in zip(groups, self.first, self._held, strict=False):
+                if (
+                    "initial_lr" not in group
+                ):  # A scheduler's mark. It has its own idea of the rate.
+                    own = _differences(group, first)
+                    patched = _differences(held, first)
+                    _assign(group, {key: patched[key] for key in patched.keys() - own.keys()})
+
+    def _need_patch(self, changes: Sequence[Document]) -> bool:
+        # The service's schedule scales only the rates that it holds.
+        is_new = self._is_scheduled or any(map(_switches_on, changes, self._held))
+        return is_new or sum(map(_count_numbers, changes)) > _MOST_NUMBERS
+
+    def _note(self, info: Document) -> None:
+        first = info["optimizer"]
+        self._held = self._rule.options([first, *(first | group for group in info["groups"])])
+        self._is_scheduled, self._digest = is_scheduled(info), info["settings_digest"]
 
 
 def is_scheduled(info: Document) -> bool:
     return bool(info["schedule"]["name"] != "constant" or info["schedule"]["warmup_steps"])
 
 
-def _differences(group: Group, held: Document) -> Document:
-    return {key: value for key, old in held.items() if (value := _plain(group[key])) != old}
+def _assign(group: Group, options: Document) -> None:
+    for key, value in options.items():
+        if isinstance(tensor := group.get(key), Tensor):
+            tensor.detach().fill_(value)
+        else:
+            group[key] = value
+
+
+def _differences(group: Group, held: Document) -> dict[str, Any]:
+    return {
+        key: value
+        for key, old in held.items()
+        if (given := group.get(key, old)) is not old and (value := plain(given)) != old
+    }
 
 
 def _switches_on(changes: Document, held: Document) -> bool:
@@ -97,12 +124,3 @@ def _switches_on(changes: Document, held: Document) -> bool:
 
 def _count_numbers(changes: Document) -> int:
     return 1 + sum(len(value) if type(value) is tuple else 1 for value in changes.values())
-
-
-def _plain(value: Any) -> Any:
-    """Rates and betas may be tensors, and JSON gives lists where torch has tuples."""
-    if type(value) in (float, bool):
-        return value
-    if hasattr(value, "tolist"):
-        value = value.item() if value.reshape(-1).shape == (1,) else value.tolist()
-    return tuple(map(_plain, value)) if isinstance(value, list | tuple) else value

@@ -54,12 +54,6 @@ class Window(NamedTuple):
             yield partial(self.expected.index_copy_, 0, rows, rounded)
         yield partial(self.param.index_copy_, 0, rows.to(device), rounded.to(device))
 
-    def copy_changes(self, into: Array) -> None:
-        """Only the values that differ, so that the others keep their master weights' precision."""
-        if not self.memory.startswith(self.host_bytes, self.offset):
-            found, bits = to_array(self.host), f"u{self.host.itemsize}"
-            np.copyto(into, found, where=found.view(bits) != to_array(self.expected).view(bits))
-
 
 class Windows:
     """Several windows, worked on together with no Python code for each."""
@@ -72,10 +66,11 @@ class Windows:
         self._large = [
             (w.memory, w.host_bytes, w.offset) for w in windows if len(w.host_bytes) >= _TINY_BYTES
         ]
-        self._hosts: list[Any] = [window.host_bytes for window in windows]
-        self._expected = [window.expected_bytes for window in windows]
+        self._hosts: list[Any] = [w.host_bytes for w in windows if not w.is_staged]
+        self._expected = [w.expected_bytes for w in windows if not w.is_staged]
         self.fetch = _copies((w.host, w.param) for w in windows if w.is_staged)
-        self._send = _copies((w.param, w.host) for w in windows if w.is_staged)
+        # Not by way of the staging buffer, whose gradient may have to be sent again.
+        self._send = _copies((w.param, w.expected) for w in windows if w.is_staged)
         self._round = _copies((w.expected, w.master) for w in windows if w.expected is not w.master)
 
     def are_intact(self) -> bool:

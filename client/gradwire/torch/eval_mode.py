@@ -1,0 +1,69 @@
+"""Moves a Schedule-Free model between y, where it trains, and x, where it is evaluated."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwire.torch.members import Group
+from gradwire.torch.state_dict import MASTER
+
+
+class EvalMode:
+    """y could be worked out again from x, but not to the bit. So it is kept, and saved."""
+
+    def __init__(self) -> None:
+        self.training_point: dict[Tensor, Tensor] = {}
+
+    def enter(self, groups: Sequence[Group], state: Mapping[Any, Any]) -> None:
+        moves, kept = {}, {}
+        for group in groups:
+            for param in group["params"]:
+                if "z" in (slots := state.get(param, {})):
+                    z = slots["z"]
+                    y = slots.get(MASTER, param).to(z)
+                    y = torch.where(y.to(param.dtype) == param, y, param)
+                    moves[param], kept[param] = _x(y, z, group), y.cpu()
+        self.training_point = kept
+        _move(moves, groups, train_mode=False)
+
+    def leave(self, groups: Sequence[Group], state: Mapping[Any, Any]) -> None:
+        moves = {}
+        for group in groups:
+            for param in group["params"]:
+                if "z" in (slots := state.get(param, {})):
+                    z = slots["z"]
+                    y = param.to(z).lerp(z, 1 - group["betas"][0])
+                    if (kept := self.training_point.get(param)) is not None:
+                        kept = kept.to(z)
+                        y = torch.where(_x(kept, z, group).to(param.dtype) == param, kept, y)
+                    moves[param] = y
+        _move(moves, groups, train_mode=True)
+        self.training_point = {}
+
+
+def is_training(groups: Sequence[Group]) -> bool:
+    return bool(groups[0].get("train_mode", True))
+
+
+def with_counts(slots: dict[str, Any], group: Group) -> dict[str, Any]:
+    """The `schedulefree` package keeps in each group what the service keeps for each tensor."""
+    if "k" not in group or "z" not in slots:
+        return slots
+    return {
+        "step": group["k"],
+        "weight_sum": group["weight_sum"],
+        "lr_max": group["lr_max"],
+    } | slots
+
+
+def _x(y: Tensor, z: Tensor, group: Group) -> Tensor:
+    return y.lerp(z, 1 - 1 / group["betas"][0])
+
+
+def _move(moves: dict[Tensor, Tensor], groups: Sequence[Group], train_mode: bool) -> None:
+    if moves:
+        torch._foreach_copy_(list(moves), list(moves.values()))
+    for group in groups:
+        group["train_mode"] = train_mode
