@@ -8,6 +8,7 @@ import pytest
 
 from gradwire_service.cli.text import sparkline
 from tests.cli.terminal import COMMAND, Terminal
+from tests.service.test_checkpoints import rewritten
 from tests.support.server import clean_environment
 
 
@@ -15,6 +16,14 @@ def test_a_still_session_is_printed_once(gradwire, trained):
     outcome = gradwire("watch", trained.id, "--interval", 0.05, "--until-idle", 0.2)
     assert outcome.code == 0
     assert outcome.out == "step 3  loss 1  metric 0.75  lr 0.5  grad_norm 5  update_norm 3.281\n"
+
+
+@pytest.mark.parametrize("updates", [2, 50])
+def test_a_resumed_session_shows_both_counts(gradwire, trained, updates):
+    trained.restore(rewritten(trained.checkpoint(), updates=str(updates)))
+    trained.step({"b": np.ones(3)}, loss=7)
+    outcome = gradwire("watch", trained.id, "--until-step", 0)
+    assert outcome.out.startswith(f"step 5 ({updates + 1} in the history)  loss 7")
 
 
 @pytest.mark.slow

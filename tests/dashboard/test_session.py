@@ -22,6 +22,7 @@ from tests.dashboard.helpers import (
     step,
     trace,
 )
+from tests.service.test_checkpoints import rewritten
 
 pytestmark = pytest.mark.slow
 
@@ -34,6 +35,13 @@ def session(page, client, new_id):
     page.goto(f"/#session={session.id}")
     expect(figure(page, "Step")).to_have_text("9")
     return session
+
+
+def test_a_resumed_run_shows_both_counts(page, session):
+    for updates, text in {4: "11 (5 in the charts)", 50: "13 (51 in the charts)"}.items():
+        session.restore(rewritten(session.checkpoint(), updates=str(updates)))
+        session.step({"w": [6.0, 8.0]}, loss=0.125)
+        expect(figure(page, "Step")).to_have_text(text)
 
 
 def test_figures_and_charts_follow_the_run(page, session):

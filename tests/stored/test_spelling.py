@@ -48,6 +48,15 @@ def test_a_word_in_the_roll_call_is_a_change_with_an_empty_section():
     assert events.Said.within(events.decode(stored, events.EVENTS)) == said
 
 
+def test_the_roll_and_the_historys_lag_survive_a_snapshot():
+    ledger = Ledger(step=3, stamps=["s"])
+    ledger.annex.history_lag = -2
+    ledger.annex.roll.apply(events.Said("a", "t", "start"), {}, 1)
+    annex = json.loads(json.loads(stored := ledger.stored())["keys"][0])
+    assert (annex["history_lag"], annex["roll"]) == (-2, {"starts": {"a": {"token": "t"}}})
+    assert msgspec.json.decode(stored, type=Ledger).annex == ledger.annex
+
+
 def test_the_annex_rides_among_the_keys():
     ledger = Ledger(step=3, stamps=["s"])
     ledger.remember("report_metric k\nd", 0.5)

@@ -22,7 +22,7 @@ from gradwire_service.sessions.tensors import Tensors
 from gradwire_service.sessions.vectors import Vector
 from gradwire_service.store import Promise, Record
 
-_LEDGER_BYTES = 144 << 10
+_LEDGER_BYTES = 152 << 10
 """A ledger whose history, metrics, stamps and lineage have filled up."""
 _LISTS_STEP = 8 << 10
 """Room for lists is granted in such steps, so that few events have to ask for it."""
