@@ -191,15 +191,15 @@ class Adapter:
 
     def edit(self, checkpoint: Checkpoint, weights: Weights | None = None) -> None:
         """Replace the state in the middle of a run. `weights` may bring another layout."""
-        if self.phase in (Phase.LOADED, Phase.RESTORED):
+        if not self.is_shared or self.phase in (Phase.LOADED, Phase.RESTORED):
             self._loaded, self.weights = checkpoint, weights or self.weights
             self.phase = Phase.LOADED
         elif self.phase is Phase.JOINED and not self.weights.are_intact():
             return  # It belongs to weights that the next step sets aside.
-        elif self.is_shared and self._has_another_edited():
+        elif self._has_another_edited():
             self.take()
         else:
-            self._upload(checkpoint, Phase.FOLLOWING, weights)
+            self._upload(checkpoint, Phase.FOLLOWING)
 
     def take(self) -> None:
         """Give the model the session's weights, and go on from them."""
@@ -395,23 +395,23 @@ class Adapter:
             reply = self.session.advance(self.weights, gradient, **options)
         return reply
 
-    def _upload(self, checkpoint: Checkpoint, phase: Phase, weights: Weights | None = None) -> None:
-        weights = weights or self.weights
+    def _upload(self, checkpoint: Checkpoint, phase: Phase) -> None:
+        weights = self.weights
         values = weights.refined(checkpoint.params)
         settings = checkpoint.settings | self._patched
         whole = replace(checkpoint, params=weights.layout.split(values), settings=settings)
-        session = self._restore(whole.file(weights.layout), weights, checkpoint.updates)
+        session = self._restore(whole.file(weights.layout), checkpoint.updates)
         session.bind()
         weights.replace(values)
-        self.session, self.weights, self.mismatch, self.phase = session, weights, None, phase
+        self.session, self.mismatch, self.phase = session, None, phase
         self.uploaded_as, self._has_just_uploaded = session.settings, True
 
-    def _restore(self, file: bytes, weights: Weights, updates: int) -> Session:
+    def _restore(self, file: bytes, updates: int) -> Session:
         """The session is created as the script would, so that a later run can join it."""
-        client, id = self.client, self.session.id
-        create = functools.partial(client.create, id=id, **form_of(weights.layout), **self.settings)
+        client, id, form = self.client, self.session.id, form_of(self.weights.layout)
+        create = functools.partial(client.create, id=id, **form, **self.settings)
         restore = functools.partial(client.restore, file, id=id, worker=self._worker, replace=True)
-        fits = form_of(self.session.layout) == form_of(weights.layout)
+        fits = form_of(self.session.layout) == form
         if self.is_shared or (fits and (updates or not self.mismatch)):
             with suppress(Conflict):
                 create()
@@ -422,7 +422,8 @@ class Adapter:
                     raise
         # A session's shapes are fixed. With a draft, the run is stored while it is made anew.
         draft = client.restore(file)
-        client.session(id).delete()
+        with suppress(NotFound):  # As after an earlier attempt.
+            client.session(id).delete()
         create()
         session = restore()
         draft.delete()
