@@ -1,6 +1,7 @@
 """The Python client of Gradwire, an optimizer as a service."""
 
 from gradwire.client import AsyncClient, Client
+from gradwire.local_rounds import LocalRounds
 from gradwire.minimizer import MinimizeResult, minimize
 from gradwire.protocol.errors import (
     Conflict,
@@ -21,7 +22,6 @@ from gradwire.protocol.errors import (
     WorkersMissing,
 )
 from gradwire.protocol.layout import Rows
-from gradwire.rounds import LocalRounds
 from gradwire.session import AsyncSession, Session
 from gradwire.stepping.replies import ParamsReplaced, StepReply
 from gradwire.version import __version__

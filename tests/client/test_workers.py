@@ -142,8 +142,9 @@ def test_async_workers_get_parameters(client, id):
     [
         ("fedavg", 5),
         ("diloco", 0.7 * 1.9 * 5),
-        ("FedAdam", 0.01 * 5 / 5.001),
-        ("fedyogi", 0.01 * 5 / 5.001),
+        ("FedAdam", 0.01 * 0.5 / ((0.99e-6 + 0.25) ** 0.5 + 0.001)),
+        ("fedyogi", 0.01 * 0.5 / ((1e-6 + 0.25) ** 0.5 + 0.001)),
+        ("fedadagrad", 0.01 * 5 / ((1e-6 + 25) ** 0.5 + 0.001)),
     ],
 )
 def test_a_round_optimizes_weights_and_averages_statistics(client, id, method, moved):

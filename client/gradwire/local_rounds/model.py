@@ -1,0 +1,75 @@
+"""What local rounds need of the caller's model, whatever kind it is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+
+from gradwire.protocol.errors import Invalid, quoted, suggestion
+from gradwire.protocol.layout import Array
+
+# What torch, Keras and Flax call BatchNorm's statistics.
+_STATISTICS = ("*running_mean", "*running_var", "*moving_mean", "*moving_variance", "batch_stats.*")
+
+
+class Model(ABC):
+    """The tensors that a model shares with the session, as NumPy arrays in the session's order.
+
+    The caller may rebind a tensor at any time, so `arrays` are good only just after `refresh`.
+    """
+
+    source: Any
+    """What the caller gave."""
+    names: list[str]
+    averaged: list[str]
+    """Names and patterns of the tensors that are averaged, and never optimized."""
+    arrays: list[Array]
+    types: list[np.dtype[Any]]
+    frozen: Sequence[int] = ()
+    """The places of the tensors that are not being trained at present."""
+
+    @abstractmethod
+    def refresh(self) -> None:
+        """Find the tensors where they now are. Raises `Invalid` if they no longer fit."""
+
+    def named(self) -> dict[str, Array]:
+        return dict(zip(self.names, self.arrays, strict=True))
+
+    def write_back(self) -> Iterable[Any]:
+        """Makes what was written to `arrays` the model's, as it is iterated, in no Python code."""
+        return ()
+
+    def pack(self, file: bytes) -> Any:
+        """A file in the form that suits this kind of model's checkpoints."""
+        return file
+
+
+def checked_patterns(buffers: str | Iterable[str], names: Collection[str]) -> list[str]:
+    patterns = [buffers] if isinstance(buffers, str) else list(buffers)
+    for pattern in patterns:
+        if not _matches_any(pattern, names):
+            raise Invalid(
+                f"buffers: nothing matches {quoted(pattern)}; {suggestion(pattern, names)}"
+            )
+    return patterns
+
+
+def patterns_to_average(patterns: Iterable[str], shared: Collection[str]) -> list[str]:
+    """These and BatchNorm's, but only those that match: the service refuses any other."""
+    return [pattern for pattern in (*patterns, *_STATISTICS) if _matches_any(pattern, shared)]
+
+
+def is_matched(name: str, patterns: Collection[str]) -> bool:
+    return name in patterns or any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def changed_shape(name: str, now: Sequence[int], before: Sequence[int]) -> Invalid:
+    return Invalid(
+        f"{quoted(name)} now has the shape {list(now)}, and the session's has {list(before)}."
+    )
+
+
+def _matches_any(pattern: str, names: Collection[str]) -> bool:
+    return pattern in names or any(fnmatchcase(name, pattern) for name in names)

@@ -1,0 +1,48 @@
+"""From the caller's arguments to a model and its session."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from gradwire.adapter import Adapter
+from gradwire.local_rounds.array_model import ArrayModel
+from gradwire.local_rounds.methods import Choice, former_optimizer, outer_optimizer
+from gradwire.local_rounds.model import Model
+from gradwire.protocol.errors import Conflict
+
+_FORMER_RULE = (
+    "The session %s was made by release 0.1.0, so it goes on with the bias-corrected %s. For the "
+    "paper's numbers from here on, call rounds.session.patch(optimizer=%r)."
+)
+_log = logging.getLogger("gradwire")
+
+
+def is_module(params: Any) -> bool:
+    """A caller that has a module has imported torch. Any other may not even have it installed."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(params, torch.nn.Module)
+
+
+def open_model(params: Any, buffers: str | Iterable[str]) -> Model:
+    if not is_module(params):
+        return ArrayModel(params, buffers)
+    from gradwire.torch.module_model import ModuleModel
+
+    return ModuleModel(params, buffers)
+
+
+def open_session(create: Callable[..., Adapter], method: str, optimizer: Choice) -> Adapter:
+    """Create or join the session, even one that release 0.1.0 made from the same arguments."""
+    outer = outer_optimizer(method, optimizer)
+    try:
+        return create(optimizer=outer)
+    except Conflict as conflict:
+        if (former := former_optimizer(method, optimizer)) is None:
+            raise
+        try:
+            adapter = create(optimizer=former)
+        except Conflict:
+            raise conflict from None
+    _log.warning(_FORMER_RULE, adapter.session.id, former["name"], outer)
+    return adapter

@@ -1,0 +1,72 @@
+"""What `LocalRounds.state_dict` holds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from gradwire.adapter import Checkpoint
+from gradwire.local_rounds.model import Model
+from gradwire.protocol import safetensors
+from gradwire.protocol.dtypes import dtype_named
+from gradwire.protocol.errors import Invalid, quoted
+from gradwire.protocol.layout import Array, Layout
+from gradwire.stepping.replies import StepReply
+
+_FORMAT_KEY, _FORMAT = "gradwire_rounds", 1
+
+
+@dataclass
+class SavedRound:
+    """It has the trained weights too, so the model may be loaded before or after it."""
+
+    checkpoint: Checkpoint
+    """The outer optimizer's state. Its `params` are the round's start."""
+    types: dict[str, np.dtype[Any]]
+    """The model's float types when the round began."""
+    trained: dict[str, Array]
+    """The tensors that have changed since. There are none between rounds."""
+    is_void: bool
+    unreported: StepReply | None
+
+    def to_dict(self, layout: Layout, model: Model) -> dict[str, Any]:
+        """Only what `torch.load(weights_only=True)` reads, which leaves out NumPy's arrays."""
+        return {
+            _FORMAT_KEY: _FORMAT,
+            "checkpoint": model.pack(self.checkpoint.file(layout)),
+            "types": {name: dtype.name for name, dtype in self.types.items()},
+            "trained": model.pack(b"".join(safetensors.dump(self.trained))),
+            "is_void": self.is_void,
+            "unreported": self.unreported and self.unreported._asdict(),
+        }
+
+    @classmethod
+    def from_dict(cls, state: Mapping[str, Any], layout: Layout) -> Self:
+        if not isinstance(state, Mapping) or _FORMAT_KEY not in state:
+            raise Invalid("This is not what LocalRounds.state_dict() returns.")
+        if state[_FORMAT_KEY] != _FORMAT:
+            raise Invalid("This state is from a newer release of Gradwire. Upgrade the client.")
+        checkpoint = Checkpoint.read(_unpacked(state["checkpoint"]))
+        _check_shapes(checkpoint.params, layout)
+        return cls(
+            checkpoint,
+            {name: dtype_named(dtype) for name, dtype in state["types"].items()},
+            safetensors.load(_unpacked(state["trained"]))[0],
+            state["is_void"],
+            state["unreported"] and StepReply(**state["unreported"]),
+        )
+
+
+def _unpacked(file: Any) -> bytes:
+    """Bytes, or a tensor of them that `map_location` may have put on any device."""
+    return file if isinstance(file, bytes) else bytes(file.numpy(force=True))
+
+
+def _check_shapes(params: Mapping[str, Array], layout: Layout) -> None:
+    saved = {name: array.shape for name, array in params.items()}
+    own = dict(zip(layout.names, layout.shapes, strict=True))
+    for name in saved | own:
+        if saved.get(name) != own.get(name):
+            there, here = (list(s[name]) if name in s else "not shared" for s in (saved, own))
+            raise Invalid(f"{quoted(name)} is {there} in the saved state and {here} in this model.")

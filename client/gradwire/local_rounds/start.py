@@ -1,0 +1,132 @@
+"""A round's starting point: the session's weights, which the model then trains away from."""
+
+import operator
+from collections import deque
+from collections.abc import Iterable
+from itertools import chain, repeat
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gradwire.adapter import Gathered, Gatherer, Weights
+from gradwire.local_rounds.model import Model
+from gradwire.protocol.layout import Array, Layout, Packed
+from gradwire.stepping.replies import StepReply
+from gradwire.weights import Tensors
+
+
+class RoundStart(Weights):
+    """To `Adapter`, this is the model, and it is always intact: training is no outside change.
+
+    New weights go into the real model in the same uninterruptible write, so that a difference is
+    never taken across two starts. The same weights again leave the round's training alone.
+    """
+
+    def __init__(self, model: Model, dtype: DTypeLike) -> None:
+        shapes = {name: array.shape for name, array in model.named().items()}
+        super().__init__(Layout(shapes, dtype))
+        self.model = model
+        self.types = model.types
+        """The model's float types when the round began. A narrower one began at a rounding."""
+        self.is_void = False
+        """Whether the model may have been trained from other weights, so that it must not count."""
+        self.unreported: StepReply | None = None
+        """From a loaded state: the reply to a `sync` that ended its round but never returned."""
+        self._starts = list(self.named.values())
+        self._own_types = [self.layout.dtype] * len(self.layout)
+        self._flat_difference = np.empty_like(self.flat)
+        self._differences = list(self.layout.split(self._flat_difference).values())
+        self._gatherer = Gatherer(self.layout)
+        self.copy_from_model()
+
+    def copy_from_model(self) -> None:
+        for start, array in zip(self._starts, self.model.arrays, strict=True):
+            start[...] = array
+
+    def copy_into_model(self) -> None:
+        deque(self.copies_into_model(), 0)
+
+    def resume(
+        self, start: Tensors, types: list[np.dtype[Any]], trained: Tensors, is_void: bool
+    ) -> None:
+        """Go back to a round that began at `start`, and has changed the tensors in `trained`."""
+        names = self.layout.names
+        starts = [start[name] for name in names]
+        values = [
+            trained[name] if name in trained else start[name].astype(dtype, copy=False)
+            for name, dtype in zip(names, types, strict=True)
+        ]
+        writes = chain(
+            _copies(self._starts, starts),
+            _copies(self.model.arrays, values),
+            self.model.write_back(),
+            self._notes(types, is_void),
+        )
+        deque(writes, 0)
+
+    def trained(self) -> dict[str, Array]:
+        """The model's tensors that have changed since the round began."""
+        pairs = zip(self.read().items(), self.model.arrays, strict=True)
+        return {
+            name: array
+            for (name, start), array in pairs
+            if array.dtype != start.dtype or array.tobytes() != start.tobytes()
+        }
+
+    def difference(self) -> Gathered:
+        """The way back from the model to the start. The next call reuses its memory."""
+        model, layout, into = self.model, self.layout, self._differences
+        if self.is_void:
+            self._flat_difference[:] = 0
+        elif model.types == self.types == self._own_types:
+            deque(map(np.subtract, self._starts, model.arrays, into), 0)
+        else:
+            for start, array, out in zip(self.read().values(), model.arrays, into, strict=True):
+                np.subtract(start.astype(array.dtype, copy=False), array, out, dtype=layout.dtype)
+        # A frozen tensor is skipped, as torch skips it, or the outer momentum would move it.
+        idle = model.frozen and {place for place in model.frozen if not into[place].any()}
+        if idle and len(idle) < len(into):
+            return self._gatherer.gather([None if p in idle else a for p, a in enumerate(into)])
+        return Gathered(layout.everything, [self._flat_difference])
+
+    def read(self) -> Tensors:
+        """The start, as the model was given it."""
+        pairs = zip(self.named.items(), self.types, strict=True)
+        return {name: start.astype(dtype, copy=False) for (name, start), dtype in pairs}
+
+    def are_intact(self) -> bool:
+        return True
+
+    def refined(self, masters: Tensors) -> Array:
+        """A checkpoint's weights are the start of its round, whatever the model holds."""
+        return np.concatenate(
+            [masters.get(name, start) for name, start in self.named.items()],
+            axis=None,
+            dtype=self.layout.dtype,
+        )
+
+    def replace(self, values: Array) -> None:
+        if self.match(self.layout.split(values)):
+            self.flat[:] = values
+        else:
+            super().replace(values)
+
+    def writes(self, packed: Packed, replace: bool) -> Iterable[Any]:
+        if packed.selection.is_everything and not replace:  # One addition, not one for each tensor.
+            add = map(operator.iadd, (self.flat,), (packed.values,))
+            return chain(add, self.copies_into_model())
+        writes = super().writes(packed, replace)
+        return () if replace and not self.moved else writes
+
+    def copies_into_model(self) -> Iterable[Any]:
+        model = self.model
+        copies = _copies(model.arrays, self._starts)
+        return chain(copies, model.write_back(), self._notes(model.types, False))
+
+    def _notes(self, types: list[np.dtype[Any]], is_void: bool) -> Iterable[None]:
+        return map(setattr, (self, self), ("types", "is_void"), (types, is_void))
+
+
+def _copies(targets: list[Array], sources: list[Array]) -> Iterable[Any]:
+    return map(operator.setitem, targets, repeat(...), sources)  # type: ignore[arg-type]
