@@ -134,3 +134,9 @@ def test_sum_of_squares_shows_a_bad_value_through_a_clip(bad, place):
 def test_power_is_accurate(base, exponent):
     exact = decimal.Decimal(base) ** decimal.Decimal(exponent)
     assert power(base, exponent) == pytest.approx(float(exact), rel=1e-14, abs=0)
+
+
+@pytest.mark.parametrize("exponent", [1e19, 1e300, math.inf])
+def test_power_takes_an_exponent_beyond_the_integers(exponent):
+    bases = [math.nextafter(1, 0), 1.0, math.nextafter(1, 2)]
+    assert [power(base, exponent) for base in bases] == [0, 1, math.inf]

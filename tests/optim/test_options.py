@@ -6,6 +6,13 @@ from pydantic import ValidationError
 from gradwire_service.optim import RULES, SCHEDULES, AnyRule, AnySchedule, Options
 from tests.optim.settings import RULE_SETTINGS, SCHEDULE_SETTINGS
 
+# As in torch.
+UNBOUNDED = {
+    RULES["sgd"]: ["dampening"],
+    RULES["asgd"]: ["lambd", "alpha", "t0"],
+    RULES["adafactor"]: ["beta2_decay"],
+}
+
 
 class Group(Options):
     match: list[str]
@@ -98,5 +105,5 @@ def test_every_option_is_described_and_every_number_bounded(kind):
     assert "=" in kind.__doc__
     for name, option in kind.model_json_schema()["properties"].items():
         assert name == "name" or option["description"]
-        if option.get("type") in ("number", "integer"):
+        if option.get("type") in ("number", "integer") and name not in UNBOUNDED.get(kind, ()):
             assert option.keys() & {"minimum", "exclusiveMinimum"}, name

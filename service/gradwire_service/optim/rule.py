@@ -28,7 +28,7 @@ Betas = Annotated[
     tuple[Beta, Beta], Field(description="Decay of the averages of the gradient and its square.")
 ]
 Eps = Annotated[float, Field(ge=0, description="Added to the denominator.")]
-MomentumFactor = Annotated[float, Field(ge=0, le=1, description="Share of momentum kept per step.")]
+MomentumFactor = Annotated[float, Field(ge=0, description="Share of momentum kept per step.")]
 InitialSquares = Annotated[float, Field(ge=0, le=1e30, description="Where the squares start.")]
 
 

@@ -11,6 +11,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 # In float32, so that they take the type of whatever they meet.
 ZERO, ONE, INFINITY = cast(list[float], list(np.array([0, 1, np.inf], np.float32)))
 
+_LARGEST_EXPONENT = 9e18  # It fits an int64, and takes any base but 1 out of range.
+
 HELPERS: list[Callable[..., Any]] = []
 
 
@@ -56,7 +58,7 @@ def flush(x: float, smallest_normal: float) -> float:
 @helper
 def power(base: float, exponent: float) -> float:
     """`base ** exponent` for both >= 0, by squares and roots, as libm's pow varies by platform."""
-    whole = int(exponent)
+    whole = int(clamp(exponent, 0.0, _LARGEST_EXPONENT))
     fraction = exponent - whole
     result, square, root = 1.0, base, base
     while whole > 0:

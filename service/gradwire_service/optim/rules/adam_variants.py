@@ -26,7 +26,7 @@ class NAdam(Moments):
 
     name: Literal["nadam"] = "nadam"
     lr: Rate = 2e-3
-    momentum_decay: float = Field(4e-3, ge=0, le=100, description="How fast μ rises to β₁.")
+    momentum_decay: float = Field(4e-3, ge=0, description="How fast μ rises to β₁.")
 
     scalars = (Slot("mu_product", fill=1.0),)
 

@@ -20,6 +20,12 @@ from gradwire_service.optim.rule import (
 )
 
 
+@helper
+def _next_eta(rule: "ASGD", at: Tick) -> float:
+    fall = power(1 + rule.lambd * at.lr * at.step, abs(rule.alpha))
+    return at.lr / fall if rule.alpha >= 0 else at.lr * fall
+
+
 class ASGD(Rule):
     """Gradient descent with a falling rate. As in torch, a new lr acts one step late.
 
@@ -32,9 +38,9 @@ class ASGD(Rule):
 
     name: Literal["asgd"] = "asgd"
     lr: Rate = 1e-2
-    lambd: float = Field(1e-4, ge=0, description="Decay of the weights, and of the rate.")
-    alpha: float = Field(0.75, ge=0, le=100, description="The power by which the rate falls.")
-    t0: float = Field(1e6, ge=0, description="The step at which averaging starts.")
+    lambd: float = Field(1e-4, description="Decay of the weights, and of the rate.")
+    alpha: float = Field(0.75, description="The power by which the rate falls.")
+    t0: float = Field(1e6, description="The step at which averaging starts.")
 
     decays_itself = True
     scalars = (Slot("eta"), Slot("mu", fill=1.0))
@@ -48,11 +54,12 @@ class ASGD(Rule):
         return (Slot("ax", is_point=True),)
 
     def advance(self, at: Tick) -> Floats:
-        eta = at.lr / power(1 + self.lambd * at.lr * at.step, self.alpha)
-        return eta, 1 / larger(1.0, at.step - self.t0)
+        return _next_eta(self, at), 1 / larger(1.0, at.step - self.t0)
 
     def coefficients(self, at: Tick) -> Floats:
         eta = at.scalars[0] if at.step > 1 else at.lr
+        if self.lambd < 0 or self.alpha < 0:
+            eta += 0 * _next_eta(self, at)  # NaN, which refuses the step, if that is not finite.
         decoupled = at.lr * self.weight_decay if self.decoupled_weight_decay else 0.0
         return eta, eta * self.lambd + decoupled, at.scalars[1]
 

@@ -90,7 +90,7 @@ class Adafactor(Rule):
     name: Literal["adafactor"] = "adafactor"
     lr: Rate = 1e-2
     decoupled_weight_decay: Decoupled = True
-    beta2_decay: float = Field(-0.8, ge=-100, le=0, description="How fast v stops forgetting.")
+    beta2_decay: float = Field(-0.8, le=0, description="How fast v stops forgetting.")
     eps: tuple[_NonNegative | None, _NonNegative] = Field(
         (None, 1e-3), description="The least √v (null: the dtype's epsilon), and the least rms(w)."
     )

@@ -19,14 +19,15 @@ class SGD(Rule):
 
     name: Literal["sgd"] = "sgd"
     momentum: MomentumFactor = 0.0
-    dampening: float = Field(0.0, ge=0, le=1, description="Share of each gradient left out of a.")
+    dampening: float = Field(0.0, description="Share of each gradient left out of a.")
     nesterov: bool = Field(False, description="Look ahead along the momentum.")
     dampen_first_step: bool = Field(False, description="Start from a = 0, where torch takes a = g.")
 
     @model_validator(mode="after")
     def _check_nesterov(self) -> Self:
-        if self.nesterov and (self.dampening or not self.momentum):
-            raise ValueError("nesterov needs a momentum above 0 and a dampening of 0")
+        # A momentum that is set to 0 is no oversight: a warm-up or one group may want it.
+        if self.nesterov and "momentum" not in self.model_fields_set:
+            raise ValueError("nesterov needs a momentum")
         return self
 
     @property
