@@ -44,18 +44,15 @@ class Options:
         changes = list(map(_differences, groups, self._held))
         if not any(changes):
             return {}
-        if not self._need_patch(changes):
-            first, *rest = changes
-            lr = first.pop("lr", None)
-            return {"lr": lr, "optimizer": first or None, "groups": rest if any(rest) else None}
-        # A restarted worker's scheduler must not set the others' options.
-        if not adapter.team or adapter.team.leads():
-            settings = self._rule.settings(groups, members.names_by_group)
-            settings["optimizer"] = changes[
-                0
-            ]  # Setting `lr` needlessly would clear a plateau's cuts.
-            self.follow(adapter, groups, adapter.session.patch(**settings))
-        return {}
+        changes = list(map(self._rule.real_changes, changes, self._held))
+        if self._need_patch(adapter, changes):
+            # A restarted worker's scheduler must not set the others' options.
+            if adapter.team and not adapter.team.leads():
+                return {}
+            changes = self._patch(adapter, groups, members, changes)
+        first, *rest = changes
+        lr = first.pop("lr", None)
+        return {"lr": lr, "optimizer": first or None, "groups": rest if any(rest) else None}
 
     def after_step(self, adapter: Adapter, groups: Sequence[Group]) -> None:
         if (digest := adapter.session.settings_digest) not in (self._digest, None):
@@ -70,7 +67,8 @@ class Options:
         before = self._held
         self._note(info)
         for group, old, new in zip(groups, before, self._held, strict=False):
-            _assign(group, _differences(new, old))
+            if patched := _differences(new, old):
+                _assign(group, self._rule.real_changes(patched, self._rule.options([group])[0]))
 
     def _keep_up(self, adapter: Adapter, groups: Sequence[Group]) -> None:
         if adapter.session is not self._session:  # An upload has set them all.
@@ -83,10 +81,29 @@ class Options:
                     "initial_lr" not in group
                 ):  # A scheduler's mark. It has its own idea of the rate.
                     own = _differences(group, first)
-                    patched = _differences(held, first)
+                    patched = self._rule.real_changes(_differences(held, first), first)
                     _assign(group, {key: patched[key] for key in patched.keys() - own.keys()})
 
-    def _need_patch(self, changes: Sequence[Document]) -> bool:
+    def _patch(
+        self, adapter: Adapter, groups: Sequence[Group], members: Members, changes: list[Document]
+    ) -> list[Document]:
+        """Returns what is left for the step: a patch would drop the slot of an unused option."""
+        left = list(map(self._rule.switched_off, changes))
+        if not _has_updates(adapter) or sum(map(len, left)) > _MOST_NUMBERS:
+            left = [{} for _ in changes]
+        if left != changes:
+            kept = zip(groups, left, self._held, strict=True)
+            wanted = [group | {key: held[key] for key in off} for group, off, held in kept]
+            settings = self._rule.settings(wanted, members.names_by_group)
+            # Setting `lr` needlessly would clear a plateau's cuts.
+            settings["optimizer"] = {k: v for k, v in changes[0].items() if k not in left[0]}
+            self.follow(adapter, groups, adapter.session.patch(**settings))
+        return left
+
+    def _need_patch(self, adapter: Adapter, changes: Sequence[Document]) -> bool:
+        # As in torch, an option that is off from the start has no slot until it is switched on.
+        if not _has_updates(adapter) and any(map(self._rule.switched_off, changes)):
+            return True
         # The service's schedule scales only the rates that it holds.
         is_new = self._is_scheduled or any(map(_switches_on, changes, self._held))
         return is_new or sum(map(_count_numbers, changes)) > _MOST_NUMBERS
@@ -99,6 +116,10 @@ class Options:
 
 def is_scheduled(info: Document) -> bool:
     return bool(info["schedule"]["name"] != "constant" or info["schedule"]["warmup_steps"])
+
+
+def _has_updates(adapter: Adapter) -> bool:
+    return adapter.has_stepped or bool(adapter.session.settings["updates"])
 
 
 def _assign(group: Group, options: Document) -> None:

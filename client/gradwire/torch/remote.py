@@ -75,7 +75,7 @@ class Remote:
             return
         adapter, weights = self.adapter, self.weights
         grads = list(map(_grad_of, weights.members.params))
-        if not (dense := are_dense(grads)):
+        if not (dense := are_dense(grads)) or self.rule.needs_sparse:
             if all(grad is None for grad in grads):
                 return
             weights.rows = self._prepare_sparse(grads)
@@ -125,7 +125,7 @@ class Remote:
 
     def load(self, slots: Slots, rest: Rest, rewind: bool = False) -> None:
         weights = self._weights_for(slots)
-        settings = self._settings_for(weights, self._patched_settings())
+        settings = self._settings_for(weights, slots, self._patched_settings())
         checkpoint = to_checkpoint(slots, rest, weights.members, self.rule, settings)
         self._exported = None
         self.weights.follow_storage()
@@ -219,7 +219,7 @@ class Remote:
         weights, rest = self._weights_for(slots), Rest.of(base)
         if weights is not old:
             rest = rest.for_another_layout()
-        settings = self._settings_for(weights, base.settings)
+        settings = self._settings_for(weights, slots, base.settings)
         checkpoint = to_checkpoint(slots, rest, weights.members, self.rule, settings)
         checkpoint.updates = base.updates
         old_names = dict(zip(old.members.params, old.layout.names, strict=True))
@@ -244,10 +244,9 @@ class Remote:
         """The rows that the step will change, of each tensor whose other rows it leaves alone."""
         members, rows = self.weights.members, {}
         for place, grad in enumerate(grads):
-            if grad is not None and has_rows(grad):
-                if self.rule.moves_every_row(self.groups[members.group_of[place]]):
-                    grads[place] = grad.to_dense()
-                else:
+            if grad is not None:
+                grads[place] = grad = self.rule.gradient(grad, self.groups[members.group_of[place]])
+                if has_rows(grad):
                     rows[place] = row_indices(grad)
         adapter = self.adapter
         combines = self.is_shared or adapter.session.settings["accumulate"] > 1
@@ -268,9 +267,10 @@ class Remote:
         """The settings of the creation, which is how a later script joins."""
         return self._settings | self.rule.settings(self.options.first, members.names_by_group)
 
-    def _settings_for(self, weights: MasterWeights, held: Document) -> Document:
+    def _settings_for(self, weights: MasterWeights, slots: Slots, held: Document) -> Document:
         """The groups' options, and the other settings as `held` has them."""
-        own = self.rule.settings(self.groups, weights.members.names_by_group)
+        groups = self.rule.keeping_slots(self.groups, self.options.first, slots)
+        own = self.rule.settings(groups, weights.members.names_by_group)
         return self._settings | {key: held[key] for key in SETTINGS if key in held} | own
 
     def _patched_settings(self) -> Document:

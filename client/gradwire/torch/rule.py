@@ -1,7 +1,9 @@
 """An optimizer of the service, seen as the `torch.optim` class of the same name."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+import math
+import sys
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from gradwire.client import Client
 from gradwire.protocol.errors import Invalid, quoted, suggestion
+from gradwire.protocol.layout import Array
 from gradwire.session import Document
 from gradwire.torch.members import Group
 
@@ -19,6 +22,13 @@ _TORCH_CLASSES = {
     for name, kind in vars(torch.optim).items()
     if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)
 }
+_SWITCHES = {"momentum": "momentum_buffer", "amsgrad": "max_exp_avg_sq", "centered": "grad_avg"}
+"""Options that need a slot. While one is off, torch keeps the slot and the service does not."""
+_FOR_SPARSE = 'Use "adam", which takes dense and sparse gradients together.'
+
+
+class Unsupported(Invalid, RuntimeError):
+    """A gradient for which torch's class raises `RuntimeError`."""
 
 
 class Rule:
@@ -44,8 +54,11 @@ class Rule:
         self.others_slots -= self.slots.keys()
         self.keeps_points = self.name in ("asgd", "schedule_free_adamw")
         """Whether its state has points in parameter space, which outlast a change of weights."""
+        self.needs_sparse = self.asked == "sparseadam"
         self._check_names(name)
         self._twin, self._extras = self._make_twin()
+        self._torchs_keys = {*self._twin.defaults} if self._twin else set()
+        self._switches = _SWITCHES if self.name in ("sgd", "rmsprop", "adam", "adamw") else {}
         self.defaults = (self._twin.defaults if self._twin else self._unlisted) | self._extras
         if self.is_schedule_free:
             self.defaults["train_mode"] = True
@@ -57,6 +70,7 @@ class Rule:
     def settings(self, groups: Sequence[Group], names: Sequence[Sequence[str]]) -> Document:
         """The first group's options are the session's own, so the history shows its rate."""
         first, *rest = self.options(groups)
+        rest = [{key: _without_null(key, value) for key, value in own.items()} for own in rest]
         return {
             "optimizer": {"name": self.name, **first},
             "groups": [{"match": m, **own} for m, own in zip(names[1:], rest, strict=True)],
@@ -64,7 +78,36 @@ class Rule:
 
     def options(self, groups: Sequence[Group]) -> list[Document]:
         unlisted = self._unlisted.items()
-        return [{key: plain(group.get(key, value)) for key, value in unlisted} for group in groups]
+        return [
+            {key: self._option(key, group.get(key, value)) for key, value in unlisted}
+            for group in groups
+        ]
+
+    def real_changes(self, changes: Document, held: Document) -> Document:
+        """A group's changes as the service takes them, without those that mean what it holds."""
+        if changes.keys() == {"lr"} and type(changes["lr"]) is float:
+            return changes  # A scheduler's, at every step.
+        return {
+            key: value
+            for key, given in changes.items()
+            if (value := _without_null(key, self._option(key, given)))
+            != _without_null(key, held[key])
+        }
+
+    def switched_off(self, changes: Document) -> Document:
+        """The changes that, if the session held them, would make it drop a slot."""
+        return {key: changes[key] for key in self._switches if not changes.get(key, True)}
+
+    def keeping_slots(
+        self, groups: Sequence[Group], first: Sequence[Document], state: Mapping[Any, Any]
+    ) -> list[Group]:
+        """The groups, with an option as it was at `first` if it is off but its slot is in use."""
+        kept = [dict(group) for group in groups]
+        for group, options in zip(kept, first, strict=False):
+            for key in self.switched_off(group):
+                if any(_SWITCHES[key] in state.get(param, ()) for param in group["params"]):
+                    group[key] = options[key]
+        return kept
 
     def complete(self, groups: list[Group]) -> None:
         """Fill in loaded groups as torch's class does. AdamW's keeps its decay decoupled."""
@@ -76,13 +119,23 @@ class Rule:
             kept = keys | self._extras.keys() & {"decoupled_weight_decay"}
             group |= self.defaults | group | {key: self._extras[key] for key in kept}
 
-    def first_state(self, param: Tensor) -> dict[str, Any]:
+    def first_state(self, param: Tensor, held: Mapping[str, Array]) -> dict[str, Any]:
         """What torch's class holds for a parameter that has had no gradient."""
         if self.name != "adagrad":
             return {}
-        start = self.defaults["initial_accumulator_value"]
+        if "sum" in held:  # A loaded state may have started from another value.
+            return {"step": self.count(0), "sum": torch.from_numpy(held["sum"].copy())}
+        start = plain(self.defaults["initial_accumulator_value"])
         dtype = torch.promote_types(param.dtype, torch.float32)
         return {"step": self.count(0), "sum": torch.full(param.shape, start, dtype=dtype)}
+
+    def lacking(self, slots: Collection[str]) -> set[str]:
+        """What torch's class would miss in a parameter's state that has these."""
+        has_any = "step" in slots or not self.slots.keys().isdisjoint(slots)
+        if not (self._twin and has_any) or self.name in ("sgd", "muon"):
+            return set()
+        always = {slot for slot, kind in self.slots.items() if kind != "summary"}
+        return ({"step"} | always) - {*_SWITCHES.values(), *slots}
 
     def counts_steps(self, param: Tensor) -> bool:
         return not (self.name == "sgd" or (self.name == "muon" and param.ndim == 2))
@@ -96,9 +149,46 @@ class Rule:
     def keeps_state(self, groups: Sequence[Group]) -> bool:
         return any(g["momentum"] for g in groups) if self.name == "sgd" else bool(self.slots)
 
-    def moves_every_row(self, group: Group) -> bool:
-        """Whether torch's class of this name also moves the rows that a sparse gradient lacks."""
-        return self.name == "sgd" and bool(group["momentum"])
+    def gradient(self, grad: Tensor, group: Group) -> Tensor:
+        """The form in which `grad` has the effect that it has in torch, if torch takes it.
+
+        "adam" goes beyond torch, whose models need two optimizers for dense and sparse together.
+        """
+        if not grad.is_sparse:
+            if self.needs_sparse:
+                raise Unsupported(f"sparseadam does not support dense gradients. {_FOR_SPARSE}")
+            return grad
+        if self.needs_sparse:
+            return _as_rows(grad)
+        if self.name in ("sgd", "adagrad"):
+            if group["weight_decay"] and not group.get("decoupled_weight_decay"):
+                raise Unsupported(
+                    "weight_decay is not compatible with sparse gradients. "
+                    "Put the embedding in a group with weight_decay=0."
+                )
+        elif self._twin and self.name != "adam":
+            raise Unsupported(f"{self.name} does not support sparse gradients. {_FOR_SPARSE}")
+        # torch's momentum also moves the rows that the gradient lacks.
+        return grad.to_dense() if self.name == "sgd" and group["momentum"] else grad
+
+    def _option(self, key: str, value: Any) -> Any:
+        """The value that makes the service do what torch's class does with `value`."""
+        value = plain(value)
+        if key not in self._torchs_keys:
+            return value
+        if key == "initial_accumulator_value":  # Adagrad ignores a group's own.
+            value = plain(self.defaults[key])
+        default = self._unlisted[key]
+        if isinstance(default, bool):
+            return bool(value)
+        if isinstance(default, int | float) and (value is None or isinstance(value, str)):
+            raise TypeError(f"{key} must be a number, not {quoted(value)}.")
+        value = _as_json_numbers(value)
+        if self.name == "muon" and key in ("eps", "ns_steps") and isinstance(value, int | float):
+            return max(value, 0)
+        if key == "step_sizes" and isinstance(value, tuple) and len(value) == 2:
+            return max(min(value), 0), value[1]  # If the bounds cross, torch takes the upper.
+        return value
 
     def _check_names(self, name: str) -> None:
         if self.given.get("differentiable"):
@@ -128,4 +218,31 @@ def plain(value: Any) -> Any:
         return value
     if hasattr(value, "tolist"):
         value = value.item() if value.reshape(-1).shape == (1,) else value.tolist()
-    return tuple(map(plain, value)) if isinstance(value, list | tuple) else value
+    is_list = isinstance(value, Sequence) and not isinstance(value, str)
+    return tuple(map(plain, value)) if is_list else value
+
+
+def _as_json_numbers(value: Any) -> Any:
+    """JSON has no infinity, and the service takes no `True` for 1."""
+    if isinstance(value, tuple):
+        return tuple(map(_as_json_numbers, value))
+    if isinstance(value, float) and math.isinf(value):
+        return math.copysign(sys.float_info.max, value)
+    return int(value) if isinstance(value, bool) else value
+
+
+def _without_null(key: str, value: Any) -> Any:
+    """In a group or a step, the service reads null as "the same as the session's"."""
+    return "original" if key == "adjust_lr_fn" and value is None else value
+
+
+def _as_rows(grad: Tensor) -> Tensor:
+    """SparseAdam leaves alone each element that is not listed. The service can, by whole rows."""
+    if grad.sparse_dim() == 1:
+        return grad
+    grad = grad.coalesce()
+    rows, values = torch.unique_consecutive(grad.indices()[:1]), grad.values()
+    if not grad.ndim or values.numel() != len(rows) * math.prod(grad.shape[1:]):
+        raise Invalid("sparseadam needs whole rows, and this gradient is sparse by element.")
+    values = values.reshape(len(rows), *grad.shape[1:])
+    return torch.sparse_coo_tensor(rows[None], values, grad.shape, check_invariants=False)

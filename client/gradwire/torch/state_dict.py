@@ -99,7 +99,7 @@ def slots_in(checkpoint: Checkpoint, members: Members, rule: Rule) -> Slots:
             state[param] = {"step": rule.count(steps)} if rule.counts_steps(param) else {}
             state[param] |= {slot: torch.from_numpy(np.array(a)) for slot, a in held.items()}
         else:
-            state[param] = rule.first_state(param)
+            state[param] = rule.first_state(param, held)
     return {param: slots for param, slots in state.items() if slots}
 
 
@@ -136,6 +136,8 @@ def refuse_another_rules(state: Mapping[Any, Any], rule: Rule) -> None:
     for slots in state.values():
         if isinstance(slots, dict) and (odd := rule.others_slots & slots.keys()):
             raise Invalid(f"This state is another optimizer's: {rule.name} keeps no {min(odd)}.")
+        if isinstance(slots, dict) and (odd := rule.lacking(slots)):
+            raise Invalid(f"This state lacks {min(odd)}, which {rule.name} needs.")
 
 
 def are_same(first: Slots, second: Slots) -> bool:
