@@ -147,6 +147,29 @@ def updates_are_sharded_like_the_parameters():
                     assert array.sharding.is_equivalent_to(like.sharding, 2), array.sharding
 
 
+@check
+def an_error_reaches_the_caller_of_a_sharded_jit():
+    optimizer, params = ours(), jax.device_put(start, jax.NamedSharding(AUTO, P("rows")))
+    state, train = optimizer.init(params), jax.jit(lambda *given: run(optimizer, *given))
+    try:
+        jax.block_until_ready(train(params, targets * np.nan, state))
+    except (ValueError, jax.errors.JaxRuntimeError) as error:
+        assert "holds NaN" in str(error)
+    else:
+        raise AssertionError("A gradient of NaN was taken.")
+    agrees(optimizer, *train(params, targets, state))
+
+
+@check
+def an_ensemble_skips_what_is_not_finite():
+    inner, members = ours(), stacked(start)
+    optimizer, spoiled = optax.apply_if_finite(inner, 1), stacked(targets)
+    spoiled[-1, 0] = np.nan
+    for over_members in jax.vmap, jax.pmap:
+        trained = over_members(lambda *given: run(optimizer, *given))(members, spoiled)
+        agrees(inner, *last(trained), targets=targets[1:])
+
+
 for name in sys.argv[3:] or CHECKS:
     print(name, flush=True)
     CHECKS[name]()

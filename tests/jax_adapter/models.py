@@ -51,6 +51,10 @@ def train(optimizer, data, carry=None, wrap=jax.jit):
     return jax.block_until_ready(carry)
 
 
+def eagerly(optimizer, data, carry=None):
+    return train(optimizer, data, carry, wrap=lambda step: step)
+
+
 def flat(tree):
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
 

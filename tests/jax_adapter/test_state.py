@@ -17,6 +17,7 @@ from tests.jax_adapter.models import (
     assert_close,
     assert_same,
     batches,
+    eagerly,
     network,
     stepper,
     train,
@@ -30,10 +31,6 @@ DATA = batches(6)
 
 def optimizer_on(client, **options):
     return remote("adamw", client=client, **OPTIONS | options)
-
-
-def eagerly(optimizer, data, carry=None):
-    return train(optimizer, data, carry, wrap=lambda step: step)
 
 
 @pytest.fixture(scope="module")

@@ -1,11 +1,13 @@
 """A JAX primitive that calls Python. Everything that leans on JAX's internals is here.
 
-It is `io_callback`, but for two things:
+It is `io_callback`, but for three things:
 
 - The function gets XLA's own buffers. `io_callback` copies them on XLA's thread pool, and so waits
   for ever when the CPU devices hold every thread.
 - Under `vmap`, a `cond` or `while_loop` that holds it runs for one member at a time. JAX would run
   every branch for every member and discard the extra results, but a request cannot be discarded.
+- Under a sharded `jit`, an error is raised on every device. Were it raised only on the one that
+  calls, the others would wait for its results until XLA aborted the process.
 """
 
 from collections.abc import Callable, Sequence
@@ -33,19 +35,39 @@ _call.multiple_results = True
 
 def call(function: Function, shapes: Sequence[Any], *arrays: Any) -> list[Any]:
     """`function(*arrays)` in traced code. Its NumPy arguments are valid only until it returns."""
+    if jax.device_count() == 1 or jax.sharding.get_abstract_mesh().manual_axes:
+        return _bind(function, shapes, arrays)
+    latest: list[BaseException] = []
+
+    def attempt(*arrays: Any) -> list[Any]:
+        try:
+            return [*function(*arrays), np.False_]
+        except BaseException as error:
+            latest[:] = [error.with_traceback(None)]  # Its frames hold XLA's buffers.
+            return [*(np.zeros(shape.shape, shape.dtype) for shape in shapes), np.True_]
+
+    def fail(*_: Any) -> list[Any]:
+        raise latest[0]
+
+    *results, has_failed = _bind(attempt, [*shapes, jax.ShapeDtypeStruct((), bool)], arrays)
+    raising = partial(_bind, fail, shapes, everywhere=True)
+    return list(jax.lax.cond(has_failed, raising, list, results))
+
+
+def _bind(function: Function, shapes: Any, arrays: Any, everywhere: bool = False) -> list[Any]:
     results = tuple(jax.core.ShapedArray(shape.shape, shape.dtype) for shape in shapes)
-    return list(_call.bind(*arrays, function=function, results=results))
+    return list(_call.bind(*arrays, function=function, results=results, everywhere=everywhere))
 
 
-def _run(*arrays: Any, function: Function, results: Any) -> list[Any]:
+def _run(*arrays: Any, function: Function, **_: Any) -> list[Any]:
     return list(map(jnp.array, function(*map(np.asarray, arrays))))
 
 
-def _describe(*_: Any, function: Function, results: Any) -> Any:
+def _describe(*_: Any, results: Any, **__: Any) -> Any:
     return results, {_IOEffect, _REQUEST}
 
 
-def _lower(context: Any, *operands: Any, function: Function, results: Any) -> Any:
+def _lower(context: Any, *operands: Any, function: Function, everywhere: bool, **_: Any) -> Any:
     # One call for a sharded `jit`, and one for each device under `pmap` or `shard_map`.
     sharding = _callback_op_sharding(context.module_context.axis_context, None, context.avals_out)
     return mlir.emit_python_callback(
@@ -55,9 +77,9 @@ def _lower(context: Any, *operands: Any, function: Function, results: Any) -> An
         list(operands),
         context.avals_in,
         context.avals_out,
-        has_side_effect=True,
+        has_side_effect=not everywhere,  # XLA will not replicate a side effect.
         returns_token=False,
-        sharding=sharding,
+        sharding=None if everywhere else sharding,
     )[0]
 
 

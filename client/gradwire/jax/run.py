@@ -195,10 +195,11 @@ class Run:
     def _calls_after(self, start: Position, is_sent: bool) -> int:
         adapter = self.adapter
         session, reply = adapter.session, adapter.session.last
-        if not adapter.is_shared:
-            return start.calls + is_sent
-        if is_sent and reply and reply.applied and session is self._counted_in:
-            return start.calls + session.next_step - start.session_step
+        if not start.is_undecided:
+            if not adapter.is_shared:
+                return start.calls + is_sent
+            if is_sent and reply and reply.applied and session is self._counted_in:
+                return start.calls + session.next_step - start.step
         return adapter.count()  # Another worker may have restored the session.
 
     def _leads_here(self, params: Tensors, result: results.Result) -> bool:

@@ -1,0 +1,31 @@
+"""Random walks. GRADWIRE_TEST_MINUTES makes them go on for that long, from other seeds."""
+
+import itertools
+import os
+import time
+from collections import Counter
+
+import pytest
+
+from tests.jax_adapter.walk import Walk
+
+pytestmark = pytest.mark.slow
+
+MINUTES = float(os.environ.get("GRADWIRE_TEST_MINUTES", 0))
+
+
+@pytest.mark.timeout(300 + 60 * MINUTES)
+def test_remote_agrees_with_optax_or_raises(impatient, proxy, client):
+    tally, end = Counter(), time.monotonic() + 60 * MINUTES
+    for seed in itertools.count(int(time.time())) if MINUTES else range(3):
+        try:
+            Walk(seed, impatient, proxy, client, tally).go(moves=25)
+        except BaseException as error:
+            error.add_note(f"The walk's seed is {seed}.")
+            raise
+        tally["walks"] += 1
+        proxy.requests.clear()
+        if MINUTES and time.monotonic() > end:
+            break
+    print(dict(tally))
+    assert tally["interrupts"]
