@@ -310,7 +310,8 @@ class Adapter:
                 if self.is_shared or self.resume:
                     raise
                 self.session, self.mismatch = self.client.session(id), error
-                if self.resume is None and not self._looks_like_this_run():
+                may_replace = self.resume is False or self._looks_like_this_run()
+                if self.session.settings["workers"] or not may_replace:
                     raise
         if id is None or not (self.mismatch or self.session.settings["has_params"]):
             self.session = create(params=weights.named, dtype=weights.layout.dtype)
@@ -329,7 +330,7 @@ class Adapter:
         )
         name = rule if isinstance(rule, str) else rule["name"]
         is_alike = info["optimizer"]["name"] == name.lower() and (ours <= theirs or theirs <= ours)
-        return bool(is_alike and info["updates"] and not info["workers"])
+        return bool(is_alike and info["updates"])
 
     def _join(self) -> None:
         updates = self.session.settings["updates"]
@@ -400,34 +401,12 @@ class Adapter:
         values = weights.refined(checkpoint.params)
         settings = checkpoint.settings | self._patched
         whole = replace(checkpoint, params=weights.layout.split(values), settings=settings)
-        session = self._restore(whole.file(weights.layout), checkpoint.updates)
+        id = self.session.id
+        session = whole.restore(self.client, id, weights.layout, self.settings, self._worker)
         session.bind()
         weights.replace(values)
         self.session, self.mismatch, self.phase = session, None, phase
         self.uploaded_as, self._has_just_uploaded = session.settings, True
-
-    def _restore(self, file: bytes, updates: int) -> Session:
-        """The session is created as the script would, so that a later run can join it."""
-        client, id, form = self.client, self.session.id, form_of(self.weights.layout)
-        create = functools.partial(client.create, id=id, **form, **self.settings)
-        restore = functools.partial(client.restore, file, id=id, worker=self._worker, replace=True)
-        fits = form_of(self.session.layout) == form
-        if self.is_shared or (fits and (updates or not self.mismatch)):
-            with suppress(Conflict):
-                create()
-            try:
-                return restore()
-            except Conflict:
-                if self.is_shared:
-                    raise
-        # A session's shapes are fixed. With a draft, the run is stored while it is made anew.
-        draft = client.restore(file)
-        with suppress(NotFound):  # As after an earlier attempt.
-            client.session(id).delete()
-        create()
-        session = restore()
-        draft.delete()
-        return session
 
 
 def counts_once(

@@ -1,13 +1,16 @@
-"""A session's checkpoint file, opened so that an adapter can read and change it."""
+"""A session's checkpoint file, opened so that an adapter can read it, change it and put it back."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Self
 
+from gradwire.client import Client
 from gradwire.protocol import safetensors
-from gradwire.protocol.errors import Invalid
+from gradwire.protocol.errors import Conflict, Invalid, NotFound
 from gradwire.protocol.layout import Array, Layout
-from gradwire.session import Document
+from gradwire.session import Document, Session
 from gradwire.transport.link import to_json
 
 _PARAMS = "params/"
@@ -53,6 +56,34 @@ class Checkpoint:
             metadata["ledger"] = self.ledger
         params = {_PARAMS + name: array for name, array in self.params.items()}
         return b"".join(safetensors.dump(params | self.entries, metadata))
+
+    def restore(
+        self, client: Client, id: str, layout: Layout, creation: Document, worker: str | int | None
+    ) -> Session:
+        """Make the session `id` hold this, whatever it holds now. It is safe to repeat.
+
+        The session is one that `creation` joins, so that the same script can go on from it later.
+        """
+        create = partial(client.create, id=id, **form_of(layout), **creation)
+        restore = partial(client.restore, id=id, worker=worker, replace=True)
+        file = self.file(layout)
+        try:
+            create()
+            return restore(file)
+        except Conflict:
+            if creation.get("workers"):  # The others would lose their session.
+                raise
+        if self.updates and self.ledger is None:
+            with suppress(Conflict):  # Unless its shapes differ, the session gives the history.
+                file = self.read(restore(file).checkpoint()).file(layout)
+        # A session's shapes and creation are fixed. The draft stores the run while it is made anew.
+        draft = client.restore(file)
+        with suppress(NotFound):
+            client.session(id).delete()
+        create()
+        session = restore(file)
+        draft.delete()
+        return session
 
     @property
     def accumulated(self) -> int:

@@ -253,8 +253,8 @@ class BaseSession:
 
     @property
     def settings_digest(self) -> str | None:
-        """Of the settings that the latest step met."""
-        return getattr(self._sender, "settings_digest", None)
+        """Of the settings as the latest step or description showed them."""
+        return self._sender.settings_digest
 
     def _advance(
         self, target: InPlace, gradient: Gathered, **options: Unpack[StepOptions]

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch.optim.lr_scheduler import StepLR
+from torch.optim.lr_scheduler import LambdaLR, StepLR
 
-from gradwire import Invalid
+from gradwire import Conflict, Invalid
 from gradwire.torch import RemoteOptimizer
 from tests.torch_adapter.twins import ADAMW, assert_close, assert_same, perceptron, train
 
@@ -16,17 +16,16 @@ INPUTS = torch.randn(6, 4, dtype=torch.float64, generator=torch.Generator().manu
 SHARDS = INPUTS.split([1, 2, 3])
 
 
-def join(client, id, worker, workers=3):
+def join(client, id, worker, workers=3, **more):
     """Each starts from other weights, so all but the first must take the session's."""
     model = perceptron(seed=worker)
-    return model, RemoteOptimizer(
-        model.parameters(), "adamw", client=client, id=id, workers=workers, worker=worker, **ADAMW
-    )
+    run = {"id": id, "workers": workers, "worker": worker, **more}
+    return model, RemoteOptimizer(model.parameters(), "adamw", client=client, **run, **ADAMW)
 
 
-def team(client, size=3, workers=None):
+def team(client, size=3, workers=None, **more):
     id = secrets.token_hex(8)
-    return [join(client, id, worker, workers or size) for worker in range(size)]
+    return [join(client, id, worker, workers or size, **more) for worker in range(size)]
 
 
 def together(members, work):
@@ -171,3 +170,100 @@ def test_a_restarted_worker_that_loads_only_its_model_sets_nobody_back(client, c
     train(restarted, its_optimizer, [3])
     assert_same(restarted, model)
     assert "takes theirs" in caplog.text
+
+
+@pytest.mark.parametrize("schedule", [None, {"name": "exponential", "steps": 1, "factor": 0.9}])
+def test_a_restarted_workers_scheduler_leaves_the_rate_alone(client, schedule):
+    def scheduled(model, optimizer, inputs):
+        if optimizer not in schedulers:
+            schedulers[optimizer] = LambdaLR(optimizer, lambda step: (step + 1) / 8)
+        fit(model, optimizer, inputs, after_step=lambda _: schedulers[optimizer].step())
+
+    members, schedulers = team(client, schedule=schedule), {}
+    together(members, scheduled)
+    members[0] = join(client, members[0][1].id, 0, schedule=schedule)
+    together(members, scheduled)
+    rates = [point["lr"] for point in members[0][1].session().history()]
+    factor = schedule["factor"] if schedule else 1
+    assert rates == pytest.approx([ADAMW["lr"] * (k + 1) / 8 * factor**k for k in range(6)])
+
+
+@pytest.mark.parametrize(
+    "order", ["model, make, state", "make, model, state", "make, state, model"]
+)
+@pytest.mark.parametrize("saved_after", [3, 6])
+def test_a_team_that_restarts_whole_goes_back_to_its_checkpoint(client, order, saved_after):
+    def restart(worker):
+        model = perceptron(seed=7 + worker)
+        if order.startswith("model"):
+            model.load_state_dict(weights)
+        run = {"id": id, "workers": 3, "worker": worker}
+        return model, RemoteOptimizer(model.parameters(), "adamw", client=client, **run, **ADAMW)
+
+    def resume(model, optimizer, inputs):
+        if order == "make, model, state":
+            model.load_state_dict(weights)
+        optimizer.load_state_dict(state)
+        if order.endswith("model"):
+            model.load_state_dict(weights)
+        fit(model, optimizer, inputs)
+
+    members = team(client)
+    for done in (3, 6):
+        together(members, fit)
+        if done == saved_after:
+            weights, state = copy.deepcopy([each.state_dict() for each in members[0]])
+    id = members[0][1].id
+    together(members := list(map(restart, range(3))), resume)
+    expected, local = alone()
+    fit(expected, local, INPUTS, saved_after + 3)
+    assert_all_match(members, expected)
+    steps = [point["step"] for point in client.session(id).history()]
+    assert steps == list(range(1, saved_after + 4))
+
+
+def test_a_team_that_starts_over_from_unlike_weights_stays_in_step(client):
+    together(members := team(client), fit)
+    id = members[0][1].id
+    for _, optimizer in members:
+        optimizer.close()
+    together(members := [join(client, id, worker, resume=False) for worker in range(3)], fit)
+    assert client.session(id).info()["updates"] == 3
+    assert_all_match(members, members[0][0])
+
+
+def test_an_edit_of_the_state_that_all_make_counts_once(client):
+    def halving(model, optimizer, inputs):
+        def halve(model):
+            optimizer.state[model[0].weight]["exp_avg"].mul_(0.5)
+            model[2].bias.data.mul_(0.5)
+
+        fit(model, optimizer, inputs, 4, halve)
+
+    members, (model, optimizer) = team(client), alone()
+    together(members, halving)
+    halving(model, optimizer, INPUTS)
+    assert_all_match(members, model)
+
+
+def test_an_edit_of_the_state_that_could_undo_others_steps_is_refused_once(client):
+    (model, optimizer), _ = team(client, 2, {"mode": "async"})
+    train(model, optimizer, [0])
+    optimizer.state.clear()
+    with pytest.raises(Conflict, match="rewind=True"):
+        train(model, optimizer, [1])
+    train(model, optimizer, [1])
+    assert optimizer.state[model[0].bias]["step"] == 2
+
+
+def test_a_single_caller_cannot_start_a_teams_run_over(client):
+    (_, optimizer), _ = team(client, 2)
+    with pytest.raises(Conflict, match="workers"):
+        RemoteOptimizer(
+            perceptron().parameters(),
+            "adamw",
+            client=client,
+            id=optimizer.id,
+            resume=False,
+            **ADAMW,
+        )

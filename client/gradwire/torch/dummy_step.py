@@ -26,9 +26,10 @@ def is_dummy(groups: Sequence[Group]) -> bool:
 
 def state_after(client: Client, rule: Rule, groups: Sequence[Group], ema: float | None) -> Slots:
     """The state that the step leaves, from a session that is made for the purpose."""
-    if not rule.keeps_state(groups):
-        return {}
     members = Members(groups, (), frozen=False)
+    has_masters = any(param.itemsize < members.layout.dtype.itemsize for param in members.params)
+    if not (rule.keeps_state(groups) or has_masters or ema is not None):
+        return {}
     params = MasterWeights(members).named
     settings = rule.settings(groups, members.names_by_group)
     scratch = client.create(params, ema=ema, ttl_seconds=_SCRATCH_SECONDS, **settings)

@@ -26,14 +26,14 @@ from gradwire.client import Client
 from gradwire.protocol.errors import Invalid
 from gradwire.session import Document, Session
 from gradwire.stepping.replies import StepReply
-from gradwire.torch.eval_mode import EvalMode, is_training, with_counts
+from gradwire.torch import saving
+from gradwire.torch.eval_mode import EvalMode, is_training
 from gradwire.torch.first_forward import BeforeFirstForward, await_backward
 from gradwire.torch.live_state import LiveState
 from gradwire.torch.members import Group, listed
-from gradwire.torch.options import SETTINGS, is_scheduled
+from gradwire.torch.options import SETTINGS
 from gradwire.torch.remote import SHAPES_ARE_FIXED, Identity, Remote
 from gradwire.torch.rule import Rule
-from gradwire.torch.state_dict import MASTER, Rest, refuse_another_rules, remote_part
 
 _GLOBAL_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
 _NOT_TRAINING = "The model is at the point to evaluate. Call optimizer.train() before a step."
@@ -216,22 +216,18 @@ class RemoteOptimizer(torch.optim.Optimizer):
         remote, live = self._synced(), self._state
 
         def hide(_: Any) -> None:
-            self._state = LiveState(
-                remote.rule, dict
-            )  # Or torch would put it on the model's device.
+            self._state = LiveState(remote.rule, dict)  # Or torch would fetch it onto the device.
 
         def fill(_: Any, state_dict: StateDict) -> None:
             self._state = live
-            with torch.inference_mode(False), torch.no_grad():
-                self._save_to(state_dict)
+            saving.fill(state_dict, remote, live, self._eval_mode)
 
-        # As hooks between the user's, so that theirs see the state.
         try:
-            with (
-                self.register_state_dict_pre_hook(hide),
-                self.register_state_dict_post_hook(fill, prepend=True),
-            ):
-                return super().state_dict()
+            return saving.between_hooks(
+                (self.register_state_dict_pre_hook, hide),
+                super().state_dict,
+                (self.register_state_dict_post_hook, fill),
+            )
         finally:
             self._state = live
 
@@ -249,17 +245,16 @@ class RemoteOptimizer(torch.optim.Optimizer):
 
         def take(_: Any) -> None:
             try:
-                with torch.inference_mode(False), torch.no_grad():
-                    self._load(given, rewind)
+                saving.take(given, self._synced(), self._state, self._eval_mode, rewind)
             except BaseException:
                 self.param_groups = self._remote.groups = before
                 raise
 
-        with (
-            self.register_load_state_dict_pre_hook(withhold),
-            self.register_load_state_dict_post_hook(take, prepend=True),
-        ):
-            super().load_state_dict(state_dict)
+        saving.between_hooks(
+            (self.register_load_state_dict_pre_hook, withhold),
+            functools.partial(super().load_state_dict, state_dict),
+            (self.register_load_state_dict_post_hook, take),
+        )
 
     def close(self) -> None:
         """Be done: leave the other workers, and delete the session unless it was to be kept."""
@@ -278,38 +273,6 @@ class RemoteOptimizer(torch.optim.Optimizer):
             with torch.no_grad():
                 self._synced().anticipate(self._state)
             self._watch.cancel()
-
-    def _save_to(self, state_dict: StateDict) -> None:
-        remote, local = self._remote, self._state.local_part()
-        slots, rest = remote.export(self._state)
-        state = {key: own for key, own in local.items() if not isinstance(key, Tensor)}
-        for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=True):
-            saved |= group | {"params": saved["params"]}  # The download may have shown a patch.
-            for number, param in zip(saved["params"], group["params"], strict=True):
-                if entry := slots.get(param, {}) | local.get(param, {}):
-                    if (y := self._eval_mode.training_point.get(param)) is not None:
-                        entry[MASTER] = y.clone()
-                    state[number] = entry
-        state_dict["state"] = state
-        is_needed = _needs_rest(remote.adapter.session.settings)
-        rest.put_in(state_dict, is_needed=is_needed, is_named=remote.is_named)
-
-    def _load(self, given: StateDict, rewind: bool) -> None:
-        remote, groups = self._synced(), self.param_groups
-        rest = Rest.taken_from(given | {"param_groups": groups})
-        state = dict(given["state"])
-        for saved, group in zip(given["param_groups"], groups, strict=True):
-            for number, param in zip(saved["params"], group["params"], strict=True):
-                if number in state:
-                    state[param] = with_counts(dict(state.pop(number) or {}), group)
-        remote.rule.complete(groups)
-        refuse_another_rules(state, remote.rule)
-        slots = remote_part(state, remote.rule)
-        if rewind or not remote.is_own(slots, rest, self._state):
-            remote.load(slots, rest, rewind)
-        self._state.start_anew(state)
-        masters = {param: each[MASTER].clone() for param, each in slots.items() if MASTER in each}
-        self._eval_mode.training_point = {} if is_training(groups) else masters
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         groups, arguments, state = self._recipe()
@@ -344,8 +307,3 @@ def _own_name() -> str:
 
 def _is_number(value: Any) -> bool:
     return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, int | float)
-
-
-def _needs_rest(info: Document) -> bool:
-    """Whether the session has state beyond each parameter's."""
-    return is_scheduled(info) or info["accumulate"] > 1 or info["wire"] is not None

@@ -1,0 +1,79 @@
+"""The service's part in `state_dict` and `load_state_dict`. torch does the rest."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import StateDict
+from torch.utils.hooks import RemovableHandle
+
+from gradwire.torch.eval_mode import EvalMode, is_training, with_counts
+from gradwire.torch.live_state import LiveState
+from gradwire.torch.options import is_scheduled
+from gradwire.torch.remote import Remote
+from gradwire.torch.state_dict import MASTER, Rest, refuse_another_rules, remote_part
+
+T = TypeVar("T")
+Hook = tuple[Callable[..., RemovableHandle], Callable[..., Any]]
+"""A method that registers a hook, and the hook."""
+
+
+def between_hooks(before: Hook, call: Callable[[], T], after: Hook) -> T:
+    """Run `call` with two hooks inside the user's own, so that theirs see the whole state."""
+
+    def register(hook: Hook, prepend: bool) -> RemovableHandle:
+        def run(*arguments: Any) -> Any:
+            if is_over:  # Ctrl-C can leave a hook registered.
+                return None
+            with torch.inference_mode(False), torch.no_grad():
+                return hook[1](*arguments)
+
+        return hook[0](run, prepend=prepend)
+
+    is_over = False
+    try:
+        with register(before, prepend=False), register(after, prepend=True):
+            return call()
+    finally:
+        is_over = True
+
+
+def fill(state_dict: StateDict, remote: Remote, live: LiveState, eval_mode: EvalMode) -> None:
+    """Put the state in a dict that has only the groups."""
+    local = live.local_part()
+    slots, rest = remote.export(live)
+    state = {key: own for key, own in local.items() if not isinstance(key, Tensor)}
+    for saved, group in zip(state_dict["param_groups"], remote.groups, strict=True):
+        saved |= group | {"params": saved["params"]}  # The download may have shown a patch.
+        for number, param in zip(saved["params"], group["params"], strict=True):
+            if entry := slots.get(param, {}) | local.get(param, {}):
+                if (y := eval_mode.training_point.get(param)) is not None:
+                    entry[MASTER] = y.clone()
+                state[number] = entry
+    state_dict["state"] = state
+    info = remote.adapter.session.settings
+    is_needed = is_scheduled(info) or info["accumulate"] > 1 or info["wire"] is not None
+    rest.put_in(state_dict, is_needed=is_needed, is_named=remote.is_named)
+
+
+def take(
+    state_dict: StateDict, remote: Remote, live: LiveState, eval_mode: EvalMode, rewind: bool
+) -> None:
+    """Go on from the state in a dict whose groups torch has just loaded."""
+    groups, rule = list(remote.groups), remote.rule
+    rest = Rest.taken_from(state_dict | {"param_groups": groups})
+    state = dict(state_dict["state"])
+    for saved, group in zip(state_dict["param_groups"], groups, strict=True):
+        for number, param in zip(saved["params"], group["params"], strict=True):
+            if number in state:
+                state[param] = with_counts(dict(state.pop(number) or {}), group)
+    rule.complete(groups)
+    refuse_another_rules(state, rule)
+    slots = remote_part(state, rule)
+    if rewind or not remote.is_own(slots, rest, live):
+        remote.load(slots, rest, rewind)
+    live.start_anew(state)
+    masters = {param: each[MASTER] for param, each in slots.items() if MASTER in each}
+    kept = {} if is_training(groups) else masters
+    eval_mode.training_point = {param: y.to("cpu", copy=True) for param, y in kept.items()}
