@@ -25,10 +25,9 @@ def train(client, id, images, labels, rank, model):
     images, labels = images[rank::WORKERS], labels[rank::WORKERS]
     generator = torch.Generator().manual_seed(rank)
     inner = torch.optim.AdamW(model.parameters(), lr=0.003)
-    # These arrays are the model's own memory. BatchNorm's statistics among them are averaged.
-    arrays = {name: tensor.numpy() for name, tensor in model.state_dict().items()}
     workers = {"mode": "sync", "count": WORKERS}
-    rounds = LocalRounds(client, arrays, "diloco", id=id, worker=rank, workers=workers)
+    # The weights get the outer optimizer, and BatchNorm's statistics are averaged.
+    rounds = LocalRounds(client, model, "diloco", id=id, worker=rank, workers=workers)
     for _ in range(ROUNDS):
         for _ in range(LOCAL_STEPS):
             batch = torch.randint(len(labels), (BATCH_SIZE,), generator=generator)

@@ -82,6 +82,7 @@ class InModule:
             model.conv = through_pickle(model.conv)
 
     def convert(self, dtype):
+        self.model.head.weight = self.model.embed.weight
         self.model.to(getattr(torch, dtype))
         self.dtype = dtype_named(dtype)
 

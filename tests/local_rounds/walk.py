@@ -146,7 +146,7 @@ class Walk:
         counts = not (expected.is_void or (expected.is_replaced and has_moved))
         # A resume keeps a round only if the session is still at its start.
         may_restart = not has_moved or not (counts or expected.is_current)
-        changes = self.changes()
+        changes, first = self.changes(), self.rounds
         for _ in self.attempts(lambda: self.rounds.sync(weight=3)):
             if may_restart and self.rng.random() < 0.2:
                 self.log.append("restart within the sync")
@@ -158,7 +158,8 @@ class Walk:
         assert self.result.applied == counts
         self.adopt_rounding()
         expected.begin_round(self.held.dtype)
-        self.is_uploaded = True
+        # After a restart, a worker whose round had already ended has still sent nothing.
+        self.is_uploaded = self.rounds is first or not self.team
 
     def changes(self):
         expected = self.expected

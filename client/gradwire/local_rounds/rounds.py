@@ -140,7 +140,8 @@ class LocalRounds:
         adapter, start = self._adapter, self._start
         saved = SavedRound.from_dict(state, start.layout)
         checkpoint = saved.checkpoint
-        checkpoint.settings["workers"] = adapter.settings.get("workers")  # Today's team.
+        # These describe today's machines, and not the run.
+        checkpoint.settings |= {key: adapter.settings.get(key) for key in ("workers", "wire")}
         start.model.refresh()
         start.unreported, start.is_void = None, True
         adapter.load(checkpoint, rewind=rewind)

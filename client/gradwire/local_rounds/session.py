@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from gradwire.adapter import Adapter, Phase
+from gradwire.local_rounds.model import Model
 from gradwire.local_rounds.opening import is_module, open_model
 from gradwire.local_rounds.start import RoundStart
 from gradwire.session import Session
@@ -42,7 +43,7 @@ class RoundsSession:
             self._pull()
             return
         module = open_model(params, start.layout.names) if is_module(params) else None
-        arrays = self._by_name(module.named() if module else params)
+        arrays = self._by_name(module or params)
         if view is None and self._is_model(arrays):
             self._pull()
             for name, array in arrays.items():  # Some may be the model's, and others not.
@@ -59,7 +60,7 @@ class RoundsSession:
         model.refresh()
         is_model = params is model.source
         if is_model or is_module(params):
-            params = (model if is_model else open_model(params, model.names)).named()
+            params = model if is_model else open_model(params, model.names)
         arrays = self._by_name(params)
         starts_round = is_model or self._is_model(arrays)
         if starts_round:  # The upload below may put other weights in the model.
@@ -105,6 +106,9 @@ class RoundsSession:
 
     def _by_name(self, tree: Any) -> dict[str, Any]:
         layout = self._start.layout
+        if isinstance(tree, Model):  # Another module may have more tensors than the session.
+            named = tree.named()
+            return {name: named.get(name) for name in layout.names}
         leaves = Structure(layout, ordered=True).leaves(tree, are_params=True)
         return dict(zip(layout.names, leaves, strict=True))
 

@@ -100,7 +100,7 @@ class ModuleModel(Model):
                 raise changed_shape(name, tensor.shape, shape)
             if tensor.dtype not in _FLOATS or tensor.is_meta:
                 _check_kind(name, tensor)
-        for name in tensors.keys() - self._shapes.keys() - self._tied.keys():
+        for name in sorted(tensors.keys() - self._shapes.keys() - self._tied.keys()):
             if _trains(tensors[name]):
                 raise Invalid(
                     f"The parameter {quoted(name)} trains, but was frozen or absent when "
