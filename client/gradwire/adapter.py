@@ -17,7 +17,7 @@ import numpy as np
 from gradwire.checkpoint import Checkpoint, form_of
 from gradwire.client import Client
 from gradwire.protocol.errors import Conflict, Invalid, NotFound, quoted
-from gradwire.protocol.layout import Array
+from gradwire.protocol.layout import Array, Layout
 from gradwire.session import Document, Session
 from gradwire.stepping.gathering import Gathered, Gatherer
 from gradwire.stepping.query import StepOptions
@@ -26,7 +26,16 @@ from gradwire.stepping.replies import StepReply
 from gradwire.team import Team
 from gradwire.weights import Weights
 
-__all__ = ["Adapter", "Checkpoint", "Gathered", "Gatherer", "Phase", "Weights", "counts_once"]
+__all__ = [
+    "Adapter",
+    "Checkpoint",
+    "Gathered",
+    "Gatherer",
+    "Layout",
+    "Phase",
+    "Weights",
+    "counts_once",
+]
 
 P = ParamSpec("P")
 S = TypeVar("S")
