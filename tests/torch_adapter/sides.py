@@ -1,9 +1,11 @@
 """A `torch.optim` class and the rule of its name, on equal tensors, compared in everything."""
 
 import copy
+import functools
 
 import torch
 
+from gradwire import Client
 from gradwire.torch import RemoteOptimizer
 
 SHARED = [
@@ -12,6 +14,13 @@ SHARED = [
 ]
 _SHAPES = [(4, 3), (3,), (2, 3, 2), (2, 5), ()]
 _MATRICES = [(4, 3), (1, 3), (3, 3), (2, 5), (5, 2)]
+
+
+def remembering_client(service):
+    """Listing the rules, as each constructor does, takes longer than the rest of a case."""
+    client = Client(service.url)
+    client.optimizers = functools.cache(client.optimizers)
+    return client
 
 
 def tensors(name, dtype=torch.float64):
@@ -72,6 +81,7 @@ class Sides:
 
     def swap_states(self):
         local, remote = (copy.deepcopy(optimizer.state_dict()) for optimizer in self)
+        self.step()  # Or an equal state would count as the optimizer's own, and not be sent.
         self.local.load_state_dict(remote)
         self.remote.load_state_dict(local)
 

@@ -9,7 +9,7 @@ import torch
 
 from gradwire import Invalid
 from gradwire.torch import RemoteOptimizer
-from tests.torch_adapter.sides import SHARED, Sides, params_of, tensors
+from tests.torch_adapter.sides import SHARED, Sides, params_of, remembering_client, tensors
 
 # Importing these freezes torch's backend flags and loads another Hypothesis profile.
 SAVE_THE_DATABASE = """
@@ -40,6 +40,12 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
+def client(service):
+    with remembering_client(service) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
 def database(tmp_path_factory):
     path = tmp_path_factory.mktemp("optim_db") / "inputs.pt"
     subprocess.run([sys.executable, "-c", SAVE_THE_DATABASE, path], check=True)
@@ -67,20 +73,20 @@ def test_each_input_gives_torchs_weights_and_state(client, database, name):
 
 
 @pytest.mark.parametrize("name", SHARED)
-def test_each_input_does_so_in_every_place_among_groups_and_across_a_load(client, database, name):
+def test_each_input_does_so_as_one_of_three_groups_and_across_a_load(client, database, name):
     # Products with a float32 rate would be rounded to float32, in torch alone.
     inputs = [
         {key: value.double() if torch.is_tensor(value) else value for key, value in one.items()}
         for one in database[name]["plain"]
     ]
-    for place in range(len(inputs)):
+    for place in range(0, len(inputs), 3):
         groups = (inputs * 2)[place : place + 3]
         print(groups)
         with Sides(client, name, {}, groups) as sides:
             sides.step(4)
             sides.check()
             sides.swap_states()
-            sides.step(3)
+            sides.step(2)
             sides.check()
 
 

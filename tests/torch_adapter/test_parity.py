@@ -10,9 +10,22 @@ import torch
 
 from gradwire import Invalid
 from gradwire.torch import RemoteOptimizer
-from tests.torch_adapter.sides import SHARED, Sides, params_of, some_rows, tensors
+from tests.torch_adapter.sides import (
+    SHARED,
+    Sides,
+    params_of,
+    remembering_client,
+    some_rows,
+    tensors,
+)
 
 NEVER_FALLS = {"name": "exponential", "steps": 1, "factor": 1}  # Each change is then a patch.
+
+
+@pytest.fixture(scope="module")
+def client(service):
+    with remembering_client(service) as client:
+        yield client
 
 
 def double(value):
