@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from gradwire.protocol.buffers import as_bytes
-from gradwire.protocol.layout import Packed
+from gradwire.protocol.layout import Array, Packed
 from gradwire.torch.arrays import to_array
 from gradwire.torch.gradients import Gradients
 from gradwire.torch.members import Members
@@ -54,6 +54,15 @@ class MasterWeights(Weights):
         each = self._windows.each
         others = Windows([window for place, window in enumerate(each) if place not in rows])
         return others.are_intact() and all(each[p].rows_are_intact(rows[p]) for p in rows)
+
+    def changes_over(self, base: Tensors) -> Array:
+        changed = np.empty_like(self.flat)
+        self._windows.fetch()
+        named = self.layout.split(changed).items()
+        for window, (name, into) in zip(self._windows.each, named, strict=True):
+            into[...] = base[name]
+            window.copy_changes(into)
+        return changed
 
     def writes(self, packed: Packed, replace: bool) -> Iterable[Any]:
         selection, values = packed

@@ -27,6 +27,7 @@ class Options:
         self._held: list[Document] = []
         self._is_scheduled = self._has_begun = False
         self._digest: str | None = None
+        self._stored: Document | None = None
 
     def note_new(self, groups: Sequence[Group]) -> None:
         """Call it before a scheduler changes the options of a group that has been added."""
@@ -61,6 +62,13 @@ class Options:
             if not adapter.is_shared or info["settings_digest"] == digest:
                 self.follow(adapter, groups, info)
 
+    def after_download(self, adapter: Adapter, groups: Sequence[Group], stored: Document) -> None:
+        """`stored` are a checkpoint's settings. A worker waits for its step, as above."""
+        is_alone = adapter.phase is Phase.FOLLOWING and not adapter.is_shared
+        if is_alone and stored != self._stored:
+            self.follow(adapter, groups, adapter.session.info())
+            self._stored = stored
+
     def follow(self, adapter: Adapter, groups: Sequence[Group], info: Document) -> None:
         """Put in the groups whatever has been patched since the last look."""
         self._keep_up(adapter, groups)
@@ -77,9 +85,8 @@ class Options:
         elif not self._has_begun and adapter.phase is Phase.FOLLOWING:
             self._has_begun = True
             for group, first, held in zip(groups, self.first, self._held, strict=False):
-                if (
-                    "initial_lr" not in group
-                ):  # A scheduler's mark. It has its own idea of the rate.
+                has_scheduler = "initial_lr" in group
+                if not has_scheduler:
                     own = _differences(group, first)
                     patched = self._rule.real_changes(_differences(held, first), first)
                     _assign(group, {key: patched[key] for key in patched.keys() - own.keys()})
@@ -109,7 +116,7 @@ class Options:
         return is_new or sum(map(_count_numbers, changes)) > _MOST_NUMBERS
 
     def _note(self, info: Document) -> None:
-        first = info["optimizer"]
+        first, self._stored = info["optimizer"], None
         self._held = self._rule.options([first, *(first | group for group in info["groups"])])
         self._is_scheduled, self._digest = is_scheduled(info), info["settings_digest"]
 

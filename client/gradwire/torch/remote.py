@@ -194,9 +194,8 @@ class Remote:
             return False
         if dummy_step.is_dummy(self.groups) and not any(state.values()):
             ema = self._settings.get("ema")
-            for param, slots in dummy_step.state_after(
-                self.client, self.rule, self.groups, ema
-            ).items():
+            made = dummy_step.state_after(self.client, self.rule, self.groups, ema)
+            for param, slots in made.items():
                 state[param].update(slots)
             return False
         self._follow_while_undecided(state)
@@ -255,9 +254,7 @@ class Remote:
     def _checkpoint(self) -> Checkpoint:
         self.weights.follow_storage()
         checkpoint = self.adapter.checkpoint()
-        # A worker could see another's patch for the next round, ahead of its own scheduler.
-        if self.adapter.phase is Phase.FOLLOWING and not self.is_shared:
-            self._follow_patch(self.adapter.session.info())
+        self.options.after_download(self.adapter, self.groups, checkpoint.settings)
         return checkpoint
 
     def _follow_patch(self, info: Document) -> None:

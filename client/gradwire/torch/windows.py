@@ -54,6 +54,12 @@ class Window(NamedTuple):
             yield partial(self.expected.index_copy_, 0, rows, rounded)
         yield partial(self.param.index_copy_, 0, rows.to(device), rounded.to(device))
 
+    def copy_changes(self, into: Array) -> None:
+        """Only the values that differ, so that the others keep their master weights' precision."""
+        if not self.memory.startswith(self.host_bytes, self.offset):
+            found, bits = to_array(self.host), f"u{self.host.itemsize}"
+            np.copyto(into, found, where=found.view(bits) != to_array(self.expected).view(bits))
+
 
 class Windows:
     """Several windows, worked on together with no Python code for each."""

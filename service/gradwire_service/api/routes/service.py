@@ -1,7 +1,7 @@
 """What the service offers, and how it is doing."""
 
 import inspect
-from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from fastapi import APIRouter
@@ -20,16 +20,13 @@ health = APIRouter(tags=["Service"])
 @catalogue.get("/optimizers", **openapi.route(schemas.RuleCatalogue))
 async def list_optimizers() -> Reply:
     """Each optimizer, with its options and their defaults, and the state that it can keep."""
-    described = _describe(RULES)
-    for name, kind in RULES.items():
-        described[name]["state"] = _state_of(kind.model_construct(name=name))
-    return document(described)
+    return document({name: _describe_rule(name, kind) for name, kind in RULES.items()})
 
 
 @catalogue.get("/schedules", **openapi.route(schemas.Catalogue))
 async def list_schedules() -> Reply:
     """Each schedule, with its options and their defaults."""
-    return document(_describe(SCHEDULES))
+    return document({name: _describe(kind) for name, kind in SCHEDULES.items()})
 
 
 @health.get("/healthz", **openapi.route(schemas.Health, public=True))
@@ -60,10 +57,12 @@ def _state_of(rule: Rule) -> dict[str, str]:
     return state
 
 
-def _describe(classes: Mapping[str, type[BaseModel]]) -> dict[str, Any]:
-    described = {}
-    for name, kind in classes.items():
-        options = kind.model_json_schema()["properties"]
-        del options["name"]
-        described[name] = {"description": inspect.getdoc(kind), "options": options}
-    return described
+@cache  # Every RemoteOptimizer asks, and a schema takes a millisecond.
+def _describe_rule(name: str, kind: type[Rule]) -> dict[str, Any]:
+    return _describe(kind) | {"state": _state_of(kind.model_construct(name=name))}
+
+
+def _describe(kind: type[BaseModel]) -> dict[str, Any]:
+    options = kind.model_json_schema()["properties"]
+    del options["name"]
+    return {"description": inspect.getdoc(kind), "options": options}
