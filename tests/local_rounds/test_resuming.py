@@ -1,6 +1,7 @@
 """Saving, restarting and restoring, alone and in a team."""
 
 import contextlib
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -104,6 +105,23 @@ def test_a_whole_team_goes_back_to_its_checkpoints(client, id, saved_at, order):
     expected = together(Job.train, jobs)
     jobs = start_pair(client, id, 1, saved, order)
     assert together(lambda job: job.load().train(), jobs) == expected
+
+
+@pytest.mark.parametrize("is_loaded_early", [False, True])
+def test_a_restarted_team_waits_for_its_slowest_worker(client, id, is_loaded_early):
+    jobs = start_pair(client, id, 0)
+    together(lambda job: job.train(4), jobs)
+    saved = [through_torch(job.save()) for job in jobs]
+    expected = together(Job.train, jobs)
+    quick, slow = start_pair(client, id, 1, saved, "model last")
+    if is_loaded_early:
+        slow.load()
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(quick.load().train)
+        while not (first.done() or client.session(id).settings["roster"]["waiting_for"]):
+            time.sleep(0.01)
+        second = (slow if is_loaded_early else slow.load()).train()
+    assert [first.result(), second] == expected
 
 
 def test_a_worker_that_restarts_within_a_round_goes_on_with_it(client, id):

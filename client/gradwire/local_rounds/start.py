@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from gradwire.adapter import Gathered, Gatherer, Weights
 from gradwire.local_rounds.model import Model
+from gradwire.protocol.buffers import as_bytes
 from gradwire.protocol.layout import Array, Layout, Packed
 from gradwire.stepping.replies import StepReply
 from gradwire.weights import Tensors
@@ -113,11 +114,15 @@ class RoundStart(Weights):
             super().replace(values)
 
     def writes(self, packed: Packed, replace: bool) -> Iterable[Any]:
-        if packed.selection.is_everything and not replace:  # One addition, not one for each tensor.
-            add = map(operator.iadd, (self.flat,), (packed.values,))
-            return chain(add, self.copies_into_model())
-        writes = super().writes(packed, replace)
-        return () if replace and not self.moved else writes
+        selection, values = packed
+        if replace:
+            self.moved = not self.memory.startswith(as_bytes(values))
+            if not self.moved:
+                return ()
+            return chain(_copies([self.flat], [values]), self.copies_into_model())
+        if selection.is_everything:  # One addition, and not one for each tensor.
+            return chain(map(operator.iadd, (self.flat,), (values,)), self.copies_into_model())
+        return super().writes(packed, replace)
 
     def copies_into_model(self) -> Iterable[Any]:
         model = self.model
