@@ -150,3 +150,11 @@ def test_ctrl_c_at_any_place_counts_an_update_once(client, dtype):
         if not ctrl_c.pressed:
             break
     assert optimizer.session(state).info()["updates"] == optimizer.count(state) == place + 1
+
+
+def test_a_session_without_a_name_can_be_resumed_by_its_id(client, calm):
+    first = remote("adamw", client=client, **OPTIONS)
+    id = first.session(eagerly(first, DATA[:3])[1]).id
+    optimizer = remote("adamw", client=client, id=id, resume=True, **OPTIONS)
+    state = optimizer.init(network())
+    assert_close(eagerly(optimizer, DATA[3:], (optimizer.load(state, network()), state))[0], calm)

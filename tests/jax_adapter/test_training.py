@@ -177,3 +177,17 @@ def test_trees_that_differ_from_the_first_are_named(client):
         optimizer.update(params | {"b": 1.0}, state, params)
     with pytest.raises(gradwire.Invalid, match="differ from the session's at 'w'"):
         optimizer.update(params, state, {"w": jnp.ones(3)})
+
+
+def test_a_tensor_without_a_gradient_stays_as_it_is(client):
+    optimizer, params = remote("sgd", client=client, lr=0.5), {"a": jnp.ones(2), "b": jnp.ones(1)}
+    updates, state = optimizer.update({"b": params["b"]}, optimizer.init(params), params)
+    assert updates == {"b": -0.5}
+    _, state = optimizer.update(params, state, params | {"b": jnp.full(1, 0.5)})
+    assert_same(optimizer.session(state).params(), {"a": jnp.full(2, 0.5), "b": jnp.zeros(1)})
+
+
+def test_narrow_gradients_do_not_round_wider_parameters(client):
+    optimizer, params = remote("sgd", client=client, lr=2**-12), jnp.ones(1)
+    updates, _ = optimizer.update(jnp.ones(1, jnp.bfloat16), optimizer.init(params))
+    assert optax.apply_updates(params, updates) == 1 - 2**-12

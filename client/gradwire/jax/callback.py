@@ -21,7 +21,7 @@ _LARGE = 1 << 16  # Values. Fewer are quicker to copy than to hand over on their
 def on_host(function: Callable[..., T], shapes: Tree, *arguments: Tree) -> T:
     """Call `function` now, or whenever the code being traced runs. `shapes` are its result's.
 
-    It must copy any of its arguments that it keeps.
+    Nothing changes its arguments later, so it may keep them.
     """
     if not _is_traced(arguments):
         result = function(*jax.tree.map(np.asarray, arguments))
@@ -30,7 +30,9 @@ def on_host(function: Callable[..., T], shapes: Tree, *arguments: Tree) -> T:
     bundles = _Bundles(leaves)
 
     def callback(*arrays: Any) -> list[Any]:
-        return jax.tree.leaves(function(*jax.tree.unflatten(structure, bundles.split(arrays))))
+        # JAX hands over copies, but does not promise to.
+        owned = [array if array.flags.owndata else array.copy() for array in arrays]
+        return jax.tree.leaves(function(*jax.tree.unflatten(structure, bundles.split(owned))))
 
     # Each call takes the state from the one before, which keeps them in order.
     results = call(callback, jax.tree.leaves(shapes), *bundles.join(leaves))

@@ -2,22 +2,23 @@
 
 import threading
 import zlib
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from gradwire.adapter import Adapter, Checkpoint, Phase
+from gradwire.adapter import Adapter, Checkpoint, Layout, Phase
 from gradwire.client import Client
 from gradwire.jax.run import Run
 from gradwire.jax.state import Position, RemoteState, id_in, position_in, state_of
 from gradwire.jax.weights import CallerWeights
-from gradwire.protocol.errors import Invalid, StepConflict, quoted
-from gradwire.protocol.layout import Layout
+from gradwire.protocol.errors import Conflict, Invalid, StepConflict, quoted
 from gradwire.session import Session
 from gradwire.transport.files import Source
 from gradwire.transport.link import to_json
 from gradwire.trees import session_dtype
 from gradwire.weights import Tensors
 
-_FORGOTTEN_AFTER = 30 * 86_400  # Seconds. Optax has no moment at which a state is closed.
+_EXPIRY: dict[str, Any] = {"ttl_seconds": 30 * 86_400}  # Optax never closes a state.
 _OTHER_SETTINGS = (
     "This state comes from a remote() with other settings, which its session keeps. "
     "Use the same ones, and change them with optimizer.session(state).patch(...)."
@@ -40,7 +41,7 @@ class Host:
         resume: bool | None,
         settings: dict[str, Any],
     ) -> None:
-        self.settings = settings if id is not None else {"ttl_seconds": _FORGOTTEN_AFTER} | settings
+        self.settings = settings if id is not None else _EXPIRY | settings
         self._client, self._id, self._worker, self._resume = client, id, worker, resume
         self._checksum = zlib.crc32(to_json(settings, sort_keys=True).encode()) >> 1
         self._runs: dict[str, Run] = {}
@@ -100,20 +101,25 @@ class Host:
         dtype: Any = self.settings.get("dtype") or session_dtype(params.values())
         weights = CallerWeights(Layout({name: a.shape for name, a in params.items()}, dtype))
         weights.given = params
-        adapter = Adapter(
-            self._client,
-            weights,
-            id=self._id,
-            worker=self._worker,
-            resume=self._resume,
-            **self.settings,
-        )
+        adapter = self._adapter(weights)
         weights.hold(params)
         weights.given = None
         step = adapter.session.next_step
         calls = adapter.count() if adapter.session.joined or step else 0
         position = Position(calls, ~step if adapter.phase is Phase.UNDECIDED else step)
         return Run(adapter, weights, position)
+
+    def _adapter(self, weights: CallerWeights) -> Adapter:
+        create = partial(
+            Adapter, self._client, weights, id=self._id, worker=self._worker, resume=self._resume
+        )
+        try:
+            return create(**self.settings)
+        except Conflict:
+            if self._resume:  # The session may have been made without an `id`, and so expire.
+                with suppress(Conflict):
+                    return create(**_EXPIRY | self.settings)
+            raise
 
     def _run(self, state: RemoteState, params: Tensors | None) -> Run:
         position = position_in(state)

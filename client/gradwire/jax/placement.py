@@ -34,7 +34,7 @@ def copy_like(values: Any, like: Any) -> Any:
     return jax.device_put(np.array(values, like.dtype), like.sharding if like.committed else None)
 
 
-def calls_per_update() -> int:
+def calling_devices() -> int:
     """Under `pmap` or `shard_map`, each device calls the host."""
     mesh = jax.sharding.get_abstract_mesh()
     return int(mesh.size) if mesh.manual_axes else 1

@@ -2,8 +2,8 @@
 
 It is `io_callback`, but for three things:
 
-- The function gets XLA's own buffers. `io_callback` copies them on XLA's thread pool, and so waits
-  for ever when the CPU devices hold every thread.
+- The function gets NumPy arrays. `io_callback` makes JAX arrays of them on XLA's thread pool, and
+  so waits for ever when the CPU devices hold every thread.
 - Under `vmap`, a `cond` or `while_loop` that holds it runs for one member at a time. JAX would run
   every branch for every member and discard the extra results, but a request cannot be discarded.
 - Under a sharded `jit`, an error is raised on every device. Were it raised only on the one that
@@ -34,7 +34,7 @@ _call.multiple_results = True
 
 
 def call(function: Function, shapes: Sequence[Any], *arrays: Any) -> list[Any]:
-    """`function(*arrays)` in traced code. Its NumPy arguments are valid only until it returns."""
+    """`function(*arrays)` in traced code."""
     if jax.device_count() == 1 or jax.sharding.get_abstract_mesh().manual_axes:
         return _bind(function, shapes, arrays)
     latest: list[BaseException] = []
@@ -43,13 +43,13 @@ def call(function: Function, shapes: Sequence[Any], *arrays: Any) -> list[Any]:
         try:
             return [*function(*arrays), np.False_]
         except BaseException as error:
-            latest[:] = [error.with_traceback(None)]  # Its frames hold XLA's buffers.
+            latest[:] = [error]
             return [*(np.zeros(shape.shape, shape.dtype) for shape in shapes), np.True_]
 
     def fail(*_: Any) -> list[Any]:
         raise latest[0]
 
-    *results, has_failed = _bind(attempt, [*shapes, jax.ShapeDtypeStruct((), bool)], arrays)
+    *results, has_failed = _bind(attempt, [*shapes, np.False_], arrays)
     raising = partial(_bind, fail, shapes, everywhere=True)
     return list(jax.lax.cond(has_failed, raising, list, results))
 

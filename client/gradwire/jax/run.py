@@ -10,7 +10,6 @@ from gradwire.adapter import Adapter, Gathered, Gatherer, Phase
 from gradwire.jax import results
 from gradwire.jax.state import Position
 from gradwire.jax.weights import CallerWeights
-from gradwire.protocol import buffers
 from gradwire.protocol.errors import Conflict, Invalid, StepConflict, quoted, suggestion
 from gradwire.session import Session
 from gradwire.weights import Tensors
@@ -116,7 +115,6 @@ class Run:
         adapter, weights = self.adapter, self.weights
         params = weights.given
         like = grads if params is None else {name: params[name] for name in grads}
-        options = {name: np.array(value) for name, value in options.items()}
         is_sent = self._finish_interrupted(turn)
         if self._loaded:
             self._take_if_shown(self._loaded, is_sent)
@@ -208,10 +206,7 @@ class Run:
         return self.weights.are_expected(moved)
 
     def _gather(self, grads: Tensors) -> Gathered:
-        """A copy, since it outlives the call."""
         layout = self.weights.layout
         for name in grads.keys() - layout.index.keys():
             raise Invalid(f"There is no tensor {quoted(name)}; {suggestion(name, layout.names)}")
-        views = self._gatherer.gather(list(map(grads.get, layout.names)))
-        values = np.concatenate(views.pieces, out=buffers.empty(views.selection.size, layout.dtype))
-        return Gathered(views.selection, [values], skip=views.skip)
+        return self._gatherer.gather(list(map(grads.get, layout.names)))

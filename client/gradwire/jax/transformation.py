@@ -14,7 +14,7 @@ import optax  # type: ignore[import-untyped]
 from gradwire.client import Client
 from gradwire.jax.callback import Shaped, on_host
 from gradwire.jax.host import Host
-from gradwire.jax.placement import calls_per_update, copy_like, placed_like, varying_like
+from gradwire.jax.placement import calling_devices, copy_like, placed_like, varying_like
 from gradwire.jax.state import STATE_SHAPES, RemoteState
 from gradwire.protocol.errors import Invalid, quoted
 from gradwire.session import Session
@@ -71,7 +71,7 @@ class Remote(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
     def __new__(cls, host: Host, rate: Callable[[Any], Any] | None) -> Self:
         def init(params: Tree) -> RemoteState:
             named = _named(params)
-            state = on_host(partial(host.create, devices=calls_per_update()), STATE_SHAPES, named)
+            state = on_host(partial(host.create, devices=calling_devices()), STATE_SHAPES, named)
             return RemoteState(*(varying_like(field, *named.values()) for field in state))
 
         def update(
@@ -87,7 +87,7 @@ class Remote(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
                 name: Shaped(grad.shape, (held or grads).get(name, grad).dtype)
                 for name, grad in grads.items()
             }
-            step = partial(host.update, devices=calls_per_update())
+            step = partial(host.update, devices=calling_devices())
             deltas, after = on_host(step, (shapes, STATE_SHAPES), state, grads, held, options)
             deltas = {
                 name: varying_like(placed_like(deltas[name], (held or grads).get(name, grad)), grad)
@@ -147,7 +147,8 @@ def _one_copy(state: RemoteState) -> RemoteState:
 def _named(tree: Tree) -> dict[str, Any]:
     named = {}
     for path, leaf in jax.tree.leaves_with_path(tree):
-        name, array = _name(path), jnp.asarray(leaf)
+        name = _name(path)
+        array = leaf if isinstance(leaf, jax.Array) else jnp.array(leaf)  # NumPy's may change.
         if name in named:
             raise Invalid(f"Two tensors are both named {quoted(name)}. Rename one.")
         if not jnp.issubdtype(array.dtype, jnp.floating):
