@@ -135,13 +135,14 @@ class Host:
     def _go_on_from(self, id: str, saved: Position) -> Run:
         """A saved state wins over `resume`, as long as the session still has its moments."""
         session = self._client.session(id, worker=self._worker)
+        step = session.next_step
+        # A single caller's state from before the first update has no moments to lose.
+        starts_over = not (saved.calls or saved.step == step or session.settings["workers"])
+        if not starts_over and saved.session_step != step:
+            raise StepConflict(_MOVED_ON.format(saved.session_step, quoted(id), step), step=step)
         adapter, weights = self._attach(session)
-        is_current = saved.step == session.next_step
-        if not (saved.calls or is_current or adapter.is_shared):  # It has no moments to lose.
+        if starts_over:
             adapter.load(Checkpoint(adapter.settings))
-        elif saved.session_step != session.next_step:
-            detail = _MOVED_ON.format(saved.session_step, quoted(id), session.next_step)
-            raise StepConflict(detail, step=session.next_step)
         elif saved.is_undecided:  # It was saved beside parameters that may never have been loaded.
             adapter.phase = Phase.JOINED
         return Run(adapter, weights, saved)
