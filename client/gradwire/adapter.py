@@ -140,16 +140,16 @@ class Adapter:
     @property
     def will_take(self) -> bool:
         """Whether the session's weights are yet to replace the model's."""
-        return self.phase is Phase.UNDECIDED and self.resume is True
+        return self.phase is Phase.UNDECIDED and self.resume is True and not self._starts_over
 
-    def handle(self, on_patch: Callable[[Document], None] | None = None) -> Session:
-        """A session for the user's own calls. What they do to it reaches `step` as news."""
+    def handle(self, on_patch: Callable[[Document, Document], None] | None = None) -> Session:
+        """A session for the user's own calls. `step` treats them as another caller's."""
 
         def note(changes: Document, info: Document) -> None:
             if self.phase is not Phase.FOLLOWING:
                 self._patched |= {key: info[key] for key in changes}
             if on_patch:
-                on_patch(info)
+                on_patch(changes, info)
 
         session = self.client.session(self.session.id, worker=self._worker, join=False)
         session.on_patch = note
@@ -182,7 +182,7 @@ class Adapter:
     def load(self, checkpoint: Checkpoint, *, rewind: bool = False) -> None:
         """Go on from this state, with the weights that the model has at the next step.
 
-        `checkpoint.params` only lend their precision to the values that are their roundings.
+        Where the model holds the rounding of a value in `checkpoint.params`, that value is kept.
         A worker whose team is still training joins it instead, unless told to `rewind` it.
         """
         if not rewind and self._is_team_training():
@@ -192,7 +192,8 @@ class Adapter:
             return
         if self._set_aside and self.weights.are_intact():
             own, updates = self._set_aside
-            if updates != checkpoint.updates:  # So the checkpoint's weights were loaded first.
+            # Unless the session is at this checkpoint, the model had its weights before these.
+            if updates != checkpoint.updates or not checkpoint.has_state_of(self.checkpoint()):
                 self.weights.replace(own)
         self._loaded, self._set_aside, self.phase = checkpoint, None, Phase.LOADED
         if rewind:
@@ -236,6 +237,8 @@ class Adapter:
         """Apply the rule for resuming, if it is still open. False if that voids the gradient."""
         if self.phase is not Phase.UNDECIDED:
             return True
+        with suppress(NotFound):
+            self.session.info()  # Another caller may have begun since the constructor looked.
         if self._starts_over:
             self._loaded, self.phase = Checkpoint(self.settings), Phase.LOADED
             return True
@@ -306,7 +309,9 @@ class Adapter:
 
     @property
     def _starts_over(self) -> bool:
-        return self.resume is False or not (self.resume or self.session.settings["updates"])
+        info = self.session.settings
+        has_run = info["updates"] or (self.resume and info["accumulated"])
+        return self.resume is False or not has_run
 
     def _open(self, id: str | None) -> None:
         weights = self.weights
@@ -384,10 +389,12 @@ class Adapter:
     def _send_changes(self) -> None:
         """Give the service what something other than a step did to the model."""
         weights, split = self.weights, self.weights.layout.split
-        is_level = self.phase is Phase.FOLLOWING and self.session.is_settled and not self.is_shared
+        is_current = (
+            self.phase is Phase.FOLLOWING and self.session.is_settled and not self.is_shared
+        )
         self.phase = Phase.CHANGING
         # Other workers, or an interrupted step, may have moved the session on.
-        changed = weights.changes_over(weights.named if is_level else split(self._fetch()))
+        changed = weights.changes_over(weights.named if is_current else split(self._fetch()))
         self.session.set_params(split(changed))
         weights.replace(changed)
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Self
 
+import numpy as np
+
 from gradwire.client import Client
 from gradwire.protocol import safetensors
 from gradwire.protocol.errors import Conflict, Invalid, NotFound
@@ -28,6 +30,8 @@ class Checkpoint:
     updates: int = 0
     ledger: str | None = None
     """The counters, the schedule's progress and the history, as the service wrote them."""
+    is_downloaded: bool = False
+    """If so, it has entries even for the tensors that have never had a gradient."""
 
     @classmethod
     def read(cls, file: bytes) -> Self:
@@ -43,6 +47,7 @@ class Checkpoint:
             {key: array for key, array in arrays.items() if not key.startswith(_PARAMS)},
             int(metadata.get("updates") or updates_in(ledger)),
             ledger,
+            is_downloaded=True,
         )
 
     def file(self, layout: Layout) -> bytes:
@@ -84,6 +89,19 @@ class Checkpoint:
         session = restore(file)
         draft.delete()
         return session
+
+    def has_state_of(self, other: "Checkpoint") -> bool:
+        """Whether this looks like a copy of `other`. One that torch wrote lacks some entries."""
+        if (
+            self.ledger
+            and other.ledger
+            and _parsed(self.ledger)["stamps"] == _parsed(other.ledger)["stamps"]
+        ):
+            return True
+        return bool(self.entries) and all(
+            key in other.entries and np.array_equal(array, other.entries[key])
+            for key, array in self.entries.items()
+        )
 
     @property
     def accumulated(self) -> int:

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import distributed, optim
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from gradwire.torch import RemoteOptimizer
@@ -132,3 +132,17 @@ def test_torchs_file_of_a_narrow_model_loads_without_master_weights(client, tmp_
     twins.step()
     twins.check(rtol=0, atol=0.01)
     assert twins.remote.session().info()["updates"] == 4
+
+
+def test_a_flattened_state_keeps_what_has_been_accumulated(client):
+    def make(model):
+        return RemoteOptimizer(model.parameters(), client=client, accumulate=3)
+
+    flat = StateDictOptions(flatten_optimizer_state_dict=True)
+    train(model := perceptron(), optimizer := make(model), range(4))
+    weights, state = copy.deepcopy(get_state_dict(model, optimizer, options=flat))
+    resumed = make(later := perceptron(seed=1))
+    set_state_dict(later, resumed, model_state_dict=weights, optim_state_dict=state, options=flat)
+    for each in [(model, optimizer), (later, resumed)]:
+        train(*each, range(4, 6))
+    assert_same(later, model)

@@ -50,6 +50,7 @@ EDITS = [
     merge_and_reset,
     replace_all,
     swap,
+    lambda _, optimizer: optimizer.__setstate__({"state": defaultdict(dict)}),
     lambda _, optimizer: optimizer.state.clear(),
     lambda model, optimizer: optimizer.state.pop(model[0].bias),
     lambda model, optimizer: optimizer.state[model[0].bias].clear(),
@@ -260,3 +261,49 @@ def test_a_scheduler_goes_on_from_a_patched_rate(client):
         twins.step()
         scheduler.step()
     assert twins.remote.last.lr == 0.2
+
+
+def test_a_patch_back_to_the_first_rate_counts(client):
+    twins = Twins(client)
+    twins.remote.param_groups[0]["lr"] = 0.001
+    twins.step()
+    twins.remote.session().patch(optimizer={"lr": ADAMW["lr"]})
+    twins.step()
+    assert twins.remote.last.lr == ADAMW["lr"]
+
+
+def test_a_state_can_be_put_aside_and_assigned_again(client):
+    def put_aside(_, optimizer):
+        kept, optimizer.state = optimizer.state, defaultdict(dict)
+        return kept
+
+    twins = Twins(client)
+    twins.step(2)
+    kept = twins.both(put_aside)
+    twins.step(2)
+    twins.local.state, twins.remote.state = kept
+    twins.step(2)
+    twins.check()
+
+
+def test_a_loaded_state_shows_even_with_a_count_of_zero(client):
+    twins = Twins(client)
+    twins.step()
+    state = saved(twins.local)
+    state["state"][0]["step"].zero_()
+    twins.both(lambda _, optimizer: optimizer.load_state_dict(copy.deepcopy(state)))
+    assert_states_match(twins)
+
+
+def test_a_shallow_copy_shares_the_state_and_a_subclass_can_be_copied(client):
+    class Tuned(RemoteOptimizer):
+        def __init__(self, model):
+            super().__init__(model.parameters(), "adamw", client=client, **ADAMW)
+
+    twins = Twins(client)
+    twins.remote = original = Tuned(twins.model)
+    for twins.remote in (copy.copy(original), original):
+        twins.step()
+    twins.model, twins.remote = copy.deepcopy((twins.model, original))
+    twins.step()
+    twins.check()

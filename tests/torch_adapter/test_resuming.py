@@ -6,7 +6,8 @@ import secrets
 import pytest
 import torch
 from torch import nn, optim
-from torch.optim.lr_scheduler import LambdaLR, OneCycleLR, StepLR
+from torch.optim.lr_scheduler import LambdaLR, LinearLR, OneCycleLR, ReduceLROnPlateau, StepLR
+from torch.utils.checkpoint import checkpoint
 
 from gradwire import Conflict, Invalid
 from gradwire.torch import RemoteOptimizer
@@ -130,10 +131,10 @@ def test_resuming_takes_the_weights_before_the_first_forward_pass(client, named,
     model, later = perceptron(dtype), perceptron(dtype, seed=1)
     fit(model, named(model), 3)
     hand_back(optimizer := named(later, resume=True))
-    with torch.no_grad():
-        loss_of(later)
     loss_of(perceptron())
     assert_same(later, perceptron(dtype, seed=1))
+    with torch.inference_mode():
+        assert loss_of(later) == loss_of(model)
     fit(later, optimizer, 2)
     assert_same(later, uninterrupted(client, 5, dtype))
     assert not nn.modules.module._global_forward_pre_hooks
@@ -239,9 +240,10 @@ def test_a_model_that_holds_the_sessions_weights_needs_no_choice(client, named, 
     assert_same(later, uninterrupted(client, 5, dtype))
 
 
-def test_a_run_without_updates_gives_way_to_the_script(client, named):
+@pytest.mark.parametrize("resume", [None, True])
+def test_a_run_without_updates_gives_way_to_the_script(client, named, resume):
     named(perceptron())
-    fit(later := perceptron(seed=1), named(later), 2)
+    fit(later := perceptron(seed=1), named(later, resume=resume), 2)
     assert_same(later, uninterrupted(client, 2, seed=1))
 
 
@@ -293,3 +295,84 @@ def test_a_choice_that_means_nothing_is_refused(client, arguments, message):
         RemoteOptimizer(
             perceptron().parameters(), client=client, **{"id": "x", "resume": True} | arguments
         )
+
+
+@pytest.mark.parametrize("rule", ["adamw", "sgd"])
+def test_another_runs_checkpoint_of_the_same_count_wins_after_a_trial_pass(client, named, rule):
+    fit(model := perceptron(), named(model, rule), 3)
+    other = perceptron(seed=1)
+    options = ADAMW if rule == "adamw" else {"lr": 0.1}
+    id = secrets.token_hex(8)
+    fit(
+        other,
+        theirs := RemoteOptimizer(other.parameters(), rule, client=client, id=id, **options),
+        3,
+    )
+    (optimizer := named(other, rule, resume=True)).zero_grad()
+    optimizer.load_state_dict(saved(theirs))
+    fit(other, optimizer, 1)
+    assert_same(other, uninterrupted(client, 4, rule=rule, seed=1))
+
+
+def test_a_save_before_the_weights_were_taken_is_no_checkpoint(client, named):
+    fit(model := perceptron(), named(model), 3)
+    state = saved(named(perceptron(seed=1), resume=True))
+    (optimizer := named(later := perceptron(seed=1), resume=True)).load_state_dict(state)
+    fit(later, optimizer, 1)
+    assert_same(later, uninterrupted(client, 4))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda model, x: checkpoint(model, x.requires_grad_(), use_reentrant=True),
+        lambda model, x: model(x + model[0].weight[0]),
+    ],
+)
+def test_the_weights_never_change_in_the_middle_of_a_gradient(named, forward):
+    def step(model, optimizer):
+        model.zero_grad()
+        forward(model, INPUTS.double()).square().mean().backward()
+        optimizer.step()
+
+    step(model := perceptron(), named(model))
+    step(later := perceptron(seed=1), optimizer := named(later, resume=True))
+    local = optim.AdamW((expected := perceptron()).parameters(), **ADAMW)
+    for _ in range(2 if optimizer.last else 1):
+        step(expected, local)
+    assert_close(later, expected)
+
+
+@pytest.mark.parametrize("schedule", [lambda o: StepLR(o, 2, 0.5), LinearLR])
+@pytest.mark.parametrize("scheduler_first", [True, False])
+def test_a_scheduler_catches_up_with_a_checkpoint(named, schedule, scheduler_first):
+    model = perceptron()
+    fit(model, optimizer := named(model), 3, scheduler := schedule(optimizer))
+    later, state = copy.deepcopy(model), saved(optimizer)
+    fit(model, optimizer, 3, scheduler)
+    optimizer = named(later)
+    if scheduler_first:
+        scheduler = schedule(optimizer)
+    optimizer.load_state_dict(state)
+    if not scheduler_first:
+        scheduler = schedule(optimizer)
+    fit(later, optimizer, 6 - optimizer.catch_up(scheduler), scheduler)
+    assert_same(later, model)
+
+
+def test_a_plateaus_cuts_are_caught_up_with(named):
+    scheduler = ReduceLROnPlateau(optimizer := named(model := perceptron()), patience=0, factor=0.5)
+    for metric in (1, 2, 3):
+        scheduler.step(metric)
+        fit(model, optimizer, 1)
+    optimizer = named(perceptron(), resume=True)
+    assert optimizer.catch_up(ReduceLROnPlateau(optimizer)) == 3
+    assert optimizer.param_groups[0]["lr"] == ADAMW["lr"] / 4
+    assert not nn.modules.module._global_forward_pre_hooks
+
+
+def test_a_second_optimizer_of_one_id_does_not_erase_the_firsts_updates(named):
+    first, second = named(model := perceptron()), named(other := perceptron(seed=1))
+    fit(model, first, 2)
+    with pytest.raises(Conflict, match="2 updates"):
+        fit(other, second, 1)

@@ -85,7 +85,7 @@ class RoundsSession:
     def _attach(self) -> None:
         adapter = self._adapter
 
-        def follow_patch(_: object) -> None:
+        def follow_patch(*_: object) -> None:
             adapter.session.info()  # Steps depend on `clip` and on the workers' timeout.
 
         self._attached, self._attached_to = adapter.handle(follow_patch), adapter.session

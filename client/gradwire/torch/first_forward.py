@@ -12,29 +12,26 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.utils.module_tracker import ModuleTracker
 
 
-class BeforeFirstForward:
-    """Calls a method once, as a module with any of these parameters begins a training pass."""
+def before_forward(params: Sequence[Tensor], method: Callable[[], None]) -> Callable[[], None]:
+    """Call a method whenever a module with any of these parameters starts. Returns the undoing."""
+    watched, action = set(map(id, params)), weakref.WeakMethod(method)
 
-    def __init__(self, params: Sequence[Tensor], method: Callable[[], None]) -> None:
-        watched, action = set(map(id, params)), weakref.WeakMethod(method)
+    def hook(module: nn.Module, _: Any) -> None:
+        if torch.compiler.is_compiling() or watched.isdisjoint(map(id, module.parameters())):
+            return
+        if act := action():
+            act()
 
-        @torch.compiler.disable  # type: ignore[untyped-decorator]
-        def hook(module: nn.Module, _: Any) -> None:
-            # Frameworks run a model without gradients, to summarize it, before they load.
-            is_training = torch.is_grad_enabled()
-            if is_training and not watched.isdisjoint(map(id, module.parameters())):
-                if act := action():
-                    act()
-                handle.remove()
-
-        handle = register_module_forward_pre_hook(hook)
-        self.cancel = weakref.finalize(self, handle.remove)
+    return register_module_forward_pre_hook(hook).remove
 
 
-def await_backward(params: Sequence[Tensor]) -> bool:
-    """Whether a graph of these parameters exists. Only a graph keeps their last nodes alive."""
+def is_gradient_under_way(params: Sequence[Tensor]) -> bool:
+    """Whether these parameters are in a graph, which alone keeps their gradients' nodes alive."""
+    if ModuleTracker().is_bw:  # Gradient checkpointing runs modules during the backward pass.
+        return True
     trained = [param for param in params if param.requires_grad]
     for param in trained:
         _notes_on(param)["gradwire"] = True

@@ -98,10 +98,19 @@ class LiveState(_LiveDict):
         self._as_fetched = {}
         for param in params:
             if (slots := dict.get(self, param)) is not None:
-                if not isinstance(slots, _LiveDict):
+                if not (isinstance(slots, _LiveDict) and slots._owner is self):
                     dict.__setitem__(self, param, slots := _LiveDict(self, slots))
                 for slot in [slot for slot in dict.keys(slots) if is_remote(slot, self._rule)]:
                     dict.pop(slots, slot)
+
+    def successor(self, entries: Mapping[Any, Any]) -> "LiveState":
+        """A state with these entries as its edits. This one is never marked as stale again."""
+        self.touch()
+        state = LiveState(self._rule, self._download)
+        state.is_fetched, state._as_fetched = True, self._as_fetched
+        for param, slots in entries.items():
+            state[param] = slots
+        return state
 
     def start_anew(self, state: Mapping[Any, Any]) -> None:
         """After a load. As in torch, the earlier dicts and tensors are left behind."""

@@ -4,7 +4,6 @@ import copy
 import functools
 import os
 import socket
-import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from operator import attrgetter
@@ -28,12 +27,12 @@ from gradwire.session import Document, Session
 from gradwire.stepping.replies import StepReply
 from gradwire.torch import saving
 from gradwire.torch.eval_mode import EvalMode, is_training
-from gradwire.torch.first_forward import BeforeFirstForward, await_backward
-from gradwire.torch.live_state import LiveState
+from gradwire.torch.first_forward import before_forward
 from gradwire.torch.members import Group, listed
 from gradwire.torch.options import SETTINGS
 from gradwire.torch.remote import SHAPES_ARE_FIXED, Identity, Remote
 from gradwire.torch.rule import Rule
+from gradwire.torch.schedulers import advance
 
 _GLOBAL_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
 _NOT_TRAINING = "The model is at the point to evaluate. Call optimizer.train() before a step."
@@ -44,7 +43,6 @@ class RemoteOptimizer(torch.optim.Optimizer):
 
     # Lightning wraps this in a subclass that forwards reads alone, so all that changes is in these.
     _remote: Remote
-    _state: LiveState
     _eval_mode: EvalMode
 
     def __init__(
@@ -90,12 +88,13 @@ class RemoteOptimizer(torch.optim.Optimizer):
         super().__init__(params, dict(rule.defaults))
         with torch.no_grad():
             remote = Remote(client, rule, self.param_groups, settings, Identity(id, worker, resume))
-        self._remote, self._state = remote, LiveState(rule, remote.download)
-        self._eval_mode = EvalMode()
-        weakref.finalize(self, remote.lease.drop)
-        self._watch = None
+        self._remote, self._eval_mode = remote, EvalMode()
+        saving.reserve_entry(remote)
+        weakref.finalize(self, remote.drop)
+        self._stop_watching: Callable[[], Any] = tuple
         if remote.adapter.will_take:
-            self._watch = BeforeFirstForward(listed(self.param_groups), self._anticipate)
+            undo = before_forward(listed(self.param_groups), self._take_early)
+            self._stop_watching = weakref.finalize(self, undo)
 
     @property
     def id(self) -> str:
@@ -108,17 +107,14 @@ class RemoteOptimizer(torch.optim.Optimizer):
         return self._remote.adapter.last
 
     @property  # type: ignore[override]
-    def state(self) -> LiveState:
+    def state(self) -> dict[Any, Any]:
         """As in torch. Touching it downloads it, and the next step uploads any change."""
-        return self._state
+        return {} if self._remote.is_state_hidden else self._remote.state
 
     @state.setter
     def state(self, state: Mapping[Any, Any]) -> None:
-        if hasattr(self, "_state") and state is not self._state:
-            entries = dict(state)
-            self._state.clear()
-            for param, slots in entries.items():
-                self._state[param] = slots
+        if hasattr(self, "_remote") and not self._remote.is_state_hidden:
+            self._synced().replace_state(state)
 
     def session(self) -> Session:
         """Attach to the session, for its `history`, `metric`, `params(view="eval")` and so on."""
@@ -128,33 +124,29 @@ class RemoteOptimizer(torch.optim.Optimizer):
     def catch_up(self, *schedulers: LRScheduler) -> int:
         """Apply the rule for resuming now, and return the number of steps that the run has had.
 
-        Each scheduler, which must be of the kind that steps with the optimizer, is brought there.
+        Each scheduler is brought there. It must step with the optimizer, or be `ReduceLROnPlateau`.
         """
         with torch.no_grad():
-            steps = self._synced().begin(self._state)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step")
-            for scheduler in schedulers:
-                for _ in range(getattr(scheduler, "last_epoch", 0), steps):
-                    scheduler.step()
+            steps = self._synced().begin()
+        self._stop_watching()
+        advance(schedulers, steps, self.param_groups, self._remote.adapter)
         return steps
 
     def eval(self) -> None:
         """Under `schedule_free_adamw`, put the point to evaluate and save in the model."""
         if self._remote.rule.is_schedule_free and is_training(self.param_groups):
-            self._anticipate()
+            self._take_early()
             with torch.no_grad():
-                self._eval_mode.enter(self.param_groups, self._state)
+                self._eval_mode.enter(self.param_groups, self.state)
 
     def train(self) -> None:
         """Undo `eval`."""
         if not is_training(self.param_groups):
             with torch.no_grad():
-                self._eval_mode.leave(self.param_groups, self._state)
+                self._eval_mode.leave(self.param_groups, self.state)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if self._remote.adapter.will_take and not await_backward(listed(self.param_groups)):
-            self._anticipate()
+        self._take_early()
         super().zero_grad(set_to_none)
 
     def step(
@@ -177,14 +169,14 @@ class RemoteOptimizer(torch.optim.Optimizer):
             raise Invalid(_NOT_TRAINING)
         result = None
         if closure is not None:
-            self._anticipate()
+            self._take_early()
             with torch.enable_grad():
                 result = closure()
             if loss is None and _is_number(result):
                 loss = result
         matrix = None if hessian is None else hessian.numpy(force=True)
         with torch.no_grad():
-            self._synced().step(self._state, {"loss": loss, "weight": weight, "hessian": matrix})
+            self._synced().step({"loss": loss, "weight": weight, "hessian": matrix})
         return result
 
     @staticmethod
@@ -213,23 +205,15 @@ class RemoteOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> StateDict:
         """A copy of the whole state, on the CPU, as the matching `torch.optim` class has it."""
 
-        remote, live = self._synced(), self._state
-
-        def hide(_: Any) -> None:
-            self._state = LiveState(remote.rule, dict)  # Or torch would fetch it onto the device.
-
         def fill(_: Any, state_dict: StateDict) -> None:
-            self._state = live
-            saving.fill(state_dict, remote, live, self._eval_mode)
+            saving.save(state_dict, self._remote, self._eval_mode)
 
-        try:
-            return saving.between_hooks(
-                (self.register_state_dict_pre_hook, hide),
-                super().state_dict,
-                (self.register_state_dict_post_hook, fill),
-            )
-        finally:
-            self._state = live
+        return saving.between_hooks(
+            self._synced(),
+            (self.register_state_dict_pre_hook, lambda _: None),
+            super().state_dict,
+            (self.register_state_dict_post_hook, fill),
+        )
 
     def load_state_dict(self, state_dict: StateDict, *, rewind: bool = False) -> None:
         """Go on from this state and the model's weights, which may be loaded before or after.
@@ -240,20 +224,21 @@ class RemoteOptimizer(torch.optim.Optimizer):
         before = self.param_groups
 
         def withhold(_: Any, state_dict: StateDict) -> StateDict:
-            given.update(state_dict)  # torch would round it, and put it on the model's device.
+            given.update(state_dict)
             return {**state_dict, "state": {}}
 
-        def take(_: Any) -> None:
+        def load(_: Any) -> None:
             try:
-                saving.take(given, self._synced(), self._state, self._eval_mode, rewind)
+                saving.load(given, self._synced(), self._eval_mode, rewind)
             except BaseException:
                 self.param_groups = self._remote.groups = before
                 raise
 
         saving.between_hooks(
+            self._remote,
             (self.register_load_state_dict_pre_hook, withhold),
             functools.partial(super().load_state_dict, state_dict),
-            (self.register_load_state_dict_post_hook, take),
+            (self.register_load_state_dict_post_hook, load),
         )
 
     def close(self) -> None:
@@ -268,11 +253,23 @@ class RemoteOptimizer(torch.optim.Optimizer):
         self._remote.groups = self.param_groups
         return self._remote
 
-    def _anticipate(self) -> None:
-        if self._watch:
-            with torch.no_grad():
-                self._synced().anticipate(self._state)
-            self._watch.cancel()
+    def _take_early(self) -> None:
+        if self._remote.adapter.will_take:
+            with torch.inference_mode(False), torch.no_grad():
+                self._synced().take_early()
+        if not self._remote.adapter.will_take:
+            self._stop_watching()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({key: value for key, value in state.items() if key != "state"})
+        if "state" in state:
+            self.state = state["state"]
+
+    def __copy__(self) -> Self:
+        """It shares the session, and so keeps the original alive."""
+        twin = type(self).__new__(type(self))
+        twin.__dict__ |= self.__dict__ | {"_original": self}
+        return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         groups, arguments, state = self._recipe()
@@ -296,7 +293,9 @@ class RemoteOptimizer(torch.optim.Optimizer):
     def _rebuild(
         cls, groups: list[Group], arguments: Document, state_dict: StateDict, via: Client | str
     ) -> Self:
-        optimizer = cls(groups, client=Client(via) if isinstance(via, str) else via, **arguments)
+        optimizer = cls.__new__(cls)  # A subclass's constructor may take other arguments.
+        client = Client(via) if isinstance(via, str) else via
+        RemoteOptimizer.__init__(optimizer, groups, client=client, **arguments)
         optimizer.load_state_dict(state_dict)
         return optimizer
 

@@ -76,7 +76,16 @@ class Options:
         self._note(info)
         for group, old, new in zip(groups, before, self._held, strict=False):
             if patched := _differences(new, old):
-                _assign(group, self._rule.real_changes(patched, self._rule.options([group])[0]))
+                assign(group, self._rule.real_changes(patched, self._rule.options([group])[0]))
+
+    def obey(
+        self, adapter: Adapter, groups: Sequence[Group], patch: Document, info: Document
+    ) -> None:
+        """For the caller's own patch, which counts even if it repeats what the session held."""
+        self.follow(adapter, groups, info)
+        if isinstance(given := patch.get("optimizer"), dict):
+            named = {key: value for key, value in self._held[0].items() if key in given}
+            assign(groups[0], self._rule.real_changes(named, self._rule.options(groups[:1])[0]))
 
     def _keep_up(self, adapter: Adapter, groups: Sequence[Group]) -> None:
         if adapter.session is not self._session:  # An upload has set them all.
@@ -89,7 +98,7 @@ class Options:
                 if not has_scheduler:
                     own = _differences(group, first)
                     patched = self._rule.real_changes(_differences(held, first), first)
-                    _assign(group, {key: patched[key] for key in patched.keys() - own.keys()})
+                    assign(group, {key: patched[key] for key in patched.keys() - own.keys()})
 
     def _patch(
         self, adapter: Adapter, groups: Sequence[Group], members: Members, changes: list[Document]
@@ -129,7 +138,7 @@ def _has_updates(adapter: Adapter) -> bool:
     return adapter.has_stepped or bool(adapter.session.settings["updates"])
 
 
-def _assign(group: Group, options: Document) -> None:
+def assign(group: Group, options: Document) -> None:
     for key, value in options.items():
         if isinstance(tensor := group.get(key), Tensor):
             tensor.detach().fill_(value)

@@ -2,7 +2,7 @@
 
 import operator
 import secrets
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -13,13 +13,22 @@ from gradwire.client import Client
 from gradwire.protocol.errors import Conflict, Invalid, NotFound
 from gradwire.session import Document, Session
 from gradwire.torch import dummy_step, lease
+from gradwire.torch.first_forward import is_gradient_under_way
 from gradwire.torch.gradients import are_dense, has_rows, row_indices
 from gradwire.torch.live_state import LiveState
 from gradwire.torch.master_weights import MasterWeights
 from gradwire.torch.members import Group, Members, listed, names_of_frozen
 from gradwire.torch.options import SETTINGS, Options
 from gradwire.torch.rule import Rule
-from gradwire.torch.state_dict import Rest, Slots, are_same, remote_part, slots_in, to_checkpoint
+from gradwire.torch.state_dict import (
+    BEFORE_TAKING,
+    Extras,
+    Slots,
+    are_same,
+    remote_part,
+    slots_in,
+    to_checkpoint,
+)
 
 SHAPES_ARE_FIXED = (
     "Workers share one set of parameters, which cannot change. Give the optimizer all of them at "
@@ -60,6 +69,9 @@ class Remote:
         """The state that `export` last gave, until the next step."""
         lease.delete_dropped(client.url)
         self._open()
+        self.state = LiveState(rule, self.download)
+        self.is_state_hidden = False
+        """True while torch saves or loads the groups, so that it leaves the state alone."""
         disposable = not self.is_named and "ttl_seconds" not in settings
         id, ttl = self.adapter.session.id, self._settings["ttl_seconds"]
         self.lease = lease.Lease(client, id, ttl, disposable)
@@ -68,10 +80,20 @@ class Remote:
     def weights(self) -> MasterWeights:
         return self.adapter.weights  # type: ignore[return-value]
 
-    def step(self, state: LiveState, fields: Document) -> None:
+    def drop(self) -> None:
+        """The optimizer is gone. The state refers to this, which would keep the memory in use."""
+        self.lease.drop()
+        del self.state
+
+    def replace_state(self, entries: Mapping[Any, Any]) -> None:
+        """As in torch, the earlier dict keeps its values, and may be assigned again later."""
+        if entries is not self.state:
+            self.state = self.state.successor(entries)
+
+    def step(self, fields: Document) -> None:
         groups = self.groups
-        is_usual = self.adapter.has_stepped and not state.is_fetched and self._fits()
-        if not ((is_usual and not self._would_restart_points()) or self._get_ready(state)):
+        is_usual = self.adapter.has_stepped and not self.state.is_fetched and self._fits()
+        if not ((is_usual and not self._would_restart_points()) or self._get_ready()):
             return
         adapter, weights = self.adapter, self.weights
         grads = list(map(_grad_of, weights.members.params))
@@ -89,44 +111,57 @@ class Remote:
         adapter.step(weights.gradients.gather(grads, dense), **options)
         self.options.after_step(adapter, groups)
 
-    def begin(self, state: LiveState) -> int:
+    def begin(self) -> int:
         """Apply the rule for resuming now, and return the number of steps so far."""
-        self._follow_while_undecided(state)
+        self._follow_while_undecided()
         self.adapter.decide()
         return self.adapter.count()
 
-    def anticipate(self, state: LiveState) -> None:
-        if self.adapter.will_take and not state.is_assigned and self.weights.follow_storage():
+    def take_early(self) -> None:
+        """With `resume=True`, give the model the session's weights if that spoils no gradient."""
+        is_open = self.adapter.will_take and not self.state.is_assigned
+        if (
+            is_open
+            and not is_gradient_under_way(listed(self.groups))
+            and self.weights.follow_storage()
+        ):
             self.adapter.anticipate()
 
     def download(self) -> Slots:
         return slots_in(self._checkpoint(), self.weights.members, self.rule)
 
-    def export(self, state: LiveState) -> tuple[Slots, Rest]:
+    def export(self) -> tuple[Slots, Extras]:
         """Copies of the state on the CPU, with any edits that have not been sent yet."""
-        checkpoint, edits = self._checkpoint(), state.edits()
-        rest = Rest.of(checkpoint)
+        checkpoint, edits = self._checkpoint(), self.state.edits()
+        extras = Extras.of(checkpoint)
         if edits is not None:
             self._exported = None
-            return {p: {k: _copy(v) for k, v in each.items()} for p, each in edits.items()}, rest
+            return {p: {k: _copy(v) for k, v in each.items()} for p, each in edits.items()}, extras
         self._exported = checkpoint
-        rest.author = None if self.adapter.has_stepped else self._author
-        return slots_in(checkpoint, self.weights.members, self.rule), rest
+        if self.adapter.will_take and not self.weights.match(checkpoint.params):
+            extras.author = BEFORE_TAKING
+        elif not self.adapter.has_stepped:
+            extras.author = self._author
+        return slots_in(checkpoint, self.weights.members, self.rule), extras
 
-    def is_own(self, slots: Slots, rest: Rest, state: LiveState) -> bool:
+    def is_own(self, slots: Slots, extras: Extras) -> bool:
         """Whether this is the state that it has anyway, which Accelerate loads back into it."""
-        if (exported := self._exported) is None or state.edits() is not None:
+        if extras.author == BEFORE_TAKING and self.adapter.phase is Phase.UNDECIDED:
+            return True
+        if (exported := self._exported) is None or self.state.edits() is not None:
             return False
         if not are_same(slots, slots_in(exported, self.weights.members, self.rule)):
             return False
         if self.is_named and not self.adapter.has_stepped:
-            return rest.author == self._author  # Another's, though equal, is a checkpoint.
-        return rest.ledger in (None, exported.ledger) and self.adapter.is_unchanged_since(exported)
+            return extras.author == self._author  # Another's, though equal, is a checkpoint.
+        return extras.ledger in (None, exported.ledger) and self.adapter.is_unchanged_since(
+            exported
+        )
 
-    def load(self, slots: Slots, rest: Rest, rewind: bool = False) -> None:
+    def load(self, slots: Slots, extras: Extras, rewind: bool = False) -> None:
         weights = self._weights_for(slots)
         settings = self._settings_for(weights, slots, self._patched_settings())
-        checkpoint = to_checkpoint(slots, rest, weights.members, self.rule, settings)
+        checkpoint = to_checkpoint(slots, extras, weights.members, self.rule, settings)
         self._exported = None
         self.weights.follow_storage()
         self.adapter.load(checkpoint, rewind=rewind and self.is_shared)
@@ -176,50 +211,50 @@ class Remote:
             return False
         return self.adapter.phase is Phase.FOLLOWING and not self.weights.are_intact()
 
-    def _follow_while_undecided(self, state: LiveState) -> None:
+    def _follow_while_undecided(self) -> None:
         """Until the first step, the script may still be putting its optimizer together."""
         adapter = self.adapter
         fits_layout = self.weights.follow_storage()
         may_reopen = adapter.phase is Phase.UNDECIDED and not self.is_shared
-        if state.is_assigned and not adapter.has_stepped and (slots := state.edits()):
-            self.load(slots, Rest())
-            state.mark_stale(self.weights.members.params)
+        if self.state.is_assigned and not adapter.has_stepped and (slots := self.state.edits()):
+            self.load(slots, Extras())
+            self.state.mark_stale(self.weights.members.params)
         elif may_reopen and (not fits_layout or (adapter.mismatch and not self._fits())):
             self.options.note_new(self.groups)
             self._open()
 
-    def _get_ready(self, state: LiveState) -> bool:
+    def _get_ready(self) -> bool:
         """All that an ordinary step can skip. False if there is then nothing to send."""
         if all(param.grad is None for param in listed(self.groups)):
             return False
-        if dummy_step.is_dummy(self.groups) and not any(state.values()):
+        if dummy_step.is_dummy(self.groups) and not any(self.state.values()):
             ema = self._settings.get("ema")
             made = dummy_step.state_after(self.client, self.rule, self.groups, ema)
             for param, slots in made.items():
-                state[param].update(slots)
+                self.state[param].update(slots)
             return False
-        self._follow_while_undecided(state)
+        self._follow_while_undecided()
         if not self.adapter.decide(has_gradient=True):
             return False
-        edits = state.edits()
+        edits = self.state.edits()
         try:
             if edits is not None or not self._fits() or self._would_restart_points():
-                self._edit(edits, state)
+                self._edit(edits)
         except Conflict:
-            state.mark_stale(self.weights.members.params)  # They would be refused for ever.
+            self.state.mark_stale(self.weights.members.params)  # They would be refused for ever.
             raise
-        state.mark_stale(self.weights.members.params)
+        self.state.mark_stale(self.weights.members.params)
         return True
 
-    def _edit(self, edits: Slots | None, state: LiveState) -> None:
+    def _edit(self, edits: Slots | None) -> None:
         """Send the state back, to another layout if the parameters have outgrown the session's."""
         base, old = self._checkpoint(), self.weights
-        slots = remote_part(state, self.rule) if edits is None else edits
-        weights, rest = self._weights_for(slots), Rest.of(base)
+        slots = remote_part(self.state, self.rule) if edits is None else edits
+        weights, extras = self._weights_for(slots), Extras.of(base)
         if weights is not old:
-            rest = rest.for_another_layout()
+            extras = extras.for_another_layout()
         settings = self._settings_for(weights, slots, base.settings)
-        checkpoint = to_checkpoint(slots, rest, weights.members, self.rule, settings)
+        checkpoint = to_checkpoint(slots, extras, weights.members, self.rule, settings)
         checkpoint.updates = base.updates
         old_names = dict(zip(old.members.params, old.layout.names, strict=True))
         for param, name in zip(weights.members.params, weights.layout.names, strict=True):
@@ -257,8 +292,8 @@ class Remote:
         self.options.after_download(self.adapter, self.groups, checkpoint.settings)
         return checkpoint
 
-    def _follow_patch(self, info: Document) -> None:
-        self.options.follow(self.adapter, self.groups, info)
+    def _follow_patch(self, patch: Document, info: Document) -> None:
+        self.options.obey(self.adapter, self.groups, patch, info)
 
     def _origin(self, members: Members) -> Document:
         """The settings of the creation, which is how a later script joins."""

@@ -1,4 +1,4 @@
-"""The service's part in `state_dict` and `load_state_dict`. torch does the rest."""
+"""The service's part in `state_dict` and `load_state_dict`. torch does the extras."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,40 +9,43 @@ from torch.optim.optimizer import StateDict
 from torch.utils.hooks import RemovableHandle
 
 from gradwire.torch.eval_mode import EvalMode, is_training, with_counts
-from gradwire.torch.live_state import LiveState
 from gradwire.torch.options import is_scheduled
 from gradwire.torch.remote import Remote
-from gradwire.torch.state_dict import MASTER, Rest, refuse_another_rules, remote_part
+from gradwire.torch.state_dict import ENTRY, MASTER, Extras, refuse_another_rules, remote_part
 
 T = TypeVar("T")
 Hook = tuple[Callable[..., RemovableHandle], Callable[..., Any]]
 """A method that registers a hook, and the hook."""
 
 
-def between_hooks(before: Hook, call: Callable[[], T], after: Hook) -> T:
-    """Run `call` with two hooks inside the user's own, so that theirs see the whole state."""
+def between_hooks(remote: Remote, before: Hook, call: Callable[[], T], after: Hook) -> T:
+    """Run torch's `call` with the state hidden, and with two hooks inside the user's own.
 
-    def register(hook: Hook, prepend: bool) -> RemovableHandle:
+    So the user's hooks see the whole state, and torch neither rounds it nor moves it to a device.
+    """
+
+    def register(hook: Hook, is_after: bool) -> RemovableHandle:
         def run(*arguments: Any) -> Any:
             if is_over:  # Ctrl-C can leave a hook registered.
                 return None
+            remote.is_state_hidden = not is_after
             with torch.inference_mode(False), torch.no_grad():
                 return hook[1](*arguments)
 
-        return hook[0](run, prepend=prepend)
+        return hook[0](run, prepend=is_after)
 
     is_over = False
     try:
-        with register(before, prepend=False), register(after, prepend=True):
+        with register(before, is_after=False), register(after, is_after=True):
             return call()
     finally:
-        is_over = True
+        is_over, remote.is_state_hidden = True, False
 
 
-def fill(state_dict: StateDict, remote: Remote, live: LiveState, eval_mode: EvalMode) -> None:
+def save(state_dict: StateDict, remote: Remote, eval_mode: EvalMode) -> None:
     """Put the state in a dict that has only the groups."""
-    local = live.local_part()
-    slots, rest = remote.export(live)
+    local = remote.state.local_part()
+    slots, extras = remote.export()
     state = {key: own for key, own in local.items() if not isinstance(key, Tensor)}
     for saved, group in zip(state_dict["param_groups"], remote.groups, strict=True):
         saved |= group | {"params": saved["params"]}  # The download may have shown a patch.
@@ -52,17 +55,13 @@ def fill(state_dict: StateDict, remote: Remote, live: LiveState, eval_mode: Eval
                     entry[MASTER] = y.clone()
                 state[number] = entry
     state_dict["state"] = state
-    info = remote.adapter.session.settings
-    is_needed = is_scheduled(info) or info["accumulate"] > 1 or info["wire"] is not None
-    rest.put_in(state_dict, is_needed=is_needed, is_named=remote.is_named)
+    extras.put_in(state_dict, is_needed=_needs_progress(remote), is_named=remote.is_named)
 
 
-def take(
-    state_dict: StateDict, remote: Remote, live: LiveState, eval_mode: EvalMode, rewind: bool
-) -> None:
+def load(state_dict: StateDict, remote: Remote, eval_mode: EvalMode, rewind: bool) -> None:
     """Go on from the state in a dict whose groups torch has just loaded."""
     groups, rule = list(remote.groups), remote.rule
-    rest = Rest.taken_from(state_dict | {"param_groups": groups})
+    extras = Extras.popped_from(state_dict | {"param_groups": groups})
     state = dict(state_dict["state"])
     for saved, group in zip(state_dict["param_groups"], groups, strict=True):
         for number, param in zip(saved["params"], group["params"], strict=True):
@@ -71,9 +70,21 @@ def take(
     rule.complete(groups)
     refuse_another_rules(state, rule)
     slots = remote_part(state, rule)
-    if rewind or not remote.is_own(slots, rest, live):
-        remote.load(slots, rest, rewind)
-    live.start_anew(state)
+    if rewind or not remote.is_own(slots, extras):
+        remote.load(slots, extras, rewind)
+    remote.state.start_anew(state)
+    reserve_entry(remote)
     masters = {param: each[MASTER] for param, each in slots.items() if MASTER in each}
     kept = {} if is_training(groups) else masters
     eval_mode.training_point = {param: y.to("cpu", copy=True) for param, y in kept.items()}
+
+
+def reserve_entry(remote: Remote) -> None:
+    """From a flattened file, `torch.distributed.checkpoint` loads only the live groups' keys."""
+    if _needs_progress(remote):
+        remote.groups[0][ENTRY] = b""
+
+
+def _needs_progress(remote: Remote) -> bool:
+    info = remote.adapter.session.settings
+    return bool(is_scheduled(info) or info["accumulate"] > 1 or info["wire"])

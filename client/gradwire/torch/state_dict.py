@@ -23,11 +23,13 @@ Slots = dict[Any, dict[str, Any]]
 
 MASTER = "master_weight"
 _OF_ANY_RULE = ("step", MASTER, "ema", "ema_age", "ema_mark")
-_ENTRY = "gradwire"
+ENTRY = "gradwire"
+BEFORE_TAKING = "before taking the session's weights"
+"""The author of a state that belongs to other weights than those of the model saved beside it."""
 
 
 @dataclass
-class Rest:
+class Extras:
     """What torch's state has no place for."""
 
     ledger: str | None = None
@@ -41,11 +43,11 @@ class Rest:
         return cls(checkpoint.ledger, arrays)
 
     @classmethod
-    def taken_from(cls, state_dict: StateDict) -> Self:
+    def popped_from(cls, state_dict: StateDict) -> Self:
         """It is removed from the first group, which must be the caller's own copy."""
-        entry = dict(state_dict.get(_ENTRY, {}))
+        entry = dict(state_dict.get(ENTRY, {}))
         ledger, author = entry.pop("ledger", None), entry.pop("author", None)
-        if packed := state_dict["param_groups"][0].pop(_ENTRY, None):
+        if packed := state_dict["param_groups"][0].pop(ENTRY, None):
             arrays, metadata = safetensors.load(packed)
             return cls(metadata.get("ledger"), arrays, author)
         return cls(ledger, {key: to_array(value).copy() for key, value in entry.items()}, author)
@@ -56,10 +58,10 @@ class Rest:
         ledger = {} if self.ledger is None else {"ledger": self.ledger}
         if is_needed:
             packed = b"".join(safetensors.dump(self.arrays, ledger))
-            state_dict["param_groups"][0][_ENTRY] = packed
+            state_dict["param_groups"][0][ENTRY] = packed
         if is_named:
             author = {} if self.author is None else {"author": self.author}
-            state_dict[_ENTRY] = author if is_needed else author | ledger
+            state_dict[ENTRY] = author if is_needed else author | ledger
 
     def for_another_layout(self) -> Self:
         """Without the entries that must cover every tensor."""
@@ -93,7 +95,8 @@ def slots_in(checkpoint: Checkpoint, members: Members, rule: Rule) -> Slots:
             by_name[name][slot] = array
     state = {}
     for param, (name, held) in zip(members.params, by_name.items(), strict=True):
-        if steps := int(held.pop("step", 0)):
+        is_given = "step" in held and not checkpoint.is_downloaded
+        if (steps := int(held.pop("step", 0))) or is_given:
             if param.itemsize < members.layout.dtype.itemsize and name in checkpoint.params:
                 held[MASTER] = checkpoint.params[name]
             state[param] = {"step": rule.count(steps)} if rule.counts_steps(param) else {}
@@ -104,7 +107,7 @@ def slots_in(checkpoint: Checkpoint, members: Members, rule: Rule) -> Slots:
 
 
 def to_checkpoint(
-    state: Slots, rest: Rest, members: Members, rule: Rule, settings: Document
+    state: Slots, extras: Extras, members: Members, rule: Rule, settings: Document
 ) -> Checkpoint:
     """It shares no memory with `state`, which is a `remote_part`."""
     checkpoint, counts = Checkpoint(settings), [0]
@@ -125,9 +128,9 @@ def to_checkpoint(
                 )
             checkpoint.entries[f"state/{slot}/{name}"] = array
     checkpoint.updates = max(counts)
-    if rest.ledger is not None:
-        checkpoint.updates, checkpoint.ledger = updates_in(rest.ledger), rest.ledger
-        checkpoint.entries |= rest.arrays
+    if extras.ledger is not None:
+        checkpoint.updates, checkpoint.ledger = updates_in(extras.ledger), extras.ledger
+        checkpoint.entries |= extras.arrays
     return checkpoint
 
 

@@ -1,0 +1,38 @@
+"""Brings a new process's schedulers to where a resumed run stands."""
+
+import warnings
+from collections.abc import Sequence
+
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from gradwire.adapter import Adapter, Phase
+from gradwire.torch.members import Group
+from gradwire.torch.options import assign
+
+
+def advance(
+    schedulers: Sequence[LRScheduler], steps: int, groups: Sequence[Group], adapter: Adapter
+) -> None:
+    counted = [each for each in schedulers if not isinstance(each, ReduceLROnPlateau)]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step")
+        for scheduler in counted:
+            for _ in range(getattr(scheduler, "last_epoch", 0), steps):
+                scheduler.step()
+    if not (steps and schedulers):
+        return
+    if adapter.phase in (Phase.LOADED, Phase.RESTORED):
+        # The loaded rates have had these steps already, and most schedulers multiply the rate.
+        settings = adapter.checkpoint().settings
+        for group, saved in zip(groups, [settings["optimizer"], *settings["groups"]], strict=False):
+            assign(group, {"lr": saved["lr"]})
+    elif len(counted) < len(schedulers):
+        _repeat_cuts(groups, adapter)
+
+
+def _repeat_cuts(groups: Sequence[Group], adapter: Adapter) -> None:
+    """They followed metrics that are gone, but the history has the first group's latest rate."""
+    rates = [point["lr"] for point in adapter.session.history() if point["lr"] is not None]
+    if rates and (first := float(groups[0]["lr"])):
+        for group in groups:
+            assign(group, {"lr": float(group["lr"]) / first * rates[-1]})
