@@ -25,7 +25,7 @@ def on_host(function: Callable[..., T], shapes: Tree, *arguments: Tree) -> T:
     """
     if not _is_traced(arguments):
         result = function(*jax.tree.map(np.asarray, arguments))
-        return jax.tree.map(jnp.array, result)  # type: ignore[no-any-return]
+        return jax.device_put(result, may_alias=False)  # type: ignore[no-any-return]
     leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, arguments))
     bundles = _Bundles(leaves)
 

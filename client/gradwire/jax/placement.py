@@ -25,6 +25,8 @@ def placed_like(array: Any, like: Any) -> Any:
 
 def varying_like(array: Any, *others: Any) -> Any:
     """Under `shard_map`, an array's type says along which axes the devices' values differ."""
+    if not isinstance(array, jax.core.Tracer):
+        return array
     axes = {axis for other in others for axis in jax.typeof(other).manual_axis_type.varying}
     return jax.lax.pcast(array, tuple(axes), to="varying") if axes else array
 

@@ -161,9 +161,8 @@ class Run:
         if is_taken:
             if not is_sent and (is_open or has_moved):
                 loaded.session.bind()
-                weights.replace(
-                    np.concatenate([loaded.params[n] for n in weights.named], axis=None)
-                )
+                tensors = [loaded.params[name] for name in weights.layout.names]
+                weights.replace(np.concatenate(tensors, axis=None))
                 adapter.session, adapter.phase = loaded.session, Phase.FOLLOWING
             weights.hold(loaded.params)
         self._loaded = None
@@ -177,8 +176,8 @@ class Run:
             weights.hold(weights.read())
         elif is_first and weights.match(weights.named):
             weights.hold(weights.named)
-        # Where torch's worker would be given the team's weights, only JAX's caller can take them.
         elif adapter.is_shared or adapter.phase is Phase.JOINED:
+            # `prepare` would write the session's weights into the model, or upload a worker's.
             is_joining = is_first and not turn.start.is_undecided
             if is_joining or not weights.are_intact():
                 raise Conflict(_NOT_THE_SESSIONS.format(quoted(adapter.session.id)))
