@@ -189,7 +189,7 @@ class Walk:
             self.stored[self.session_id], self.is_stored = self.expected, True
         elif resume is False:
             self.begin()
-        elif resume is None and stored.calls < self.accumulate:  # There is no run to lose yet.
+        elif stored.calls < (1 if resume else self.accumulate):  # There is no run to lose yet.
             self.begin()
             self.update()
         else:

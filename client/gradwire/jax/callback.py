@@ -16,6 +16,7 @@ T = TypeVar("T")
 Shaped: Any = jax.ShapeDtypeStruct
 
 _LARGE = 1 << 16  # Values. Fewer are quicker to copy than to hand over on their own.
+_to_device = jax.jit(jnp.copy)  # Several times quicker than `jnp.array` for a small leaf.
 
 
 def on_host(function: Callable[..., T], shapes: Tree, *arguments: Tree) -> T:
@@ -25,7 +26,7 @@ def on_host(function: Callable[..., T], shapes: Tree, *arguments: Tree) -> T:
     """
     if not _is_traced(arguments):
         result = function(*jax.tree.map(np.asarray, arguments))
-        return jax.device_put(result, may_alias=False)  # type: ignore[no-any-return]
+        return jax.tree.map(_to_device, result)  # type: ignore[no-any-return]
     leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, arguments))
     bundles = _Bundles(leaves)
 

@@ -183,7 +183,8 @@ class Run:
                 raise Conflict(_NOT_THE_SESSIONS.format(quoted(adapter.session.id)))
         is_ready = adapter.prepare()
         weights.hold(weights.read())
-        if turn.start.is_undecided and adapter.resume and not weights.match(weights.named):
+        is_resuming = adapter.resume and turn.start.is_undecided and turn.start.calls
+        if is_resuming and not weights.match(weights.named):
             # A chain that scaled this jump would otherwise upload the result as its own change.
             adapter.phase = Phase.JOINED
             return False
