@@ -1,5 +1,6 @@
 """One script's life, with all that can befall it, beside Optax's run of the same gradients."""
 
+import time
 import uuid
 from contextlib import nullcontext
 from functools import cache
@@ -252,12 +253,25 @@ class Walk:
             except FAILURES as error:
                 if interrupts.pressed:
                     self.tally["interrupts"] += 1
+                    self.wait_for_abandoned_requests()
                 elif is_faulty and "Unreachable" in f"{error!r} {error}":
                     self.tally["lost replies"] += 1
                 else:
                     raise
             finally:
                 self.proxy.choose = lambda _: faults.relay
+
+    def wait_for_abandoned_requests(self):
+        """An upload that landed after its repeat would make the walk depend on timing."""
+        self.proxy.choose = lambda _: faults.relay
+        self.client.close()
+        self.client.schedules()  # The proxy accepts connections in order.
+        self.client.close()
+        # Ctrl-C can also leave a connection open with nobody to close it, hence the limit.
+        limit = time.monotonic() + 1
+        while any(c.fileno() >= 0 for c in self.proxy.connections) and time.monotonic() < limit:
+            time.sleep(0.001)
+        self.proxy.connections.clear()
 
     def after(self, grads):
         params, state, calls = self.expected
