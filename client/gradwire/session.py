@@ -58,8 +58,6 @@ class BaseSession:
         self.layout = Layout({t["name"]: t["shape"] for t in info["layout"]}, info["dtype"])
         self.joined = True
         """False if this caller's `create` gave the session its parameters, or made it."""
-        self.on_load: Callable[[Sequence[Array]], None] | None = None
-        """Called with the arrays, in layout order, that a `load` or `set_params` was given."""
         self.on_patch: Callable[[Document, Document], None] | None = None
         """Called with the settings that a `patch` was given, and the description it returned."""
         self._link = link
@@ -147,14 +145,10 @@ class BaseSession:
         # A worker's interrupted step may have to wait for a round, and does no harm if it is late.
         settles = not self.settings.get("workers")
         yield from self.stepper.load(target, is_updated=self._is_updating(leaves), settles=settles)
-        if self.on_load:
-            self.on_load(leaves)
 
     def _set_params(self, params: Tree) -> Operation[None]:
         """Replace the service's parameters, keeping the optimizer's state."""
         yield from self._put_params(params, initial=False)
-        if self.on_load:
-            self.on_load(self._structure.leaves(params, are_params=True))
 
     def _patch(self, **settings: Any) -> Operation[Document]:
         """Change settings from the next step on, and return the session's description."""
