@@ -1,7 +1,8 @@
 """What the torch, JAX and local-rounds adapters build on, and what another adapter needs.
 
 An adapter subclasses `Weights` to say where parameters go, and gives `Adapter.step` its gradients.
-`Adapter` alone decides whether the model's weights are the session's.
+`Adapter` alone decides whether the model's weights are the session's. In a session with workers,
+it asks a `Worker` what the rest of the team allows.
 """
 
 import functools
@@ -25,6 +26,7 @@ from gradwire.stepping.receivers import InPlace
 from gradwire.stepping.replies import StepReply
 from gradwire.team import Team
 from gradwire.weights import Weights
+from gradwire.worker import Worker, count_in
 
 __all__ = [
     "Adapter",
@@ -51,18 +53,10 @@ _TAKEN_LATE = (
     "The model got the weights of the session %s only after its first gradient had been computed, "
     "so that step is skipped. Take the session's weights before the first forward pass."
 )
-_NOT_REWOUND = (
-    "Other workers are training in the session %s, so this one goes on from their weights and "
-    "state. To take them all back to the loaded state, load it with rewind=True."
-)
 _NOT_SENT = (
     "The weights changed before this worker's first step in the session %s, which others have "
     "updated, so it takes theirs and skips that step. To set them back, load the optimizer's state "
     "with rewind=True."
-)
-_NOT_IN_LOCKSTEP = (
-    "These workers do not wait for one another, so a change to the optimizer's state could undo "
-    "their updates. To set the whole session to a state, load it with rewind=True."
 )
 _log = logging.getLogger("gradwire")
 
@@ -129,13 +123,18 @@ class Adapter:
         """What this caller has patched, which an upload that is still to come must not undo."""
         self._set_aside: tuple[Array, int] | None = None
         """The model's own weights, if it was given others unasked, and those others' updates."""
-        self._has_just_uploaded = False
         self._in_flight: tuple[list[Array], Iterable[Array]] = [], ()
+        self._member: Worker | None = None
         self._open(id)
-        is_member = self.is_shared and worker is not None
-        self.team = Team(client, self.session.id, str(worker)) if is_member else None
-        if self.is_shared and self.phase is Phase.UNDECIDED:
-            self._join()
+        if self.is_shared:
+            self._member = Worker(client, self.session, self.resume)
+            if self.phase is Phase.UNDECIDED:
+                self._join(self._member)
+
+    @property
+    def team(self) -> Team | None:
+        """A worker's part in the roll call."""
+        return self._member.team if self._member else None
 
     @property
     def will_take(self) -> bool:
@@ -156,15 +155,22 @@ class Adapter:
         return session
 
     def count(self) -> int:
-        """How many gradients, or rounds of them, the run has had."""
+        """How many gradients, or rounds of them, the run has had.
+
+        A worker that asks is taken to bring its schedule there, so its options count from then on.
+        """
         if self.phase is Phase.LOADED and self._loaded:
-            accumulate = self._loaded.settings.get("accumulate") or 1
-            return int(self._loaded.updates * accumulate + self._loaded.accumulated)
+            return self._loaded.count
         if self.phase is Phase.UNDECIDED and self._starts_over:
             return 0
         self.settle()
-        info = self.session.info()
-        return int(info["updates"] * info["accumulate"] + info["accumulated"])
+        if self._member:
+            return self._member.catch_up(self.session)
+        return count_in(self.session.info())
+
+    def may_set_options(self) -> bool:
+        """False for a worker that has joined a running team and has not caught up with it."""
+        return not self._member or self._member.may_set_options()
 
     def checkpoint(self) -> Checkpoint:
         """The state that the next step would go on from. Asking decides nothing."""
@@ -185,8 +191,7 @@ class Adapter:
         Where the model holds the rounding of a value in `checkpoint.params`, that value is kept.
         A worker whose team is still training joins it instead, unless told to `rewind` it.
         """
-        if not rewind and self._is_team_training():
-            _log.warning(_NOT_REWOUND, self.session.id)
+        if self._member and not self._member.may_load(self.session, checkpoint, rewind):
             self.take()
             self.phase = Phase.JOINED
             return
@@ -201,15 +206,18 @@ class Adapter:
 
     def edit(self, checkpoint: Checkpoint, weights: Weights | None = None) -> None:
         """Replace the state in the middle of a run. `weights` may bring another layout."""
-        if not self.is_shared or self.phase in (Phase.LOADED, Phase.RESTORED):
+        if not self._member or self.phase in (Phase.LOADED, Phase.RESTORED):
             self._loaded, self.weights = checkpoint, weights or self.weights
             self.phase = Phase.LOADED
         elif self.phase is Phase.JOINED and not self.weights.are_intact():
             return  # It belongs to weights that the next step sets aside.
-        elif self._has_another_edited():
+        elif not self._member.has_another_edited(self.session):
+            self._upload(self._member.edit_of(self.session, checkpoint), Phase.FOLLOWING)
+        elif self.weights.are_intact():
             self.take()
         else:
-            self._upload(checkpoint, Phase.FOLLOWING)
+            self._send_changes()
+            self.phase = Phase.FOLLOWING
 
     def take(self) -> None:
         """Give the model the session's weights, and go on from them."""
@@ -217,6 +225,8 @@ class Adapter:
             raise self.mismatch
         self.session.receive(self.weights)
         self._loaded, self.phase = None, Phase.FOLLOWING
+        if self._member:
+            self._member.note_download()
 
     def settle(self) -> None:
         """Finish an interrupted step, unless that would undo a change made to the model since."""
@@ -263,13 +273,19 @@ class Adapter:
 
         False if the model's weights were replaced, so that a gradient of them must not be sent.
         """
-        if self.phase is Phase.FOLLOWING and self.weights.are_intact():
+        member = self._member
+        is_usual = self.phase is Phase.FOLLOWING and (self.has_stepped or not member)
+        if is_usual and self.weights.are_intact():
             return True
         if not self.decide(has_gradient=True):
             return False
-        if self.phase is Phase.LOADED and self._is_team_training():
-            self.take()
-            return self._skip(_NOT_REWOUND)
+        if member and self.phase is Phase.LOADED and self._loaded:
+            if not member.may_set_back(self.session, self._loaded):
+                self.take()
+                self.last = self._set_aside = None
+                return member.stays_in_step(self.session)
+        elif member and self.phase in (Phase.JOINED, Phase.FOLLOWING):
+            member.enter(self.session, self.weights.layout)
         is_intact = self.weights.are_intact() and self.phase not in (Phase.LOADED, Phase.CHANGING)
         if not is_intact:
             if self.phase is Phase.JOINED:
@@ -287,10 +303,10 @@ class Adapter:
         session, weights = self.session, self.weights
         self.has_stepped, self._set_aside = True, None
         self._in_flight = gradient.pieces, map(np.ndarray.copy, gradient.pieces)
-        self.last = reply = session.advance(weights, gradient, **options)
-        if not reply.applied and self.is_shared:
-            self.last = reply = self._send_again(reply, gradient, options)
-        self._has_just_uploaded = False
+        if self._member:
+            self.last = reply = self._member.advance(session, weights, gradient, options)
+        else:
+            self.last = reply = session.advance(weights, gradient, **options)
         return reply
 
     def is_unchanged_since(self, checkpoint: Checkpoint) -> bool:
@@ -346,33 +362,15 @@ class Adapter:
         is_alike = info["optimizer"]["name"] == name.lower() and (ours <= theirs or theirs <= ours)
         return bool(is_alike and info["updates"])
 
-    def _join(self) -> None:
-        updates = self.session.settings["updates"]
-        if self.resume is False and updates and not self._is_team_training():
+    def _join(self, member: Worker) -> None:
+        if member.starts_over(self.session, self.weights, self._fetch):
             return
         own = self.weights.refined({})
         self.take()
+        updates = self.session.settings["updates"]
+        self._set_aside = own, updates
         if updates:
-            self._set_aside, self.phase = (own, updates), Phase.JOINED
-
-    def _is_team_training(self) -> bool:
-        if not self.is_shared:
-            return False
-        try:
-            updates = self.session.info()["updates"]
-        except NotFound:
-            return False
-        return bool(updates and (self.has_stepped or not self.team or self.team.is_training()))
-
-    def _has_another_edited(self) -> bool:
-        """All workers make the same edit. Made again on top of another's, it would count twice."""
-        info = self.session.info()
-        workers = info["workers"]
-        if info["updates"] and not (
-            workers["mode"] == "sync" and workers["quorum"] == workers["count"]
-        ):
-            raise Conflict(_NOT_IN_LOCKSTEP)
-        return bool(info["stamp"] != self.session.stamp)
+            self.phase = Phase.JOINED
 
     def _skip(self, warning: str) -> bool:
         _log.warning(warning, self.session.id)
@@ -398,20 +396,6 @@ class Adapter:
         self.session.set_params(split(changed))
         weights.replace(changed)
 
-    def _send_again(self, reply: StepReply, gradient: Gathered, options: StepOptions) -> StepReply:
-        """A worker that uploads weights cancels the open round, and each of the others may too."""
-        workers = self.session.settings["workers"]
-        for _ in range(workers.get("count") or 1):
-            if reply.applied or not reply.replaced or reply.restarted:
-                break
-            if self.weights.moved:
-                if not (self._has_just_uploaded and workers["mode"] == "sync"):
-                    break
-                options["weight"] = 0  # It is of other weights, but the team must stay in step.
-            self.session.report()
-            reply = self.session.advance(self.weights, gradient, **options)
-        return reply
-
     def _upload(self, checkpoint: Checkpoint, phase: Phase) -> None:
         weights = self.weights
         values = weights.refined(checkpoint.params)
@@ -422,7 +406,9 @@ class Adapter:
         session.bind()
         weights.replace(values)
         self.session, self.mismatch, self.phase = session, None, phase
-        self.uploaded_as, self._has_just_uploaded = session.settings, True
+        self.uploaded_as = session.settings
+        if self._member:
+            self._member.note_upload()
 
 
 def counts_once(

@@ -109,6 +109,11 @@ class Checkpoint:
         return int(_parsed(self.ledger).get("window", {}).get("count", 0))
 
     @property
+    def count(self) -> int:
+        """How many gradients, or rounds of them, its run has had."""
+        return int(self.updates * (self.settings.get("accumulate") or 1) + self.accumulated)
+
+    @property
     def updated_at(self) -> float | None:
         return _parsed(self.ledger).get("updated_at")
 

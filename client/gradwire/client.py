@@ -66,6 +66,11 @@ class BaseClient(Generic[S]):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.url!r})"
 
+    @property
+    def link(self) -> Link:
+        """For an `Adapter`: the connections, for routes that have no call here."""
+        return self._link
+
     def _create(
         self,
         params: Tree = None,

@@ -1,10 +1,11 @@
-"""What a worker that has just started needs to know of the others."""
+"""The roll call, by which a worker that has just started learns what the others are doing."""
 
 import secrets
 import threading
 import time
 import weakref
-from contextlib import suppress
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 from gradwire.client import Client
 from gradwire.protocol.errors import GradwireError, NotFound, Unauthorized
@@ -14,10 +15,25 @@ from gradwire.transport.effects import blocking
 from gradwire.transport.link import Link
 
 _PAUSE_SECONDS = 0.1
-_PAUSES_TO_ANSWER = 40  # Counted and not timed, so that nobody is given up during an outage.
+_PAUSES_TO_ANSWER = 40  # Counted and not timed, so that an outage does not use them up.
 _RESTART_SECONDS = 3.0  # For this long after a start, a worker that answers may be next to restart.
 _RETRY_SECONDS = 0.5
 _LISTEN_SECONDS = 40.0  # Twice the service's long poll.
+
+
+class Roll(NamedTuple):
+    """The roll as one worker sees it. docs/protocol.md describes the fields."""
+
+    is_current: bool
+    is_called: bool
+    role: Literal["undecided", "peer", "follower", "founder", "former"]
+    team: Literal["training", "restarted", "unknown"]
+    silent: list[str]
+    gone: list[str]
+    followers: list[str]
+    first: Literal["alive", "silent", "gone"]
+    is_round_stale: bool
+    restored_at_step: int
 
 
 class Team:
@@ -28,99 +44,104 @@ class Team:
     """
 
     def __init__(self, client: Client, id: str, worker: str) -> None:
-        self._client, self._id = client, id
-        self._roll = _Roll(client._link, id, str(worker), secrets.token_hex(8))
-        self._started_at = time.monotonic()
+        token = secrets.token_hex(8)
+        self._routes = _Routes(client.link, id, str(worker), token)
+        self._routes.post("start")
+        self._trusts_from = time.monotonic() + _RESTART_SECONDS
+        self._called_at: float | None = None
+        self._pauses = 0
         closed = threading.Event()
         self._close = weakref.finalize(self, closed.set)
-        with suppress(NotFound):  # Release 0.1.0 has no roll.
-            self._roll.say("start")
-            link = Link(client._link.endpoint, _LISTEN_SECONDS, 0, 0)
-            threading.Thread(
-                target=self._roll.on(link).answer_until,
-                args=(closed,),
-                name="gradwire-roll",
-                daemon=True,
-            ).start()
+        own_link = Link(client.link.endpoint, _LISTEN_SECONDS, 0, 0)
+        listener = _Routes(own_link, id, str(worker), token)
+        threading.Thread(
+            target=listener.answer_until, args=(closed,), name="gradwire-roll", daemon=True
+        ).start()
 
-    def is_training(self) -> bool:
-        """Whether another worker is alive and has had a gradient used since its own start.
+    def look(self) -> Roll:
+        """The roll as it stands, without asking anyone."""
+        return self._routes.get()
 
-        If so, this one must join that run. If not, the run may go back to a checkpoint.
-        This can take a few seconds.
+    def call(self, until: Callable[[Roll], bool] | None = None, seconds: float = 0) -> Roll:
+        """Call the roll, and return once the team is known to be training or has had time to say.
+
+        While it is still `unknown`, wait up to `seconds` more. `until` may end either wait early.
         """
-        try:
-            return self._call_the_roll()
-        except NotFound:
-            return self._has_other_members()
+        roll = self._call() if self._called_at is None else self.look()
+        pauses_left = seconds / _PAUSE_SECONDS
+        while roll.is_current and roll.team != "training" and not (until and until(roll)):
+            if roll.silent and roll.role != "founder" and self._pauses < _PAUSES_TO_ANSWER:
+                self._pauses += 1
+            elif roll.team == "unknown" and pauses_left > 0:
+                pauses_left -= 1
+            else:
+                break
+            time.sleep(_PAUSE_SECONDS)
+            roll = self.look()
+        # A process that has been replaced must leave the run to its successor.
+        return roll if roll.is_current else roll._replace(team="training")
 
-    def leads(self) -> bool:
-        """Whether no other worker that is present has served longer since its last start."""
-        try:
-            return bool(self._roll.look()["leads"])
-        except NotFound:
-            return True
+    def call_after_restarts(self, seconds: float = 0) -> Roll:
+        """As `call`, but an answer counts only if its worker outlives this one's first seconds."""
+        roll = self.call(seconds=seconds)
+        while roll.team == "training" and roll.is_current and roll.role != "founder":
+            if (self._called_at or 0) >= self._trusts_from:
+                break
+            if time.monotonic() < self._trusts_from:
+                time.sleep(_PAUSE_SECONDS)
+            else:
+                self._call()
+            roll = self.call(seconds=seconds)
+        return roll
+
+    def join(self, *, is_caught_up: bool) -> Roll:
+        """Go on with the run as it is. Unless `is_caught_up`, this one's options do not count."""
+        return self._routes.post("join" if is_caught_up else "follow")
+
+    def regroup(self) -> Roll:
+        """Once the team has `restarted`, make the new processes its founders."""
+        return self._routes.post("regroup")
 
     def close(self) -> None:
         """Stop answering roll calls. This does not leave the session."""
         self._close()
 
-    def _call_the_roll(self) -> bool:
-        roll = self._roll.say("call")
-        call, pauses = roll["calls"], 0
-        while roll["others"] == "on_call":
-            if roll["answered"] < call:
-                pauses += 1
-            elif time.monotonic() >= self._started_at + _RESTART_SECONDS:
-                return True
-            if pauses == _PAUSES_TO_ANSWER:
-                roll = self._roll.say("give_up", call=call)
-                break
-            time.sleep(_PAUSE_SECONDS)
-            roll = self._roll.look()
-        return bool(roll["others"] != "none")
-
-    def _has_other_members(self) -> bool:
-        """All that release 0.1.0 can tell. A session that is gone has none."""
-        try:
-            roster = self._client.session(self._id).settings["roster"]
-        except NotFound:
-            return False
-        return any(
-            member["gradients"] and member["state"] not in ("left", "silent")
-            for member in (roster["members"] if roster else ())
-            if member["name"] != self._roll.worker
-        )
+    def _call(self) -> Roll:
+        now = time.monotonic()
+        roll = self._routes.post("call")
+        self._called_at, self._pauses = now, 0
+        return roll
 
 
-class _Roll:
-    """The roll's routes. The thread holds this and not the `Team`, which can so be collected."""
+class _Routes:
+    """The thread holds one of these and not the `Team`, so that the `Team` can be collected."""
 
     def __init__(self, link: Link, id: str, worker: str, token: str) -> None:
-        self._link, self._id, self.worker, self._token = link, id, worker, token
+        self._link, self._worker, self._token = link, worker, token
         self._path = f"{session_path(id)}/roll"
 
-    def on(self, link: Link) -> "_Roll":
-        return _Roll(link, self._id, self.worker, self._token)
+    def post(self, action: str) -> Roll:
+        body = {"worker": self._worker, "token": self._token, "action": action}
+        return _roll_of(blocking(self._link.call)("POST", self._path, body))
 
-    def say(self, say: str, **fields: int) -> Document:
-        body = {"worker": self.worker, "token": self._token, "say": say, **fields}
-        return dict(blocking(self._link.call)("POST", self._path, body))
-
-    def look(self, wait: bool = False) -> Document:
-        query = f"?worker={escape(self.worker)}&token={self._token}" + "&wait=true" * wait
-        return dict(blocking(self._link.call)("GET", self._path + query))
+    def get(self, wait: bool = False) -> Roll:
+        query = f"?worker={escape(self._worker)}&token={self._token}" + "&wait=true" * wait
+        return _roll_of(blocking(self._link.call)("GET", self._path + query))
 
     def answer_until(self, closed: threading.Event) -> None:
         while not closed.is_set():
             try:
-                roll = self.look(wait=True)
-                if not roll["is_current"]:
+                roll = self.get(wait=True)
+                if not roll.is_current:
                     break
-                if roll["is_called"] and not closed.is_set():
-                    self.say("here")
+                if roll.is_called and not closed.is_set():
+                    self.post("answer")
             except (NotFound, Unauthorized):
                 break
             except GradwireError:
                 closed.wait(_RETRY_SECONDS)
         blocking(self._link.close)()
+
+
+def _roll_of(reply: Document) -> Roll:
+    return Roll(*(reply[name] for name in Roll._fields))

@@ -37,23 +37,25 @@ def test_events(event, stored):
     assert events.decode(stored, events.EVENTS) == event
 
 
-def test_a_word_in_the_roll_call_is_a_change_with_an_empty_section():
-    said = events.Said("a", "t", "start")
-    event = events.Changed({}, Progress(), step=1, time=2.0, sections=[said.as_section()])
+def test_an_action_in_the_roll_call_is_a_change_with_an_empty_section():
+    action = events.RollAction("a", "t", "start")
+    event = events.Changed({}, Progress(), step=1, time=2.0, sections=[action.as_section()])
     stored = events.encode(event)
     assert json.loads(stored)[1]["kind"] == "changed"
     assert json.loads(stored)[1]["sections"] == [
-        ['said:["a","t","start"]', 0, "2d06800538d394c2", 0]
+        ['roll:["a","t","start"]', 0, "2d06800538d394c2", 0]
     ]
-    assert events.Said.within(events.decode(stored, events.EVENTS)) == said
+    assert events.RollAction.within(events.decode(stored, events.EVENTS)) == action
 
 
 def test_the_roll_and_the_historys_lag_survive_a_snapshot():
     ledger = Ledger(step=3, stamps=["s"])
     ledger.annex.history_lag = -2
-    ledger.annex.roll.apply(events.Said("a", "t", "start"), {}, 1)
+    ledger.annex.roll.apply(events.RollAction("a", "t", "start"), {}, 1)
     annex = json.loads(json.loads(stored := ledger.stored())["keys"][0])
-    assert (annex["history_lag"], annex["roll"]) == (-2, {"starts": {"a": {"token": "t"}}})
+    starts = {"a": {"token": "t", "started_at": 1, "heard_at": 1}}
+    assert annex["history_lag"] == -2
+    assert annex["roll"] == {"starts": starts, "clock": 1, "first_token": "t"}
     assert msgspec.json.decode(stored, type=Ledger).annex == ledger.annex
 
 

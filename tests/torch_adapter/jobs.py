@@ -69,6 +69,7 @@ def under_trainer(folder, dtype, steps, rank=0, **run):
         model, arguments, train_dataset=data, optimizers=(optimizer, None), callbacks=[Saving()]
     )
     trainer.train(resume_from_checkpoint=latest(folder))
+    optimizer.close()  # A worker that was restarted alone may have steps left.
     torch.save(model.state_dict(), folder / f"final-{rank}.pt")
 
 

@@ -67,8 +67,8 @@ class Team:
     def join(self, worker):
         return self.call("PUT", f"/workers/{quote(worker, safe='')}")
 
-    def say(self, worker, token, say, **fields):
-        return self.call("POST", "/roll", worker=worker, token=token, say=say, **fields)
+    def act(self, worker, token, action):
+        return self.call("POST", "/roll", worker=worker, token=token, action=action)
 
     def roll(self, worker, token, url=None):
         return self.call("GET", f"/roll?worker={worker}&token={token}", url)

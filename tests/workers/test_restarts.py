@@ -1,6 +1,7 @@
-"""A worker that has just started learns whether the others still train, and is the most junior."""
+"""The roll call: what a new process learns of the others, and whose rate counts."""
 
 import gc
+import json
 import secrets
 import subprocess
 import sys
@@ -8,11 +9,12 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from http.client import HTTPConnection
 
 import numpy as np
 import pytest
 
-from gradwire import Client
+from gradwire import Client, NotFound
 from gradwire.team import Team as Place
 from tests.support.redis_servers import wait_until
 from tests.support.service import Service
@@ -47,7 +49,7 @@ def rate_of_round(team, step, **rates):
 
 
 @pytest.mark.slow
-def test_processes_that_are_killed_one_and_then_all(tmp_path):
+def test_processes_that_are_killed_one_and_then_all(tmp_path, start):
     id = secrets.token_hex(8)
 
     def spawn(name):
@@ -68,11 +70,8 @@ def test_processes_that_are_killed_one_and_then_all(tmp_path):
 
     def rewind_and_step(name):
         session, params, place = restart(name)
-        assert not place.is_training()
-        began = time.monotonic()
-        assert not place.is_training()
-        assert time.monotonic() - began < 2
-        assert place.leads()
+        assert place.call_after_restarts(FOREVER).team == "restarted"
+        assert place.regroup().role == "founder"
         session.restore(saved)
         session.load(params)
         while not session.update(params, [10]).applied:
@@ -85,14 +84,15 @@ def test_processes_that_are_killed_one_and_then_all(tmp_path):
         saved = client.session(id).checkpoint()
         assert take_step() == {2}
         c.kill()
-        assert restart("c")[2].is_training()
+        assert restart("c")[2].call().team == "training"
         for worker in (a, b):
             worker.stdin.write(b"\n")
         wait_until(lambda: client.session(id).info()["roster"]["waiting_for"] == ["c"], "both wait")
         for worker in (a, b):
             worker.kill()
+            worker.wait()
         with ThreadPoolExecutor(3) as pool:
-            assert list(pool.map(rewind_and_step, ["a", "y", "z"])) == [-11] * 3
+            assert list(pool.map(rewind_and_step, ["a", "c", "z"])) == [-11] * 3
 
 
 def test_one_that_is_alive_answers_through_another_replica(form, start, replica_url):
@@ -103,7 +103,7 @@ def test_one_that_is_alive_answers_through_another_replica(form, start, replica_
         team.round(0, a=0, b=0)
         team.patch(workers={"timeout_seconds": 0.01})
         before = team.roster()["members"]
-        assert start(team, "b").is_training()
+        assert start(team, "b").call().team == "training"
         assert team.roster()["members"] == before
 
 
@@ -114,9 +114,10 @@ def test_threads_that_restart_apart_supersede_their_old_selves(form, start, monk
     team.round(0, a=0, b=0)
     monkeypatch.setattr("gradwire.team._RESTART_SECONDS", FOREVER)
     with ThreadPoolExecutor(1) as pool:
-        first = pool.submit(start(team, "a").is_training)
-        wait_until(lambda: team.roll("a", "any")["answered"], "the old b has answered")
-        assert [start(team, "b").is_training(), first.result()] == [False, False]
+        first = start(team, "a")
+        assert first.call().team == "training"
+        later = pool.submit(first.call_after_restarts)
+        assert [start(team, "b").call().team, later.result().team] == ["restarted"] * 2
 
 
 def test_a_team_that_is_collected_stops_answering(form, start, client):
@@ -128,22 +129,50 @@ def test_a_team_that_is_collected_stops_answering(form, start, client):
     team.round(0, a=0, b=0)
     del place
     gc.collect()
-    assert not start(team, "b").is_training()
+    assert start(team, "b").call().silent == ["a"]
     wait_until(lambda: not thread.is_alive(), "its thread ends")
 
 
-def test_one_that_was_given_up_counts_again_once_it_answers(form):
+def test_silence_is_no_restart_and_a_late_answer_counts(form):
     team = form("sync", count=2)
-    team.say("a", "paused", "start")
+    team.act("a", "paused", "start")
     team.round(0, a=0, b=0)
-    team.say("b", "new", "start")
-    call = team.say("b", "new", "call")["calls"]
-    roll = team.say("b", "new", "give_up", call=call)
-    assert (roll["others"], roll["leads"]) == ("none", True)
+    team.act("b", "new", "start")
+    team.act("b", "new", "call")
+    roll = team.act("b", "new", "regroup")
+    assert (roll["team"], roll["silent"], roll["role"]) == ("unknown", ["a"], "undecided")
     assert team.roll("a", "paused")["is_called"]
-    assert not team.say("a", "paused", "here")["is_called"]
-    roll = team.say("b", "new", "give_up", call=call)
-    assert (roll["others"], roll["leads"]) == ("on_call", False)
+    assert not team.act("a", "paused", "answer")["is_called"]
+    assert team.roll("b", "new")["team"] == "training"
+
+
+def test_one_worker_that_keeps_crashing_under_new_names_is_no_team(form):
+    team = form("sync", count=2)
+    for name in "ab":
+        team.act(name, "old", "start")
+    team.round(0, a=0, b=0)
+    for name in "xyz":
+        team.act(name, "new", "start")
+    assert team.act("z", "new", "call")["team"] == "unknown"
+    team.act("y", "new", "answer")
+    assert team.roll("z", "new")["team"] == "restarted"
+
+
+@pytest.mark.parametrize("hangs_up", [False, True])
+def test_a_waiting_step_answers_for_as_long_as_its_connection_is_open(form, start, url, hangs_up):
+    team = form("sync", count=2)
+    team.act("a", "deaf", "start")
+    team.round(0, a=0, b=0)
+    with closing(HTTPConnection(url.removeprefix("http://"))) as connection:
+        step = {"worker": "a", "step": 1, "grads": {"w": [1]}}
+        connection.request("POST", f"/v1/sessions/{team.id}/step", json.dumps(step))
+        wait_until(lambda: team.states()["a"] == "waiting", "it waits")
+        if hangs_up:
+            connection.close()
+        roll = start(team, "b").call()
+    assert (roll.team, roll.is_round_stale) == (
+        ("unknown", True) if hangs_up else ("training", False)
+    )
 
 
 def test_a_gradient_from_before_a_start_does_not_count_as_training(form, start):
@@ -152,7 +181,7 @@ def test_a_gradient_from_before_a_start_does_not_count_as_training(form, start):
     start(team, "a")
     team.send("b", 0, 1)
     assert waiting.result()["applied"]
-    assert not start(team, "b").is_training()
+    assert start(team, "b").call().team == "restarted"
 
 
 @pytest.mark.parametrize("end", ["leaves", "is silent"])
@@ -160,39 +189,45 @@ def test_a_plain_caller_counts_as_training_until_it(form, start, end):
     team = form("sync", count=2)
     team.round(0, a=0, b=0)
     place = start(team, "b")
-    assert place.is_training()
+    assert place.call().team == "training"
     if end == "leaves":
         team.leave("a")
     else:
         team.patch(workers={"timeout_seconds": 0.001})
-    assert not place.is_training()
+    assert place.call().team == "unknown"
 
 
-def test_a_restarted_worker_does_not_set_the_rate(form, start):
+def test_a_follower_does_not_set_the_rate(form, start):
     team = form("sync", count=3)
-    places = [start(team, name) for name in "abc"]
     assert rate_of_round(team, 0, a=2, b=3, c=4) == 2
-    places[0] = start(team, "a")
-    assert [place.leads() for place in places] == [False, True, True]
+    (place := start(team, "a")).join(is_caught_up=False)
     assert rate_of_round(team, 1, a=9, b=3, c=4) == 3
     assert rate_of_round(team, 2, a=9, b=None, c=None) == DESCENT["lr"]
     team.patch(workers={"quorum": 1, "grace_seconds": 0})
     assert rate_of_round(team, 3, c=5) == 5
+    team.patch(ttl_seconds=999)
     assert rate_of_round(team, 4, a=9) == 5
-    for name in "bc":
-        team.leave(name)
-    assert places[0].leads()
-    assert rate_of_round(team, 5, a=9) == 9
+    team.patch(optimizer={"lr": 6})
+    assert rate_of_round(team, 5, a=9) == 6
+    place.join(is_caught_up=True)
+    assert rate_of_round(team, 6, a=9) == 9
 
 
-def test_workers_that_start_between_the_same_updates_tie_across_a_restore(form, start, client):
+def test_of_plain_callers_the_first_by_name_sets_the_rate_whenever_it_came(form):
     team = form("sync", count=2)
-    saved = client.session(team.id).checkpoint()
-    team.round(0, a=0, b=0)
-    later = start(team, "b")
-    client.session(team.id).restore(saved)
-    assert [start(team, "a").leads(), later.leads()] == [True, True]
-    assert rate_of_round(team, 2, a=2, b=3) == 2
+    team.round(0, b=0, c=0)
+    team.leave("c")
+    team.join("a")
+    assert rate_of_round(team, 1, a=2, b=3) == 2
+
+
+def test_in_ssp_nobody_waits_for_a_process_whose_place_was_taken(form):
+    team = form("ssp", count=2, max_lead=2)
+    for step, name in enumerate("abxy"):
+        team.act(name, "t", "start")
+        team.send(name, step, 1)
+    for step, name in enumerate("xyxyxy", 4):
+        assert team.send_later(name, step, 1).result(5)["applied"]
 
 
 def test_an_idle_team_commits_nothing(form, start):
@@ -201,23 +236,24 @@ def test_an_idle_team_commits_nothing(form, start):
     team.round(0, a=0, b=0)
     before = team.call("GET")["updated_at"]
     time.sleep(0.6)
-    assert all(place.leads() for place in places)
+    assert all(place.look().is_current for place in places)
     assert team.call("GET")["updated_at"] == before
 
 
-def test_names_that_start_and_never_step_do_not_pile_up(form):
-    team = form("async")
+@pytest.mark.parametrize(("mode", "count"), [("sync", 2), ("async", None)])
+def test_names_that_never_step_are_forgotten_only_past_the_teams_size(form, mode, count):
+    team = form(mode, count=count)
     for name in range(65):
-        team.say(str(name), "t", "start")
-    assert [team.roll(name, "t")["is_current"] for name in (0, 1)] == [False, True]
+        team.act(str(name), "t", "start")
+    assert [team.roll(name, "t")["is_current"] for name in (0, 1)] == [not count, True]
 
 
-def test_bad_words_are_refused(form, client):
+def test_bad_actions_are_refused(form, client):
     team = form("sync", count=1)
-    assert problem(team.say("a", "not a token", "start")) == (422, "invalid")
-    assert problem(team.say("a", "t", "hello")) == (422, "invalid")
-    assert problem(team.say("a" * 9999, "t", "start")) == (413, "too-large")
+    assert problem(team.act("a", "not a token", "start")) == (422, "invalid")
+    assert problem(team.act("a", "t", "hello")) == (422, "invalid")
+    assert problem(team.act("a" * 9999, "t", "start")) == (413, "too-large")
     alone = client.create(np.zeros(1))
-    place = Place(client, alone.id, "a")
-    assert (place.is_training(), place.leads()) == (False, True)
+    with pytest.raises(NotFound, match="no workers"):
+        Place(client, alone.id, "a")
     alone.delete()

@@ -17,10 +17,8 @@ class Walk:
         self.team, self.random = team, random.Random(seed)
         self.step, self.total, self.gradients = 0, 0, iter(2.0**n for n in range(50))
         self.away, self.replies = set(), {}
-        self.started, self.rates = (
-            dict.fromkeys(NAMES, 0),
-            iter(self.random.sample(range(1, 999), 99)),
-        )
+        self.followers, self.rate = set(), None
+        self.rates = iter(self.random.sample(range(1, 999), 99))
 
     def round(self):
         """All who have not left take part, and nobody gets an answer before the last has come."""
@@ -29,8 +27,9 @@ class Walk:
         rates = {name: next(self.rates) for name in names}
         waiting = [self.team.enter(n, self.step, grads[n], lr=rates[n]) for n in names[:-1]]
         last = self.team.send(names[-1], self.step, grads[names[-1]], lr=rates[names[-1]])
-        senior = min(names, key=lambda name: (self.started[name], name))
-        change = rates[senior] * sum(grads.values())
+        if counted := {*names} - self.followers:
+            self.rate = rates[min(counted)]
+        change = self.rate * sum(grads.values())
         expected = (True, self.step + 1, "deltas", -change)
         assert {gist(reply) for reply in [last, *(w.result() for w in waiting)]} == {expected}
         self.replies |= {name: (self.step, grads[name]) for name in names}
@@ -39,32 +38,27 @@ class Walk:
     def leave(self):
         self.away.add(name := self.random.choice(sorted({*NAMES} - self.away)))
         assert self.team.leave(name) == {}
+        self.followers.discard(name)
         if self.away == {*NAMES}:
-            self.come_back(NAMES)
+            self.away.clear()
         self.round()
 
     def disband(self):
         for name in self.random.sample(NAMES, 3):
             self.team.leave(name)
-        self.away = {*NAMES}
-        self.come_back(NAMES)
+        self.away, self.followers = set(), set()
         self.round()
 
     def join(self):
-        self.come_back(name := self.random.choice(NAMES))
+        self.away.discard(name := self.random.choice(NAMES))
         assert self.team.join(name) == {}
         self.round()
 
-    def come_back(self, names):
-        self.started |= dict.fromkeys(self.away & {*names}, self.step)
-        self.away -= {*names}
-
     def restart(self):
-        present = sorted({*NAMES} - self.away)
-        self.started[name := self.random.choice(present)] = self.step
-        roll = self.team.say(name, f"process{self.step}", "start")
-        assert roll["leads"] == (len(present) == 1)
-        assert (roll["others"] == "none") == (len(present) == 1)
+        name, token = self.random.choice(sorted({*NAMES} - self.away)), f"process{self.step}"
+        self.team.act(name, token, "start")
+        self.team.act(name, token, action := self.random.choice(["join", "follow", "follow"]))
+        self.followers = self.followers - {name} | ({name} if action == "follow" else set())
         self.round()
 
     def resend(self):

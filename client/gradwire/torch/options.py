@@ -48,7 +48,7 @@ class Options:
         changes = list(map(self._rule.real_changes, changes, self._held))
         if self._need_patch(adapter, changes):
             # A restarted worker's scheduler must not set the others' options.
-            if adapter.team and not adapter.team.leads():
+            if not adapter.may_set_options():
                 return {}
             changes = self._patch(adapter, groups, members, changes)
         first, *rest = changes

@@ -89,6 +89,10 @@ class Call:
             self._reservations.pop().release()
 
     @property
+    def is_connected(self) -> bool:
+        return self.body.stream.is_open and not self.body.stream.has_sent_all
+
+    @property
     def is_idle(self) -> bool:
         return self.body.stream.is_stalling
 

@@ -6,7 +6,9 @@ from pydantic import BaseModel, ConfigDict, Field, RootModel, WithJsonSchema
 
 from gradwire_service.optim import Options
 from gradwire_service.sessions.creation import ID_PATTERN, Dimensions, NamedShape
+from gradwire_service.sessions.events import RollActionKind
 from gradwire_service.sessions.requests import Measure, StepFields, Whole
+from gradwire_service.sessions.roll import Role
 from gradwire_service.sessions.settings import Settings, advice_on_option
 
 _LISTS = {"type": "array", "items": {}}
@@ -114,20 +116,23 @@ class Listening(Caller):
     wait: bool = Field(False, description="Wait up to 20 s for the worker to be called.")
 
 
-class Word(Caller):
-    model_config = _example(worker="0", token="5be2d37a", say="start")
+class RollRequest(Caller):
+    model_config = _example(worker="0", token="5be2d37a", action="start")
 
-    say: Literal["start", "call", "here", "give_up"]
-    call: Whole = Field(0, description="With `give_up`: the call that nobody answered.")
+    action: RollActionKind
 
 
 class Roll(BaseModel):
     is_current: bool = Field(description="Whether this token is that of the worker's last start.")
-    is_called: bool = Field(description="Whether it should say `here`.")
-    others: Literal["none", "on_call", "assumed"] = Field(description="Who else is training.")
-    calls: int = Field(description="The number of the latest call.")
-    answered: int = Field(description="The latest call that a worker still training answered.")
-    leads: bool = Field(description="Whether no other worker that is present is more senior.")
+    is_called: bool = Field(description="Whether it should `answer`.")
+    role: Role = Field(description="A follower's options do not count.")
+    team: Literal["training", "restarted", "unknown"] = Field(description="What the others do.")
+    silent: list[str] = Field(description="The workers that have yet to answer its call.")
+    gone: list[str] = Field(description="Those that served, and have left or cannot be asked.")
+    followers: list[str] = Field(description="Those that restarted too, and joined the old run.")
+    first: Literal["alive", "silent", "gone"] = Field(description="The first process to start.")
+    is_round_stale: bool = Field(description="Whether a dead worker's gradient may be waiting.")
+    restored_at_step: int = Field(description="The step that the latest restore led to, or 0.")
 
 
 class Position(BaseModel):

@@ -144,8 +144,11 @@ class Changed(_Event):
     progress: Progress
 
 
-class Said(msgspec.Struct, array_like=True):
-    """A worker's word in the roll call.
+RollActionKind = Literal["start", "call", "answer", "join", "follow", "regroup"]
+
+
+class RollAction(msgspec.Struct, array_like=True):
+    """What a worker's process does in the roll call.
 
     It is the name of an empty section in a `Changed` that changes nothing. Release 0.1.0 replays
     that, and passes over the section.
@@ -153,16 +156,16 @@ class Said(msgspec.Struct, array_like=True):
 
     worker: str
     token: str
-    say: Literal["start", "call", "here", "give_up"]
+    kind: RollActionKind
 
     def as_section(self) -> Section:
-        return _empty_section(_SAID + _encoder.encode(self).decode())
+        return _empty_section(_ROLL + _encoder.encode(self).decode())
 
     @classmethod
-    def within(cls, event: Changed) -> "Said | None":
-        if not (event.sections and (name := event.sections[0].name).startswith(_SAID)):
+    def within(cls, event: Changed) -> "RollAction | None":
+        if not (event.sections and (name := event.sections[0].name).startswith(_ROLL)):
             return None
-        return msgspec.json.decode(name.removeprefix(_SAID), type=cls)
+        return msgspec.json.decode(name.removeprefix(_ROLL), type=cls)
 
 
 class Replaced(_Event):
@@ -180,7 +183,7 @@ class Rewound(_Event):
 _OfGradients = Stepped | Contributed | Closed | Declined
 _StoredEvent = _OfGradients | Left | Measured | Changed | Replaced | Restored | Rewound
 Event = _StoredEvent | Joined
-_JOINED, _DIGEST, _SAID = "joined:", "request:", "said:"
+_JOINED, _DIGEST, _ROLL = "joined:", "request:", "roll:"
 
 _encoder = msgspec.json.Encoder()
 _envelopes = msgspec.json.Decoder(tuple[int, msgspec.Raw])

@@ -214,11 +214,9 @@ class Ledger(Stored, dict=True):
         match event:
             case events.Stepped(arrival, outcome):
                 self._hear(arrival).clock = arrival.clock + 1
-                roll.note_sent(arrival.worker)
                 self._fold([arrival], outcome, event, probing)
             case events.Contributed(arrival):
                 self._hear(arrival)
-                roll.note_sent(arrival.worker)
                 self.round.append(arrival)
             case events.Closed(outcome):
                 self._fold(self.round_in_order(), outcome, event, probing)
@@ -236,13 +234,12 @@ class Ledger(Stored, dict=True):
             case events.Left(worker):
                 self.members.setdefault(worker, Member(event.time)).left = True
                 team.left_at = self.step
-                roll.starts.pop(worker, None)
+                roll.note_left(worker)
                 if worker in team.former:  # Struck off the new team, in which it has not served.
                     team.former.remove(worker)
                     team.newcomers[worker] = self.step
             case events.Joined(worker):
                 self._welcome(worker, event.time)
-                roll.enter(worker)
                 team.newcomers[worker] = self.step
             case events.Measured(value, progress, report):
                 self.progress = progress
@@ -252,8 +249,8 @@ class Ledger(Stored, dict=True):
                 self.metrics.add(point)
             case events.Changed(settings, progress):
                 self.progress = progress
-                if said := events.Said.within(event):
-                    roll.apply(said, self.members, settings["workers"]["count"])
+                if action := events.RollAction.within(event):
+                    roll.apply(action, self.members, settings["workers"]["count"])
             case events.Replaced():
                 if self.has_params and not event.step:
                     self.first_stamps = [*self.first_stamps[1 - _STAMPS_KEPT :], self.stamp]
@@ -261,6 +258,8 @@ class Ledger(Stored, dict=True):
                 self.has_params, self.hunt_began = True, None
                 self._start_over(event.step, "The parameters were replaced.")
             case events.Restored():
+                if roll.starts:
+                    roll.restored_at_step = event.step
                 self._start_over(event.step, "The session was restored from a checkpoint.")
             case events.Rewound():
                 self.lost_at = event.step
@@ -301,9 +300,7 @@ class Ledger(Stored, dict=True):
         team.regrouping_since = team.regrouping_since and min(team.regrouping_since, now)
 
     def _welcome(self, worker: str, now: float) -> Member:
-        if (member := self.members.get(worker)) is None or member.left:
-            member = self.members.setdefault(worker, Member(now))
-            self.annex.roll.enter(worker)
+        member = self.members.setdefault(worker, Member(now))
         member.heard_at, member.left = now, False
         self.annex.team.former.discard(worker)
         if self.first_heard_at is None:
@@ -313,6 +310,7 @@ class Ledger(Stored, dict=True):
     def _hear(self, arrival: Arrival) -> Member:
         member = self._welcome(arrival.worker, arrival.time)
         member.latest, member.receipt = arrival, None
+        self.annex.roll.note_sent(arrival.worker)
         return member
 
     def _fold(
@@ -323,8 +321,8 @@ class Ledger(Stored, dict=True):
             member.gradients += 1
             member.receipt = _receipt(event.step, arrival, outcome)
             self.annex.team.newcomers.pop(arrival.worker, None)
-            if outcome is None or outcome.result != "dropped":
-                self.annex.roll.note_used(arrival.worker)
+        if self.annex.roll.starts and (outcome is None or outcome.result != "dropped"):
+            self.annex.roll.note_used(arrivals)
         self.annex.team.regrouping_since = None
         self.seconds_per_step, self.stepped_at = self.pace_at(event.time), event.time
         if outcome is None:
@@ -342,7 +340,6 @@ class Ledger(Stored, dict=True):
 
     def _count_update(self, done: Outcome, lr: float, event: Event, staleness: int | None) -> None:
         self.updates += 1
-        self.annex.roll.updates += bool(self.annex.roll.starts)
         step, norms = event.step - self.annex.history_lag, (done.grad_norm, done.update_norm)
         point = Point(step, event.time, done.loss, None, lr, *norms, staleness, self.updates)
         self.history.add(point)

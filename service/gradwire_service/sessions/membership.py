@@ -1,6 +1,8 @@
 """How joining and leaving change a team, apart from the member itself. Replay runs this too."""
 
 from gradwire_service.sessions.annex import Team
+from gradwire_service.sessions.attendance import Attendance
+from gradwire_service.sessions.events import Changed, RollAction
 from gradwire_service.sessions.ledger import Ledger, Member
 from gradwire_service.sessions.roster import Roster
 from gradwire_service.sessions.settings import Workers
@@ -25,11 +27,14 @@ def after_leaving(ledger: Ledger, workers: Workers, worker: str, now: float) -> 
         team.regrouping_since = now
 
 
+def after_change(ledger: Ledger, workers: Workers, event: Changed) -> None:
+    if (action := RollAction.within(event)) and action.kind == "regroup":
+        Attendance(ledger, workers, action.worker, event.time).regroup()
+
+
 def _disband(ledger: Ledger) -> None:
     """From here on, the session waits for `count` workers as a new one does."""
     ledger.annex.team = Team(ledger.step, set(ledger.members))
     ledger.first_heard_at = None
-    for name, member in ledger.members.items():
+    for member in ledger.members.values():
         member.left, member.clock = True, 0
-        if ledger.annex.roll.start_of(name).stage != "started":
-            ledger.annex.roll.starts.pop(name, None)

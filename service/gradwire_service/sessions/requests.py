@@ -44,6 +44,10 @@ class StepFields(StepOptions):
 class Request(Protocol):
     """What a step needs of the request that carries it."""
 
+    @property
+    def is_connected(self) -> bool:
+        """False once the caller has hung up."""
+
     async def read(self, into: memoryview) -> None:
         """The next bytes of the body."""
 

@@ -1,8 +1,7 @@
 """Who a session's workers are, and who must be waited for. No I/O, and the time is given."""
 
-import math
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal
 
 from gradwire_service.sessions.ledger import Ledger, Member
 from gradwire_service.sessions.settings import Workers
@@ -102,41 +101,15 @@ class Roster:
         graced = arrivals[self.quorum - 1].time + self._workers.grace
         return min(graced, arrivals[0].time + self._workers.timeout_seconds)
 
-    def others_training(self, besides: str) -> Literal["none", "on_call", "assumed"]:
-        """Whether others have had a gradient used since they started, and can be asked if alive."""
-        roll, timeout, found = self._ledger.annex.roll, self._workers.timeout_seconds, False
-        for name, member in self._ledger.members.items():
-            start = roll.start_of(name)
-            if name == besides or member.left or start.stage != "served" or start.is_absent:
-                continue
-            # One that waits in a round is heard until its request times out.
-            if not (start.token or self._timed_out(member.heard_at + timeout * member.in_round)):
-                return "assumed"
-            found |= bool(start.token)
-        return "on_call" if found else "none"
-
-    def leads(self, worker: str) -> bool:
-        own = self._ledger.annex.roll.start_of(worker).updates
-        return all(self._rank(name) >= own for name in self._present() if name != worker)
-
-    def round_options(self) -> list[dict[str, Any]]:
-        """Those of the most senior worker, so that a fresh scheduler cannot set the team's rate."""
-        arrivals, start_of = self._ledger.round_in_order(), self._ledger.annex.roll.start_of
-        first = min(self._rank(arrival.worker) for arrival in arrivals)
-        if first and len(arrivals) < self.count:
-            seniors = [
-                member.latest
-                for name, member in self._present().items()
-                if member.latest and self._rank(name) < first and start_of(name).stage != "started"
-            ]
-            if seniors:  # They missed this round, so the last that they sent must do.
-                return min(seniors, key=lambda a: (self._rank(a.worker), -a.step, a.worker)).options
-        sent = (each.options for each in arrivals if self._rank(each.worker) == first)
-        return next(filter(None, sent), [])
-
     def slowest(self, besides: str) -> tuple[int | None, list[str]]:
         """The lowest clock among the other workers that count, and the known ones that have it."""
-        others = {n: m for n, m in self._ledger.members.items() if n != besides and not m.left}
+        # A process that announced its start is not waited for once another name has its place.
+        replaced = self._surplus & self._ledger.annex.roll.starts.keys()
+        others = {
+            name: member
+            for name, member in self._ledger.members.items()
+            if name != besides and not member.left and name not in replaced
+        }
         unseen = self.unseen - (besides not in self._members)
         clocks = {name: max(member.clock, self._floor) for name, member in others.items()}
         # One that waits is not heard from. Only the fastest can be waiting, so they count as live.
@@ -191,14 +164,6 @@ class Roster:
 
     def _has_vacancy(self) -> bool:
         return any(member.left for member in self._members.values())
-
-    def _rank(self, worker: str) -> float:
-        """The lower, the more senior."""
-        start = self._ledger.annex.roll.start_of(worker)
-        return math.inf if start.is_absent or self._ledger.members[worker].left else start.updates
-
-    def _present(self) -> dict[str, Member]:
-        return {n: m for n, m in self._holders().items() if self.state(m) in ("active", "waiting")}
 
     def _holders(self) -> dict[str, Member]:
         """The members that hold one of the team's `count` places."""

@@ -91,6 +91,9 @@ class State:
         if self.previews:
             self.previews.clear()
         if successor:
+            old, new = self.setup.settings, successor.setup.settings
+            if (old.optimizer, old.groups) != (new.optimizer, new.groups):
+                successor.ledger.annex.roll.options = []  # The new settings take their place.
             self.setup, self.ledger, self.loaded = (
                 successor.setup,
                 successor.ledger,
@@ -107,6 +110,8 @@ class State:
         self.ledger.apply(event, commit, probing)
         if workers and isinstance(event, events.Left) and not event.forget:
             membership.after_leaving(ledger, workers, event.worker, event.time)
+        if workers and isinstance(event, events.Changed):
+            membership.after_change(self.ledger, workers, event)
         if event.key:
             self.ledger.remember(event.key, self.lr)
         self._changed_at = time.monotonic()

@@ -19,7 +19,7 @@ from gradwire.protocol.errors import (
     quoted,
 )
 from gradwire.protocol.layout import Packed
-from gradwire_service.sessions import admission, arithmetic, events, joining, outcomes
+from gradwire_service.sessions import admission, arithmetic, calling, events, joining, outcomes
 from gradwire_service.sessions.events import Arrival
 from gradwire_service.sessions.ledger import Member, Receipt
 from gradwire_service.sessions.outcomes import Verdict
@@ -119,7 +119,14 @@ class Step:
         began = time.monotonic()
         await self._session.wait(wait.seconds)
         self.seconds["wait"] += time.monotonic() - began
-        return await self._session.transact(self._attempt, trust=True)
+        return await self._session.transact(self._attempt_again, trust=True)
+
+    async def _attempt_again(self, state: State) -> Answer | _Wait:
+        """A step that waits on an open connection shows a roll call that its worker is alive."""
+        result = await self._attempt(state)
+        if isinstance(result, _Wait) and self._fields.worker and self._request.is_connected:
+            await calling.answer_for(self._session, state, self._fields.worker)
+        return result
 
     async def _attempt(self, state: State) -> Answer | _Wait:
         ledger, workers, fields = state.ledger, state.setup.settings.workers, self._fields
@@ -208,8 +215,9 @@ class Step:
         begun = state.previews.pop(gradient.payload, None)
         effort = state.effort(0 if begun and begun.is_finished else vector.packed.values.nbytes)
         norm = gradient.norm if gradient.setup is state.setup else None
+        options = ledger.annex.roll.options_for([arrival])
         verdict = await offload(
-            effort, outcomes.decide, state, [arrival], [vector], arrival.options, norm, begun
+            effort, outcomes.decide, state, [arrival], [vector], options, norm, begun
         )
         event = events.Stepped(arrival, verdict.outcome, step=ledger.step + 1, time=arrival.time)
         await self._commit(event, verdict, None if arrival.diverged else gradient, wake)
@@ -230,7 +238,7 @@ class Step:
         await self._session.settled()
         arrivals, gradients = ledger.round_in_order(), state.tensors.round
         vectors = [gradients[arrival.worker] for arrival in arrivals if not arrival.diverged]
-        options = roster.round_options()
+        options = ledger.annex.roll.options_for(arrivals)
         verdict = await offload(state.effort(0), outcomes.decide, state, arrivals, vectors, options)
         event = events.Closed(verdict.outcome, step=ledger.step + 1, time=time.time())
         await self._commit(event, verdict, None, wake=True)

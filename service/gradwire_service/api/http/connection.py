@@ -50,7 +50,6 @@ class Connection(Stream):
         self._server: Any = server_state
         self._scheme = "https" if config.is_ssl else "http"
         self._keeps_alive = self._is_idle = True
-        self._has_sent_all = False
         self._last_head: tuple[tuple[bytes, bytes], Head] | None = None
         """From one step to the next, only the URL changes."""
 
@@ -66,12 +65,12 @@ class Connection(Stream):
 
     def eof_received(self) -> bool:
         """A caller may close its half once it has sent a request, and still wait for the reply."""
-        self._has_sent_all = True
+        self.has_sent_all = True
         self._wake()
         return self._scheme == "http"  # The event loop keeps no TLS connection half open.
 
     def _more(self, seconds: float) -> asyncio.Future[None]:
-        if self._has_sent_all:
+        if self.has_sent_all:
             raise ClientDisconnect
         return super()._more(seconds)
 

@@ -17,6 +17,8 @@ class Stream(asyncio.BufferedProtocol):
 
     def __init__(self, stall_seconds: float) -> None:
         self.is_open = True
+        self.has_sent_all = False
+        """Whether the peer has closed its half, as it also does by dying."""
         self._loop = asyncio.get_running_loop()
         self._stall_seconds = stall_seconds
         self._inbox = bytearray()

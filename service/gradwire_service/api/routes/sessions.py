@@ -13,7 +13,7 @@ from gradwire_service.api import json_tensors, openapi, schemas
 from gradwire_service.api.call import SessionId, ThisCall
 from gradwire_service.api.replies import Reply, description, document
 from gradwire_service.sessions import calling, changes, creation, joining, origins, views
-from gradwire_service.sessions.events import Said
+from gradwire_service.sessions.events import RollAction
 from gradwire_service.sessions.limits import Limits
 from gradwire_service.sessions.params import whole
 from gradwire_service.sessions.repeats import RequestKey
@@ -123,12 +123,12 @@ async def remove_worker(call: ThisCall, id: SessionId, worker: str) -> Reply:
     return Reply(204)
 
 
-@router.post("/sessions/{id}/roll", **openapi.route(schemas.Roll, body=schemas.Word))
-async def speak_in_roll(call: ThisCall, id: SessionId) -> Reply:
-    """Announce a worker's start, call the roll of those that are training, or answer it."""
-    word = parse(schemas.Word, await call.json())
-    said = Said(word.worker, word.token, word.say)
-    return document(await calling.say(call.session(id), said, word.call))
+@router.post("/sessions/{id}/roll", **openapi.route(schemas.Roll, body=schemas.RollRequest))
+async def act_in_roll(call: ThisCall, id: SessionId) -> Reply:
+    """Announce a worker's start, call the roll or answer it, or take a place in the team."""
+    asked = parse(schemas.RollRequest, await call.json())
+    action = RollAction(asked.worker, asked.token, asked.action)
+    return document(await calling.act(call.session(id), action))
 
 
 @router.get("/sessions/{id}/roll", **openapi.route(schemas.Roll, query=schemas.Listening))
