@@ -325,9 +325,7 @@ class Adapter:
 
     @property
     def _starts_over(self) -> bool:
-        info = self.session.settings
-        has_run = info["updates"] or (self.resume and info["accumulated"])
-        return self.resume is False or not has_run
+        return self.resume is False or not (self.resume or self.session.settings["updates"])
 
     def _open(self, id: str | None) -> None:
         weights = self.weights

@@ -12,7 +12,7 @@ ASYNC = {"mode": "async"}
 
 
 @pytest.mark.parametrize("workers", [None, ASYNC])
-@pytest.mark.parametrize("way", ["pull", "load", "load views"])
+@pytest.mark.parametrize("way", ["pull", "load", "load train", "load views"])
 def test_sampled_clients_send_only_their_own_progress(client, id, way, workers):
     models = [{"a": {"w": np.zeros(1)}} for _ in range(2)]
     team = [
@@ -23,6 +23,8 @@ def test_sampled_clients_send_only_their_own_progress(client, id, way, workers):
         rounds, model = team[done % 2], models[done % 2]
         if way == "pull":
             rounds.pull()
+        elif way == "load train":
+            rounds.session.load(model, view="train")
         else:
             rounds.session.load(model if way == "load" else {"a.w": model["a"]["w"][:]})
         model["a"]["w"] += 1
@@ -90,3 +92,19 @@ def test_arrays_need_no_torch(service):
         "print('torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
+
+
+def test_resuming_takes_the_weights_that_a_session_was_seeded_with(client, id):
+    LocalRounds(client, np.full(1, 5.0), id=id)
+    rounds = LocalRounds(client, model := np.zeros(1), id=id, resume=True)
+    model += 1
+    rounds.sync()
+    assert model == 6
+
+
+def test_a_round_that_is_dropped_says_so(client, caplog):
+    rounds = LocalRounds(client, model := np.zeros(1))
+    client.session(rounds.session.id).set_params(np.ones(1))
+    model += 10
+    assert not rounds.sync().applied
+    assert "pull()" in caplog.text

@@ -61,3 +61,9 @@ def test_other_settings_than_the_sessions_are_refused_in_todays_terms(client, id
     LocalRounds(client, np.zeros(1), "fedadam", id=id, **ALONE)
     with pytest.raises(Conflict, match=r"optimizer\.lr"):
         LocalRounds(client, np.zeros(1), "fedadam", optimizer={"lr": 1}, id=id, **ALONE)
+
+
+def test_an_option_that_only_the_former_rule_has_still_works(client, caplog):
+    rounds = LocalRounds(client, np.zeros(1), "fedadam", optimizer={"amsgrad": True})
+    assert rounds.session.settings["optimizer"]["name"] == "adam"
+    assert "bias-corrected" in caplog.text

@@ -376,3 +376,15 @@ def test_a_second_optimizer_of_one_id_does_not_erase_the_firsts_updates(named):
     fit(model, first, 2)
     with pytest.raises(Conflict, match="2 updates"):
         fit(other, second, 1)
+
+
+def test_a_resumed_run_may_train_more_parameters(named):
+    model, expected, later = perceptron(), perceptron(), perceptron()
+    local = optim.AdamW(expected.parameters(), **ADAMW)
+    for each in (model, expected):
+        each[0].requires_grad_(False)
+    fit(model, named(model), 2)
+    fit(later, named(later, resume=True), 2)
+    fit(expected, local, 2)
+    fit(expected.requires_grad_(True), local, 2)
+    assert_close(later, expected)

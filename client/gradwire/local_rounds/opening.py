@@ -9,11 +9,11 @@ from gradwire.adapter import Adapter
 from gradwire.local_rounds.array_model import ArrayModel
 from gradwire.local_rounds.methods import Choice, former_optimizer, outer_optimizer
 from gradwire.local_rounds.model import Model
-from gradwire.protocol.errors import Conflict
+from gradwire.protocol.errors import Conflict, Invalid
 
 _FORMER_RULE = (
-    "The session %s was made by release 0.1.0, so it goes on with the bias-corrected %s. For the "
-    "paper's numbers from here on, call rounds.session.patch(optimizer=%r)."
+    "The session %s has options or a past from release 0.1.0, so it uses the bias-corrected %s. "
+    "For the paper's numbers from here on, call rounds.session.patch(optimizer=%r)."
 )
 _log = logging.getLogger("gradwire")
 
@@ -37,12 +37,12 @@ def open_session(create: Callable[..., Adapter], method: str, optimizer: Choice)
     outer = outer_optimizer(method, optimizer)
     try:
         return create(optimizer=outer)
-    except Conflict as conflict:
+    except (Conflict, Invalid) as refusal:  # Invalid, for an option that only the former has.
         if (former := former_optimizer(method, optimizer)) is None:
             raise
         try:
             adapter = create(optimizer=former)
-        except Conflict:
-            raise conflict from None
+        except (Conflict, Invalid):
+            raise refusal from None
     _log.warning(_FORMER_RULE, adapter.session.id, former["name"], outer)
     return adapter

@@ -27,6 +27,10 @@ _UNTRAINED = (
     "A round of the session %s ended with the model unchanged. If it was trained, then LocalRounds "
     "holds other tensors than the training does: pass it the module, or the dict that is updated."
 )
+_REPLACED = (
+    "The weights of the session %s were replaced during this round, so its training is dropped. "
+    "Call pull() after a restore or a set_params, before you train."
+)
 _log = logging.getLogger("gradwire")
 
 
@@ -171,6 +175,8 @@ class LocalRounds:
         if self._can_send_again(reply) and not adapter.is_shared:  # For workers, `step` does this.
             adapter.session.report()
             reply = adapter.step(self._difference, weight=weight, loss=loss)
+        if reply.replaced and not (reply.applied or reply.restarted or adapter.is_shared):
+            _log.warning(_REPLACED, adapter.session.id)
         if is_repeat or (reply.replaced and not start.moved):
             start.copy_into_model()
         return reply._replace(applied=False, reason=_VOID) if is_void else reply

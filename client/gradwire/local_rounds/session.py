@@ -37,7 +37,7 @@ class RoundsSession:
 
     def load(self, params: Any, view: str | None = None) -> None:
         """Copy the service's parameters into `params`."""
-        start = self._start
+        start, view = self._start, None if view == "train" else view
         start.model.refresh()
         if view is None and params is start.model.source:
             self._pull()

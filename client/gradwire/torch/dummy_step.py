@@ -11,7 +11,7 @@ import numpy as np
 from gradwire.checkpoint import Checkpoint
 from gradwire.client import Client
 from gradwire.torch.master_weights import MasterWeights
-from gradwire.torch.members import Group, Members, listed
+from gradwire.torch.members import Group, Members, is_trained, listed
 from gradwire.torch.rule import Rule
 from gradwire.torch.state_dict import Slots, slots_in
 
@@ -26,7 +26,7 @@ def is_dummy(groups: Sequence[Group]) -> bool:
 
 def state_after(client: Client, rule: Rule, groups: Sequence[Group], ema: float | None) -> Slots:
     """The state that the step leaves, from a session that is made for the purpose."""
-    members = Members(groups, (), frozen=False)
+    members = Members(groups, is_trained)
     has_masters = any(param.itemsize < members.layout.dtype.itemsize for param in members.params)
     if not (rule.keeps_state(groups) or has_masters or ema is not None):
         return {}

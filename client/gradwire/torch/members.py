@@ -1,7 +1,7 @@
 """Which of an optimizer's parameters its session holds, and under what names."""
 
 import operator
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
@@ -17,21 +17,19 @@ _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
 class Members:
-    """Each parameter once, in torch's order. Frozen ones stay out until they get a gradient."""
+    """Each parameter once, in torch's order. Those left out must join once they get a gradient."""
 
-    def __init__(self, groups: Sequence[Group], also: Container[Tensor], frozen: bool) -> None:
-        """Those in `also` belong in any case and, with `frozen`, so does every float tensor."""
+    def __init__(self, groups: Sequence[Group], belongs: Callable[[Tensor], bool]) -> None:
         self._listed = listed(groups)
         self._counts = [len(group["params"]) for group in groups]
-        is_all_frozen = not any(param.requires_grad for param in self._listed)
+        has_none = not any(map(belongs, self._listed))
         self.params: list[Tensor] = []
         self.names_by_group: list[list[str]] = [[] for _ in groups]
         self.group_of: list[int] = []
         self._outsiders: list[Tensor] = []
         shapes = {}
         for group, name, param in _named(groups):
-            trains = param.requires_grad or param.grad is not None or param in also
-            if trains or ((frozen or is_all_frozen) and param.dtype in _FLOATS):
+            if belongs(param) or (has_none and is_float(param)):
                 _check_kind(name, param)
                 self.params.append(param)
                 self.group_of.append(group)
@@ -95,8 +93,16 @@ def listed(groups: Sequence[Group]) -> list[Any]:
     return [param for group in groups for param in group["params"]]
 
 
-def names_of_frozen(groups: Sequence[Group]) -> dict[str, Tensor]:
-    return {name: param for _, name, param in _named(groups) if not param.requires_grad}
+def by_name(groups: Sequence[Group]) -> dict[str, Tensor]:
+    return {name: param for _, name, param in _named(groups)}
+
+
+def is_trained(param: Tensor) -> bool:
+    return param.requires_grad or param.grad is not None
+
+
+def is_float(param: Tensor) -> bool:
+    return param.dtype in _FLOATS
 
 
 def _named(groups: Sequence[Group]) -> Iterator[tuple[int, str, Tensor]]:

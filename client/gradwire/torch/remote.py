@@ -2,7 +2,7 @@
 
 import operator
 import secrets
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from gradwire.torch.first_forward import is_gradient_under_way
 from gradwire.torch.gradients import are_dense, has_rows, row_indices
 from gradwire.torch.live_state import LiveState
 from gradwire.torch.master_weights import MasterWeights
-from gradwire.torch.members import Group, Members, listed, names_of_frozen
+from gradwire.torch.members import Group, Members, by_name, is_float, is_trained, listed
 from gradwire.torch.options import SETTINGS, Options
 from gradwire.torch.rule import Rule
 from gradwire.torch.state_dict import (
@@ -175,7 +175,7 @@ class Remote:
 
     def _open(self) -> None:
         id, worker, resume = self._identity
-        members = Members(self.groups, self._trained_before(), frozen=self.is_shared)
+        members = self._first_members()
         try:
             self.adapter = Adapter(
                 self.client,
@@ -186,21 +186,29 @@ class Remote:
                 **self._origin(members),
             )
         except Conflict as error:
-            is_larger = id is not None and {*self._names_in_session()} > {*members.layout.names}
+            is_larger = self._names_of_earlier_run() > {*members.layout.names}
             raise Conflict(error.detail + f" {_ALL_GROUPS}" * is_larger) from None
+        info = self.adapter.session.settings
+        if resume and not (self.is_shared or info["updates"] or info["accumulated"]):
+            self.adapter.resume = None  # Its weights may be from before the script loaded any.
         self.options.attach(self.adapter.session)
 
-    def _trained_before(self) -> Container[Tensor]:
-        """Parameters that are frozen now, and that an earlier process of this run unfroze."""
-        frozen = names_of_frozen(self.groups)
-        if not (frozen and self.is_named) or self._identity.resume is False:
-            return ()
-        return {frozen[name] for name in self._names_in_session() if name in frozen}
+    def _first_members(self) -> Members:
+        """A resumed run has the session's parameters, whatever is frozen at the moment."""
+        if self.is_shared:  # They cannot change later.
+            return Members(self.groups, lambda param: is_trained(param) or is_float(param))
+        names = self._names_of_earlier_run() if self._identity.resume is not False else set()
+        params = by_name(self.groups)
+        if names and names <= params.keys():
+            return Members(self.groups, {params[name] for name in names}.__contains__)
+        return Members(self.groups, is_trained)
 
-    def _names_in_session(self) -> list[str]:
+    def _names_of_earlier_run(self) -> set[str]:
         with suppress(NotFound):
-            return self.client.session(str(self._identity.id)).layout.names
-        return []
+            if self._identity.id is not None:
+                session = self.client.session(self._identity.id)
+                return set(session.layout.names) if session.settings["updates"] else set()
+        return set()
 
     def _fits(self) -> bool:
         return self.weights.members.match(self.groups) and self.weights.follow_storage()
@@ -270,7 +278,8 @@ class Remote:
         if self.is_shared:
             raise Invalid(SHAPES_ARE_FIXED)
         self.options.note_new(self.groups)
-        weights = MasterWeights(Members(self.groups, {*old.params, *slots}, frozen=False))
+        kept = {*old.params, *slots}
+        weights = MasterWeights(Members(self.groups, lambda p: is_trained(p) or p in kept))
         self.adapter.settings = self._origin(weights.members)
         return weights
 
