@@ -325,7 +325,9 @@ class Adapter:
 
     @property
     def _starts_over(self) -> bool:
-        return self.resume is False or not (self.resume or self.session.settings["updates"])
+        info = self.session.settings
+        has_run = info["updates"] or (self.resume and info["accumulated"])
+        return self.resume is False or not has_run
 
     def _open(self, id: str | None) -> None:
         weights = self.weights

@@ -75,6 +75,8 @@ class LocalRounds:
         create = partial(Adapter, client, start, resume=resume, groups=list(groups), **settings)
         adapter = open_session(create, method, optimizer)
         adapter.anticipate()  # Training comes next, and at other weights it would be wasted.
+        if resume and adapter.phase is Phase.UNDECIDED:  # It has had no round, but may be seeded.
+            adapter.take()
         if adapter.phase is Phase.UNDECIDED:
             start.copy_from_model()
         else:

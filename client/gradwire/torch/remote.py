@@ -188,9 +188,6 @@ class Remote:
         except Conflict as error:
             is_larger = self._names_of_earlier_run() > {*members.layout.names}
             raise Conflict(error.detail + f" {_ALL_GROUPS}" * is_larger) from None
-        info = self.adapter.session.settings
-        if resume and not (self.is_shared or info["updates"] or info["accumulated"]):
-            self.adapter.resume = None  # Its weights may be from before the script loaded any.
         self.options.attach(self.adapter.session)
 
     def _first_members(self) -> Members:
