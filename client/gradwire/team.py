@@ -98,6 +98,19 @@ class Team:
         """Go on with the run as it is. Unless `is_caught_up`, this one's options do not count."""
         return self._routes.post("join" if is_caught_up else "follow")
 
+    def withdraw(self) -> None:
+        """Undo `join`, before any gradient has been sent."""
+        self._routes.post("withdraw")
+
+    def await_withdrawals(self, roll: Roll) -> Roll:
+        """Give its `followers` a few seconds, as they too may be about to load a checkpoint."""
+        for _ in range(_PAUSES_TO_ANSWER):
+            if roll.team != "restarted" or not roll.followers:
+                break
+            time.sleep(_PAUSE_SECONDS)
+            roll = self.look()
+        return roll
+
     def regroup(self) -> Roll:
         """Once the team has `restarted`, make the new processes its founders."""
         return self._routes.post("regroup")

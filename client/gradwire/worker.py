@@ -100,6 +100,9 @@ class Worker:
         elif count and (not (team := self._free_team()) or _is_training(team)):
             self._join(checkpoint.count == count, _JOINS, self._id)
             return False
+        if self._has_joined and (team := self._free_team()):
+            team.withdraw()
+            self._has_entered = self._has_joined = False
         return True
 
     def may_set_back(self, session: Session, checkpoint: Checkpoint) -> bool:
@@ -227,10 +230,11 @@ class Worker:
         return None if self._has_stepped else self.team
 
     def _await_restarts(self, session: Session, team: Team) -> Roll:
-        if (roll := team.call_after_restarts()).team != "unknown":
-            return roll
-        _log.warning(_WAITS, _timeout_of(session), _listed(roll.silent + roll.gone), self._id)
-        return team.call_after_restarts(_timeout_of(session))
+        if (roll := team.call_after_restarts()).team == "unknown":
+            seconds = _timeout_of(session)
+            _log.warning(_WAITS, seconds, _listed(roll.silent + roll.gone), self._id)
+            roll = team.call_after_restarts(seconds)
+        return team.await_withdrawals(roll)
 
     def _join(self, is_caught_up: bool, warning: str, *facts: object) -> None:
         _log.warning(warning, *facts)

@@ -359,6 +359,15 @@ def test_a_team_that_restarts_too_far_apart_is_told_so(client):
     assert early[1].session().info()["updates"] == 2
 
 
+def test_a_worker_that_has_joined_but_not_stepped_can_still_go_back_with_the_rest(client):
+    fit_all(members := team(client, 2), 1)
+    checkpoint, id = saved(members[0]), members[0][1].id
+    fit_all(members, 2)
+    restarted = [join(client, id, worker, 2, resume=False) for worker in range(2)]
+    fit_all([load(member, checkpoint) for member in restarted], 1)
+    assert client.session(id).info()["updates"] == 2
+
+
 @pytest.mark.parametrize("resume", [None, True])
 def test_a_team_that_restarts_without_a_checkpoint_sets_its_own_rate(client, caplog, resume):
     fit_all(members := team(client, 2), 1)

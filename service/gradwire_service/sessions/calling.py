@@ -27,6 +27,7 @@ async def act(session: Session, action: RollAction) -> Document:
             "answer": seen["is_called"],
             "join": may_act and seen["role"] != "peer",
             "follow": may_act and seen["role"] != "follower",
+            "withdraw": may_act and seen["role"] != "undecided",
             "regroup": may_act and seen["team"] == "restarted",
         }
         if not is_news[kind]:

@@ -144,7 +144,7 @@ class Changed(_Event):
     progress: Progress
 
 
-RollActionKind = Literal["start", "call", "answer", "join", "follow", "regroup"]
+RollActionKind = Literal["start", "call", "answer", "join", "follow", "withdraw", "regroup"]
 
 
 class RollAction(msgspec.Struct, array_like=True):

@@ -75,6 +75,8 @@ class Roll(msgspec.Struct, omit_defaults=True):
                 start.role = "peer"
             case "follow":
                 start.role = "follower"
+            case "withdraw":
+                start.role = "undecided"
 
     def note_sent(self, worker: str) -> None:
         if start := self.starts.get(worker):
