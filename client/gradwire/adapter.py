@@ -97,9 +97,10 @@ class Adapter:
         id: str | None = None,
         worker: str | int | None = None,
         resume: bool | None = None,
+        session: Session | None = None,
         **settings: Any,
     ) -> None:
-        """`settings` are those of `Client.create`."""
+        """`settings` are those of `Client.create`. With `session`, the model takes its weights."""
         if resume not in (None, True, False):
             raise Invalid(f"resume must be True or False, not {quoted(resume)}.")
         if resume and id is None:
@@ -108,7 +109,7 @@ class Adapter:
         self.settings = {key: value for key, value in settings.items() if key != "dtype"}
         """Those of the creation. The dtype is the layout's."""
         self.resume = None if resume is None else bool(resume)
-        self.is_shared = bool(settings.get("workers"))
+        self.is_shared = bool((session.settings if session else settings).get("workers"))
         self.phase = Phase.UNDECIDED
         self.last: StepReply | None = None
         """The latest step's reply. None before the first, and after one that was skipped."""
@@ -125,7 +126,12 @@ class Adapter:
         """The model's own weights, if it was given others unasked, and those others' updates."""
         self._in_flight: tuple[list[Array], Iterable[Array]] = [], ()
         self._member: Worker | None = None
-        self._open(id)
+        if session:
+            self.session = session
+            session.bind()
+            self.take()
+        else:
+            self._open(id)
         if self.is_shared:
             self._member = Worker(client, self.session, self.resume)
             if self.phase is Phase.UNDECIDED:

@@ -158,3 +158,11 @@ def test_a_session_without_a_name_can_be_resumed_by_its_id(client, calm):
     optimizer = remote("adamw", client=client, id=id, resume=True, **OPTIONS)
     state = optimizer.init(network())
     assert_close(eagerly(optimizer, DATA[3:], (optimizer.load(state, network()), state))[0], calm)
+
+
+def test_a_first_state_does_not_load_the_template_of_a_trained_run(script):
+    optimizer, params = script(), {"w": jnp.zeros(2)}
+    first = optimizer.init(params)
+    optimizer.update({"w": jnp.ones(2)}, first, params)
+    with pytest.raises(gradwire.StepConflict, match="resume=True"):
+        script().load(first, params)

@@ -1,6 +1,7 @@
 """A whole session as one file that the safetensors library reads and writes."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -152,6 +153,15 @@ def test_replace_creates_a_session_that_is_gone(running):
     ok(session.request("DELETE"), 204)
     assert ok(session.send_checkpoint(file), 201).json()["step"] == 3
     assert session.state() == state
+
+
+def test_restores_that_race_to_create_a_session_all_succeed(running):
+    session = running({"w": (600_000,)})
+    file = session.checkpoint()
+    ok(session.request("DELETE"), 204)
+    with ThreadPoolExecutor(4) as pool:
+        replies = list(pool.map(session.send_checkpoint, [file] * 4))
+    assert sorted(reply.status_code for reply in replies) == [200, 200, 200, 201]
 
 
 def test_tensors_are_matched_by_name_and_the_session_keeps_its_order(running):

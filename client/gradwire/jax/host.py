@@ -78,7 +78,7 @@ class Host:
         return result.updates, state_of(id_in(state), result.end, self._checksum)
 
     def session(self, state: RemoteState) -> Session:
-        """A handle of its own, so that what is done through it comes to a run as news."""
+        """A handle of its own, whose calls a run treats as another caller's."""
         if run := self._runs.get(id_in(state)):
             return run.adapter.handle()
         return self._client.session(id_in(state), worker=self._worker, join=False)
@@ -88,7 +88,11 @@ class Host:
         run = self._runs.get(id_in(state))
         if view and not (run and run.position == position_in(state)):  # Any state will do for that.
             return dict(self.session(state).params(view))
-        return self._run(state, like).load(view)
+        run = self._run(state, like)
+        if run.adapter.phase is Phase.LOADED and self._resume is not False:
+            step = run.adapter.session.next_step  # An evaluator must not get its template back.
+            raise StepConflict(_MOVED_ON.format(0, quoted(id_in(state)), step), step=step)
+        return run.load(view)
 
     def restore(self, state: RemoteState, checkpoint: Source) -> RemoteState:
         id = id_in(state)
@@ -149,7 +153,9 @@ class Host:
 
     def _attach(self, session: Session) -> tuple[Adapter, CallerWeights]:
         weights = CallerWeights(session.layout)
-        adapter = _Attached(self._client, weights, session, self.settings)
+        adapter = Adapter(
+            self._client, weights, worker=session.worker, session=session, **self.settings
+        )
         weights.hold(weights.named)
         return adapter, weights
 
@@ -157,21 +163,6 @@ class Host:
         id = run.adapter.session.id
         self._runs[id] = run
         return state_of(id, run.position, self._checksum)
-
-
-class _Attached(Adapter):
-    """Follows a session that exists, whatever settings it was created or restored with."""
-
-    def __init__(
-        self, client: Client, weights: CallerWeights, session: Session, settings: dict[str, Any]
-    ) -> None:
-        self.session = session
-        super().__init__(client, weights, id=session.id, worker=session.worker, **settings)
-
-    def _open(self, id: str | None) -> None:
-        self.is_shared = bool(self.session.settings["workers"])
-        self.session.bind()
-        self.take()
 
 
 def _check_shapes(layout: Layout, params: Tensors) -> None:

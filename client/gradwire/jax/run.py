@@ -56,7 +56,7 @@ class Run:
         self._turn = _Turn(start, [], threading.Lock())
         self._begun: _Turn | None = None
         self._loaded: _Loaded | None = None
-        self._counted_in = adapter.session
+        self._position_session = adapter.session
         """The handle in whose steps `position` is counted."""
 
     @property
@@ -103,7 +103,7 @@ class Run:
                             self.weights.given = None
         for result in reversed(self._turn.results):
             if result.answers(start, gradient, options):
-                if devices == 1 and params is not None and not self._leads_here(params, result):
+                if devices == 1 and params is not None and not self._adds_up(params, result):
                     break
                 result.devices_to_come -= 1
                 return result
@@ -117,7 +117,7 @@ class Run:
         like = grads if params is None else {name: params[name] for name in grads}
         is_sent = self._finish_interrupted(turn)
         if self._loaded:
-            self._take_if_shown(self._loaded, is_sent)
+            self._follow_load(self._loaded, is_sent)
         if not is_sent and self._prepare(turn):
             weights.expect(like)
             fields: Mapping[str, Any] = options
@@ -129,7 +129,7 @@ class Run:
         following = _Turn(end, results.keep(turn.results, result), threading.Lock())
         # No call comes between these assignments, so neither can Ctrl-C.
         weights.held, weights.deltas, weights.given = held, None, None
-        self._counted_in, self._loaded, self._turn = adapter.session, None, following
+        self._position_session, self._loaded, self._turn = adapter.session, None, following
         return result
 
     def _finish_interrupted(self, turn: _Turn) -> bool:
@@ -142,7 +142,7 @@ class Run:
             session.finish(self.weights)
         return not session.is_settled
 
-    def _take_if_shown(self, loaded: _Loaded, is_sent: bool) -> None:
+    def _follow_load(self, loaded: _Loaded, is_sent: bool) -> None:
         """`load` cannot know whether its result is only looked at. The next parameters show it."""
         adapter, weights = self.adapter, self.weights
         is_open = adapter.phase in (Phase.UNDECIDED, Phase.JOINED)
@@ -196,11 +196,11 @@ class Run:
         if not start.is_undecided:
             if not adapter.is_shared:
                 return start.calls + is_sent
-            if is_sent and reply and reply.applied and session is self._counted_in:
+            if is_sent and reply and reply.applied and session is self._position_session:
                 return start.calls + session.next_step - start.step
         return adapter.count()  # Another worker may have restored the session.
 
-    def _leads_here(self, params: Tensors, result: results.Result) -> bool:
+    def _adds_up(self, params: Tensors, result: results.Result) -> bool:
         """Whether these parameters and that result's updates make what the caller should hold."""
         moved = {name: array + result.updates.get(name, 0) for name, array in params.items()}
         return self.weights.are_expected(moved)

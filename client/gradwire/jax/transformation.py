@@ -134,14 +134,22 @@ class Remote(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
 
 
 def _one_copy(state: RemoteState) -> RemoteState:
-    """`pmap` holds one for each device."""
+    """`pmap` stacks one for each device, and `shard_map` can hide unlike ones behind one shape."""
     copies = [
-        np.reshape(jax.device_get(field), (-1, *like.shape))
+        np.concatenate([np.reshape(part, (-1, *like.shape)) for part in _on_each_device(field)])
         for field, like in zip(state, STATE_SHAPES, strict=True)
     ]
     if any((field != field[0]).any() for field in copies):
-        raise Invalid("This is a stack of states with a session each. Pass one member's.")
+        raise Invalid(
+            "These are several states with a session each. Pass one member's, or give remote() an "
+            "`id` so that the devices share one."
+        )
     return RemoteState(*(field[0] for field in copies))
+
+
+def _on_each_device(array: Any) -> list[Any]:
+    is_copied = isinstance(array, jax.Array) and array.is_fully_replicated
+    return jax.device_get([s.data for s in array.addressable_shards] if is_copied else [array])  # type: ignore[no-any-return]
 
 
 def _named(tree: Tree) -> dict[str, Any]:

@@ -66,7 +66,13 @@ async def restore(
             return state
 
         advice = "Use another id, or add ?replace=true to restore over it."
-        return await _adopt(registry, key, imported, request, advice), True
+        try:
+            return await _adopt(registry, key, imported, request, advice), True
+        except Conflict:
+            if not replace:
+                raise
+        # Another request made the session while this one was reading the checkpoint.
+        return await changes.restore(registry.session(key), checkpoint, request)
 
 
 async def fork(
