@@ -384,3 +384,6 @@ class AsyncSession(BaseSession):
     fork = awaitable(BaseSession._fork)
     leave = awaitable(BaseSession._leave)
     delete = awaitable(BaseSession._delete)
+    advance = awaitable(BaseSession._advance)
+    finish = awaitable(BaseSession._finish)
+    receive = awaitable(BaseSession._receive)
