@@ -108,7 +108,9 @@ class Promises:
                 self._granted_unchecked += nbytes
                 return space
             await self._survey(may_be_old=True)
-            space = await self._room.measure(key)
+            if (space := await self._room.measure(key)) and space.unpromised > 0:
+                await self._survey(may_be_old=False)  # That one was from before these were made.
+                space = await self._room.measure(key)
         self._has_checked_all, self._granted_unchecked = space is not None, 0
         return space
 
