@@ -25,7 +25,7 @@ class Options:
         """Each group's as the script gave them, which a later script repeats to join."""
         self._session: Session | None = None
         self._held: list[Document] = []
-        self._is_scheduled = self._has_begun = False
+        self._is_scheduled = self._has_begun = self._shares_objects = False
         self._digest: str | None = None
         self._stored: Document | None = None
 
@@ -42,6 +42,8 @@ class Options:
     def for_step(self, adapter: Adapter, groups: Sequence[Group], members: Members) -> Document:
         """A step's `lr`, `optimizer` and `groups`. What they cannot say is patched first."""
         self._keep_up(adapter, groups)
+        if not self._shares_objects:
+            self._share_objects(groups)
         changes = list(map(_differences, groups, self._held))
         if not any(changes):
             return {}
@@ -124,8 +126,14 @@ class Options:
         is_new = self._is_scheduled or any(map(_switches_on, changes, self._held))
         return is_new or sum(map(_count_numbers, changes)) > _MOST_NUMBERS
 
+    def _share_objects(self, groups: Sequence[Group]) -> None:
+        """Hold the groups' own objects where they are equal, for a step to compare by identity."""
+        for group, held in zip(groups, self._held, strict=False):
+            held |= {k: v for k, v in group.items() if _is_constant(v) and held.get(k, ...) == v}
+        self._shares_objects = True
+
     def _note(self, info: Document) -> None:
-        first, self._stored = info["optimizer"], None
+        first, self._stored, self._shares_objects = info["optimizer"], None, False
         self._held = self._rule.options([first, *(first | group for group in info["groups"])])
         self._is_scheduled, self._digest = is_scheduled(info), info["settings_digest"]
 
@@ -152,6 +160,11 @@ def _differences(group: Group, held: Document) -> dict[str, Any]:
         for key, old in held.items()
         if (given := group.get(key, old)) is not old and (value := plain(given)) != old
     }
+
+
+def _is_constant(value: Any) -> bool:
+    """Unlike a tensor or a list, it cannot change in place."""
+    return all(map(_is_constant, value)) if type(value) is tuple else type(value) in (float, int)
 
 
 def _switches_on(changes: Document, held: Document) -> bool:
