@@ -30,7 +30,7 @@ class Members:
         shapes = {}
         for group, name, param in _named(groups):
             if belongs(param) or (has_none and is_float(param)):
-                _check_kind(name, param)
+                check_kind(name, param)
                 self.params.append(param)
                 self.group_of.append(group)
                 self.names_by_group[group].append(name)
@@ -123,9 +123,9 @@ def _named(groups: Sequence[Group]) -> Iterator[tuple[int, str, Tensor]]:
                 yield place, name, param
 
 
-def _check_kind(name: str, param: Tensor) -> None:
+def check_kind(name: str, param: Tensor) -> None:
     if torch.nn.parameter.is_lazy(param) or param.is_meta:
-        fault = "has no values yet. Materialize the model before you make its optimizer"
+        fault = "has no values yet. Materialize the model first"
     elif param.dtype not in _FLOATS:
         fault = f"is {param.dtype}. Use float64, float32, float16 or bfloat16"
     elif param.layout != torch.strided or type(param.data) is not Tensor:

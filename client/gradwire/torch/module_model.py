@@ -17,8 +17,8 @@ from gradwire.local_rounds.model import (
 )
 from gradwire.protocol.errors import Invalid, quoted
 from gradwire.torch.arrays import to_array
+from gradwire.torch.members import check_kind, is_float
 
-_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 # torch's public way to list these takes longer than all the rest of a sync of small tensors.
 _registries = operator.attrgetter("_modules", "_parameters", "_buffers")
 _values = operator.methodcaller("values")
@@ -98,8 +98,8 @@ class ModuleModel(Model):
                 raise Invalid(f"The model no longer has a tensor named {quoted(name)}.")
             if tensor.shape != (shape := self._shapes[self._tied.get(name, name)]):
                 raise changed_shape(name, tensor.shape, shape)
-            if tensor.dtype not in _FLOATS or tensor.is_meta:
-                _check_kind(name, tensor)
+            if not is_float(tensor) or tensor.is_meta:
+                check_kind(name, tensor)
         for name in sorted(tensors.keys() - self._shapes.keys() - self._tied.keys()):
             if _trains(tensors[name]):
                 raise Invalid(
@@ -153,9 +153,9 @@ def _shared_names(
     persistent = set(map(id, module.state_dict(keep_vars=True).values()))
     for name, tensor in tensors.items():
         is_usual = is_all_frozen if isinstance(tensor, nn.Parameter) else id(tensor) in persistent
-        is_dense_float = tensor.dtype in _FLOATS and tensor.layout == torch.strided
+        is_dense_float = is_float(tensor) and tensor.layout == torch.strided
         if _trains(tensor) or (is_dense_float and (is_usual or is_matched(name, named))):
-            _check_kind(name, tensor)
+            check_kind(name, tensor)
             if _trains(tensor) or tensor.isfinite().all():
                 yield name
 
@@ -186,15 +186,3 @@ def _check_still_equal(tensors: Mapping[str, Tensor], name: str, first: str) -> 
             f"{quoted(name)} was tied to {quoted(first)}, and now has values of its own. "
             "Tie them again after loading or moving the model."
         )
-
-
-def _check_kind(name: str, tensor: Tensor) -> None:
-    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
-        fault = "has no values yet. Materialize the model first"
-    elif tensor.dtype not in _FLOATS:
-        fault = f"is {tensor.dtype}. Use float64, float32, float16 or bfloat16"
-    elif tensor.layout != torch.strided or type(tensor.data) is not Tensor:
-        fault = "is sparse, sharded or of a tensor subclass. Use an ordinary dense tensor"
-    else:
-        return
-    raise Invalid(f"{quoted(name)} {fault}.")
