@@ -196,11 +196,9 @@ class LocalRounds:
 
     def _is_team_at(self, checkpoint: Checkpoint) -> bool:
         """As when it is still waiting for this worker, in the round that was saved."""
-        per_update = checkpoint.settings.get("accumulate") or 1
-        count = checkpoint.updates * per_update + checkpoint.accumulated
         starts = self._start.named.items()
         is_same = all(np.array_equal(start, checkpoint.params[name]) for name, start in starts)
-        return is_same and self._adapter.count() == count
+        return is_same and self._adapter.count() == checkpoint.count
 
 
 def _is_zero(difference: Gathered) -> bool:

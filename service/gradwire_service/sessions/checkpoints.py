@@ -118,8 +118,9 @@ class Checkpoint:
     def _load(self, setup: Setup, optimizer: Optimizer, prefix: str) -> None:
         if (params := self._flat(optimizer.layout, f"{prefix}params")) is not None:
             optimizer.replace_params(params)
-        places, unused = optimizer.named_arrays(), _unused_entries(setup)
-        for name, given in self._folders[f"{prefix}state"].items():
+        places, entries = optimizer.named_arrays(), self._folders[f"{prefix}state"]
+        unused = _unused_entries(setup) if entries.keys() - places.keys() else set()
+        for name, given in entries.items():
             if name not in places:
                 if name in unused:
                     continue

@@ -42,7 +42,6 @@ def decide(
     state: State,
     arrivals: Sequence[Arrival],
     gradients: Sequence[Vector],
-    options: list[dict[str, Any]],
     known_norm: float | None = None,
     begun: Update | None = None,
 ) -> Verdict:
@@ -67,6 +66,7 @@ def decide(
         progress, restart = schedule.after_update(ledger.progress, window.loss, False, lr)
         if restart:
             return Verdict(Outcome("restarted", progress, loss=window.loss, reason=_RESTARTED))
+        options = ledger.annex.roll.options_for(arrivals)
         lossy = any(g.coded for g in gradients) and not combined.packed.selection.rows
         update, damping = work_out(state, combined, options, norm, lossy, begun)
     except Invalid as error:

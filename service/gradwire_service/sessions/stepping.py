@@ -215,10 +215,7 @@ class Step:
         begun = state.previews.pop(gradient.payload, None)
         effort = state.effort(0 if begun and begun.is_finished else vector.packed.values.nbytes)
         norm = gradient.norm if gradient.setup is state.setup else None
-        options = ledger.annex.roll.options_for([arrival])
-        verdict = await offload(
-            effort, outcomes.decide, state, [arrival], [vector], options, norm, begun
-        )
+        verdict = await offload(effort, outcomes.decide, state, [arrival], [vector], norm, begun)
         event = events.Stepped(arrival, verdict.outcome, step=ledger.step + 1, time=arrival.time)
         await self._commit(event, verdict, None if arrival.diverged else gradient, wake)
         member, update = ledger.members[arrival.worker], verdict.worked_out
@@ -238,8 +235,7 @@ class Step:
         await self._session.settled()
         arrivals, gradients = ledger.round_in_order(), state.tensors.round
         vectors = [gradients[arrival.worker] for arrival in arrivals if not arrival.diverged]
-        options = ledger.annex.roll.options_for(arrivals)
-        verdict = await offload(state.effort(0), outcomes.decide, state, arrivals, vectors, options)
+        verdict = await offload(state.effort(0), outcomes.decide, state, arrivals, vectors)
         event = events.Closed(verdict.outcome, step=ledger.step + 1, time=time.time())
         await self._commit(event, verdict, None, wake=True)
         return None
