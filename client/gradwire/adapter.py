@@ -17,7 +17,7 @@ import numpy as np
 
 from gradwire.checkpoint import Checkpoint, form_of
 from gradwire.client import Client
-from gradwire.protocol.errors import Conflict, Invalid, NotFound, quoted
+from gradwire.protocol.errors import Conflict, Invalid, NotFound, StepConflict, quoted
 from gradwire.protocol.layout import Array, Layout
 from gradwire.session import Document, Session
 from gradwire.stepping.gathering import Gathered, Gatherer
@@ -57,6 +57,10 @@ _NOT_SENT = (
     "The weights changed before this worker's first step in the session %s, which others have "
     "updated, so it takes theirs and skips that step. To set them back, load the optimizer's state "
     "with rewind=True."
+)
+_OVERTAKEN = (
+    "Another restarted worker set the session %s back first, so this one goes on from its weights "
+    "and skips this step."
 )
 _log = logging.getLogger("gradwire")
 
@@ -297,10 +301,11 @@ class Adapter:
             if self.phase is Phase.JOINED:
                 self.take()
                 return self._skip(_NOT_SENT)
-            if self._loaded:
-                self._upload(self._loaded, Phase.FOLLOWING)
-            else:
+            if not self._loaded:
                 self._send_changes()
+            elif not self._upload_unless_overtaken(self._loaded):
+                self.take()
+                return self._skip(_OVERTAKEN)
         self._loaded, self._patched, self.phase = None, {}, Phase.FOLLOWING
         return True
 
@@ -401,6 +406,15 @@ class Adapter:
         changed = weights.changes_over(weights.named if is_current else split(self._fetch()))
         self.session.set_params(split(changed))
         weights.replace(changed)
+
+    def _upload_unless_overtaken(self, checkpoint: Checkpoint) -> bool:
+        """Another restarted worker may have uploaded first, and its updates must not be undone."""
+        step = self._member.restarted_at_step if self._member else None
+        try:
+            self._upload(replace(checkpoint, only_at_step=step), Phase.FOLLOWING)
+        except StepConflict:
+            return False
+        return True
 
     def _upload(self, checkpoint: Checkpoint, phase: Phase) -> None:
         weights = self.weights

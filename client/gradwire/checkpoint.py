@@ -32,6 +32,8 @@ class Checkpoint:
     """The counters, the schedule's progress and the history, as the service wrote them."""
     is_downloaded: bool = False
     """If so, it has entries even for the tensors that have never had a gradient."""
+    only_at_step: int | None = None
+    """If the session has left this step, a restore raises `StepConflict` and changes nothing."""
 
     @classmethod
     def read(cls, file: bytes) -> Self:
@@ -59,6 +61,8 @@ class Checkpoint:
         }
         if self.ledger is not None:
             metadata["ledger"] = self.ledger
+        if self.only_at_step is not None:
+            metadata["only_at_step"] = str(self.only_at_step)
         params = {_PARAMS + name: array for name, array in self.params.items()}
         return b"".join(safetensors.dump(params | self.entries, metadata))
 

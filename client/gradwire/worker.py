@@ -77,6 +77,8 @@ class Worker:
         """Whether it has joined the run, or replaced it."""
         self._has_joined = self._has_stepped = self._has_uploaded = self._has_warned = False
         self._may_rewind = self._is_gradient_void = False
+        self.restarted_at_step: int | None = None
+        """Where the whole team was found to have restarted, if others may train on meanwhile."""
 
     def starts_over(self, session: Session, weights: Weights, fetch: Callable[[], Array]) -> bool:
         """For the constructor: whether to keep the model's weights. Nothing is set back yet."""
@@ -107,6 +109,7 @@ class Worker:
 
     def may_set_back(self, session: Session, checkpoint: Checkpoint) -> bool:
         """Whether to upload it. This waits for the others to restart, as a round would."""
+        self.restarted_at_step = None
         if self._may_rewind or not (count := _count_of(session)):
             self._note_set_back(0, checkpoint)
             return True
@@ -114,8 +117,11 @@ class Worker:
         if team and roll and roll.team == "restarted":
             if roll.followers:
                 raise Conflict(_RESTARTED_APART.format(quoted(self._id), _listed(roll.followers)))
+            info = session.info()
             if (roll := team.regroup()).role == "founder" and roll.team == "restarted":
-                self._note_set_back(_count_of(session), checkpoint)
+                if info["workers"]["mode"] != "sync":
+                    self.restarted_at_step = info["step"]
+                self._note_set_back(count_in(info), checkpoint)
                 return True
         warning = _JOINS % self._id
         if roll and roll.team == "unknown":

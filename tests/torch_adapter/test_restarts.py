@@ -8,6 +8,7 @@ import pytest
 
 from gradwire import Client, Conflict, WorkersMissing
 from gradwire.torch import RemoteOptimizer
+from tests.support.proxy import relay
 from tests.support.redis_servers import wait_until
 from tests.torch_adapter.teams import (
     ASYNC,
@@ -244,3 +245,27 @@ def test_one_workers_edit_of_the_state_outlasts_the_others_new_weights(client):
     together(members, change)
     model, optimizer = members[0]
     assert optimizer.state[model[0].bias]["step"] == 1
+
+
+@pytest.mark.parametrize("workers", [ASYNC, {"mode": "ssp", "count": 2, "max_lead": 9}])
+def test_a_slow_upload_of_the_checkpoint_undoes_none_of_the_new_updates(
+    client, watched, proxy, workers
+):
+    def overtaken(exchange):
+        train(*quick, range(3))
+        relay(exchange)
+
+    members = team(client, 2, workers)
+    for member in members:
+        train(*member, [0])
+    id, checkpoint = members[0][1].id, saved(members[1])
+    train(*members[0], range(4))
+    quick, slow = join(client, id, 0, workers), join(watched, id, 1, workers)
+    for member in (quick, slow):
+        load(member, checkpoint)
+    proxy.once(overtaken, "/checkpoint?replace")
+    train(*slow, [0])
+    assert client.session(id).settings["updates"] == 5
+    assert_same(slow[0], quick[0])
+    train(*slow, [1])
+    assert slow[1].last.applied

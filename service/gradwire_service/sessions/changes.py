@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from gradwire.protocol.errors import Conflict, Invalid
+from gradwire.protocol.errors import Conflict, Invalid, StepConflict
 from gradwire.protocol.layout import Packed
 from gradwire_service.optim import Progress
 from gradwire_service.sessions import creation, events, views
@@ -96,6 +96,9 @@ async def restore(
 
     async def attempt(live: State) -> tuple[Document, bool]:
         if not (first := _first_reply(live, key)):
+            if checkpoint.only_at_step not in (None, now := live.ledger.step):
+                detail = f"The checkpoint's only_at_step has passed: the session is at step {now}."
+                raise StepConflict(detail, step=now)
             layout = live.setup.layout
             advice = "Restore it under a new id instead."
             creation.check_same_tensors(layout, checkpoint.setup.layout, advice)

@@ -79,6 +79,7 @@ class Checkpoint:
         self._ledger = _object(metadata, "ledger")
         self._has_ledger = "ledger" in metadata
         self._updates = _count(metadata, "updates")
+        self.only_at_step = _count(metadata, "only_at_step")
         self._history_step = _count(metadata, "history_step")
         self._folders: dict[str, dict[str, Array | Rows]] = {folder: {} for folder in _FOLDERS}
         for entry, tensor in safetensors.with_rows(arrays).items():
