@@ -40,6 +40,11 @@ _CODES = {name: code for code, name in _NAMES.items()}
 _FIELDS = itemgetter("dtype", "shape", "data_offsets")
 
 
+def extra_entry(name: str) -> str:
+    """The file entry of a named array that a step sends beside its gradient."""
+    return f"__{name}__"
+
+
 def dump(
     tensors: Mapping[str, Array | Rows], metadata: Mapping[str, str] | None = None
 ) -> list[memoryview]:

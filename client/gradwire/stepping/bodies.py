@@ -3,8 +3,8 @@
 import numpy as np
 
 from gradwire.protocol import buffers, packing, safetensors
+from gradwire.protocol.codecs import BLOCK, Codec
 from gradwire.protocol.layout import Array
-from gradwire.protocol.wire import BLOCK, Wire
 from gradwire.stepping.gathering import Gathered
 from gradwire.transport.messages import Batches
 
@@ -35,11 +35,14 @@ class RawBody:
 class LossyBody(RawBody):
     """The values plus what earlier steps rounded away, coded only as they are about to be sent."""
 
-    def __init__(self, gradient: Gathered, wire: Wire, carry: Array | None) -> None:
+    def __init__(self, gradient: Gathered, wire: Codec, carry: Array | None) -> None:
         super().__init__(gradient)
         self._wire = wire
         self._selection = selection = gradient.selection
-        self._owed = carry if carry is None or selection.is_everything else carry[self._covered()]
+        if carry is None:  # Adding -0.0 changes no bit, where +0.0 would flip a negative zero.
+            self._owed = np.broadcast_to(np.array(-0.0, selection.layout.dtype), selection.size)
+        else:
+            self._owed = carry if selection.is_everything else carry[self._covered()]
         self._error = buffers.empty(selection.size, selection.layout.dtype)
         self._coded = buffers.empty(wire.nbytes(selection.size))
         self._rounded = np.empty(min(_CHUNK, selection.size), selection.layout.dtype)
@@ -58,7 +61,7 @@ class LossyBody(RawBody):
         size = self._selection.size
         self._code_until(size)
         values = buffers.empty(size, self._error.dtype)
-        decode(self._wire, self._coded, values)
+        self._wire.decode(self._coded, values)
         return Gathered(self._selection, [values])
 
     def carry(self, before: Array | None) -> Array:
@@ -73,10 +76,14 @@ class LossyBody(RawBody):
     def _code_until(self, stop: int) -> None:
         while (start := self._done) < stop:
             end = min(start + _CHUNK, stop)
-            exact = np.concatenate(self.gradient.span(start, end), out=self._error[start:end])
-            if self._owed is not None:
-                exact += self._owed[start:end]
-            self._wire.round(exact, self._coded_span(start, end), self._rounded[: end - start])
+            pieces, rounded = self.gradient.span(start, end), self._rounded[: end - start]
+            self._wire.encode_with_feedback(
+                pieces[0] if len(pieces) == 1 else np.concatenate(pieces, out=rounded),
+                self._coded_span(start, end),
+                error=self._owed[start:end],
+                new_error=self._error[start:end],
+                rounded=rounded,
+            )
             self._done = end
 
     def _coded_span(self, start: int, stop: int) -> Array:
@@ -85,12 +92,6 @@ class LossyBody(RawBody):
     def _covered(self) -> Array:
         layout = self._selection.layout
         return np.isin(np.arange(len(layout)), self._selection.tensors).repeat(layout.sizes)
-
-
-def decode(wire: Wire, coded: Array, values: Array) -> None:
-    for start in range(0, len(values), _CHUNK):
-        chunk = values[start : start + _CHUNK]
-        wire.decode(coded[wire.nbytes(start) : wire.nbytes(start + len(chunk))], chunk)
 
 
 def named_body(gathered: Gathered, hessian: Array | None = None) -> list[memoryview]:

@@ -3,7 +3,7 @@
 import math
 from collections import deque
 
-from gradwire.protocol.wire import BLOCK
+from gradwire.protocol.codecs import BLOCK
 
 _SMALLEST_IN_PARTS = 1 << 16
 _LARGEST_PART = (1 << 20) - 4096  # What the service stores as one chunk.

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradwire.protocol import buffers, media, packing, safetensors
+from gradwire.protocol.codecs import CODECS
 from gradwire.protocol.errors import GradwireError
 from gradwire.protocol.layout import Array, Layout, Packed, Selection
-from gradwire.protocol.wire import WIRES
-from gradwire.stepping.bodies import decode
 from gradwire.transport.messages import Reply
 
 
@@ -84,9 +83,9 @@ def selection_of(layout: Layout, reply: Reply) -> Selection:
 
 def read_values(reply: Reply, values: Array) -> None:
     """Copy or decode a raw body."""
-    if wire := WIRES.get(reply.headers.get("gradwire-wire", "")):
+    if wire := CODECS.get(reply.headers.get("gradwire-wire", "")):
         _check_length(reply, wire.nbytes(len(values)))
-        decode(wire, np.frombuffer(reply.body, np.uint8), values)
+        wire.decode(np.frombuffer(reply.body, np.uint8), values)
     else:
         _check_length(reply, values.nbytes)
         values[:] = np.frombuffer(reply.body, values.dtype)

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradwire.protocol import media
+from gradwire.protocol.codecs import BLOCK, CODECS
 from gradwire.protocol.errors import PartsMissing, TooLarge, Unavailable
 from gradwire.protocol.layout import Array, Layout, Packed
-from gradwire.protocol.wire import BLOCK, WIRES
 from gradwire.stepping.bodies import LossyBody, RawBody, named_body
 from gradwire.stepping.chooser import Chooser
 from gradwire.stepping.clipping import NormClip, without_spike
@@ -86,7 +86,7 @@ class Sender:
         self.ordered: bool = info["ordered"]
         self.settings_digest = info.get("settings_digest")
         self._previews: bool = info["previews"]
-        self._wire = WIRES.get(info.get("wire") or "")
+        self._wire = CODECS.get(info.get("wire") or "")
         # Rounded, the change to a buffer such as a variance could take it below zero.
         has_buffers = any(group.get("average") for group in info["groups"])
         self._takes_raw = self.ordered and not (self._wire and has_buffers)

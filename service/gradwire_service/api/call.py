@@ -12,9 +12,9 @@ from starlette.types import Scope
 from xxhash import xxh3_64_hexdigest
 
 from gradwire.protocol import buffers, media, safetensors
+from gradwire.protocol.codecs import Codec
 from gradwire.protocol.errors import Invalid, UnsupportedMediaType, quoted
 from gradwire.protocol.layout import Array
-from gradwire.protocol.wire import Wire
 from gradwire_service.api import json_text, openapi
 from gradwire_service.api.http import BODY, RequestBody
 from gradwire_service.api.negotiation import choose_encoding
@@ -173,7 +173,7 @@ class Call:
         file = await self.safetensors_file()
         return (await offload(64 * safetensors.header_size(file), safetensors.load, file))[0]
 
-    def expect(self, size: int, dtype: str, wire: Wire | None = None) -> None:
+    def expect(self, size: int, dtype: str, wire: Codec | None = None) -> None:
         """Refuse a body that is not so many values: now if that is known, or else as it is read."""
         nbytes, length = wire.nbytes(size) if wire else size * _WIDTHS[dtype], self.body.length
         self._expected = nbytes, size, wire.name if wire else dtype

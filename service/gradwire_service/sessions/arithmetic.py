@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gradwire.protocol import buffers
+from gradwire.protocol.codecs import Codec
 from gradwire.protocol.layout import Array, Indices, Packed, Selection
-from gradwire.protocol.wire import Wire
 from gradwire_service.sessions.vectors import Coded, Vector
 
 
@@ -47,7 +47,7 @@ def zeros(selection: Selection) -> Packed:
     return Packed(selection, values)
 
 
-def lazy_zeros(selection: Selection, wire: Wire | None) -> Vector:
+def lazy_zeros(selection: Selection, wire: Codec | None) -> Vector:
     """Zeros that will only be read, and so take no memory."""
     coded = Coded(wire, np.zeros(wire.nbytes(selection.size), np.uint8)) if wire else None
     return Vector(Packed(selection, np.zeros(selection.size, selection.layout.dtype)), None, coded)

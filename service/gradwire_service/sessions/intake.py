@@ -8,9 +8,9 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field
 from xxhash import xxh3_64_hexdigest
 
+from gradwire.protocol.codecs import BLOCK
 from gradwire.protocol.errors import Invalid, PartsMissing
 from gradwire.protocol.layout import Selection
-from gradwire.protocol.wire import BLOCK
 from gradwire_service.optim.options import with_exponent_read
 from gradwire_service.sessions.names import unique_name
 from gradwire_service.sessions.norms import Norm

@@ -1,7 +1,7 @@
 """What a caller can set on a session, and how a change merges in."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -13,8 +13,8 @@ from pydantic import (
     model_validator,
 )
 
+from gradwire.protocol.codecs import CODECS
 from gradwire.protocol.errors import Invalid, quoted, suggestion
-from gradwire.protocol.wire import WireName
 from gradwire_service.optim import RULES, SCHEDULES, AnyRule, AnySchedule, Options, Progress
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -30,6 +30,11 @@ _OPTIONS_OF_MODE = {
     "async": {"max_staleness", "staleness_scaling"},
     "ssp": {"count", "quorum", "max_lead", "max_staleness", "staleness_scaling"},
 }
+
+if TYPE_CHECKING:
+    WireName = str
+else:
+    WireName = Literal[tuple(CODECS)]
 
 
 class Clip(Options):

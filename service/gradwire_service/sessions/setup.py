@@ -1,8 +1,6 @@
 """A session's layout and settings, resolved into the rule that each tensor follows."""
 
 import asyncio
-import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import repeat
@@ -13,10 +11,10 @@ import numpy as np
 from pydantic import ConfigDict, Field, RootModel
 from xxhash import xxh3_64_hexdigest
 
+from gradwire.protocol.codecs import CODECS
 from gradwire.protocol.errors import Invalid, quoted
 from gradwire.protocol.layout import Layout
 from gradwire.protocol.safetensors import HESSIAN, INDICES, METADATA
-from gradwire.protocol.wire import WIRES
 from gradwire_service.optim import (
     AnyRule,
     Average,
@@ -25,6 +23,7 @@ from gradwire_service.optim import (
     Rule,
     kernels_loaded,
     load_kernels,
+    optimizer_bytes,
 )
 from gradwire_service.sessions.grouping import Grouping
 from gradwire_service.sessions.limits import Limits
@@ -56,7 +55,7 @@ class Setup:
         self.settings = settings
         self.mode = settings.workers.mode if settings.workers else None
         self.gives_deltas = self.mode in (None, "sync")
-        self.wire = WIRES[settings.wire] if settings.wire else None
+        self.wire = CODECS[settings.wire] if settings.wire else None
         self.clip_value = settings.clip.value if settings.clip else None
         self.clip_norm = settings.clip.norm if settings.clip else None
         self.rules: list[Rule] = [*_rules_of_groups(settings, earlier), settings.optimizer]
@@ -70,7 +69,7 @@ class Setup:
         self.averaged = np.array([isinstance(rule, Average) for rule in self.rules])[self.group_of]
         self.has_averages = bool(self.averaged.any())
         self.used = np.unique(self.group_of).tolist()
-        self.needs_hessian = any(self.rules[group].needs_hessian for group in self.used)
+        self.needs_hessian = any(self.rules[group].extras for group in self.used)
         self.elementwise = all(self.rules[group].elementwise for group in self.used)
         self._has_kernels = False
         self._last_overridden: tuple[list[dict[str, Any]], list[Rule]] = [], self.rules
@@ -103,24 +102,11 @@ class Setup:
     def state_bytes(self) -> int:
         """The parameters, the last deltas, and all else that a fork or a checkpoint copies."""
         settings, model = self.settings, self.layout.nbytes
-        slots = max(
-            sum(slot.used for slot in part.slots) for r in self.rules for part, _ in r.parts()
-        )
-        optimizer = (1 + slots + (settings.ema is not None)) * model + self._summary_bytes()
+        optimizer = optimizer_bytes(self.layout, self.rules, self.group_of, settings.ema)
         held = optimizer * (1 + settings.schedule.probing(Progress()))  # A hunt keeps its start.
         held += model * (1 + (self.wire is not None))
         held += (model + self.hessian_bytes) * (settings.accumulate > 1)
         return held + _TENSOR_BYTES * len(self.layout)
-
-    def _summary_bytes(self) -> int:
-        if self.elementwise:
-            return 0
-        tensors = Counter(zip(self.group_of.tolist(), self.layout.shapes, strict=True))
-        return self.layout.dtype.itemsize * sum(
-            count * math.prod(summary)
-            for (group, shape), count in tensors.items()
-            for summary in self.rules[group].summaries(shape).values()
-        )
 
     @property
     def hessian_bytes(self) -> int:

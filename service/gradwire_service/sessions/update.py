@@ -1,8 +1,7 @@
 """What one combined gradient would do, worked out without changing anything."""
 
 import math
-
-import numpy as np
+from collections.abc import Mapping
 
 from gradwire.protocol import buffers
 from gradwire.protocol.layout import Array, Packed
@@ -13,7 +12,6 @@ from gradwire_service.sessions.setup import Setup
 from gradwire_service.sessions.vectors import Coded, Vector
 
 _SLAB = 1 << 18
-_ROUNDED_AT_ONCE = 1 << 16  # Keeps the wire's temporaries in cache.
 _LARGEST_ROUNDED = 1e30  # Below this, rounding a delta cannot tip a parameter over to infinity.
 
 
@@ -33,7 +31,7 @@ class Update:
         self.terms = terms
         self.gradient = gradient
         self.deltas = Vector.blank(selection, setup.wire if terms.lossy else None)
-        self.solved: Array | None = None
+        self.recorded: Mapping[str, Array] = {}
         self.finite = True
         self._optimizer = optimizer
         self._plan = optimizer.plan(
@@ -65,9 +63,10 @@ class Update:
     def solve(self) -> float | None:
         """Do the part that another CPU might round otherwise. Returns any damping used."""
         gradient = self.gradient
-        if solution := self._optimizer.solve(self._plan, gradient.packed.values, gradient.hessian):
-            self.solved = solution.values
-        return solution.damping if solution else None
+        extras = {} if gradient.hessian is None else {"hessian": gradient.hessian}
+        solution = self._optimizer.solve(self._plan, gradient.packed.values, extras)
+        self.recorded = solution.arrays
+        return solution.damping
 
     def preview(self, start: int, stop: int) -> None:
         if start in self._previewed:
@@ -78,7 +77,7 @@ class Update:
         for first in range(start, stop, slab):
             last = min(first + slab, stop)
             self.finite &= self._optimizer.preview(
-                self._plan, gradient, deltas, first, last, self.solved
+                self._plan, gradient, deltas, first, last, self.recorded
             )
             if self.deltas.coded:
                 self._round(self.deltas.coded, first, last)
@@ -96,12 +95,14 @@ class Update:
 
     def apply(self) -> None:
         gradient, deltas = self.gradient.packed.values, self.deltas.packed.values
-        self._optimizer.apply(self._plan, gradient, self.solved, deltas)
+        self._optimizer.apply(self._plan, gradient, self.recorded, deltas)
 
     def _round(self, coded: Coded, start: int, stop: int) -> None:
-        for first in range(start, stop, _ROUNDED_AT_ONCE):
-            last = min(first + _ROUNDED_AT_ONCE, stop)
-            deltas, exact = self.deltas.packed.values[first:last], self.carry.values[first:last]
-            with np.errstate(all="ignore"):
-                np.add(deltas, 0 if self._owed is None else self._owed[first:last], out=exact)
-            coded.wire.round(exact, coded.span(first, last), deltas)
+        deltas = self.deltas.packed.values[start:stop]
+        coded.wire.encode_with_feedback(
+            deltas,
+            coded.span(start, stop),
+            error=None if self._owed is None else self._owed[start:stop],
+            new_error=self.carry.values[start:stop],
+            rounded=deltas,
+        )

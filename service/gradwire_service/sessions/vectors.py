@@ -6,15 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from gradwire.protocol import buffers, media, safetensors
+from gradwire.protocol.codecs import CODECS, Codec
 from gradwire.protocol.layout import Array, Layout, Packed, Selection
-from gradwire.protocol.wire import WIRES, Wire
 
 VALUES, FORM = "values", "form"
-_DECODED_AT_ONCE = 1 << 16  # Keeps the wire's temporaries in cache.
 
 
 class Coded(NamedTuple):
-    wire: Wire
+    wire: Codec
     data: Array
 
     def span(self, start: int, stop: int) -> Array:
@@ -28,7 +27,7 @@ class Vector(NamedTuple):
     """The same values, in the lossy form in which they travel."""
 
     @classmethod
-    def blank(cls, selection: Selection, wire: Wire | None = None) -> "Vector":
+    def blank(cls, selection: Selection, wire: Codec | None = None) -> "Vector":
         packed = Packed(selection, buffers.empty(selection.size, selection.layout.dtype))
         coded = Coded(wire, buffers.empty(wire.nbytes(selection.size))) if wire else None
         return cls(packed, None, coded)
@@ -43,9 +42,7 @@ class Vector(NamedTuple):
     def decode(self, start: int, stop: int) -> None:
         """Bring the values in line with what was written to `raw`."""
         if coded := self.coded:
-            for first in range(start, stop, _DECODED_AT_ONCE):
-                last = min(first + _DECODED_AT_ONCE, stop)
-                coded.wire.decode(coded.span(first, last), self.packed.values[first:last])
+            coded.wire.decode(coded.span(start, stop), self.packed.values[start:stop])
 
     def sections(self, prefix: str = "") -> dict[str, memoryview]:
         """`values` is the raw body. Unless that says it all, `form` is a safetensors file."""
@@ -76,7 +73,7 @@ class Vector(NamedTuple):
         selection = Selection(layout, media.from_skip(layout, notes["skip"]).tensors, rows)
         if not notes["wire"]:
             return cls(Packed(selection, data.view(layout.dtype)), hessian)
-        vector = cls(cls.blank(selection).packed, hessian, Coded(WIRES[notes["wire"]], data))
+        vector = cls(cls.blank(selection).packed, hessian, Coded(CODECS[notes["wire"]], data))
         vector.decode(0, selection.size)
         return vector
 
