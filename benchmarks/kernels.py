@@ -60,24 +60,23 @@ def _time_gradwire(
     rule = RULES[name].model_validate({})
     optimizer = Optimizer(layout, [rule], np.zeros(len(layout), np.int64), None)
     optimizer.replace_params(params)
-    hessian = np.eye(layout.size) + 0.1 if rule.needs_hessian else None
+    extras = {"hessian": np.eye(layout.size) + 0.1} if name == "newton" else {}
     delta = np.empty_like(gradient)
 
-    def preview() -> tuple[Plan, Array | None]:
+    def preview() -> tuple[Plan, Mapping[str, Array]]:
         plan = optimizer.plan(
             layout.everything, rules=[rule], rates=[rule.lr], clip_value=None, clip_factor=1.0
         )
-        solution = optimizer.solve(plan, gradient, hessian)
-        solved = solution.values if solution else None
-        if not optimizer.preview(plan, gradient, delta, 0, layout.size, solved):
+        recorded = optimizer.solve(plan, gradient, extras).arrays
+        if not optimizer.preview(plan, gradient, delta, 0, layout.size, recorded):
             raise ArithmeticError(f"{name} did not stay finite")
-        return plan, solved
+        return plan, recorded
 
-    plan, solved = preview()
+    plan, recorded = preview()
     return (
         median_ms(preview, seconds),
-        median_ms(lambda: optimizer.apply(plan, gradient, solved, delta), seconds),
-        median_ms(lambda: optimizer.apply(plan, gradient, solved), seconds),
+        median_ms(lambda: optimizer.apply(plan, gradient, recorded, delta), seconds),
+        median_ms(lambda: optimizer.apply(plan, gradient, recorded), seconds),
     )
 
 

@@ -89,14 +89,15 @@ class Run:
     def step(self, grads, hessian=None, **options):
         """The deltas by name, or None if the preview refuses."""
         plan, gradient = self.plan(grads, **options)
-        if hessian is None and any(one.needs_hessian for one in self.rules):
+        if hessian is None and any(one.extras for one in self.rules):
             hessian = np.eye(self.layout.size) + 0.1
-        self.solution = self.optimizer.solve(plan, gradient, hessian)
-        solved = self.solution.values if self.solution else None
+        extras = {} if hessian is None else {"hessian": hessian}
+        self.solution = self.optimizer.solve(plan, gradient, extras)
+        recorded = self.solution.arrays
         delta = np.full_like(gradient, np.nan)
-        if not self.optimizer.preview(plan, gradient, delta, 0, delta.size, solved):
+        if not self.optimizer.preview(plan, gradient, delta, 0, delta.size, recorded):
             return None
-        self.optimizer.apply(plan, gradient, solved)
+        self.optimizer.apply(plan, gradient, recorded)
         return {self.layout.names[tensor]: view for tensor, view in plan.selection.split(delta)}
 
 

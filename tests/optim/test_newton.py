@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from gradwire.protocol.errors import Invalid
+from gradwire_service.optim import EXTRAS
 from tests.optim.engine import Run, gradients, rule
 
 pytestmark = pytest.mark.slow
@@ -68,13 +69,29 @@ def test_groups_share_one_solve():
     assert step(run, G, H) == pytest.approx(-direction * [1, 1, 0.5])
 
 
-@pytest.mark.parametrize(
-    ("hessian", "cause"), [(None, "needs a hessian"), (H[:2], "3 by 3"), (H * np.inf, "infinity")]
-)
+@pytest.mark.parametrize(("hessian", "cause"), [(H[:2], "3 by 3"), (H * np.inf, "infinity")])
 def test_a_hessian_that_cannot_be_used_is_refused(hessian, cause):
     run = newton()
     with pytest.raises(Invalid, match=cause):
-        run.optimizer.solve(*run.plan({"b": [1.0]}), hessian)
+        run.optimizer.solve(*run.plan({"b": [1.0]}), {"hessian": hessian})
+
+
+@pytest.mark.parametrize(
+    ("hessian", "cause"),
+    [
+        (None, "needs a finite hessian"),
+        (H * np.nan, "needs a finite hessian"),
+        (np.triu(H), "Fill both triangles"),
+        (H + np.triu(H, 1), "mean of it and its transpose"),
+    ],
+)
+def test_the_hessian_is_checked_as_an_extra(hessian, cause):
+    (extra,) = rule("newton").extras
+    assert {"hessian": extra} == EXTRAS
+    assert (extra.shape(3), extra.nbytes(3)) == (H.shape, H.nbytes)
+    extra.check(H)
+    with pytest.raises(Invalid, match=cause):
+        extra.check(hessian)
 
 
 def test_the_limit_names_the_memory():

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gradwire_service.optim import RULES, Optimizer
+from gradwire_service.optim import RULES, Optimizer, optimizer_bytes
 from tests.optim.engine import DTYPES, SHAPES, Run, assert_close, each, gradients, rule
 from tests.optim.settings import RULE_SETTINGS
 
@@ -42,6 +42,15 @@ def test_the_arrays_after_a_change_are_those_of_a_new_optimizer():
         ema = 0.5 if number % 3 else None
         run.reconfigure(settings, ema)
         assert form(run) == form(Run(settings, ema=ema))
+
+
+@pytest.mark.parametrize("ema", [None, 0.9])
+@pytest.mark.parametrize("name", [name for name in RULES if name != "muon"])  # Its parts differ.
+def test_the_declared_bytes_are_those_of_the_float32_arrays(name, ema):
+    run = Run(name, "float32", ema=ema)
+    arrays = [run.optimizer.params, *run.optimizer.arrays().values()]
+    held = sum(array.nbytes for array in arrays if array.dtype == np.float32)
+    assert optimizer_bytes(run.layout, run.rules, run.group_of, ema) == held
 
 
 def test_a_change_keeps_the_state_that_means_the_same():
@@ -131,7 +140,7 @@ def digest(settings, dtype):
     for step in range(1, 30):
         present = [name for place, name in enumerate(SHAPES) if (step + place) % 4]
         plan, gradient = run.plan({name: values(step, params[name].size) for name in present})
-        run.optimizer.apply(plan, gradient, values(-step, gradient.size) / 64)
+        run.optimizer.apply(plan, gradient, {"solved": values(-step, gradient.size) / 64})
     bits = b"".join(name.encode() + bits for name, bits in sorted(run.bits().items()))
     return hashlib.sha256(bits).hexdigest()[:16]
 

@@ -26,12 +26,12 @@ def test_a_caller_adding_the_previews_holds_the_same_bits(settings, dtype):
             caller[name] += delta
         assert run.flat(caller.values()).tobytes() == run.optimizer.params.tobytes()
 
-        solved = run.solution.values if run.solution else None
+        recorded = run.solution.arrays
         (plan, gradient), before = twin.plan(grads), twin.bits()
         sent = np.empty_like(gradient)
-        assert twin.optimizer.preview(plan, gradient, sent, 0, sent.size, solved)
+        assert twin.optimizer.preview(plan, gradient, sent, 0, sent.size, recorded)
         assert twin.bits() == before
-        twin.optimizer.apply(plan, gradient, solved, sent)
+        twin.optimizer.apply(plan, gradient, recorded, sent)
         assert twin.bits() == run.bits()
 
 

@@ -4,18 +4,21 @@ from gradwire_service.optim.kernels.library import kernels_loaded, load_kernels,
 from gradwire_service.optim.optimizer import Optimizer
 from gradwire_service.optim.options import Options
 from gradwire_service.optim.plan import Plan, Solution
-from gradwire_service.optim.rule import Rule
-from gradwire_service.optim.rules import RULES, AnyRule
+from gradwire_service.optim.rule import Extra, Rule
+from gradwire_service.optim.rules import EXTRAS, RULES, AnyRule
 from gradwire_service.optim.rules.average import Average
 from gradwire_service.optim.schedule import Progress, Schedule
 from gradwire_service.optim.schedules import SCHEDULES, AnySchedule
+from gradwire_service.optim.state import optimizer_bytes
 
 __all__ = [
+    "EXTRAS",
     "RULES",
     "SCHEDULES",
     "AnyRule",
     "AnySchedule",
     "Average",
+    "Extra",
     "Optimizer",
     "Options",
     "Plan",
@@ -25,5 +28,6 @@ __all__ = [
     "Solution",
     "kernels_loaded",
     "load_kernels",
+    "optimizer_bytes",
     "sum_of_squares",
 ]

@@ -1,7 +1,7 @@
 """The parameters and the rules' state, and updates that are previewed before they are applied."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from gradwire_service.optim.kernels.library import kernel
 from gradwire_service.optim.plan import Coverage, Parts, Plan, Solution
 from gradwire_service.optim.rule import Draft, Rule
 from gradwire_service.optim.state import State, aligned_zeros, tensor_view
+
+_SOLVED = "solved"  # A stored name: the deltas from `solve`, one tensor after another.
+_NO_SOLUTION = Solution({}, None)
 
 
 class Optimizer:
@@ -73,24 +76,30 @@ class Optimizer:
             selection, elementwise, coverage, parts, packed, limit, clip_factor, self._memory
         )
 
-    def solve(self, plan: Plan, gradient: Array, hessian: Array | None) -> Solution | None:
-        """The results that must be recorded and handed to `preview` and `apply`, if any."""
+    def solve(self, plan: Plan, gradient: Array, extras: Mapping[str, Array]) -> Solution:
+        """Does the part that needs BLAS. Record its arrays, and give them to `preview` and `apply`.
+
+        `extras` holds an array for each of the rules' `extras`, which has passed its `check`.
+        """
         if not self._solves:
-            return None
+            return _NO_SOLUTION
         stream = np.empty(plan.selection.size, self.layout.dtype)
         drafts = [draft for draft in self._draft(plan, gradient, stream) if draft.rule.solved]
         if not drafts:
-            return None
-        if hessian is not None and hessian.shape != (self.layout.size,) * 2:
-            size = self.layout.size
-            raise Invalid(f"hessian has shape {list(hessian.shape)}: send {size} by {size} values.")
-        with np.errstate(all="ignore"):
-            dampings = [
-                kind.solve([draft for draft in drafts if type(draft.rule) is kind], hessian)
-                for kind in {type(draft.rule) for draft in drafts}
-            ]
+            return _NO_SOLUTION
+        dampings = []
+        for kind in {type(draft.rule) for draft in drafts}:
+            for extra in kind.extras:
+                given, shape = extras[extra.name].shape, extra.shape(self.layout.size)
+                if given != shape:
+                    wanted = " by ".join(map(str, shape))
+                    raise Invalid(f"{extra.name} has shape {list(given)}: send {wanted} values.")
+            with np.errstate(all="ignore"):
+                dampings.append(kind.solve([d for d in drafts if type(d.rule) is kind], extras))
         values = np.concatenate([draft.values.ravel() for draft in drafts])
-        return Solution(values, max((d for d in dampings if d is not None), default=None))
+        return Solution(
+            {_SOLVED: values}, max((d for d in dampings if d is not None), default=None)
+        )
 
     def preview(
         self,
@@ -99,7 +108,7 @@ class Optimizer:
         delta: Array,
         start: int,
         stop: int,
-        solved: Array | None = None,
+        recorded: Mapping[str, Array] = {},
     ) -> bool:
         """Writes `delta[start:stop]`, and says whether it, the state and params would be finite."""
         summaries = []
@@ -108,12 +117,16 @@ class Optimizer:
                 raise ValueError("these rules can only be previewed whole")
             drafts = self._draft(plan, gradient, delta)
             summaries = _summarise(drafts)
-            _refine(drafts, summaries, solved)
+            _refine(drafts, summaries, recorded.get(_SOLVED))
         finite = self._sweep(plan, abi.PREVIEW, gradient, delta, start, stop)
         return finite and all(np.isfinite(new).all() for own in summaries for new in own.values())
 
     def apply(
-        self, plan: Plan, gradient: Array, solved: Array | None = None, sent: Array | None = None
+        self,
+        plan: Plan,
+        gradient: Array,
+        recorded: Mapping[str, Array] = {},
+        sent: Array | None = None,
     ) -> None:
         """Makes the previewed change. With `sent`, the parameters move by that instead.
 
@@ -125,7 +138,7 @@ class Optimizer:
             drafts = self._draft(plan, gradient, stream)
             summaries = _summarise(drafts)
             if sent is None:
-                _refine(drafts, summaries, solved)
+                _refine(drafts, summaries, recorded.get(_SOLVED))
             tiny = np.finfo(stream.dtype).smallest_normal
             for draft, own in zip(drafts, summaries, strict=True):
                 for name, new in own.items():

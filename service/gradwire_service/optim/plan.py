@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -65,5 +65,5 @@ class Plan(NamedTuple):
 class Solution(NamedTuple):
     """What BLAS or LAPACK gave, to be recorded: another CPU might round it differently."""
 
-    values: Array
+    arrays: Mapping[str, Array]  # Flat, in the layout's dtype. Empty if there is nothing to record.
     damping: float | None

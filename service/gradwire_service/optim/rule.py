@@ -7,6 +7,7 @@ options on `self` and the functions in `kernels/maths.py`.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, ClassVar, NamedTuple
 
@@ -62,6 +63,18 @@ class Draft(NamedTuple):
     offset: int
 
 
+class Extra(NamedTuple):
+    """A float64 array that a step may carry beside its gradient, such as a Hessian."""
+
+    name: str
+    shape: Callable[[int], Shape]  # Given the layout's size.
+    working_copies: int  # How many copies of it a step holds at most, for the memory limits.
+    check: Callable[[Array | None], None]  # Raises `Invalid` if it is missing or unusable.
+
+    def nbytes(self, size: int) -> int:
+        return 8 * math.prod(self.shape(size))
+
+
 class Rule(Named):
     """How gradients become deltas."""
 
@@ -72,7 +85,7 @@ class Rule(Named):
 
     elementwise: ClassVar[bool] = True  # Otherwise `update` gives a draft, for `refine` or `solve`.
     solved: ClassVar[bool] = False  # Uses `solve`, whose bits may differ from CPU to CPU.
-    needs_hessian: ClassVar[bool] = False
+    extras: ClassVar[tuple[Extra, ...]] = ()  # The arrays that every step must carry.
     reads_only_signs: ClassVar[bool] = False  # Scaling a gradient changes nothing.
     clipped: ClassVar[bool] = True
     decays_itself: ClassVar[bool] = False  # Decoupled decay is part of `update`.
@@ -107,6 +120,16 @@ class Rule(Named):
     def check(self, shapes: Mapping[str, Shape]) -> None:
         """Raises `Invalid` if this rule cannot serve such a layout."""
 
+    def state_kinds(self) -> dict[str, str]:
+        """Each name under which this rule can keep state: "elementwise", "scalar" or "summary"."""
+        kinds: dict[str, str] = {}
+        for part, _ in self.parts():
+            kinds |= {slot.name: "elementwise" for slot in part.slots}
+            kinds |= {slot.name: "scalar" for slot in part.scalars}
+            for rank in range(4):  # Summaries depend on the tensor's shape.
+                kinds |= dict.fromkeys(part.summaries((2,) * rank), "summary")
+        return kinds
+
     def coefficients(self, at: Tick) -> Floats:
         """Whatever is the same across a tensor: worked out in float64, then given to `update`."""
         return ()
@@ -128,6 +151,6 @@ class Rule(Named):
         """Turns the draft into the delta, given the new summaries; likewise on any CPU."""
 
     @classmethod
-    def solve(cls, drafts: Sequence[Draft], hessian: Array | None) -> float | None:
+    def solve(cls, drafts: Sequence[Draft], extras: Mapping[str, Array]) -> float | None:
         """Turns the drafts of all this class's tensors into deltas. Returns any damping used."""
         return None

@@ -1,12 +1,13 @@
 """What the rules remember, in a few flat arrays."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradwire.protocol.layout import Array, Layout, Shape
+from gradwire.protocol.layout import Array, Indices, Layout, Shape
 from gradwire_service.optim.rule import Rule, Slot
 
 _CACHE_LINE = 64
@@ -26,6 +27,19 @@ def pieces_of(rule: Rule, shape: Shape) -> list[Piece]:
         *(Piece(slot, (), True) for slot in rule.scalars),
         *(Piece(Slot(name), own, False) for name, own in rule.summaries(shape).items()),
     ]
+
+
+def optimizer_bytes(
+    layout: Layout, rules: Sequence[Rule], group_of: Indices, ema: float | None
+) -> int:
+    """About what such an `Optimizer` holds. Every tensor counts for the most slots of any rule."""
+    slots = max(sum(slot.used for slot in part.slots) for r in rules for part, _ in r.parts())
+    values = (1 + slots + (ema is not None)) * layout.size
+    if not all(rule.elementwise for rule in rules):
+        tensors = Counter(zip(group_of.tolist(), layout.shapes, strict=True))
+        for (group, shape), count in tensors.items():
+            values += count * sum(map(math.prod, rules[group].summaries(shape).values()))
+    return values * layout.dtype.itemsize
 
 
 def aligned_zeros(size: int, dtype: np.dtype[Any]) -> Array:

@@ -5,7 +5,8 @@ import time
 
 from gradwire.protocol.errors import Conflict, Invalid, StepConflict, quoted
 from gradwire.protocol.layout import Selection
-from gradwire_service.sessions import arithmetic, hessians, outcomes
+from gradwire_service.optim import EXTRAS
+from gradwire_service.sessions import arithmetic, outcomes
 from gradwire_service.sessions.events import Arrival
 from gradwire_service.sessions.limits import Limits
 from gradwire_service.sessions.names import is_unique_name
@@ -105,7 +106,7 @@ async def arrival_of(
             f"value too large for {narrowest}. Send finite numbers, or leave the tensor out."
         )
     if setup.needs_hessian:
-        await offload(setup.hessian_bytes, hessians.check, vector.hessian)
+        await offload(setup.hessian_bytes, EXTRAS["hessian"].check, vector.hessian)
     if probing or setup.mode == "sync" or setup.settings.accumulate > 1 or ledger.window.count:
         await _try_alone(state, arrival, gradient)
     return arrival

@@ -14,7 +14,7 @@ from xxhash import xxh3_64_hexdigest
 from gradwire.protocol.codecs import CODECS
 from gradwire.protocol.errors import Invalid, quoted
 from gradwire.protocol.layout import Layout
-from gradwire.protocol.safetensors import HESSIAN, INDICES, METADATA
+from gradwire.protocol.safetensors import INDICES, METADATA, extra_entry
 from gradwire_service.optim import (
     AnyRule,
     Average,
@@ -176,7 +176,7 @@ class Setup:
         if workers and workers.count:
             limits.check("max_workers", workers.count, "workers.count")
         for name in layout.names:
-            if not name or name in (METADATA, HESSIAN) or name.startswith(INDICES):
+            if not name or name in (METADATA, extra_entry("hessian")) or name.startswith(INDICES):
                 raise Invalid(f"{quoted(name)} cannot name a tensor; choose another name.")
         shapes = dict(zip(layout.names, layout.shapes, strict=True))
         for group in self.used:

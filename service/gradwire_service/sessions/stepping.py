@@ -244,7 +244,7 @@ class Step:
         self, event: events.Event, verdict: Verdict, gradient: Received | None, wake: bool = False
     ) -> None:
         session, update = self._session, verdict.worked_out
-        solved = update.solved if isinstance(update, Update) else None
+        solved = update.recorded.get(SOLVED) if isinstance(update, Update) else None
         cargo = Cargo(gradient and gradient.vector, solved, update)
         payloads = [gradient.payload] if gradient else []
         if self._key and not isinstance(event, events.Closed):

@@ -155,7 +155,7 @@ class Tensors:
         if outcome.terms:
             if not isinstance(worked_out, Update):
                 worked_out = self.update(combined(full=True), outcome.terms)
-                worked_out.solved = cargo.solved
+                worked_out.recorded = {} if cargo.solved is None else {SOLVED: cargo.solved}
                 worked_out.finish()
             self._make(worked_out)
         elif outcome.result == "restarted" and self.hunt_start is not None:

@@ -47,19 +47,9 @@ async def check_readiness(call: ThisCall) -> Reply:
     return document({"status": "ok"})
 
 
-def _state_of(rule: Rule) -> dict[str, str]:
-    state: dict[str, str] = {}
-    for part, _ in rule.parts():
-        state |= {slot.name: "elementwise" for slot in part.slots}
-        state |= {slot.name: "scalar" for slot in part.scalars}
-        for rank in range(4):  # Summaries depend on the tensor's shape.
-            state |= dict.fromkeys(part.summaries((2,) * rank), "summary")
-    return state
-
-
 @cache  # Every RemoteOptimizer asks, and a schema takes a millisecond.
 def _describe_rule(name: str, kind: type[Rule]) -> dict[str, Any]:
-    return _describe(kind) | {"state": _state_of(kind.model_construct(name=name))}
+    return _describe(kind) | {"state": kind.model_construct(name=name).state_kinds()}
 
 
 def _describe(kind: type[BaseModel]) -> dict[str, Any]:

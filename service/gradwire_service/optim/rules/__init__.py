@@ -12,6 +12,7 @@ for _module in pkgutil.iter_modules(__path__):
 
 RULES: dict[str, type[Rule]] = dict(sorted(Rule.alternatives().items()))
 del RULES["average"]  # A group asks for it with "average": true.
+EXTRAS = {extra.name: extra for rule in RULES.values() for extra in rule.extras}
 
 if TYPE_CHECKING:
     AnyRule = Rule

@@ -1,7 +1,7 @@
 """Muon: momentum, made orthogonal."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, cast
 
 import ml_dtypes
@@ -84,7 +84,7 @@ class Muon(Rule):
         return lerp(m, g, gain) if nesterov else m, (m,)
 
     @classmethod
-    def solve(cls, drafts: Sequence[Draft], hessian: Array | None) -> None:
+    def solve(cls, drafts: Sequence[Draft], extras: Mapping[str, Array]) -> None:
         for draft in drafts:
             rule = cast(Muon, draft.rule)
             draft.values[...] = rule._orthogonal(draft.values)

@@ -9,10 +9,46 @@ from pydantic import Field
 
 from gradwire.protocol.errors import Invalid
 from gradwire.protocol.layout import Array, Shape
-from gradwire_service.optim.rule import Draft, Rate, Rule
+from gradwire_service.optim.rule import Draft, Extra, Rate, Rule
 
 MAX_PARAMETERS = 4096
 _LEAST_CURVATURE = 1e-6  # As a share of the greatest.
+# Finite differences leave the two triangles a little apart, and `newton` takes their mean.
+_ASYMMETRY = 0.05
+_ROUNDING = 1e-6
+_ROWS_AT_ONCE = 256
+
+
+def _check_hessian(hessian: Array | None) -> None:
+    if hessian is None or not np.isfinite(hessian).all():
+        raise Invalid("newton needs a finite hessian with each step, n by n over the flat layout.")
+    is_triangle = not (np.tril(hessian, -1).any() and np.triu(hessian, 1).any())
+    tolerance = _ROUNDING if is_triangle else _ASYMMETRY
+    if place := _asymmetry(hessian, tolerance):
+        row, column = place
+        fix = "Fill both triangles" if is_triangle else "Send the mean of it and its transpose"
+        raise Invalid(
+            f"hessian must be symmetric, and has {hessian[row, column]:g} at [{row}, {column}] "
+            f"and {hessian[column, row]:g} at [{column}, {row}]. {fix}."
+        )
+
+
+@np.errstate(all="ignore")
+def _asymmetry(hessian: Array, tolerance: float) -> tuple[int, int] | None:
+    """The first entry that is far from its mirror image, for the curvatures that it joins."""
+    roots = np.sqrt(abs(hessian.diagonal()))
+    noise = _ROUNDING**2 * max(hessian.max(initial=0), -hessian.min(initial=0))
+    for start in range(0, len(hessian), _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        entries, mirrored = hessian[rows], hessian[:, rows].T
+        scale = np.maximum(np.outer(roots[rows], roots), abs(entries + mirrored) / 2)
+        if len(far := np.argwhere(abs(entries - mirrored) > tolerance * scale + noise)):
+            return start + int(far[0, 0]), int(far[0, 1])
+    return None
+
+
+# The five copies: in float64, as it is stored, and the three that solving takes.
+HESSIAN = Extra("hessian", lambda size: (size, size), working_copies=5, check=_check_hessian)
 
 
 class Newton(Rule):
@@ -32,22 +68,21 @@ class Newton(Rule):
 
     elementwise = False
     solved = True
-    needs_hessian = True
+    extras = (HESSIAN,)
 
     def check(self, shapes: Mapping[str, Shape]) -> None:
         size = sum(map(math.prod, shapes.values()))
         if size > MAX_PARAMETERS:
             raise Invalid(
                 f"newton takes at most {MAX_PARAMETERS:,} parameters, and this layout has "
-                f"{size:,}: its n² Hessian would need {size * size * 8 // 10**6:,} MB of memory at "
-                "every step. Use a first-order optimizer, such as adam."
+                f"{size:,}: its n² Hessian would need {HESSIAN.nbytes(size) // 10**6:,} MB of "
+                "memory at every step. Use a first-order optimizer, such as adam."
             )
 
     @classmethod
-    def solve(cls, drafts: Sequence[Draft], hessian: Array | None) -> float:
-        if hessian is None:
-            raise Invalid("newton needs a hessian with every step, n by n over the flat layout.")
-        if not np.isfinite(hessian).all():
+    def solve(cls, drafts: Sequence[Draft], extras: Mapping[str, Array]) -> float:
+        hessian = extras[HESSIAN.name]
+        if not np.isfinite(hessian).all():  # A sum of finite Hessians can overflow.
             raise Invalid("hessian holds NaN or infinity: send finite numbers.")
         rules = [cast(Newton, draft.rule) for draft in drafts]
         sizes = [draft.values.size for draft in drafts]
