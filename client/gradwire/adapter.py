@@ -21,7 +21,7 @@ from gradwire.protocol.errors import Conflict, Invalid, NotFound, StepConflict, 
 from gradwire.protocol.layout import Array, Layout
 from gradwire.session import Document, Session
 from gradwire.stepping.gathering import Gathered, Gatherer
-from gradwire.stepping.query import StepOptions
+from gradwire.stepping.options import StepOptions
 from gradwire.stepping.receivers import InPlace
 from gradwire.stepping.replies import StepReply
 from gradwire.team import Team

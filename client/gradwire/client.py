@@ -20,7 +20,7 @@ from gradwire.session import (
     session_path,
     worker_path,
 )
-from gradwire.stepping.query import escape
+from gradwire.stepping.options import escape
 from gradwire.transport import files
 from gradwire.transport.effects import Operation, awaitable, blocking
 from gradwire.transport.endpoint import Endpoint

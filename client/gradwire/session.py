@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import math
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, Self, SupportsFloat, Unpack
@@ -14,11 +14,11 @@ import numpy as np
 
 from gradwire.protocol import buffers, media
 from gradwire.protocol.errors import Conflict, Invalid, NotFound, quoted
-from gradwire.protocol.layout import Array, Layout
+from gradwire.protocol.layout import Layout
 from gradwire.stepping.bodies import named_body
 from gradwire.stepping.gathering import Gathered, Gatherer
 from gradwire.stepping.holding import ATTACHED, SURE, Holding, given
-from gradwire.stepping.query import StepOptions, escape, number, to_query
+from gradwire.stepping.options import StepOptions, escape, number, to_extras, to_query
 from gradwire.stepping.receivers import Handout, InPlace
 from gradwire.stepping.replies import StepReply
 from gradwire.stepping.sender import Position, Sender
@@ -27,7 +27,7 @@ from gradwire.transport import files
 from gradwire.transport.effects import Operation, awaitable, blocking
 from gradwire.transport.link import Link, keyed
 from gradwire.transport.messages import Request
-from gradwire.trees import Structure, Tree, to_array
+from gradwire.trees import Structure, Tree
 
 Document = dict[str, Any]
 
@@ -107,7 +107,7 @@ class BaseSession:
         leaves = self._structure.leaves(grads, are_params=False)
         deltas = Handout(self.layout, partial(self._structure.build, like=grads), leaves)
         gradient = self._gatherer.gather(leaves)
-        yield from self.stepper.advance(gradient, to_query(options), _hessian(options), deltas)
+        yield from self.stepper.advance(gradient, to_query(options), to_extras(options), deltas)
         if deltas.error is not None:
             raise deltas.error
         return deltas.tree
@@ -122,7 +122,7 @@ class BaseSession:
         """
         target = self._target(params)
         gradient = self._gatherer.gather(self._structure.leaves(grads, are_params=False))
-        return self.stepper.advance(gradient, to_query(options), _hessian(options), target)
+        return self.stepper.advance(gradient, to_query(options), to_extras(options), target)
 
     def _settle(self, params: Tree) -> Operation[StepReply | None]:
         """Finish an interrupted `update` now, in place. Returns None if there was none to apply."""
@@ -200,8 +200,8 @@ class BaseSession:
         copy = type(self)(self._link, info, worker, self._parts)
         copy._structure.skeleton = self._structure.skeleton
         copy._structure.untrained = dict(self._structure.untrained)
-        position, holding = _place_in(info)
-        copy.stepper.move(position._replace(carry=self.stepper.standing.position.carry), holding)
+        start, holding = _place_in(info)
+        copy.stepper.move(self.stepper.standing.position.moved_to(start.step, start.stamp), holding)
         return copy
 
     def _leave(self, worker: str | int | None = None) -> Operation[None]:
@@ -219,9 +219,8 @@ class BaseSession:
         try:
             yield from self._link.resend(attempt)
         except NotFound:
-            if (
-                attempts == 1
-            ):  # Otherwise the first may have worked, before the session was deleted.
+            # After a resend, the first attempt may have worked before the session was deleted.
+            if attempts == 1:
                 raise
 
     def _delete(self) -> Operation[None]:
@@ -254,8 +253,8 @@ class BaseSession:
         self, target: InPlace, gradient: Gathered, **options: Unpack[StepOptions]
     ) -> Operation[StepReply]:
         """For an `Adapter`: `update` without its checks. A repeat counts only after `report`."""
-        query, hessian = to_query(options), _hessian(options)
-        return self.stepper.advance(gradient, query, hessian, target, reports=False)
+        query, extras = to_query(options), to_extras(options)
+        return self.stepper.advance(gradient, query, extras, target, reports=False)
 
     def _finish(self, target: InPlace) -> Operation[StepReply | None]:
         """For an `Adapter`: `settle`, but the same gradient is still taken for a repeat."""
@@ -305,8 +304,8 @@ class BaseSession:
         reply = yield from files.upload_pieces(self._link, path, kind, pieces)
         self._has_params = True
         if reply["applied"] or not initial:
-            carry = self.stepper.standing.position.carry
-            self.stepper.move(Position(reply["step"], reply["stamp"], carry), holding)
+            position = self.stepper.standing.position.moved_to(reply["step"], reply["stamp"])
+            self.stepper.move(position, holding)
         return bool(reply["applied"])
 
     def _is_updating(self, leaves: Sequence[Any]) -> bool:
@@ -330,15 +329,6 @@ class BaseSession:
 def _place_in(info: Document) -> tuple[Position, Holding]:
     """Where a caller stands that has only this description. Without parameters, it is trusted."""
     return Position(info["step"], info["stamp"]), ATTACHED if info["has_params"] else SURE
-
-
-def _hessian(options: Mapping[str, Any]) -> Array | None:
-    if (given := options.get("hessian")) is None:
-        return None
-    hessian = to_array("hessian", given)
-    if hessian.dtype.kind not in "fiuV":
-        raise Invalid(f"The Hessian holds {hessian.dtype.name} values; send real numbers.")
-    return np.array(hessian, np.float64, ndmin=2)
 
 
 class Session(BaseSession):

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from gradwire.client import Client
 from gradwire.protocol.errors import GradwireError, NotFound, Unauthorized
 from gradwire.session import Document, session_path
-from gradwire.stepping.query import escape
+from gradwire.stepping.options import escape
 from gradwire.transport.effects import blocking
 from gradwire.transport.link import Link
 

@@ -15,7 +15,7 @@ from gradwire.protocol.errors import Conflict, NotFound, WorkersMissing, quoted
 from gradwire.protocol.layout import Array, Layout
 from gradwire.session import Document, Session
 from gradwire.stepping.gathering import Gathered
-from gradwire.stepping.query import StepOptions
+from gradwire.stepping.options import StepOptions
 from gradwire.stepping.replies import StepReply
 from gradwire.team import Roll, Team
 from gradwire.weights import Weights

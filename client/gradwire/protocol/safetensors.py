@@ -20,7 +20,6 @@ from gradwire.protocol.layout import Array, Rows
 from gradwire.protocol.media import CURL_HINT
 
 METADATA = "__metadata__"
-HESSIAN = "__hessian__"
 INDICES = "__indices__."
 MAX_HEADER_BYTES = 100_000_000
 

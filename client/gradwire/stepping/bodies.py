@@ -1,14 +1,21 @@
 """A gradient as the bytes of a request: exact, lossy, or with named tensors."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
-from gradwire.protocol import buffers, packing, safetensors
-from gradwire.protocol.codecs import BLOCK, Codec
-from gradwire.protocol.layout import Array
+from gradwire.protocol import buffers, media, packing, safetensors
+from gradwire.protocol.codecs import BLOCK, CODECS, Codec
+from gradwire.protocol.errors import GradwireError
+from gradwire.protocol.layout import Array, Layout, Packed, Selection
 from gradwire.stepping.gathering import Gathered
-from gradwire.transport.messages import Batches
+from gradwire.stepping.replies import StepReply
+from gradwire.transport.messages import Batches, Reply
 
-_CHUNK = 256 * BLOCK  # Values coded at a time, few enough to stay in the processor's cache.
+_SCRATCH = 256 * BLOCK  # Values joined and rounded at a time, few enough to stay in cache.
+_BATCH = 4 * _SCRATCH  # Values encoded before each write to the socket.
+_SPIKE = 4  # A gradient whose norm is this many times the usual one is a spike.
 
 
 class RawBody:
@@ -27,33 +34,29 @@ class RawBody:
         """The gradient that the service will read."""
         return self.gradient
 
-    def carry(self, before: Array | None) -> Array | None:
-        """The rounding error that is owed to the next gradient, once this one is used."""
-        return before
-
 
 class LossyBody(RawBody):
     """The values plus what earlier steps rounded away, coded only as they are about to be sent."""
 
-    def __init__(self, gradient: Gathered, wire: Codec, carry: Array | None) -> None:
+    def __init__(self, gradient: Gathered, codec: Codec, carry: Array | None) -> None:
         super().__init__(gradient)
-        self._wire = wire
+        self._codec = codec
         self._selection = selection = gradient.selection
         if carry is None:  # Adding -0.0 changes no bit, where +0.0 would flip a negative zero.
-            self._owed = np.broadcast_to(np.array(-0.0, selection.layout.dtype), selection.size)
+            self._carried = np.broadcast_to(np.array(-0.0, selection.layout.dtype), selection.size)
         else:
-            self._owed = carry if selection.is_everything else carry[self._covered()]
+            self._carried = carry if selection.is_everything else carry[self._covered()]
         self._error = buffers.empty(selection.size, selection.layout.dtype)
-        self._coded = buffers.empty(wire.nbytes(selection.size))
-        self._rounded = np.empty(min(_CHUNK, selection.size), selection.layout.dtype)
+        self._coded = buffers.empty(codec.nbytes(selection.size))
+        self._rounded = np.empty(min(_SCRATCH, selection.size), selection.layout.dtype)
         self._done = 0
 
     def nbytes(self, size: int) -> int:
-        return self._wire.nbytes(size)
+        return self._codec.nbytes(size)
 
     def batches(self, start: int, stop: int) -> Batches:
-        for first in range(start, stop, 4 * _CHUNK):
-            last = min(first + 4 * _CHUNK, stop)
+        for first in range(start, stop, _BATCH):
+            last = min(first + _BATCH, stop)
             self._code_until(last)
             yield [self._coded_span(first, last).data]
 
@@ -61,7 +64,7 @@ class LossyBody(RawBody):
         size = self._selection.size
         self._code_until(size)
         values = buffers.empty(size, self._error.dtype)
-        self._wire.decode(self._coded, values)
+        self._codec.decode(self._coded, values)
         return Gathered(self._selection, [values])
 
     def carry(self, before: Array | None) -> Array:
@@ -75,12 +78,12 @@ class LossyBody(RawBody):
 
     def _code_until(self, stop: int) -> None:
         while (start := self._done) < stop:
-            end = min(start + _CHUNK, stop)
+            end = min(start + _SCRATCH, stop)
             pieces, rounded = self.gradient.span(start, end), self._rounded[: end - start]
-            self._wire.encode_with_feedback(
+            self._codec.encode_with_feedback(
                 pieces[0] if len(pieces) == 1 else np.concatenate(pieces, out=rounded),
                 self._coded_span(start, end),
-                error=self._owed[start:end],
+                error=self._carried[start:end],
                 new_error=self._error[start:end],
                 rounded=rounded,
             )
@@ -94,9 +97,83 @@ class LossyBody(RawBody):
         return np.isin(np.arange(len(layout)), self._selection.tensors).repeat(layout.sizes)
 
 
-def named_body(gathered: Gathered, hessian: Array | None = None) -> list[memoryview]:
-    """A safetensors file, which also serves where order means nothing or rows are sparse."""
+class RawFormat:
+    """How one session's raw bodies are written: exactly, or with the codec of its `wire`."""
+
+    def __init__(self, info: Mapping[str, Any]) -> None:
+        """`info` is the session's description."""
+        self._codec = CODECS.get(info.get("wire") or "")
+        self.is_lossy = self._codec is not None
+        self._clip = info.get("clip") or {}
+        # A rounded change to an averaged buffer, such as a variance, could make it negative.
+        has_buffers = any(group.get("average") for group in info["groups"])
+        self.is_usable: bool = info["ordered"] and not (self._codec and has_buffers)
+        """False if every step must be sent as safetensors."""
+
+    def body(self, gradient: Gathered, carry: Array | None) -> RawBody:
+        return LossyBody(gradient, self._codec, carry) if self._codec else RawBody(gradient)
+
+    def read_into(self, deltas: Array) -> memoryview | None:
+        """The memory that a reply can be received straight into, or None if it needs decoding."""
+        return None if self._codec else deltas.view(np.uint8).data
+
+    def next_carry(
+        self, body: RawBody, before: Array | None, reply: StepReply, earlier: StepReply | None
+    ) -> Array | None:
+        """The rounding error to add to the next gradient, now that `body` has been applied."""
+        if not isinstance(body, LossyBody):  # It was prepared before `wire` was set.
+            return before
+        earlier_norm = earlier.grad_norm if earlier else None
+        return _without_spike(body.carry(before), self._clip, reply.grad_norm, earlier_norm)
+
+
+def named_body(gathered: Gathered, extras: Mapping[str, Array] | None = None) -> list[memoryview]:
+    """A safetensors file. Unlike a raw body, it can hold sparse rows, extras and any order."""
     tensors = packing.unpack(gathered.packed())
-    if hessian is not None:
-        tensors[safetensors.HESSIAN] = hessian
+    for name, array in (extras or {}).items():
+        tensors[safetensors.extra_entry(name)] = array
     return safetensors.dump(tensors)
+
+
+def read_tensors(layout: Layout, reply: Reply) -> Packed:
+    """The deltas or parameters in a binary reply."""
+    if reply.headers.get("content-type") == media.SAFETENSORS:
+        return packing.pack(layout, safetensors.with_rows(safetensors.load(reply.body)[0]))
+    selection = selection_of(layout, reply)
+    if "gradwire-wire" not in reply.headers:
+        _check_length(reply, selection.size * layout.dtype.itemsize)
+        return Packed(selection, np.frombuffer(reply.body, layout.dtype))
+    values = buffers.empty(selection.size, layout.dtype)
+    read_values(reply, values)
+    return Packed(selection, values)
+
+
+def selection_of(layout: Layout, reply: Reply) -> Selection:
+    return media.from_skip(layout, reply.headers.get("gradwire-skip", ""))
+
+
+def read_values(reply: Reply, values: Array) -> None:
+    """Copy or decode a raw body."""
+    if codec := CODECS.get(reply.headers.get("gradwire-wire", "")):
+        _check_length(reply, codec.nbytes(len(values)))
+        codec.decode(np.frombuffer(reply.body, np.uint8), values)
+    else:
+        _check_length(reply, values.nbytes)
+        values[:] = np.frombuffer(reply.body, values.dtype)
+
+
+def _check_length(reply: Reply, expected: int) -> None:
+    if len(reply.body) != expected:
+        raise GradwireError(f"A reply has {len(reply.body)} bytes of tensors, not {expected}.")
+
+
+def _without_spike(
+    carry: Array, clip: Mapping[str, Any], norm: float | None, earlier_norm: float | None
+) -> Array:
+    """Clip a spike's rounding error too, or later gradients would bring the spike back."""
+    if bound := clip.get("value"):
+        carry = carry.clip(-bound, bound)
+    if (bound := clip.get("norm")) and norm:
+        usual = max(bound, earlier_norm or 0)
+        carry = carry * (usual / norm) if norm > _SPIKE * usual else carry
+    return carry

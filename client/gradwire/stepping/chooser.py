@@ -72,3 +72,8 @@ class Chooser:
             self._interval = min(4 * self._interval, _RAREST_TRIAL)
         self._until_trial = self._interval
         self._trial.clear()
+
+
+def in_whole_blocks(size: int) -> int:
+    """`size` rounded up to a multiple of BLOCK, as the service requires of `part_size`."""
+    return -(-size // BLOCK) * BLOCK

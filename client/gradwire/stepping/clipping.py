@@ -12,7 +12,6 @@ from gradwire.protocol.layout import Array, Layout
 from gradwire.stepping.gathering import Gathered
 
 _CHUNK = 1 << 13  # Small enough that BLAS starts no threads.
-_SPIKE = 4  # Times the last norm.
 
 
 class NormClip:
@@ -59,15 +58,3 @@ def _deciding_groups(settings: Mapping[str, Any]) -> list[tuple[set[str], bool]]
     while groups and not groups[-1][1]:
         groups.pop()
     return groups
-
-
-def without_spike(
-    carry: Array, clip: Mapping[str, Any], norm: float | None, earlier_norm: float | None
-) -> Array:
-    """The rounding error of a spike that was clipped away must not come back as later gradients."""
-    if bound := clip.get("value"):
-        carry = carry.clip(-bound, bound)
-    if (bound := clip.get("norm")) and norm:
-        usual = max(bound, earlier_norm or 0)
-        carry = carry * (usual / norm) if norm > _SPIKE * usual else carry
-    return carry

@@ -2,13 +2,7 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from gradwire.protocol import buffers, media, packing, safetensors
-from gradwire.protocol.codecs import CODECS
 from gradwire.protocol.errors import GradwireError
-from gradwire.protocol.layout import Array, Layout, Packed, Selection
-from gradwire.transport.messages import Reply
 
 
 class StepReply(NamedTuple):
@@ -62,35 +56,3 @@ class ParamsReplaced(GradwireError):
         )
         error.params, error.reply = params, reply
         return error
-
-
-def read_tensors(layout: Layout, reply: Reply) -> Packed:
-    """The deltas or parameters in a binary reply."""
-    if reply.headers.get("content-type") == media.SAFETENSORS:
-        return packing.pack(layout, safetensors.with_rows(safetensors.load(reply.body)[0]))
-    selection = selection_of(layout, reply)
-    if "gradwire-wire" not in reply.headers:
-        _check_length(reply, selection.size * layout.dtype.itemsize)
-        return Packed(selection, np.frombuffer(reply.body, layout.dtype))
-    values = buffers.empty(selection.size, layout.dtype)
-    read_values(reply, values)
-    return Packed(selection, values)
-
-
-def selection_of(layout: Layout, reply: Reply) -> Selection:
-    return media.from_skip(layout, reply.headers.get("gradwire-skip", ""))
-
-
-def read_values(reply: Reply, values: Array) -> None:
-    """Copy or decode a raw body."""
-    if wire := CODECS.get(reply.headers.get("gradwire-wire", "")):
-        _check_length(reply, wire.nbytes(len(values)))
-        wire.decode(np.frombuffer(reply.body, np.uint8), values)
-    else:
-        _check_length(reply, values.nbytes)
-        values[:] = np.frombuffer(reply.body, values.dtype)
-
-
-def _check_length(reply: Reply, expected: int) -> None:
-    if len(reply.body) != expected:
-        raise GradwireError(f"A reply has {len(reply.body)} bytes of tensors, not {expected}.")

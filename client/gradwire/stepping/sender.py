@@ -7,19 +7,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from gradwire.protocol import media
-from gradwire.protocol.codecs import BLOCK, CODECS
 from gradwire.protocol.errors import PartsMissing, TooLarge, Unavailable
 from gradwire.protocol.layout import Array, Layout, Packed
-from gradwire.stepping.bodies import LossyBody, RawBody, named_body
-from gradwire.stepping.chooser import Chooser
-from gradwire.stepping.clipping import NormClip, without_spike
+from gradwire.stepping.bodies import RawBody, RawFormat, named_body, read_tensors, read_values
+from gradwire.stepping.chooser import Chooser, in_whole_blocks
+from gradwire.stepping.clipping import NormClip
 from gradwire.stepping.gathering import Gathered
-from gradwire.stepping.query import escape, number
+from gradwire.stepping.options import escape, number
 from gradwire.stepping.receivers import Receiver
-from gradwire.stepping.replies import StepReply, read_tensors, read_values
+from gradwire.stepping.replies import StepReply
 from gradwire.transport.effects import Operation
 from gradwire.transport.link import Link
 from gradwire.transport.messages import Batches, Reply, Request
@@ -39,6 +36,10 @@ class Position(NamedTuple):
     stamp: str
     carry: Array | None = None
 
+    def moved_to(self, step: int, stamp: str) -> "Position":
+        """The same caller at another step. It keeps the rounding error that it has yet to send."""
+        return Position(step, stamp, self.carry)
+
 
 @dataclass(slots=True)
 class Step:
@@ -47,7 +48,7 @@ class Step:
     position: Position
     gradient: Gathered
     query: str
-    hessian: Array | None
+    extras: Mapping[str, Array]
     raw: RawBody | None
     """None where only safetensors can hold the gradient."""
     attempts: int = 0
@@ -86,12 +87,8 @@ class Sender:
         self.ordered: bool = info["ordered"]
         self.settings_digest = info.get("settings_digest")
         self._previews: bool = info["previews"]
-        self._wire = CODECS.get(info.get("wire") or "")
-        # Rounded, the change to a buffer such as a variance could take it below zero.
-        has_buffers = any(group.get("average") for group in info["groups"])
-        self._takes_raw = self.ordered and not (self._wire and has_buffers)
-        self._bounds = info.get("clip") or {}
-        if not self._bounds.get("norm"):
+        self._format = RawFormat(info)
+        if not (info.get("clip") or {}).get("norm"):
             self._clip = None
         elif self._clip is None or not self._clip.fits(info):
             self._clip = NormClip(self._layout, info)
@@ -102,15 +99,15 @@ class Sender:
         self._timeout = min(self._timeout, _LONGEST_WAIT)
 
     def prepare(
-        self, position: Position, gradient: Gathered, options: str, hessian: Array | None
+        self, position: Position, gradient: Gathered, options: str, extras: Mapping[str, Array]
     ) -> Step:
         query = f"?step={position.step}&stamp={escape(position.stamp)}{self._worker}{options}"
         selection, skip = gradient.selection, gradient.skip
         fits_raw = selection.size and not selection.rows and len(skip) <= _LONGEST_SKIP
-        if not (self._takes_raw and fits_raw and hessian is None):
-            return Step(position, gradient, query, hessian, None)
-        raw = LossyBody(gradient, self._wire, position.carry) if self._wire else RawBody(gradient)
-        return Step(position, gradient, f"{query}&skip={skip}" if skip else query, None, raw)
+        if extras or not (self._format.is_usable and fits_raw):
+            return Step(position, gradient, query, extras, None)
+        raw = self._format.body(gradient, position.carry)
+        return Step(position, gradient, f"{query}&skip={skip}" if skip else query, extras, raw)
 
     def send(self, step: Step, receiver: Receiver, stretch: float) -> Operation[Answer]:
         if (body := step.raw) is None:
@@ -130,7 +127,7 @@ class Sender:
                     answer = yield from self._send_parts(step, body, room, part_size, stretch)
                 else:
                     batches = step.counted(partial(body.batches, 0, size))
-                    path, into = f"{self._path}/step{step.query}", self._bytes_of(room)
+                    path, into = f"{self._path}/step{step.query}", self._format.read_into(room)
                     request = Request("POST", path, _RAW, nbytes, batches, into)
                     reply = yield from self._link.pipeline((request,), stretch, self._timeout)
                     answer = reply, self._tensors(reply, request, body, room)
@@ -144,23 +141,23 @@ class Sender:
                     chooser.record(in_parts, nbytes, time.perf_counter() - started)
                 return self._noted(answer)
 
-    def carry_after(self, step: Step, reply: StepReply, earlier: StepReply | None) -> Array | None:
-        """The rounding error that is owed to the next gradient."""
-        if reply.restarted:  # The hunt starts afresh, and may have been sent NaN.
-            return None
-        before = step.position.carry
-        if not (self._wire and step.raw and reply.applied) or step.is_weightless:
-            return before
-        carry = step.raw.carry(before)
-        assert carry is not None
-        return without_spike(carry, self._bounds, reply.grad_norm, earlier and earlier.grad_norm)
+    def position_after(
+        self, step: Step, reply: StepReply, stamp: str, earlier: StepReply | None
+    ) -> Position:
+        """Where the caller is once it has this reply. `earlier` is the previous step's."""
+        carry = step.position.carry
+        if reply.restarted:  # The `hunt` schedule started over, perhaps because it was sent NaN.
+            carry = None
+        elif step.raw and reply.applied and self._format.is_lossy and not step.is_weightless:
+            carry = self._format.next_carry(step.raw, carry, reply, earlier)
+        return Position(reply.step, stamp, carry)
 
     def _noted(self, answer: Answer) -> Answer:
         self.settings_digest = answer[0].headers.get("gradwire-settings")
         return answer
 
     def _send_named(self, step: Step, stretch: float) -> Operation[Answer]:
-        pieces = named_body(step.gradient, step.hessian)
+        pieces = named_body(step.gradient, step.extras)
         path = f"{self._path}/step{step.query}"
         batches = step.counted(lambda: [pieces])
         request = Request("POST", path, _NAMED, sum(map(len, pieces)), batches)
@@ -172,7 +169,7 @@ class Sender:
     ) -> Operation[Answer]:
         """Pipeline the parts and the commit, and gather the previews in `room` as they come."""
         upload = secrets.token_hex(12)
-        query = f"{step.query}&part_size={-(-part_size // BLOCK) * BLOCK}"
+        query = f"{step.query}&part_size={in_whole_blocks(part_size)}"
         if self._clip and self._previews:
             query += f"&clip_norm={number('clip_norm', self._clip.norm(body.as_received()))}"
         rooms, requests, bases = [], [], set()
@@ -180,9 +177,8 @@ class Sender:
             rooms.append(part := room[start : start + part_size])
             path = f"{self._path}/parts/{upload}/{index}{query}"
             batches = partial(body.batches, start, start + len(part))
-            requests.append(
-                Request("PUT", path, _RAW, body.nbytes(len(part)), batches, self._bytes_of(part))
-            )
+            into = self._format.read_into(part)
+            requests.append(Request("PUT", path, _RAW, body.nbytes(len(part)), batches, into))
 
         def heard(index: int, reply: Reply) -> None:
             if index < len(rooms):
@@ -190,7 +186,7 @@ class Sender:
                 if reply.status == 200 and reply.body is not requests[index].into:
                     read_values(reply, rooms[index])
 
-        path, into = f"{self._path}/step{query}&upload={upload}", self._bytes_of(room)
+        path, into = f"{self._path}/step{query}&upload={upload}", self._format.read_into(room)
         previewed = "&previewed=true" * self._previews
         commit = Request("POST", path + previewed, _RAW, 0, step.counted(), into)
         reply = yield from self._link.pipeline([*requests, commit], stretch, self._timeout, heard)
@@ -200,10 +196,6 @@ class Sender:
             commit = Request("POST", path, _RAW, 0, step.counted(), into)
             reply = yield from self._link.pipeline((commit,), stretch, self._timeout)
         return reply, self._tensors(reply, commit, body, room)
-
-    def _bytes_of(self, room: Array) -> memoryview | None:
-        """Where a reply's bytes can go as they are: nowhere, if they will have to be decoded."""
-        return None if self._wire else room.view(np.uint8).data
 
     def _tensors(self, reply: Reply, request: Request, body: RawBody, room: Array) -> Packed:
         """Quick for the usual reply, which covers the tensors that were sent."""

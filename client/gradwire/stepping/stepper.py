@@ -6,7 +6,7 @@ places that rely on this.
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -17,11 +17,12 @@ import numpy as np
 from gradwire.protocol import media
 from gradwire.protocol.errors import Conflict, Refused
 from gradwire.protocol.layout import Array, Layout, Packed
+from gradwire.stepping.bodies import read_tensors
 from gradwire.stepping.gathering import Gathered
 from gradwire.stepping.holding import SURE, UNSURE, Holding, given
-from gradwire.stepping.query import escape
+from gradwire.stepping.options import escape
 from gradwire.stepping.receivers import Handout, InPlace, Receiver
-from gradwire.stepping.replies import ParamsReplaced, StepReply, read_tensors
+from gradwire.stepping.replies import ParamsReplaced, StepReply
 from gradwire.stepping.sender import Position, Sender, Step
 from gradwire.transport.effects import Operation
 from gradwire.transport.link import Link
@@ -80,7 +81,7 @@ class Stepper:
         self,
         gradient: Gathered,
         options: str,
-        hessian: Array | None,
+        extras: Mapping[str, Array],
         receiver: Receiver,
         reports: bool = True,
     ) -> Operation[StepReply]:
@@ -100,7 +101,7 @@ class Stepper:
                 after = yield from self._catch_up(gradient, receiver)
             if after is None:
                 position, last, holding, _, _ = self.standing
-                step = self._sender.prepare(position, gradient, options, hessian)
+                step = self._sender.prepare(position, gradient, options, extras)
                 self.standing = Standing(position, last, holding, step)
                 after = self._take((yield from self._send(step, receiver)), receiver, gradient)
             position, reply, holding, _, _ = after
@@ -260,19 +261,19 @@ class Stepper:
             raise
         fields = media.from_headers(answer.headers)
         reply = StepReply.of(fields)
-        carry = self._sender.carry_after(step, reply, self.standing.last)
+        position = self._sender.position_after(step, reply, fields["stamp"], self.standing.last)
         if not step.needs_params:
-            return _Result(reply, Position(reply.step, fields["stamp"], carry), tensors)
+            return _Result(reply, position, tensors)
         latest, tensors = yield from self._fetch(None)
         reply = reply._replace(step=latest.step, replaced=True)
-        return _Result(reply, latest._replace(carry=carry), tensors)
+        return _Result(reply, position.moved_to(latest.step, latest.stamp), tensors)
 
     def _fetch(self, view: str | None) -> Operation[tuple[Position, Packed]]:
         path = f"{self._path}/params" + ("" if view is None else f"?view={escape(view)}")
         accept = media.RAW if self._sender.ordered else media.SAFETENSORS
         reply = yield from self._link.fetch(Request("GET", path, {"Accept": accept}))
         tensors, fields = read_tensors(self._layout, reply), media.from_headers(reply.headers)
-        return Position(fields["step"], fields["stamp"], self.standing.position.carry), tensors
+        return self.standing.position.moved_to(fields["step"], fields["stamp"]), tensors
 
 
 def _has_moved_on(step: Step, reply: StepReply) -> bool:

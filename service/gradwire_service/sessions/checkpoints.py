@@ -39,7 +39,9 @@ def write(state: State) -> list[memoryview]:
         folders["start/params"] = layout.split(start.params)
         folders["start/state"] = start.named_arrays()
     if window := tensors.window:
-        hessian = {} if window.hessian is None else {safetensors.HESSIAN: window.hessian}
+        hessian = (
+            {} if window.hessian is None else {safetensors.extra_entry("hessian"): window.hessian}
+        )
         folders["pending"] = packing.unpack(window.packed) | hessian
     entries = {
         f"{folder}/{name}": tensor if isinstance(tensor, Rows) else tensor.copy()
@@ -135,7 +137,7 @@ class Checkpoint:
 
     def _pending(self, layout: Layout) -> Vector | None:
         named = dict(self._folders["pending"])
-        hessian = named.pop(safetensors.HESSIAN, None)
+        hessian = named.pop(safetensors.extra_entry("hessian"), None)
         if not named:
             return None
         vector = Vector(packing.pack(layout, named))

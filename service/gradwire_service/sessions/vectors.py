@@ -51,7 +51,7 @@ class Vector(NamedTuple):
             return {prefix + VALUES: self.raw()}
         arrays = {str(tensor): rows for tensor, rows in sorted(selection.rows.items())}
         if self.hessian is not None:
-            arrays[safetensors.HESSIAN] = self.hessian
+            arrays[safetensors.extra_entry("hessian")] = self.hessian
         notes = {
             "skip": media.to_skip(selection),
             "wire": self.coded.wire.name if self.coded else "",
@@ -68,7 +68,7 @@ class Vector(NamedTuple):
         if (form := sections.get(prefix + FORM)) is None:
             return cls(Packed(layout.everything, data.view(layout.dtype)))
         arrays, notes = safetensors.load(form.data)
-        hessian = arrays.pop(safetensors.HESSIAN, None)
+        hessian = arrays.pop(safetensors.extra_entry("hessian"), None)
         rows = {int(tensor): indices for tensor, indices in arrays.items()}
         selection = Selection(layout, media.from_skip(layout, notes["skip"]).tensors, rows)
         if not notes["wire"]:

@@ -166,7 +166,7 @@ async def _read_safetensors(
     if query.skip:
         raise Invalid("skip is for raw bodies. Leave the tensors out of the file instead.")
     arrays = await call.safetensors()
-    hessian = arrays.pop(safetensors.HESSIAN, None)
+    hessian = arrays.pop(safetensors.extra_entry("hessian"), None)
     return query, safetensors.with_rows(arrays), hessian
 
 
