@@ -25,7 +25,7 @@ from gradwire.stepping.options import StepOptions
 from gradwire.stepping.receivers import InPlace
 from gradwire.stepping.replies import StepReply
 from gradwire.team import Team
-from gradwire.weights import Weights
+from gradwire.weights import Tensors, Weights
 from gradwire.worker import Worker, count_in
 
 __all__ = [
@@ -237,6 +237,17 @@ class Adapter:
         self._loaded, self.phase = None, Phase.FOLLOWING
         if self._member:
             self._member.note_download()
+
+    def adopt(self, session: Session, params: Tensors) -> None:
+        """Go on from `params`, which the user has downloaded through `session`, a `handle`."""
+        session.bind()
+        tensors = [params[name] for name in self.weights.layout.names]
+        self.weights.replace(np.concatenate(tensors, axis=None))
+        self.session, self.phase = session, Phase.FOLLOWING
+
+    def distrust_model(self) -> None:
+        """Enter JOINED, so that a model that differs from the session is not uploaded to it."""
+        self.phase = Phase.JOINED
 
     def settle(self) -> None:
         """Finish an interrupted step, unless that would undo a change made to the model since."""

@@ -148,7 +148,7 @@ class Host:
         if starts_over:
             adapter.load(Checkpoint(adapter.settings))
         elif saved.is_undecided:  # It was saved beside parameters that may never have been loaded.
-            adapter.phase = Phase.JOINED
+            adapter.distrust_model()
         return Run(adapter, weights, saved)
 
     def _attach(self, session: Session) -> tuple[Adapter, CallerWeights]:

@@ -4,8 +4,6 @@ import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from gradwire.adapter import Adapter, Gathered, Gatherer, Phase
 from gradwire.jax import results
 from gradwire.jax.state import Position
@@ -160,10 +158,7 @@ class Run:
             is_taken = may_have_changed or weights.match(loaded.params)
         if is_taken:
             if not is_sent and (is_open or has_moved):
-                loaded.session.bind()
-                tensors = [loaded.params[name] for name in weights.layout.names]
-                weights.replace(np.concatenate(tensors, axis=None))
-                adapter.session, adapter.phase = loaded.session, Phase.FOLLOWING
+                adapter.adopt(loaded.session, loaded.params)
             weights.hold(loaded.params)
         self._loaded = None
 
@@ -186,7 +181,7 @@ class Run:
         is_resuming = adapter.resume and turn.start.is_undecided and turn.start.calls
         if is_resuming and not weights.match(weights.named):
             # A chain that scaled this jump would otherwise upload the result as its own change.
-            adapter.phase = Phase.JOINED
+            adapter.distrust_model()
             return False
         return is_ready
 

@@ -1,5 +1,6 @@
 """Moves a Schedule-Free model between y, where it trains, and x, where it is evaluated."""
 
+from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -63,7 +64,6 @@ def _x(y: Tensor, z: Tensor, group: Group) -> Tensor:
 
 
 def _move(moves: dict[Tensor, Tensor], groups: Sequence[Group], train_mode: bool) -> None:
-    if moves:
-        torch._foreach_copy_(list(moves), list(moves.values()))
+    deque(map(Tensor.copy_, moves, moves.values()), 0)  # One call into C: Ctrl-C cannot split it.
     for group in groups:
         group["train_mode"] = train_mode

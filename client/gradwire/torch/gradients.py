@@ -14,6 +14,7 @@ from gradwire.protocol.buffers import as_bytes
 from gradwire.protocol.layout import Array, Layout, Rows
 from gradwire.stepping.gathering import Gathered, Gatherer
 from gradwire.torch.arrays import to_array
+from gradwire.torch.private import copy_each, uncoalesced_indices, uncoalesced_values
 from gradwire.torch.windows import Window
 
 _WORTH_A_PIECE = 1 << 16  # Bytes. A smaller gradient is quicker to copy than to wrap and send.
@@ -33,7 +34,7 @@ def has_rows(grad: Tensor) -> bool:
 
 def row_indices(grad: Tensor) -> Tensor:
     """Repeats included. The client sums those in float64, which `coalesce` would not."""
-    return grad._indices()[0]
+    return uncoalesced_indices(grad)[0]
 
 
 class Gradients:
@@ -81,7 +82,7 @@ class _HostPlan:
         for stack in self._stacks:
             stack.copy(grads)
         if self._slots:
-            torch._foreach_copy_(self._slots, [grads[tensor] for tensor in self._others])
+            copy_each(self._slots, [grads[tensor] for tensor in self._others])
         pieces = self._pieces.copy()
         for piece, tensor in self._large:
             if (grad := grads[tensor]).dtype != self._dtype:
@@ -110,7 +111,7 @@ def _leaf(grad: Tensor | None, window: Window) -> Array | Rows | None:
     if grad is None:
         return None
     if has_rows(grad):
-        return Rows(to_array(row_indices(grad)), to_array(grad._values()))
+        return Rows(to_array(row_indices(grad)), to_array(uncoalesced_values(grad)))
     if grad.layout != torch.strided:
         grad = grad.to_dense()
     if window.is_staged and grad.dtype == window.host.dtype:

@@ -18,9 +18,8 @@ from gradwire.local_rounds.model import (
 from gradwire.protocol.errors import Invalid, quoted
 from gradwire.torch.arrays import to_array
 from gradwire.torch.members import check_kind, is_float
+from gradwire.torch.private import registries_of
 
-# torch's public way to list these takes longer than all the rest of a sync of small tensors.
-_registries = operator.attrgetter("_modules", "_parameters", "_buffers")
 _values = operator.methodcaller("values")
 _STORAGE = (Tensor.data_ptr, Tensor.stride, operator.attrgetter("shape", "dtype", "requires_grad"))
 
@@ -126,7 +125,7 @@ class _Found:
         )
 
     def _members_now(self) -> list[Any]:
-        registries = chain.from_iterable(map(_registries, self._parts))
+        registries = chain.from_iterable(map(registries_of, self._parts))
         return list(chain.from_iterable(map(_values, filter(None, registries))))
 
     def _storage_now(self) -> list[list[Any]]:

@@ -11,14 +11,8 @@ from typing import Any, Self, SupportsFloat
 
 import torch
 from torch import Tensor
-from torch._C._autograd import _profiler_enabled
 from torch.optim.lr_scheduler import LRScheduler
-from torch.optim.optimizer import (
-    ParamsT,
-    StateDict,
-    _global_optimizer_post_hooks,
-    _global_optimizer_pre_hooks,
-)
+from torch.optim.optimizer import ParamsT, StateDict
 
 from gradwire.adapter import counts_once
 from gradwire.client import Client
@@ -30,11 +24,11 @@ from gradwire.torch.eval_mode import EvalMode, is_training
 from gradwire.torch.first_forward import before_forward
 from gradwire.torch.members import Group, listed
 from gradwire.torch.options import SETTINGS
+from gradwire.torch.private import is_step_observed
 from gradwire.torch.remote import SHAPES_ARE_FIXED, Identity, Remote
 from gradwire.torch.rule import Rule
 from gradwire.torch.schedulers import advance
 
-_GLOBAL_HOOKS = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
 _NOT_TRAINING = "The model is at the point to evaluate. Call optimizer.train() before a step."
 
 
@@ -187,9 +181,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
         @counts_once(attrgetter("_remote.adapter"))
         @functools.wraps(func)
         def step(self: "RemoteOptimizer", *args: Any, **kwargs: Any) -> Any:
-            has_hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
-            is_observed = has_hooks or any(_GLOBAL_HOOKS) or _profiler_enabled()
-            return (observed if is_observed else func)(self, *args, **kwargs)
+            return (observed if is_step_observed(self) else func)(self, *args, **kwargs)
 
         return step
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from gradwire.protocol.buffers import as_bytes
 from gradwire.protocol.layout import Array, Layout
 from gradwire.torch.arrays import offsets_for, slot_like, to_array
+from gradwire.torch.private import copy_each
 
 _BLOCK_BYTES = 1 << 19
 _TINY_BYTES = 1 << 9  # Such tensors are quicker to join than to compare one by one.
@@ -144,7 +145,7 @@ def blockwise(windows: Sequence[Window], masters: Array, deltas: Array) -> list[
 def _copies(pairs: Iterable[tuple[Tensor, Tensor]]) -> Write:
     """One call that copies the second of each pair into the first, and waits for any device."""
     columns = tuple(zip(*pairs, strict=True))
-    return partial(torch._foreach_copy_, columns[0], columns[1]) if columns else tuple
+    return partial(copy_each, columns[0], columns[1]) if columns else tuple
 
 
 def _is_addressable(param: Tensor) -> bool:
