@@ -55,3 +55,9 @@ async def until_available(call):
 
 async def next_news(journal):
     return await asyncio.wait_for(journal.news.get(), 30)
+
+
+async def free_bytes(journal):
+    """What is left under the store's cap, or None if it has no known cap."""
+    space = await journal.accounts.space(KEY)
+    return space.free if space else None

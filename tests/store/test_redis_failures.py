@@ -15,6 +15,7 @@ from tests.store.records import (
     LISTING,
     event,
     fetch,
+    free_bytes,
     next_news,
     noise,
     snapshot,
@@ -47,16 +48,16 @@ async def test_a_full_redis_refuses_growth_but_can_be_read_and_emptied(connect, 
     with RedisServer(program=program) as server:
         journal, admin = await connect(server.url), server.client()
         await start(journal, 1)
-        assert await journal.room(KEY) is None
+        assert await free_bytes(journal) is None
         admin.config_set("maxmemory", 64 << 20)
-        room = await journal.room(KEY)
+        room = await free_bytes(journal)
         chunks = await stage(journal, big=noise(8 << 20))
-        assert await journal.room(KEY) <= room - (7 << 20)
+        assert await free_bytes(journal) <= room - (7 << 20)
         await journal.append(KEY, event(2, chunks=chunks), LISTING, wake=False)
 
         latest = snapshot(2, chunks=await stage(journal, small=b"1", spare=b"2"))
         admin.config_set("maxmemory", 1)
-        assert await journal.room(KEY) == 0
+        assert await free_bytes(journal) == 0
         for growth in (
             stage(journal, a=b"1", b=b"2"),
             journal.append(KEY, event(3), LISTING, wake=False),

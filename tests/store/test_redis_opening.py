@@ -9,7 +9,17 @@ import pytest
 from gradwire.protocol.errors import GradwireError
 from gradwire_service.store import journal_at
 from gradwire_service.store.redis.url import parse
-from tests.store.records import KEY, LISTING, event, fetch, next_news, noise, stage, start
+from tests.store.records import (
+    KEY,
+    LISTING,
+    event,
+    fetch,
+    free_bytes,
+    next_news,
+    noise,
+    stage,
+    start,
+)
 from tests.support.ports import free_port
 from tests.support.redis_relay import Relay
 from tests.support.redis_servers import (
@@ -59,6 +69,20 @@ def test_urls(url, addresses, service, db):
     assert (parsed.addresses, parsed.service, parsed.db) == (addresses, service, db)
 
 
+def test_a_login_before_the_host_overrides_the_query_and_each_is_decoded_once():
+    options = parse("redis://:a%2520@host/1?password=b&username=c%2520&db=2&db=3").options
+    assert options == {"password": "a%20", "username": "c%20", "db": 2}
+
+
+@pytest.mark.parametrize(
+    ("query", "is_checked"),
+    [("", True), ("ssl_check_hostname=true", True), ("ssl_check_hostname=False", False)],
+)
+def test_the_chain_is_checked_even_where_the_host_name_is_not(query, is_checked):
+    context = parse(f"rediss://host?{query}").ssl_context
+    assert (context.check_hostname, context.verify_mode) == (is_checked, ssl.CERT_REQUIRED)
+
+
 @pytest.mark.parametrize(
     ("url", "cause"),
     [
@@ -69,6 +93,7 @@ def test_urls(url, addresses, service, db):
         ("redis://:1?s3cret@host", "percent-encode"),
         ("redis://host?s3cret=1", "unknown option"),
         ("redis://host?ssl_ca_certs=ca.pem", "rediss"),
+        ("rediss://host?ssl_keyfile=key.pem", "ssl_certfile"),
         ("redis://host?socket_timeout=0", "above 0"),
         ("redis://host?maxmemory=1gb", "cannot be read"),
         ("redis://host?maxmemory=-1", "in bytes"),
@@ -192,13 +217,15 @@ async def test_room_is_learned_in_other_ways_where_info_leaves_it_out(
         RedisServer("--maxmemory", "64mb", "--rename-command", refused, "") as server,
         Relay(server, hidden=[hidden]) as relay,
     ):
-        room = await (await connect(relay.url + query)).room(KEY)
+        room = await free_bytes(await connect(relay.url + query))
     assert 60 << 20 < room < 64 << 20 if is_known else room is None
 
 
 async def test_a_server_of_another_kind_than_the_url_says_is_refused(connect):
     with RedisServer("--cluster-enabled", "yes", "--cluster-port", free_port()) as server:
         assert "redis+cluster://" in await refusal(connect, server.url)
+        unformed = server.url.replace("redis", "redis+cluster")
+        assert "0 of 16384 slots" in await refusal(connect, unformed)
     with RedisServer("--sentinel") as server:
         assert "redis+sentinel://" in await refusal(connect, server.url)
         unknown = server.url.replace("redis", "redis+sentinel") + "/typo"

@@ -7,6 +7,7 @@ import pytest
 
 from gradwire.protocol.errors import Unavailable
 from gradwire_service.store import SessionKey
+from gradwire_service.store.redis import keys as names
 from tests.store.records import (
     KEY,
     LISTING,
@@ -71,6 +72,13 @@ async def test_the_primary_serves_on_while_the_sentinels_are_down(connect):
         group.sentinel.kill()
         group.primary.client().client_kill_filter(_type="normal")
         assert await fetch(journal, await step(journal, 1)) == b"gradient 1"
+
+
+def test_slots_are_the_clusters_own(cluster):
+    server = cluster.nodes[0].client()
+    unowned = names.session(SessionKey("", "a"))
+    for name in (unowned, names.chunk(KEY, "g1"), names.SESSIONS, names.channel(0)):
+        assert names.slot(name) == server.execute_command("CLUSTER", "KEYSLOT", name)
 
 
 async def test_migrations_in_mid_run_lose_nothing(cluster, connect):

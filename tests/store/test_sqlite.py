@@ -21,6 +21,7 @@ from tests.store.records import (
     LISTING,
     event,
     fetch,
+    free_bytes,
     next_news,
     noise,
     snapshot,
@@ -107,7 +108,7 @@ async def test_nothing_is_committed_during_another_processs_checkpoint(connect, 
 async def test_a_process_that_fell_behind_is_told_that_it_may_have_missed_news(connect):
     journal, listener = await connect(), await connect()
     for number in range(1000):  # More than a pipe holds, while the event loop cannot read it.
-        journal._wakeups.tell(SessionKey("ann", f"{number:0100}"))
+        journal._wakeups.notify(SessionKey("ann", f"{number:0100}"))
     assert await next_news(listener) is None
 
 
@@ -137,10 +138,10 @@ async def test_space_is_used_again(connect, tmp_path):
 async def test_a_nearly_full_disk_refuses_growth_but_can_be_emptied(connect, monkeypatch):
     journal = await connect()
     await start(journal, 1)
-    assert await journal.room(KEY) > 0
+    assert await free_bytes(journal) > 0
     chunks = await stage(journal, kept=b"1")
     monkeypatch.setattr(disk, "LOG_BYTES", 1 << 60)
-    assert await journal.room(KEY) == 0
+    assert await free_bytes(journal) == 0
     for growth in (
         stage(journal, a=b"1"),
         journal.append(KEY, event(2), LISTING, wake=False),

@@ -14,8 +14,8 @@ from .journal import (
     SessionKey,
     Tail,
 )
-from .redis import RedisJournal
-from .sqlite import SqliteJournal
+from .redis.journal import RedisJournal
+from .sqlite.journal import SqliteJournal
 
 __all__ = [
     "CHUNK_BYTES",

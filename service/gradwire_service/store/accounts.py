@@ -1,7 +1,8 @@
-"""The room that a store has promised to its sessions, kept in the store for all processes to see.
+"""Reservations of a capped store's space, kept in the store for all processes to see.
 
-These figures are derived from the sessions, and can be rebuilt from them. Release 0.1.0 ignores
-them. The store only keeps and adds them up; `sessions/room.py` decides what they allow.
+A promise reserves space for a session as long as it lives. A claim reserves space for one write.
+Promises can be rebuilt from the sessions, and release 0.1.0 ignores both. The store only keeps
+them and adds them up; the `sessions` package decides what they allow.
 """
 
 from abc import ABC, abstractmethod
@@ -20,10 +21,11 @@ class Promise(NamedTuple):
     stored: int
     """What its present snapshot takes."""
     commit: str
-    """Of that snapshot. If the session has another by now, this promise is out of date."""
+    """That snapshot's commit. If the session has a newer snapshot, this promise is out of date."""
 
     @property
     def owed(self) -> int:
+        """The promised bytes that the present snapshot does not take."""
         return max(0, self.snapshot - self.stored) + self.journal
 
 
@@ -44,20 +46,25 @@ class Space(NamedTuple):
 
 
 class Entry(NamedTuple):
+    """A session's promise, with what is needed to tell whether it is out of date."""
+
     key: SessionKey
     promise: Promise | None
     commit: str
-    """Of the session's snapshot."""
+    """The commit of the session's snapshot."""
     records: int
-    """How many follow the snapshot."""
+    """How many records follow the snapshot."""
 
 
 class Accounts(ABC):
-    """Call `space` before the rest. A session's promise is removed with the session."""
+    """The promises and claims of one store. A session's promise is removed with the session.
+
+    Call `space` before any other coroutine, since SQLite makes its tables then.
+    """
 
     @abstractmethod
     def node_of(self, key: SessionKey) -> object:
-        """Equal for the sessions that share a cap."""
+        """Identifies the session's node. Sessions on one node share its cap."""
 
     @abstractmethod
     async def space(self, key: SessionKey) -> Space | None:
@@ -69,7 +76,7 @@ class Accounts(ABC):
 
     @abstractmethod
     async def claim(self, key: SessionKey, name: str, nbytes: int) -> None:
-        """Announce a write to the session's node. The claim expires after `CLAIM_SECONDS`.
+        """Reserve bytes on the session's node. The claim expires after `CLAIM_SECONDS`.
 
         Making it again renews it, and keeps its place among the others.
         """

@@ -10,11 +10,11 @@ from .journal import Chunk, Record, SessionKey, Tail
 
 FORMAT = 1
 STAGED_SECONDS: float = 60
-"""How long staged chunks outlive the process that renews them."""
+"""How long a staged chunk lasts unless it is renewed or committed."""
 CLAIM_SECONDS: float = 10
-"""The same for claims. Steps queue behind a claim, so this is well within a worker's timeout."""
+"""How long a claim lasts unless it is renewed. It is short, since steps queue behind a claim."""
 READ_BYTES = 2 << 20
-"""A read stops at the record that passes this, so that other sessions wait little for it."""
+"""A read stops once it has this many bytes of records, so that it does not hold up others."""
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode_envelope = msgspec.msgpack.Decoder(tuple[int, msgspec.Raw]).decode
@@ -59,7 +59,7 @@ def parse_key(text: str) -> SessionKey:
     return SessionKey(*text.split(":"))
 
 
-def places(chunks: Sequence[Chunk], buffer: memoryview) -> Iterator[tuple[str, memoryview]]:
+def chunk_buffers(chunks: Sequence[Chunk], buffer: memoryview) -> Iterator[tuple[str, memoryview]]:
     """Each chunk's name, with its part of a buffer that holds them end to end."""
     flat, start = buffer.cast("B"), 0
     if sum(chunk.size for chunk in chunks) > len(flat):

@@ -1,5 +1,1 @@
-"""The journal on Redis or Valkey: alone, under Sentinel, or as a Cluster."""
-
-from .journal import RedisJournal
-
-__all__ = ["RedisJournal"]
+"""The Redis store. Start at `journal.py`; each command passes client, node and redis_socket."""

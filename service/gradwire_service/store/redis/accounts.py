@@ -2,22 +2,20 @@
 
 import asyncio
 
-from redis.crc import key_slot
-
 from .. import stored
 from ..accounts import Accounts, Entry, Promise, Space
 from ..journal import SessionKey
 from . import keys, scripts
-from .client import Client
+from .client import RedisClient
 from .index import Index
-from .info import Info
+from .info import ServerInfo
 
 _MARGIN_SHARE, _LARGEST_MARGIN = 8, 256 << 20
-"""Redis counts its connections' buffers and its tables against the cap."""
+"""An eighth of the cap, up to 256 MiB, is left for Redis's own connection buffers and tables."""
 
 
 class RedisAccounts(Accounts):
-    def __init__(self, client: Client, index: Index, info: Info) -> None:
+    def __init__(self, client: RedisClient, index: Index, info: ServerInfo) -> None:
         self._client, self._index, self._info = client, index, info
         self._capped: set[object] = set()
 
@@ -30,7 +28,8 @@ class RedisAccounts(Accounts):
         node, session = self.node_of(key), keys.session(key)
         if node not in self._capped and not await self._info.memory(session):
             return None
-        # In this order, a snapshot that ends in between counts twice, and never not at all.
+        # Read the claims before the memory. A snapshot that finishes in between is then counted
+        # twice, which is safe. In the other order it would be missed.
         owed, largest, claims, unpromised = await self._index.run("totals")
         if (memory := await self._info.memory(session)) is None:
             self._capped.discard(node)
@@ -74,12 +73,11 @@ class RedisAccounts(Accounts):
         return []
 
     async def size(self, key: SessionKey) -> int:
-        session = keys.session(key)
-        return int(await self._client.call(session, (*scripts.SIZE, 1, session)))
+        return int(await self._client.run(scripts.SIZE, [keys.session(key)]))
 
     async def _entry(self, listed: bytes, entry: bytes | None) -> Entry | None:
-        session = keys.session(key := stored.parse_key(listed.decode()))
-        if not (found := await self._client.call(session, (*scripts.BASE, 1, session))):
+        key = stored.parse_key(listed.decode())
+        if not (found := await self._client.run(scripts.BASE, [keys.session(key)])):
             return None
         promise = None
         if entry:
@@ -88,4 +86,4 @@ class RedisAccounts(Accounts):
         return Entry(key, promise, found[0].decode(), found[1])
 
     def _slot(self, key: SessionKey) -> int:
-        return key_slot(keys.session(key).encode()) if self._client.url.kind == "cluster" else 0
+        return keys.slot(keys.session(key)) if self._client.url.kind == "cluster" else 0

@@ -1,16 +1,20 @@
 """Takes a command to the server that holds its key, through restarts, failovers and migrations."""
 
 import asyncio
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from hiredis import ReplyError
+from redis.exceptions import AuthenticationError
 
-from gradwire.protocol.errors import Unavailable
+from gradwire.protocol.errors import GradwireError, StoreFull, Unavailable
 
-from .failures import explain
-from .link import Command
+from ..journal import ChunkMissing
+from ..stored import newer_format
+from . import keys
 from .node import Node
+from .redis_socket import Command
 from .scripts import with_source
 from .topology import REDIS_PY_ERRORS, topology_of
 from .url import Address, RedisUrl
@@ -20,8 +24,11 @@ _FIRST_PAUSE_SECONDS = 0.001
 _SENTINEL_POLL_SECONDS = 0.5
 
 
-class Client:
-    """Any command may be sent twice, so each must be idempotent."""
+class RedisClient:
+    """Follows redirections, loads missing scripts, and reconnects once for each command.
+
+    A command can therefore run twice, so each must be idempotent.
+    """
 
     def __init__(self, url: RedisUrl) -> None:
         self.url = url
@@ -39,7 +46,7 @@ class Client:
     async def call(
         self, key: str, command: Command, *, bulk: bool = False, into: memoryview | None = None
     ) -> Any:
-        """`bulk` is for a command that moves a chunk, and `into` is as in `Link.transfer`."""
+        """`bulk` is for a command that moves a chunk. For `into`, see `RedisSocket.transfer`."""
         redirect: Address | None = None
         asking = reconnected = False
         for attempt in range(1, _ATTEMPTS + 1):
@@ -68,6 +75,12 @@ class Client:
                 break
         raise explain(self.url, failure) from None
 
+    async def run(
+        self, script: Command, names: Sequence[str], *arguments: str | int | bytes
+    ) -> Any:
+        """Run one of `scripts` on the keys `names`, which must share a slot."""
+        return await self.call(names[0], (*script, len(names), *names, *arguments))
+
     async def call_at(
         self,
         address: Address,
@@ -89,13 +102,12 @@ class Client:
                 self._drop(address, error if isinstance(error, OSError) else None)
             raise
 
-    def fit_to(self, address: Address, cap: int) -> None:
-        """Tell the connections to a server what its `maxmemory` is."""
+    def resize_pool(self, address: Address, cap: int) -> None:
         if node := self._nodes.get(address):
-            node.fit_to(cap)
+            node.resize_pool(cap)
 
     def refresh(self) -> asyncio.Task[None]:
-        """Look the servers up again, once for all who ask meanwhile. This never fails."""
+        """Look the servers up again. Concurrent callers share one task, which never fails."""
         if self._refreshing is None or self._refreshing.done():
             self._refreshing = asyncio.create_task(self._refresh())
         return self._refreshing
@@ -110,7 +122,7 @@ class Client:
         await self.topology.close()
 
     async def _follow_sentinels(self) -> None:
-        """A deposed primary goes on accepting writes, all doomed, until a sentinel tells it."""
+        """Poll: after a failover, the old primary accepts writes for a while, and loses them."""
         while True:
             await asyncio.sleep(_SENTINEL_POLL_SECONDS)
             await self.refresh()
@@ -134,6 +146,30 @@ class Client:
 
 
 def _destination(redirection: str, sender: Address) -> Address:
-    """Of 'MOVED slot host:port' or 'ASK ...', where an empty host means the sender's."""
+    """The address in 'MOVED slot host:port' or 'ASK ...'. An empty host means the sender's."""
     host, _, port = redirection.split()[2].rpartition(":")
     return host or sender[0], int(port)
+
+
+def explain(url: RedisUrl, error: BaseException) -> GradwireError | ChunkMissing:
+    """Turn an error of Redis's, redis-py's or the network's into the one that callers get."""
+    reply = str(error) if isinstance(error, ReplyError) else ""
+    code, _, rest = reply.partition(" ")
+    if code == "NOCHUNK":
+        return ChunkMissing(keys.chunk_name(rest))
+    if code == "FORMAT":
+        return newer_format(int(rest))
+    if code == "OOM":
+        return StoreFull("Redis is full. Delete sessions, or raise its maxmemory.")
+    if code == "MISCONF" and "No space left" in rest:
+        return StoreFull("Redis's disk is full. Free some space on it.")
+    if code in ("NOAUTH", "WRONGPASS") or isinstance(error, AuthenticationError):
+        return Unavailable(
+            f"Redis at {url.shown} refused the login. Check the user name and password in the URL."
+        )
+    if reply:
+        # An unknown command's arguments come back in the reply, and those of AUTH are secret.
+        said = reply.partition(", with args")[0].rstrip(". ")
+        return Unavailable(f"Redis at {url.shown} answered: {said}.")
+    reason = str(error).rstrip(". ") or f"no answer in {url.timeout:g} s"
+    return Unavailable(f"Cannot reach Redis at {url.shown}: {reason}.")

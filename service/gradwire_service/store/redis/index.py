@@ -1,8 +1,13 @@
-"""The list of all sessions, and when each must next be looked at.
+"""The sorted set of all sessions, and the `due` set of when each must next be checked.
 
-On a Cluster the index and a session live on different nodes, so no script can change both. The
-session is the truth. Whoever changes it first lists it and leaves an intent among the due entries,
-then makes the index agree and takes the intent back. After a crash, `sweep` finishes that work.
+On a Cluster, the index and a session live on different nodes, so no script can change both. The
+session's own hash is authoritative, and a change to it has three steps:
+
+1. List the session, and add an intent: an entry of `due` that comes due after a grace period.
+2. Change the session.
+3. Make the index match the session, and remove the intent.
+
+If the process dies in between, `sweep` finds the intent and does step 3.
 """
 
 import asyncio
@@ -16,7 +21,7 @@ from gradwire.protocol.errors import StoreFull
 from ..journal import ChunkMissing, SessionKey
 from ..stored import key_text, parse_key
 from . import keys, scripts
-from .client import Client
+from .client import RedisClient
 
 GRACE_MILLISECONDS = 60_000
 _BATCH = 100
@@ -29,20 +34,22 @@ class _Status(NamedTuple):
 
 
 class Index:
-    def __init__(self, client: Client) -> None:
+    """Lists every live session. It may also list a dead one, until the next sweep."""
+
+    def __init__(self, client: RedisClient) -> None:
         self._client = client
 
     @asynccontextmanager
     async def changing(self, key: SessionKey, token: str = "") -> AsyncIterator[None]:
-        """Surrounds whatever creates or removes a session, or changes its time to live."""
+        """Steps 1 and 3, around code that creates or removes a session or changes its lifetime."""
         intent = f"{key_text(key)} {token or secrets.token_hex(8)}"
         await self.run("announce", key_text(key), intent, GRACE_MILLISECONDS)
         try:
             yield
         except (ChunkMissing, StoreFull):
-            await self._settle(key, intent)
+            await self._reconcile(key, intent)
             raise
-        await self._settle(key, intent)
+        await self._reconcile(key, intent)
 
     async def restore(self, key: SessionKey) -> None:
         """List a live session again if a failover of the index's node has lost it."""
@@ -70,27 +77,27 @@ class Index:
 
     async def run(self, *arguments: str | int | bytes) -> Any:
         """An operation of index.lua or accounts.lua, by name."""
-        command = (*scripts.INDEX, len(keys.OF_INDEX), *keys.OF_INDEX, *arguments)
-        return await self._client.call(keys.SESSIONS, command)
+        return await self._client.run(scripts.INDEX, keys.OF_INDEX, *arguments)
 
     async def _sweep_batch(self) -> int:
         due = await self.run("take_due", _BATCH, GRACE_MILLISECONDS)
-        outcomes = await asyncio.gather(*map(self._attend, due), return_exceptions=True)
+        outcomes = await asyncio.gather(*map(self._sweep_entry, due), return_exceptions=True)
         for failure in filter(None, outcomes):
             raise failure
         return len(due)
 
-    async def _attend(self, entry: bytes) -> None:
-        """An intent is taken over, so that sweeps that keep failing do not multiply it."""
+    async def _sweep_entry(self, entry: bytes) -> None:
+        """Reuse the entry's token, or each sweep that fails would leave one more intent."""
         session, _, token = entry.decode().partition(" ")
         await self._review(parse_key(session), token or "expiry")
 
     async def _review(self, key: SessionKey, token: str = "") -> None:
+        """Make the index match the session, which is removed if it has expired."""
         async with self.changing(key, token):
             pass
 
-    async def _settle(self, key: SessionKey, intent: str) -> None:
-        """Look again after writing: another process may have changed the session in between."""
+    async def _reconcile(self, key: SessionKey, intent: str) -> None:
+        """Step 3. It repeats if another process changed the session while the index was written."""
         status = await self._inspect(key)
         while True:
             if status is None:
@@ -110,6 +117,5 @@ class Index:
         return [parse_key(session.decode()) for session in found]
 
     async def _inspect(self, key: SessionKey) -> _Status | None:
-        session = keys.session(key)
-        reply = await self._client.call(session, (*scripts.INSPECT, 1, session))
+        reply = await self._client.run(scripts.INSPECT, [keys.session(key)])
         return _Status(*reply) if reply else None

@@ -1,4 +1,4 @@
-"""What a server says of itself. Hosted ones leave fields out of INFO, and often refuse CONFIG."""
+"""A server's settings and memory. Hosted ones leave fields out of INFO, and may refuse CONFIG."""
 
 from contextlib import suppress
 
@@ -6,43 +6,45 @@ from hiredis import ReplyError
 
 from gradwire.protocol.errors import GradwireError
 
-from .client import Client
+from .client import RedisClient
 from .url import Address, RedisUrl
 
 _SETTINGS = ("maxmemory", "maxmemory_policy")
 
 
-class Info:
+class ServerInfo:
     """A setting comes from INFO, or else from CONFIG GET, or else from the URL."""
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: RedisClient) -> None:
         self._client = client
         options = client.url.options
-        self._assumed = {name: str(options[name]) for name in _SETTINGS if name in options}
+        self._fallbacks = {name: str(options[name]) for name in _SETTINGS if name in options}
 
-    async def check_fitness(self, address: Address) -> None:
+    async def check_suitable(self, address: Address) -> None:
+        """Refuse a server that is too old, is a replica, may evict, or is not of the URL's kind."""
         client = self._client
         fields = _fields(await client.call_at(address, ("INFO",)))
         for name in _SETTINGS:
             if name not in fields:
                 with suppress(ReplyError, IndexError):
                     reply = await client.call_at(address, ("CONFIG", "GET", name.replace("_", "-")))
-                    self._assumed[name] = reply[1].decode()
-        if fault := _fault(client.url, fields := self._assumed | fields):
+                    self._fallbacks[name] = reply[1].decode()
+        fields = self._fallbacks | fields
+        if fault := _fault(client.url, fields):
             raise GradwireError(f"Redis at {client.url.shown} {fault}.")
-        client.fit_to(address, self._cap(fields))
+        client.resize_pool(address, self._cap(fields))
 
     async def memory(self, key: str) -> tuple[int, int] | None:
         """The cap and the free bytes of the server that holds `key`, if it has a known cap."""
         fields = _fields(await self._client.call(key, ("INFO", "memory")))
         cap = self._cap(fields)
-        self._client.fit_to(self._client.topology.address_of(key), cap)
+        self._client.resize_pool(self._client.topology.address_of(key), cap)
         if not cap or (used := await self._used(key, fields)) is None:
             return None
         return cap, max(0, cap - used)
 
     def _cap(self, fields: dict[str, str]) -> int:
-        return int(fields.get("maxmemory", 0)) or int(self._assumed.get("maxmemory", 0))
+        return int(fields.get("maxmemory", 0)) or int(self._fallbacks.get("maxmemory", 0))
 
     async def _used(self, key: str, fields: dict[str, str]) -> int | None:
         if "used_memory" in fields:

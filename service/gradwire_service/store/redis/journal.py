@@ -1,34 +1,39 @@
-"""Each operation on a session is one Lua script, and so atomic on any topology."""
+"""The journal on Redis or Valkey: alone, under Sentinel, or as a Cluster."""
 
+import asyncio
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from hiredis import ReplyError
 
 from .. import stored
-from ..journal import Chunk, Journal, Listing, Record, SessionKey, Tail
-from . import chunks as chunk_keys
+from ..journal import Chunk, ChunkMissing, Journal, Listing, Record, SessionKey, Tail
 from . import keys, scripts
 from .accounts import RedisAccounts
-from .client import Client
-from .failures import explain
+from .client import RedisClient, explain
 from .index import Index
-from .info import Info
-from .link import Command
+from .info import ServerInfo
+from .redis_socket import Command
 from .topology import REDIS_PY_ERRORS
 from .url import parse
 from .wakeups import Wakeups
 
-_TTL_CHANGES = -1
+_CHUNKS_IN_FLIGHT = 4  # For each call. That is enough to keep Redis busy.
+_TTL_CHANGES = -1  # A reply of append.lua.
 _LONGEST_TTL_SECONDS = 1e12  # Lua counts milliseconds exactly only so far.
 
 
 class RedisJournal(Journal):
+    """Each operation on a session is one Lua script, and so is atomic on any topology.
+
+    Chunks move by plain SET and GET, since a script's arguments are several times slower.
+    """
+
     def __init__(self, url: str) -> None:
-        self._client = Client(parse(url))
+        self._client = RedisClient(parse(url))
         self._index = Index(self._client)
-        self._info = Info(self._client)
+        self._info = ServerInfo(self._client)
         self.accounts = RedisAccounts(self._client, self._index, self._info)
         self._wakeups = Wakeups(self._client)
         self.description = f"Redis at {self._client.url.shown}"
@@ -45,15 +50,15 @@ class RedisJournal(Journal):
         await self._client.close()
 
     async def ping(self) -> None:
-        await self._client.call(keys.FORMAT, (*scripts.PING, 1, keys.FORMAT))
+        await self._client.run(scripts.PING, [keys.FORMAT])
 
     async def create(self, key: SessionKey, snapshot: Record, listing: Listing) -> bool:
         async with self._index.changing(key):
             return bool(await self._write(scripts.CREATE, key, snapshot, *_listed(listing)))
 
     async def append(self, key: SessionKey, record: Record, listing: Listing, wake: bool) -> bool:
-        news = self._wakeups.news(key) if wake else ""
-        arguments = (*_listed(listing), record.parent, self._wakeups.channel, news)
+        message = self._wakeups.message(key) if wake else ""
+        arguments = (*_listed(listing), record.parent, self._wakeups.channel, message)
         outcome = await self._write(scripts.APPEND, key, record, *arguments, "")
         if outcome == _TTL_CHANGES:
             async with self._index.changing(key):
@@ -61,9 +66,8 @@ class RedisJournal(Journal):
         return bool(outcome)
 
     async def read(self, key: SessionKey, after: int | None) -> Tail | None:
-        reply = await self._run(
-            scripts.READ, key, "" if after is None else after, stored.READ_BYTES
-        )
+        start = "" if after is None else after
+        reply = await self._client.run(scripts.READ, [keys.session(key)], start, stored.READ_BYTES)
         if reply is None:
             return None
         if after is None:
@@ -75,31 +79,48 @@ class RedisJournal(Journal):
         return bool(await self._write(scripts.COMPACT, key, snapshot))
 
     async def delete(self, key: SessionKey) -> bool:
-        news = self._wakeups.channel, self._wakeups.news(key)
+        wakeup = self._wakeups.channel, self._wakeups.message(key)
         async with self._index.changing(key):
-            return bool(await self._run(scripts.DELETE, key, *news))
+            return bool(await self._client.run(scripts.DELETE, [keys.session(key)], *wakeup))
 
     async def stage(self, key: SessionKey, chunks: Sequence[tuple[str, memoryview]]) -> bool:
-        return await chunk_keys.stage(self._client, key, chunks)
+        taken = []
+
+        async def put(name: str, data: memoryview) -> None:
+            chunk = keys.chunk(key, name)
+            command = "SET", chunk, data, "NX", "PX", _staged_milliseconds()
+            if not await self._client.call(chunk, command, bulk=True):
+                taken.append(name)
+
+        await _move_all(put, chunks)
+        return not taken
 
     async def renew(self, key: SessionKey, names: Sequence[str]) -> list[str]:
-        return await chunk_keys.renew(self._client, key, names)
+        if not (chunks := [keys.chunk(key, name) for name in names]):
+            return []
+        gone = await self._client.run(scripts.RENEW, chunks, _staged_milliseconds())
+        return [keys.chunk_name(chunk.decode()) for chunk in gone]
 
     async def discard(self, key: SessionKey, names: Sequence[str]) -> None:
-        await chunk_keys.discard(self._client, key, names)
+        if names:
+            await self._client.run(scripts.DISCARD, [keys.chunk(key, name) for name in names])
 
     async def fetch(self, key: SessionKey, chunks: Sequence[Chunk], into: memoryview) -> None:
-        await chunk_keys.fetch(self._client, key, chunks, into)
+        async def get(name: str, buffer: memoryview) -> None:
+            chunk = keys.chunk(key, name)
+            reply = await self._client.call(chunk, ("GET", chunk), bulk=True, into=buffer)
+            if isinstance(reply, bytes) and len(reply) == len(buffer):
+                buffer[:] = reply
+            elif reply != len(buffer):  # The length means that it was read in place.
+                raise ChunkMissing(name)
+
+        await _move_all(get, list(stored.chunk_buffers(chunks, into)))
 
     async def summaries(self, owner: str, after: str, limit: int) -> list[tuple[str, bytes]]:
         return await self._index.summaries(owner, after, limit)
 
     async def count(self) -> int:
         return await self._index.count()
-
-    async def room(self, key: SessionKey) -> int | None:
-        memory = await self._info.memory(keys.session(key))
-        return memory[1] if memory else None
 
     async def sweep(self) -> None:
         await self._index.sweep()
@@ -109,27 +130,47 @@ class RedisJournal(Journal):
         try:
             await client.open()
             for address in client.topology.primaries():
-                await self._info.check_fitness(address)
+                await self._info.check_suitable(address)
             stored.check_format(int(await client.call(keys.FORMAT, ("GET", keys.FORMAT)) or 0))
             await self._wakeups.start(on_wake)
         except (ReplyError, *REDIS_PY_ERRORS) as error:
             raise explain(client.url, error) from None
 
-    async def _run(self, script: Command, key: SessionKey, *arguments: str | int) -> Any:
-        session = keys.session(key)
-        return await self._client.call(session, (*script, 1, session, *arguments))
-
     async def _write(
         self, script: Command, key: SessionKey, record: Record, *arguments: str | int | bytes
     ) -> Any:
         """Run a script that stores `record` and commits its chunks."""
-        session = keys.session(key)
-        names = [keys.chunk(key, chunk.name) for chunk in record.chunks]
+        names = [keys.session(key), *(keys.chunk(key, chunk.name) for chunk in record.chunks)]
         sizes = [chunk.size for chunk in record.chunks]
         values = record.number, record.commit, stored.encode(record), *arguments, *sizes
-        return await self._client.call(session, (*script, 1 + len(names), session, *names, *values))
+        return await self._client.run(script, names, *values)
 
 
 def _listed(listing: Listing) -> tuple[bytes, int | str]:
     ttl = listing.ttl_seconds
     return listing.summary, "" if ttl is None else math.ceil(min(ttl, _LONGEST_TTL_SECONDS) * 1000)
+
+
+def _staged_milliseconds() -> int:
+    return int(stored.STAGED_SECONDS * 1000)
+
+
+async def _move_all(
+    move: Callable[[str, memoryview], Awaitable[None]], chunks: Sequence[tuple[str, memoryview]]
+) -> None:
+    """Move a few chunks at a time. Once this returns or raises, no task uses their buffers."""
+    remaining = iter(chunks)
+
+    async def work() -> None:
+        for name, buffer in remaining:
+            await move(name, buffer)
+
+    if len(chunks) <= 1:
+        await work()
+        return
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in chunks[:_CHUNKS_IN_FLIGHT]:
+                group.create_task(work())
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None

@@ -1,6 +1,10 @@
 """The name of every Redis key and channel. What is in braces picks the Cluster slot."""
 
+from binascii import crc_hqx
+
 from ..journal import SessionKey
+
+SLOTS = 16384
 
 FORMAT = "gradwire:{index}:format"
 SESSIONS = "gradwire:{index}:sessions"
@@ -25,5 +29,11 @@ def chunk_name(chunk_key: str) -> str:
 
 
 def channel(db: int) -> str:
-    """Redis shares channels among its databases."""
+    """The name includes the database, since Redis shares channels among its databases."""
     return f"gradwire:wake:{db}"
+
+
+def slot(key: str) -> int:
+    """The Cluster slot of one of these names: a CRC-16 of its part in braces, or else of it all."""
+    tag = key.partition("{")[2].partition("}")[0]
+    return crc_hqx((tag or key).encode(), 0) % SLOTS

@@ -4,7 +4,7 @@ from hashlib import sha1
 from importlib.resources import files
 
 from ..stored import FORMAT
-from .link import Command
+from .redis_socket import Command
 
 _sources: dict[object, str] = {}
 
@@ -12,7 +12,8 @@ _sources: dict[object, str] = {}
 def _script(*parts: str, when_full: bool = True) -> tuple[str, str]:
     """The start of the command that runs these files as one script.
 
-    Even those that only read are declared as writing, so that a stale replica never answers them.
+    `when_full` lets it run when Redis is over its `maxmemory`. Even scripts that only read are
+    declared as writing, so that a stale replica refuses them.
     """
     head = f"#!lua{' flags=allow-oom' * when_full}\nlocal FORMAT = {FORMAT}\n"
     folder = files(__package__) / "lua"

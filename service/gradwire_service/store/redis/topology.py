@@ -1,19 +1,19 @@
-"""Which server holds a key. redis-py does the asking, of the sentinels or of the Cluster."""
+"""Which server holds a key: the only one, the sentinels' primary, or a node of the Cluster."""
 
-from redis.asyncio.cluster import ClusterNode, RedisCluster
-from redis.asyncio.retry import Retry
+import random
+from typing import Any
+
 from redis.asyncio.sentinel import MasterNotFoundError, Sentinel
-from redis.backoff import NoBackoff
-from redis.crc import key_slot
-from redis.exceptions import RedisClusterException, RedisError
+from redis.exceptions import RedisError, ResponseError
 
+from . import keys
 from .url import Address, RedisUrl
 
-REDIS_PY_ERRORS = (RedisError, RedisClusterException, OSError)
+REDIS_PY_ERRORS = (RedisError, OSError)
 
 
 class Topology:
-    """One server, which stays where it is."""
+    """One server at a fixed address. Subclasses answer from what their last `refresh` found."""
 
     def __init__(self, url: RedisUrl) -> None:
         self._url = url
@@ -29,7 +29,7 @@ class Topology:
         return {self._primary}
 
     async def refresh(self) -> None:
-        """Learn where things are now. Raises one of `REDIS_PY_ERRORS`."""
+        """Look the primaries up again. On one of `REDIS_PY_ERRORS`, the old answers stay."""
 
     async def close(self) -> None:
         pass
@@ -60,16 +60,11 @@ class ClusterTopology(Topology):
     def __init__(self, url: RedisUrl) -> None:
         super().__init__(url)
         self._by_slot: dict[int, Address] = {}
-        self._cluster = RedisCluster(
-            startup_nodes=[ClusterNode(*address) for address in url.addresses],
-            dynamic_startup_nodes=False,  # The URL's names outlive the addresses behind them.
-            retry=Retry(NoBackoff(), 0),
-            ssl=url.tls,
-            **url.settings(),
-        )
+        self._servers: list[Address] = []
+        """The primaries and replicas that the last refresh found."""
 
     def address_of(self, key: str) -> Address:
-        return self._by_slot[key_slot(key.encode())]
+        return self._by_slot[keys.slot(key)]
 
     def address_of_slot(self, slot: int) -> Address:
         return self._by_slot[slot]
@@ -78,16 +73,40 @@ class ClusterTopology(Topology):
         return set(self._by_slot.values())
 
     async def refresh(self) -> None:
-        nodes = self._cluster.nodes_manager
-        await nodes.initialize()
-        self._by_slot = {
-            slot: (owners[0].host, int(owners[0].port))
-            for slot, owners in nodes.slots_cache.items()
-        }
+        """Ask one server after another until every slot has a primary.
 
-    async def close(self) -> None:
-        await self._cluster.nodes_manager.aclose()
-        await self._cluster.nodes_manager.aclose("startup_nodes")
+        The URL's come first, since their names outlive the addresses that the Cluster reports.
+        They are shuffled, so that one that hangs does not delay every refresh.
+        """
+        named = random.sample(self._url.addresses, len(self._url.addresses))
+        by_slot: dict[int, Address] = {}
+        servers: list[Address] = []
+        for address in dict.fromkeys(named + self._servers):
+            try:
+                ranges = await self._slot_ranges(address)
+            except REDIS_PY_ERRORS as error:
+                failure = error
+                continue
+            for first, last, *nodes in ranges:
+                # The primary is first. An empty host means the host of the server that answered.
+                found = [(host.decode() if host else address[0], port) for host, port, *_ in nodes]
+                by_slot.update(dict.fromkeys(range(first, last + 1), found[0]))
+                servers += found
+            if len(by_slot) == keys.SLOTS:
+                self._by_slot, self._servers = by_slot, servers
+                return
+            failure = RedisError(f"only {len(by_slot)} of {keys.SLOTS} slots have a primary")
+        raise failure
+
+    async def _slot_ranges(self, address: Address) -> Any:
+        connection = self._url.connection_to(address)
+        try:
+            await connection.send_command("CLUSTER", "SLOTS")
+            return await connection.read_response()
+        except ResponseError:
+            raise RedisError("Cluster mode is not enabled on this node") from None
+        finally:
+            await connection.disconnect(nowait=True)
 
 
 def topology_of(url: RedisUrl) -> Topology:

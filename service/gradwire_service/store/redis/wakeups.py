@@ -1,37 +1,31 @@
-"""News of other processes' commits, over one pub/sub connection that mends itself."""
+"""Notifications of other processes' commits, over one pub/sub connection."""
 
 import asyncio
 import secrets
 from collections.abc import Callable
 from contextlib import suppress
 
-from redis.asyncio.connection import (
-    AbstractConnection,
-    Connection,
-    SSLConnection,
-    UnixDomainSocketConnection,
-)
-
 from ..journal import SessionKey
 from ..stored import key_text, parse_key
 from . import keys
-from .client import Client
+from .client import RedisClient
 from .topology import REDIS_PY_ERRORS
-from .url import Address
 
 _HEARTBEAT_SECONDS = 1
 _RECONNECT_SECONDS = 0.2
 
 
 class Wakeups:
-    def __init__(self, client: Client) -> None:
+    """Reconnects by itself, and then calls `on_wake(None)`, since it may have missed messages."""
+
+    def __init__(self, client: RedisClient) -> None:
         self.channel = keys.channel(client.url.db)
         self._client = client
         self._sender = secrets.token_hex(8)
         self._listening: asyncio.Task[None] | None = None
 
-    def news(self, key: SessionKey) -> str:
-        """The message that a script publishes to wake the others."""
+    def message(self, key: SessionKey) -> str:
+        """What a script publishes to wake other processes. The sender ignores its own."""
         return f"{self._sender} {key_text(key)}"
 
     async def start(self, on_wake: Callable[[SessionKey | None], None]) -> None:
@@ -59,7 +53,7 @@ class Wakeups:
 
     async def _subscribe(self) -> None:
         self._address = self._client.topology.address_of(self.channel)
-        self._connection = self._connection_to(self._address)
+        self._connection = self._client.url.connection_to(self._address)
         try:
             await self._connection.send_command("SUBSCRIBE", self.channel)
             await self._connection.read_response()
@@ -68,7 +62,7 @@ class Wakeups:
             raise
 
     async def _listen(self) -> None:
-        """Until the server is no longer a primary. One that ignores a PING times the read out."""
+        """Return once the server is no longer a primary. Raise if it does not answer a PING."""
         while self._address in self._client.topology.primaries():
             message = await self._connection.read_response(timeout=_HEARTBEAT_SECONDS)
             if message is None:
@@ -80,10 +74,5 @@ class Wakeups:
                     self._wake(parse_key(session))
 
     def _wake(self, key: SessionKey | None) -> None:
-        asyncio.get_running_loop().call_soon(self._on_wake, key)  # Its failure must not end us.
-
-    def _connection_to(self, address: Address) -> AbstractConnection:
-        url, (host, port) = self._client.url, address
-        if not port:
-            return UnixDomainSocketConnection(path=host, **url.settings())
-        return (SSLConnection if url.tls else Connection)(host=host, port=port, **url.settings())
+        """Not a direct call, so that an exception in `on_wake` cannot end the listening task."""
+        asyncio.get_running_loop().call_soon(self._on_wake, key)

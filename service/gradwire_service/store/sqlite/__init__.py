@@ -1,5 +1,1 @@
-"""The journal in a SQLite file, for a service that has no Redis."""
-
-from .journal import SqliteJournal
-
-__all__ = ["SqliteJournal"]
+"""The SQLite store, for a service that has no Redis. Start at `journal.py`."""

@@ -38,12 +38,11 @@ def renew(db: Connection, key: SessionKey, names: Sequence[str]) -> list[str]:
     return gone
 
 
-def fetch(db: Connection, key: SessionKey, places: Sequence[tuple[str, memoryview]]) -> None:
-    for name, place in places:
-        with db.blobopen(
-            "contents", "data", _find(db, key, name, len(place)), readonly=True
-        ) as blob:
-            place[:] = blob.read()
+def fetch(db: Connection, key: SessionKey, buffers: Sequence[tuple[str, memoryview]]) -> None:
+    for name, buffer in buffers:
+        serial = _find(db, key, name, len(buffer))
+        with db.blobopen("contents", "data", serial, readonly=True) as blob:
+            buffer[:] = blob.read()
 
 
 def keep(db: Connection, key: SessionKey, chunks: Sequence[Chunk], number: int) -> None:
@@ -66,9 +65,8 @@ def discard(db: Connection, key: SessionKey, names: Sequence[str]) -> None:
 
 def sweep(db: Connection, limit: int) -> int:
     expired = "SELECT serial FROM chunks WHERE expires <= ? LIMIT ?"
-    return db.execute(
-        f"DELETE FROM chunks WHERE serial IN ({expired})", (time.time(), limit)
-    ).rowcount
+    delete = f"DELETE FROM chunks WHERE serial IN ({expired})"
+    return db.execute(delete, (time.time(), limit)).rowcount
 
 
 def _find(db: Connection, key: SessionKey, name: str, size: int) -> int:

@@ -10,18 +10,17 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from gradwire.protocol.errors import GradwireError, StoreFull, Unavailable
+from gradwire.protocol.errors import StoreFull, Unavailable
 
 from ..stored import check_format
-from .disk import LOG_BYTES, PAGE_BYTES, Disk
-from .turns import turn_to_write
+from .disk import LOG_BYTES, PAGE_BYTES, Disk, used_and_freed_bytes, write_lock
 
 T = TypeVar("T")
 
 _BUSY_SECONDS = 10
 _NEARLY_EMPTY_BYTES = 8 << 20
 _TRANSACTION_BYTES = LOG_BYTES // 4
-"""A transaction lies in the log as a whole, so it must stay well within the log's room."""
+"""A whole transaction is written to the write-ahead log, so it must be well below LOG_BYTES."""
 _SETTINGS = f"""
     PRAGMA page_size = {PAGE_BYTES};
     PRAGMA journal_mode = WAL;
@@ -40,7 +39,11 @@ class _Job(NamedTuple):
 
 
 class Database:
-    """Jobs that queue up share a transaction, so that one fsync serves many."""
+    """Runs functions of a connection in order, each atomically.
+
+    Jobs that queue up share a transaction, so that one fsync serves many. If one of them raises,
+    the others still take effect.
+    """
 
     def __init__(self, path: Path, *, writes: bool) -> None:
         self._path, self._writes, self._disk = path, writes, Disk(path)
@@ -54,18 +57,19 @@ class Database:
     ) -> T:
         """Run `work(connection, *arguments)` atomically.
 
-        What is not `durable` reaches the disk only with the next job that is. `nbytes` is how
-        much it writes, if that is large.
+        Without `durable` there is no fsync until the next durable job. `nbytes` is how much the job
+        writes, if that is large.
         """
         if self._closed:
             raise Unavailable("The store is closed.")
         outcome: Future[T] = Future()
         self._queue.append(_Job(lambda db: work(db, *arguments), durable, nbytes, outcome))
-        self._thread.submit(self._take_queue)
+        self._thread.submit(self._run_queued)
         try:
             return await asyncio.wrap_future(outcome)
         finally:
-            if not outcome.done() and not outcome.cancel():  # It may be using the caller's memory.
+            # If the caller is cancelled, wait for a running job: it may use the caller's buffers.
+            if not outcome.done() and not outcome.cancel():
                 await asyncio.gather(asyncio.wrap_future(outcome), return_exceptions=True)
 
     async def shrink_if_empty(self) -> None:
@@ -79,21 +83,21 @@ class Database:
             await asyncio.wrap_future(self._thread.submit(self._disconnect))
             self._thread.shutdown()
 
-    def _take_queue(self) -> None:
+    def _run_queued(self) -> None:
         queued, nbytes = [], 0
         while self._queue and nbytes < _TRANSACTION_BYTES:
             queued.append(job := self._queue.popleft())
             nbytes += job.nbytes
         if jobs := [job for job in queued if job.outcome.set_running_or_notify_cancel()]:
-            self._finish(jobs)
+            self._run_jobs(jobs)
 
-    def _finish(self, jobs: list[_Job]) -> None:
+    def _run_jobs(self, jobs: list[_Job]) -> None:
         try:
             results = self._transact(jobs)
         except Exception as error:
             if len(jobs) > 1 and not _is_busy(error.__cause__):
                 for job in jobs:  # All were rolled back; only the one at fault should fail.
-                    self._finish([job])
+                    self._run_jobs([job])
             else:
                 for job in jobs:
                     job.outcome.set_exception(error)
@@ -106,7 +110,7 @@ class Database:
         try:
             if self._connection is None:
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with turn_to_write(folder, _BUSY_SECONDS) if self._writes else nullcontext():
+            with write_lock(folder, _BUSY_SECONDS) if self._writes else nullcontext():
                 try:
                     return self._attempt(jobs)
                 except sqlite3.OperationalError as error:
@@ -115,7 +119,9 @@ class Database:
                 self._make_room()
                 return self._attempt(jobs)
         except (sqlite3.DatabaseError, OSError) as error:
-            raise self._explain(error) from error
+            if self._is_full(error):
+                raise disk_full(self._path) from error
+            raise Unavailable(f"Cannot use the store at {self._path}: {error}.") from error
 
     def _attempt(self, jobs: list[_Job]) -> list[Any]:
         durable = any(job.durable for job in jobs)
@@ -127,8 +133,8 @@ class Database:
             return [job.work(db) for job in jobs]
 
     def _make_room(self) -> None:
-        """Once the log is copied into the database, SQLite writes it again from its start."""
-        self._disk.spend_reserve()
+        """Free the reserve and checkpoint the log, so that SQLite reuses the log from its start."""
+        self._disk.release_reserve()
         if self._writes and self._connection:
             with suppress(sqlite3.OperationalError):
                 self._connection.execute("PRAGMA wal_checkpoint(RESTART)").fetchall()
@@ -136,22 +142,16 @@ class Database:
     def _shrink_if_empty(self) -> None:
         if not (db := self._connection):
             return
-        with suppress(sqlite3.Error, OSError), turn_to_write(self._path.parent, _BUSY_SECONDS):
-            (pages,) = db.execute("PRAGMA page_count").fetchone()
-            (freed,) = db.execute("PRAGMA freelist_count").fetchone()
-            if (pages - freed) * PAGE_BYTES < _NEARLY_EMPTY_BYTES < freed * PAGE_BYTES:
+        with suppress(sqlite3.Error, OSError), write_lock(self._path.parent, _BUSY_SECONDS):
+            used, freed = used_and_freed_bytes(db)
+            if used < _NEARLY_EMPTY_BYTES < freed:
                 db.executescript("PRAGMA temp_store = MEMORY; VACUUM; PRAGMA wal_checkpoint")
 
     def _is_full(self, error: Exception) -> bool:
-        """SQLite reports some files that it cannot make or extend as other errors."""
+        """On a full disk, SQLite may also report an I/O error, or that it cannot open a file."""
         name = str(getattr(error, "sqlite_errorname", ""))
         may_be = name.startswith(("SQLITE_IOERR", "SQLITE_CANTOPEN"))
         return name == "SQLITE_FULL" or (may_be and self._disk.is_full())
-
-    def _explain(self, error: Exception) -> GradwireError:
-        if self._is_full(error):
-            return disk_full(self._path)
-        return Unavailable(f"Cannot use the store at {self._path}: {error}.")
 
     def _disconnect(self) -> None:
         if self._connection:
@@ -163,7 +163,7 @@ def disk_full(path: Path) -> StoreFull:
 
 
 def _connect(path: Path) -> sqlite3.Connection:
-    # Closing any descriptor of the file would drop the locks that this process holds on it.
+    # Touch only a new file: closing any descriptor of it drops this process's POSIX locks on it.
     if not path.exists():
         path.touch(mode=0o600)  # SQLite gives its other files the same mode.
     db = sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None)
@@ -182,7 +182,7 @@ def _is_busy(error: BaseException | None) -> bool:
 
 
 def _configure(db: sqlite3.Connection) -> None:
-    """When processes switch a new file to WAL at once, SQLite refuses some without waiting."""
+    """Retries: when processes switch a new file to WAL at once, SQLite fails some with no wait."""
     deadline = time.monotonic() + _BUSY_SECONDS
     while True:
         try:

@@ -1,10 +1,18 @@
-"""The room on SQLite's disk. Even a deletion needs some, for the write-ahead log."""
+"""SQLite's folder: the free space on its disk, and the lock that its writers share."""
 
 import os
 import shutil
-from contextlib import suppress
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from sqlite3 import Connection
+
+if sys.platform != "win32":
+    import fcntl
+
+_LOCK_POLL_SECONDS = 0.0005
 
 PAGE_BYTES = 16 << 10
 LOG_BYTES = 32 << 20
@@ -13,9 +21,10 @@ RESERVE_BYTES = 32 << 20
 
 
 class Disk:
-    """A reserve file holds room that other programs cannot take.
+    """Measures the room for the store, and keeps a reserve file that other programs cannot take.
 
-    When the disk fills, removing that file lets SQLite empty its log, and so go on deleting.
+    Even a deletion needs room, in the write-ahead log. When the disk fills, removing the reserve
+    lets SQLite empty its log, and so go on deleting.
     """
 
     def __init__(self, database: Path) -> None:
@@ -25,19 +34,18 @@ class Disk:
 
     def room(self, db: Connection) -> int:
         """How many more bytes the store may take. Freed pages are used before the file grows."""
-        (pages,) = db.execute("PRAGMA page_count").fetchone()
-        (freed,) = db.execute("PRAGMA freelist_count").fetchone()
+        used, _ = used_and_freed_bytes(db)
         held = sum(map(_size, (self._database, self._log, self._reserve)))
         whole = shutil.disk_usage(self._database).free + held
-        return max(0, int(whole - LOG_BYTES - RESERVE_BYTES - (pages - freed) * PAGE_BYTES))
+        return max(0, whole - LOG_BYTES - RESERVE_BYTES - used)
 
     def has_room(self, db: Connection) -> bool:
-        """Every write asks, so a disk with plenty left costs one system call."""
+        """Every write calls this, so it takes only one system call while the disk has plenty."""
         is_roomy = shutil.disk_usage(self._database).free > 4 * (LOG_BYTES + RESERVE_BYTES)
         return is_roomy or self.room(db) > 0
 
     def keep_reserve(self) -> bool:
-        """Make the reserve file, unless that would take the room of the log. False if so."""
+        """Make the reserve file if that leaves room for the log. Returns whether it is there."""
         with suppress(OSError):
             if _size(self._reserve) >= RESERVE_BYTES:
                 return True
@@ -53,7 +61,7 @@ class Disk:
             return True
         return False
 
-    def spend_reserve(self) -> None:
+    def release_reserve(self) -> None:
         self._reserve.unlink(missing_ok=True)
 
     def is_full(self) -> bool:
@@ -61,6 +69,38 @@ class Disk:
             return shutil.disk_usage(self._database.parent).free < 4 * PAGE_BYTES
         except OSError:
             return False
+
+
+def used_and_freed_bytes(db: Connection) -> tuple[int, int]:
+    """The bytes of the database's pages that hold data, and of those that are free for reuse."""
+    (pages,) = db.execute("PRAGMA page_count").fetchone()
+    (freed,) = db.execute("PRAGMA freelist_count").fetchone()
+    return (pages - freed) * PAGE_BYTES, freed * PAGE_BYTES
+
+
+@contextmanager
+def write_lock(folder: Path, seconds: float) -> Iterator[None]:
+    """Keep other processes from writing until this one's commit and checkpoint have both ended.
+
+    SQLite's own lock ends at the commit. Before version 3.51.3, another process's commit during the
+    checkpoint can be lost (https://sqlite.org/wal.html#walresetbug). Raises `TimeoutError`.
+    """
+    if sys.platform == "win32":  # There, a folder serves one process.
+        yield
+        return
+    descriptor, deadline = os.open(folder, os.O_RDONLY), time.monotonic() + seconds
+    try:
+        while True:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise TimeoutError("another process keeps it locked") from None
+                time.sleep(_LOCK_POLL_SECONDS)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _size(path: Path) -> int:

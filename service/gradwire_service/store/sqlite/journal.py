@@ -1,7 +1,8 @@
-"""One thread writes and another reads, each operation as one transaction."""
+"""The journal in a SQLite file."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from sqlite3 import Connection
 from typing import Any
@@ -19,6 +20,8 @@ _SWEEP_BATCH = 16
 
 
 class SqliteJournal(Journal):
+    """One thread writes and another reads, each operation within one transaction."""
+
     def __init__(self, folder: Path) -> None:
         self._path = folder.expanduser().absolute() / "gradwire.sqlite3"
         self._writer = Database(self._path, writes=True)
@@ -31,7 +34,7 @@ class SqliteJournal(Journal):
     async def open(self, on_wake: Callable[[SessionKey | None], None]) -> None:
         try:
             if self._disk.is_full() and self._path.exists():
-                self._disk.spend_reserve()
+                self._disk.release_reserve()
                 await asyncio.to_thread(rescue.lengthen_log, self._path)
             await self._writer.run(schema.prepare)
             await asyncio.to_thread(self._disk.keep_reserve)
@@ -49,14 +52,14 @@ class SqliteJournal(Journal):
         await self._reader.run(lambda db: None)
 
     async def create(self, key: SessionKey, snapshot: Record, listing: Listing) -> bool:
-        return await self._writer.run(self._if_room(sessions.create), key, snapshot, listing)
+        return await self._writer.run(self._if_room, sessions.create, key, snapshot, listing)
 
     async def append(self, key: SessionKey, record: Record, listing: Listing, wake: bool) -> bool:
         try:
-            return await self._writer.run(self._if_room(sessions.append), key, record, listing)
+            return await self._writer.run(self._if_room, sessions.append, key, record, listing)
         finally:  # Even a cancelled call may have committed.
             if wake:
-                self._wakeups.tell(key)
+                self._wakeups.notify(key)
 
     async def read(self, key: SessionKey, after: int | None) -> Tail | None:
         return await self._reader.run(sessions.read, key, after)
@@ -68,13 +71,15 @@ class SqliteJournal(Journal):
         try:
             return await self._writer.run(sessions.delete, key)
         finally:
-            self._wakeups.tell(key)
+            self._wakeups.notify(key)
 
     async def stage(self, key: SessionKey, chunks: Sequence[tuple[str, memoryview]]) -> bool:
-        work, all_new = self._if_room(chunk_table.stage), True
+        all_new = True
         for batch in _batches(chunks):
             nbytes = sum(data.nbytes for _, data in batch)
-            all_new &= await self._writer.run(work, key, batch, durable=False, nbytes=nbytes)
+            all_new &= await self._writer.run(
+                self._if_room, chunk_table.stage, key, batch, durable=False, nbytes=nbytes
+            )
         return all_new
 
     async def renew(self, key: SessionKey, names: Sequence[str]) -> list[str]:
@@ -84,7 +89,7 @@ class SqliteJournal(Journal):
         await self._writer.run(chunk_table.discard, key, names)
 
     async def fetch(self, key: SessionKey, chunks: Sequence[Chunk], into: memoryview) -> None:
-        for batch in _batches(list(stored.places(chunks, into))):
+        for batch in _batches(stored.chunk_buffers(chunks, into)):
             await self._reader.run(chunk_table.fetch, key, batch)
 
     async def summaries(self, owner: str, after: str, limit: int) -> list[tuple[str, bytes]]:
@@ -93,9 +98,6 @@ class SqliteJournal(Journal):
     async def count(self) -> int:
         return await self._reader.run(sessions.count)
 
-    async def room(self, key: SessionKey) -> int | None:
-        return await self._reader.run(self._disk.room)
-
     async def sweep(self) -> None:
         for sweep in (sessions.sweep, chunk_table.sweep):
             while await self._writer.run(sweep, _SWEEP_BATCH) == _SWEEP_BATCH:
@@ -103,18 +105,14 @@ class SqliteJournal(Journal):
         if not await asyncio.to_thread(self._disk.keep_reserve):
             await self._writer.shrink_if_empty()
 
-    def _if_room(self, work: Callable[..., bool]) -> Callable[..., bool]:
-        def checked(db: Connection, *arguments: Any) -> bool:
-            if not self._disk.has_room(db):
-                raise disk_full(self._path)
-            return work(db, *arguments)
-
-        return checked
+    def _if_room(self, db: Connection, work: Callable[..., bool], *arguments: Any) -> bool:
+        if not self._disk.has_room(db):
+            raise disk_full(self._path)
+        return work(db, *arguments)
 
 
-def _batches(
-    chunks: Sequence[tuple[str, memoryview]],
-) -> Iterator[Sequence[tuple[str, memoryview]]]:
+def _batches(chunks: Iterable[tuple[str, memoryview]]) -> Iterator[list[tuple[str, memoryview]]]:
     """A few chunks to a transaction, so that other sessions get their turns in between."""
-    for start in range(0, len(chunks), _BATCH_CHUNKS):
-        yield chunks[start : start + _BATCH_CHUNKS]
+    remaining = iter(chunks)
+    while batch := list(islice(remaining, _BATCH_CHUNKS)):
+        yield batch

@@ -1,9 +1,9 @@
 """Finds room for deletions on a full disk, in a store that has no reserve file.
 
 Release 0.1.0 could fill the disk so that the log can neither grow nor be copied into the database.
-The copy that failed has left pages at the end of the database that the log still holds. SQLite
-reads those from the log, so they are cut off, and the log gets their room. No step here removes
-the only copy of a page. The formats are in https://sqlite.org/walformat.html.
+The failed checkpoint has left pages at the end of the database that are still in the log too.
+SQLite reads those from the log, so this truncates them and gives their space to the log. It never
+removes the only copy of a page. The formats are in https://sqlite.org/walformat.html.
 """
 
 import os
@@ -42,7 +42,7 @@ def lengthen_log(database: Path) -> None:
             os.fsync(log)
             file.truncate(min(size, pages * PAGE_BYTES))
             os.fsync(file)
-            # At once, or SQLite's next try at the copy would take the room again.
+            # Allocate the space now, or SQLite's next checkpoint would take it back.
             room = min(size - pages * PAGE_BYTES, shutil.disk_usage(database).free)
             os.posix_fallocate(log.fileno(), log.seek(0, os.SEEK_END), room - PAGE_BYTES)
 

@@ -25,14 +25,14 @@ _SCHEMA = (
         UNIQUE (owner, id, name)
     )""",
     "CREATE INDEX staged_chunks ON chunks (expires) WHERE expires IS NOT NULL",
-    # Apart from `chunks`, since changing any column of a row writes the whole row again.
+    # A table of its own, since an update to any column of `chunks` would rewrite the whole row.
     """CREATE TABLE contents (
         serial INTEGER PRIMARY KEY REFERENCES chunks ON DELETE CASCADE, data BLOB NOT NULL
     )""",
     f"PRAGMA user_version = {FORMAT}",
 )
 
-# These are no part of the format. They are made at their first use, which a full disk can delay.
+# These are not part of the format. They are made at first use, so that a full store still opens.
 _ACCOUNTS = (
     """CREATE TABLE IF NOT EXISTS promises (
         owner TEXT, id TEXT, owed INTEGER NOT NULL,

@@ -19,6 +19,7 @@ class _Head(NamedTuple):
     number: int
     commit: str
     base: int
+    """The snapshot's number."""
 
 
 def create(db: Connection, key: SessionKey, snapshot: Record, listing: Listing) -> bool:
@@ -135,7 +136,7 @@ def _put(db: Connection, key: SessionKey, record: Record) -> None:
 
 
 def _put_snapshot(db: Connection, key: SessionKey, snapshot: Record) -> None:
-    """Its chunks are needed until the next snapshot, so they count as the next number's."""
+    """Its chunks are kept for number + 1, so that only a later snapshot drops them."""
     chunks.keep(db, key, snapshot.chunks, snapshot.number + 1)
     _put(db, key, snapshot)
 

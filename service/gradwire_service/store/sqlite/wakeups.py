@@ -1,4 +1,4 @@
-"""News for the other processes that share a folder: each listens on a named pipe in it."""
+"""Notifications between the processes that share a folder: each reads a named pipe in it."""
 
 import asyncio
 import errno
@@ -13,8 +13,8 @@ from ..journal import SessionKey
 from ..stored import key_text, parse_key
 
 _PIPE_BYTES = 1 << 20
-_CROWDED_BYTES = 3 << 10
-"""No pipe holds less than 4 KiB. With this much unread, it may have turned news away."""
+_MAYBE_FULL_BYTES = 3 << 10
+"""A pipe may hold only 4 KiB. With this much unread, it may have been full and dropped a write."""
 
 
 class Wakeups:
@@ -28,7 +28,7 @@ class Wakeups:
     def start(self, on_wake: Callable[[SessionKey | None], None]) -> None:
         if sys.platform == "win32":
             return
-        # Others remove a pipe that has no reader, so it gets its name only once it is open.
+        # Other processes remove any *.wake that has no reader, so open it under another name first.
         unnamed = self._own.with_suffix(".new")
         try:
             os.mkfifo(unnamed, 0o600)
@@ -36,7 +36,7 @@ class Wakeups:
             return
         self._pipe = os.open(unnamed, os.O_RDWR | os.O_NONBLOCK)
         unnamed.rename(self._own)
-        asyncio.get_running_loop().add_reader(self._pipe, _hear, self._pipe, on_wake)
+        asyncio.get_running_loop().add_reader(self._pipe, _receive, self._pipe, on_wake)
 
     def stop(self) -> None:
         if self._pipe is not None:
@@ -45,7 +45,7 @@ class Wakeups:
             os.close(self._pipe)
             self._pipe = None
 
-    def tell(self, key: SessionKey) -> None:
+    def notify(self, key: SessionKey) -> None:
         for pipe in self._folder.glob("*.wake"):
             if pipe != self._own:
                 with suppress(OSError):
@@ -65,10 +65,10 @@ def _write(path: Path, line: bytes) -> None:
         os.close(pipe)
 
 
-def _hear(pipe: int, on_wake: Callable[[SessionKey | None], None]) -> None:
-    news = os.read(pipe, _PIPE_BYTES)
-    if len(news) >= _CROWDED_BYTES:
+def _receive(pipe: int, on_wake: Callable[[SessionKey | None], None]) -> None:
+    lines = os.read(pipe, _PIPE_BYTES)
+    if len(lines) >= _MAYBE_FULL_BYTES:
         on_wake(None)
         return
-    for line in dict.fromkeys(news.decode().splitlines()):
+    for line in dict.fromkeys(lines.decode().splitlines()):
         on_wake(parse_key(line))

@@ -1,4 +1,5 @@
--- The first half of the index's script: the room that is promised to sessions, or claimed.
+-- Reservations of space: a promise for each session, and a claim for each write under way.
+-- This file and index.lua run as one script. A claim's place is its rank in order of arrival.
 --   promises   session -> "slot owed snapshot journal stored commit"
 --   owed       slot -> the sum of its sessions' owed
 --   largest    each promised session, scored by its snapshot
@@ -16,7 +17,8 @@ local function withdraw_promise(session)
   redis.call('ZREM', largest, session)
 end
 
--- Release 0.1.0 deletes a session and leaves its promise. Returns how many sessions have none.
+-- Drops the promises that release 0.1.0 leaves behind when it deletes a session.
+-- Returns how many sessions have no promise.
 local function drop_orphans()
   local count = redis.call('ZCARD', sessions)
   if redis.call('ZCARD', largest) > count then

@@ -1,6 +1,8 @@
--- Returns 1 if the record is in the journal, 0 if it cannot be, and -1 if it would change the
--- time to live, which the index must hear of first.
-local number, commit, record, summary, new_ttl, parent, channel, news, indexed = unpack(ARGV, 1, 9)
+-- Returns 1 if the record is in the journal, and 0 if the head has moved or the session is gone.
+-- Returns -1 if the time to live would change: the caller then leaves an intent in the index, and
+-- calls again with `indexed` set.
+local number, commit, record, summary, new_ttl, parent, channel, wakeup, indexed =
+  unpack(ARGV, 1, 9)
 if not live then return 0 end
 if head ~= parent then
   return redis.call('HGET', session, 'commit:' .. number) == commit and 1 or 0
@@ -13,5 +15,5 @@ redis.call('HSET', session, 'record:' .. number, record,
   'number', number, 'commit', commit, 'commit:' .. number, commit,
   'summary', summary, 'ttl', new_ttl, 'expires', new_ttl == '' and '' or now() + new_ttl)
 keep_chunks(number)
-if news ~= '' then redis.call('PUBLISH', channel, news) end
+if wakeup ~= '' then redis.call('PUBLISH', channel, wakeup) end
 return 1

@@ -1,3 +1,4 @@
+-- Replaces the snapshot, and drops the records and chunks that it covers. Returns 1 if stored.
 local number, commit, snapshot = tonumber(ARGV[1]), ARGV[2], ARGV[3]
 if not live or redis.call('HGET', session, 'commit:' .. number) ~= commit then return 0 end
 local base = tonumber(redis.call('HGET', session, 'base'))

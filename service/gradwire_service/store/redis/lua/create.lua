@@ -1,3 +1,4 @@
+-- Starts a journal, in place of an expired one if need be. Returns 0 if another is live, else 1.
 local number, commit, snapshot, summary, new_ttl = unpack(ARGV, 1, 5)
 if live then
   -- This may be a resend of the call that created it.

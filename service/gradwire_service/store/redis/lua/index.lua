@@ -1,4 +1,5 @@
--- ARGV[1] names one of the operations. Times are in milliseconds from now.
+-- The list of sessions, and when each is due to be checked; see index.py. It follows accounts.lua
+-- in one script. ARGV[1] names the operation. Times are in milliseconds from now.
 local function list(session)
   redis.call('SET', format, FORMAT, 'NX')
   redis.call('ZADD', sessions, 0, session)
@@ -25,7 +26,7 @@ function operations.absent(session)
   if redis.call('EXISTS', sessions) == 0 then redis.call('DEL', format, promises, owed, largest) end
 end
 
--- What is taken comes due again later, in case the taker dies.
+-- Returns due entries, and postpones them rather than removing them, in case the caller dies.
 function operations.take_due(limit, grace)
   drop_orphans()
   local taken = redis.call('ZRANGE', due, '-inf', now, 'BYSCORE', 'LIMIT', 0, limit)

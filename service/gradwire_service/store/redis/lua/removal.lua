@@ -1,5 +1,5 @@
--- The committed chunks that nothing after `number` needs, or an error while a migrating slot has
--- them on two nodes. They are not among KEYS, so the Cluster has not checked that for us.
+-- Returns the committed chunks that nothing after `number` needs, or an error if a slot migration
+-- has put some on another node. The Cluster checks only KEYS for that, and these are not in KEYS.
 local function chunks_up_to(number)
   local chunks = {}
   for _, field in ipairs(redis.call('HKEYS', session)) do

@@ -19,7 +19,7 @@ end
 expires = tonumber(expires)
 local live = head and not (expires and expires <= now())
 
--- The chunks' sizes are the last arguments.
+-- Returns an error if a chunk in KEYS is absent or has another size. The sizes end ARGV.
 local function missing_chunk()
   for i = 2, #KEYS do
     local size = tonumber(ARGV[#ARGV - #KEYS + i])
@@ -29,7 +29,8 @@ local function missing_chunk()
   end
 end
 
--- A snapshot's chunks are needed until the next snapshot, so they count as the next number's.
+-- Commits the chunks in KEYS until a snapshot covers `number`. For a snapshot's own chunks, pass
+-- its number + 1, so that only a later snapshot drops them.
 local function keep_chunks(number)
   for i = 2, #KEYS do
     local needed = tonumber(redis.call('HGET', session, KEYS[i])) or 0

@@ -1,4 +1,4 @@
--- Returns the bytes of the session's records and chunks. While its slot migrates, some may be away.
+-- Returns the bytes of the session's records and chunks, less any that a migration has moved away.
 local size = 0
 for _, field in ipairs(redis.call('HKEYS', session)) do
   if field:find(session, 1, true) then

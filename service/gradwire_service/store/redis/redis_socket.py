@@ -2,7 +2,7 @@
 
 redis-py's asyncio client more than doubles the cost of a round trip, keeps concurrent commands on
 separate connections, and copies each value that it reads several times. A step is little more than
-one command, so data takes this way instead: hiredis, a queue of futures and a watchdog.
+one command, so commands and chunks use this class instead: hiredis on an asyncio transport.
 """
 
 import asyncio
@@ -20,16 +20,20 @@ Command = tuple[str | int | bytes | memoryview, ...]
 _INBOX_BYTES = 64 << 10
 
 
-class Link(asyncio.BufferedProtocol):
-    """Replies fail with `hiredis.ReplyError`, `ConnectionError` or `TimeoutError`."""
+class RedisSocket(asyncio.BufferedProtocol):
+    """Sends commands without waiting, and gives each a future for its reply.
+
+    Every future ends: with the reply, `hiredis.ReplyError`, or an `OSError` such as `TimeoutError`.
+    After an `OSError` the socket stays closed.
+    """
 
     def __init__(self, timeout: float, traffic: Traffic) -> None:
         self.closed = False
         self._loop = asyncio.get_running_loop()
         self._reader = hiredis.Reader(notEnoughData=...)
         self._inbox = memoryview(bytearray(_INBOX_BYTES))
-        self._offered: memoryview | None = None
-        self._filling: memoryview | None = None
+        self._destination: memoryview | None = None
+        self._unfilled: memoryview | None = None
         self._replies: deque[asyncio.Future[Any]] = deque()
         self._tick_seconds = timeout / TICKS_TO_TIME_OUT
         self._watchdog = Watchdog(traffic)
@@ -37,21 +41,21 @@ class Link(asyncio.BufferedProtocol):
     @classmethod
     async def connect(cls, url: RedisUrl, address: Address, traffic: Traffic) -> Self:
         loop, (host, port) = asyncio.get_running_loop(), address
-        link = cls(url.timeout, traffic)
+        socket = cls(url.timeout, traffic)
         async with asyncio.timeout(url.timeout):
             if port:
-                await loop.create_connection(lambda: link, host, port, ssl=url.ssl_context)
+                await loop.create_connection(lambda: socket, host, port, ssl=url.ssl_context)
             else:
-                await loop.create_unix_connection(lambda: link, host)
+                await loop.create_unix_connection(lambda: socket, host)
         try:
-            await link._log_in(url)
+            await socket._log_in(url)
         except BaseException:
-            link.close()
+            socket.close()
             raise
-        return link
+        return socket
 
     def send(self, command: Command, asking: bool = False) -> asyncio.Future[Any]:
-        """`asking` follows a Cluster's ASK redirection."""
+        """`asking` sends ASKING first, as a Cluster requires after an ASK redirection."""
         reply = self._expect(asking)
         self._transport.write(hiredis.pack_command(command))  # type: ignore[arg-type]
         return reply
@@ -59,12 +63,13 @@ class Link(asyncio.BufferedProtocol):
     def transfer(
         self, command: Command, asking: bool, into: memoryview | None
     ) -> asyncio.Future[Any]:
-        """As `send`, on an idle link, with no copies: memory is in use until the reply or `close`.
+        """Like `send`, but with no copies, and only on a socket that awaits no other reply.
 
-        A value as long as `into` is usually read straight into it, and the reply is its length.
+        The caller's buffers are in use until the reply or `close`. A value as long as `into` is
+        usually read straight into it, and the reply is then its length.
         """
         reply = self._expect(asking)
-        self._offered = into
+        self._destination = into
         self._transport.writelines(_frames(command))
         return reply
 
@@ -72,7 +77,7 @@ class Link(asyncio.BufferedProtocol):
         if self.closed:
             return
         self.closed = True
-        self._offered = self._filling = None
+        self._destination = self._unfilled = None
         self._timer.cancel()
         self._transport.abort()
         while self._replies:
@@ -87,16 +92,16 @@ class Link(asyncio.BufferedProtocol):
         self.close(exc if isinstance(exc, OSError) else None)
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._filling or self._inbox
+        return self._unfilled or self._inbox
 
     def buffer_updated(self, nbytes: int) -> None:
-        self._watchdog.hear()
-        if self._filling:
-            self._filling = self._filling[nbytes:] or None
+        self._watchdog.note_activity()
+        if self._unfilled:
+            self._unfilled = self._unfilled[nbytes:] or None
             return
         data = self._inbox[:nbytes]
-        if self._offered is not None:
-            data, self._offered = self._divert(data, self._offered), None
+        if self._destination is not None:
+            data, self._destination = self._read_in_place(data, self._destination), None
         self._reader.feed(data)  # type: ignore[arg-type]
         while self._replies and (value := self._reader.gets()) is not ...:
             reply = self._replies.popleft()
@@ -107,14 +112,14 @@ class Link(asyncio.BufferedProtocol):
             else:
                 reply.set_result(value)
 
-    def _divert(self, data: memoryview, into: memoryview) -> memoryview:
-        """Turn the start of "$size value" into ":size" for the parser, and fill `into` instead."""
+    def _read_in_place(self, data: memoryview, into: memoryview) -> memoryview:
+        """Send the value of a "$size" reply to `into`. The parser gets ":size" in its place."""
         header = b"$%d\r\n" % len(into)
         if data[: len(header)] != header:
             return data
         value = data[len(header) : len(header) + len(into)]
         into[: len(value)] = value
-        self._filling = into[len(value) :] or None
+        self._unfilled = into[len(value) :] or None
         return memoryview(b":%d" % len(into) + data[len(header) + len(value) :])
 
     async def _log_in(self, url: RedisUrl) -> None:
