@@ -18,7 +18,7 @@ EXPOSE 8000
 
 # It follows GRADWIRE_HOST, GRADWIRE_PORT and GRADWIRE_TLS_CERT, so set those and not their flags.
 HEALTHCHECK --interval=5s --timeout=5s --start-period=60s \
-    CMD python -m gradwire_service.api.probe
+    CMD python -m gradwire_service.server.probe
 
 ENTRYPOINT ["gradwire"]
 CMD ["serve"]

@@ -27,7 +27,7 @@ import numpy as np
 from benchmarks.deployment import local
 from benchmarks.layouts import LAYOUTS
 from gradwire import Client
-from gradwire_service.api.config import memory_limits
+from gradwire_service.server.memory import memory_limits
 from tests.operations.tools import RAW, SAFETENSORS, begun, connect, head, read_metrics
 from tests.support.service import Service
 

@@ -35,7 +35,7 @@ def test_under_the_variables_of_kubernetes_it_listens_on_8000_and_is_healthy(tmp
     service.url = "http://127.80.0.1:8000"
     with service:
         assert service.url in service.log
-        probe = [sys.executable, "-m", "gradwire_service.api.probe"]
+        probe = [sys.executable, "-m", "gradwire_service.server.probe"]
         assert subprocess.run(probe, env=clean_environment(**service.env)).returncode == 0
 
 

@@ -1,18 +1,12 @@
 """The application: its routes, the gate in front of them, and what starts and stops with it."""
 
 import asyncio
-import gc
-import itertools
 import logging
-import multiprocessing
-import signal
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import cache, partial
 from importlib.metadata import version
-from types import FrameType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -20,37 +14,102 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Match
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Lifespan, Receive, Scope, Send
 
 from gradwire.protocol.errors import Invalid, MethodNotAllowed, NotFound, quoted
 from gradwire_service import dashboard
-from gradwire_service.api import logs, openapi
-from gradwire_service.api.access import Access
+from gradwire_service.api import openapi
+from gradwire_service.api.body import BODY
 from gradwire_service.api.config import Config
-from gradwire_service.api.gate import Gate
-from gradwire_service.api.metrics import Metrics
+from gradwire_service.api.middleware.access import Access
+from gradwire_service.api.middleware.gate import Gate
+from gradwire_service.api.middleware.metrics import Metrics
+from gradwire_service.api.middleware.plain import PlainRequest
 from gradwire_service.api.replies import Reply
 from gradwire_service.api.routes import service, sessions, steps, transfers
 from gradwire_service.sessions.registry import Registry
 from gradwire_service.store import journal_at
 
+logger = logging.getLogger("gradwire")
+
 _DESCRIPTION = (
     "An optimizer as a service. Create a session, then loop: POST a gradient with the `step` of "
     "the last reply, and add the reply's `deltas` to your parameters."
 )
-_THREADS = 64  # Those that wait for a kernel to compile must not starve the rest.
-_COLLECT_SECONDS = 10  # A failure's traceback can hold a gradient, and Python counts only objects.
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 
 
-def create_app(config: Config) -> ASGIApp:
-    logs.configure(config.log_level)
-    registry, metrics = Registry(journal_at(config.redis, config.data), config.limits), Metrics()
+class App:
+    """The service as an ASGI application, for any server that runs on asyncio.
+
+    It opens the store when the lifespan starts or, where there is none, at the first request. It
+    leaves signals, log handlers and the garbage collector to the process that hosts it.
+    """
+
+    def __init__(self, config: Config) -> None:
+        logger.setLevel(config.log_level.upper())
+        self.registry = Registry(journal_at(config.redis, config.data), config.limits)
+        self._metrics = Metrics()
+        self._routes = _create_routes(self.registry, self._metrics, self._lifespan)
+        self._handler: ASGIApp = Gate(self._routes, self.registry, Access(config), self._metrics)
+        if config.cors_origins:
+            self._handler = CORSMiddleware(
+                self._handler,
+                config.cors_origins,
+                _METHODS,
+                ["*"],
+                allow_private_network=True,
+                expose_headers=["*"],
+            )
+        self._starting = asyncio.Lock()
+        self._tidying: asyncio.Task[None] | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if BODY in scope:
+            await self._handler(scope, receive, send)
+        elif scope["type"] == "http":
+            await self._start()
+            stall_seconds = self.registry.limits.max_stall_seconds
+            await PlainRequest(scope, receive, send, stall_seconds).answer(self._handler)
+        else:
+            await self._routes(scope, receive, send)
+
+    @asynccontextmanager
+    async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
+        tidying = await self._start()
+        try:
+            yield
+        finally:
+            tidying.cancel()
+            await self.registry.close()
+
+    async def _start(self) -> asyncio.Task[None]:
+        async with self._starting:
+            if self._tidying is None:
+                await self.registry.journal.open(self.registry.hear)
+                self._tidying = asyncio.create_task(self._tidy_every_second())
+            return self._tidying
+
+    async def _tidy_every_second(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            try:
+                await self.registry.tidy()
+                self._metrics.measure(self.registry)
+            except Exception:
+                logger.exception("Tidying failed, and will be tried again.")
+
+
+def create_app(config: Config) -> App:
+    return App(config)
+
+
+def _create_routes(registry: Registry, metrics: Metrics, lifespan: Lifespan[FastAPI]) -> FastAPI:
     app = FastAPI(
         title="Gradwire",
         version=version("gradwire"),
         description=_DESCRIPTION,
-        lifespan=partial(_lifespan, registry, metrics),
+        lifespan=lifespan,
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
@@ -58,7 +117,7 @@ def create_app(config: Config) -> ASGIApp:
         exception_handlers={
             HTTPException: _no_route,
             RequestValidationError: _bad_path,
-            Exception: _leave_to_the_gate,
+            Exception: _reraise,
         },
     )
     for router in (sessions.router, steps.router, transfers.router, service.catalogue):
@@ -69,62 +128,11 @@ def create_app(config: Config) -> ASGIApp:
     @app.get("/metrics", include_in_schema=False)
     async def show_metrics() -> Reply:
         metrics.measure(registry)
-        # The version that every scraper reads.
+        # Every scraper can read version 0.0.4 of the format.
         return Reply(200, CONTENT_TYPE_PLAIN_0_0_4, [metrics.exposition()])
 
     app.openapi = cache(partial(openapi.describe, app))  # type: ignore[method-assign]
-    gate = Gate(app, registry, Access(config), metrics)
-    if config.cors_origins:
-        return CORSMiddleware(
-            gate,
-            config.cors_origins,
-            _METHODS,
-            ["*"],
-            allow_private_network=True,
-            expose_headers=["*"],
-        )
-    return gate
-
-
-@asynccontextmanager
-async def _lifespan(registry: Registry, metrics: Metrics, _: FastAPI) -> AsyncIterator[None]:
-    loop = asyncio.get_running_loop()
-    loop.set_default_executor(ThreadPoolExecutor(_THREADS))
-    await registry.journal.open(registry.hear)
-    for number in (signal.SIGTERM, signal.SIGINT):
-        _also_on_signal(number, partial(loop.call_soon_threadsafe, registry.drain))
-    gc.freeze()  # Or each full collection would walk every imported module in the middle of a step.
-    chores = asyncio.create_task(_do_chores(registry, metrics))
-    try:
-        yield
-    finally:
-        chores.cancel()
-        await registry.close()
-
-
-async def _do_chores(registry: Registry, metrics: Metrics) -> None:
-    for second in itertools.count(1):
-        await asyncio.sleep(1)
-        try:
-            await registry.tidy()
-            metrics.measure(registry)
-        except Exception:
-            logging.getLogger("gradwire").exception("Tidying failed, and will be tried again.")
-        if second % _COLLECT_SECONDS == 0:
-            gc.collect()
-        if (supervisor := multiprocessing.parent_process()) and not supervisor.is_alive():
-            signal.raise_signal(signal.SIGTERM)  # An orphan would keep the port from a new start.
-
-
-def _also_on_signal(number: int, act: Callable[[], Any]) -> None:
-    """uvicorn waits for requests to end before it tells the application, and waiters would not."""
-
-    def both(number: int, frame: FrameType | None) -> None:
-        act()
-        if callable(earlier):
-            earlier(number, frame)
-
-    earlier = signal.signal(number, both)
+    return app
 
 
 async def _no_route(request: Request, error: HTTPException) -> Reply:
@@ -133,19 +141,20 @@ async def _no_route(request: Request, error: HTTPException) -> Reply:
         return Reply(204)
     if error.status_code != 405:
         raise NotFound(f"There is no route {quoted(path)}. They are listed at /docs.")
-    allow = ", ".join(method for method in _METHODS if _takes(request, method))
+    allow = ", ".join(method for method in _METHODS if _route_allows(request, method))
     if request.method == "OPTIONS":
         return Reply(204, headers=[(b"allow", allow.encode())])
     raise MethodNotAllowed(f"This route takes {allow}, not {request.method}.", allow=allow)
 
 
-def _takes(request: Request, method: str) -> bool:
+def _route_allows(request: Request, method: str) -> bool:
     scope = {**request.scope, "method": "GET" if method == "HEAD" else method}  # GET serves HEAD.
     matches = (route.matches(scope)[0] for route in request.app.routes)
     return method == "OPTIONS" or Match.FULL in matches
 
 
-async def _leave_to_the_gate(request: Request, error: Exception) -> NoReturn:
+async def _reraise(request: Request, error: Exception) -> NoReturn:
+    """Keeps Starlette from sending its own 500. The gate turns the error into a reply."""
     raise error
 
 

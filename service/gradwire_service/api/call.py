@@ -16,7 +16,7 @@ from gradwire.protocol.codecs import Codec
 from gradwire.protocol.errors import Invalid, UnsupportedMediaType, quoted
 from gradwire.protocol.layout import Array
 from gradwire_service.api import json_text, openapi
-from gradwire_service.api.http import BODY, RequestBody
+from gradwire_service.api.body import BODY, RequestBody
 from gradwire_service.api.negotiation import choose_encoding
 from gradwire_service.sessions.creation import ID_PATTERN, is_id, read_id
 from gradwire_service.sessions.limits import SMALL_BYTES, Reservation
@@ -32,13 +32,18 @@ Model = TypeVar("Model", bound=BaseModel)
 _AS_JSON = ("", "text/plain", "text/json", "application/x-www-form-urlencoded")
 _TEXT_FIELDS = ("worker", "after", "optimizer", "groups", "skip")
 _JSON_FIELDS = ("optimizer", "groups")
-_JSON_GROWTH = 24  # Parsed, "0," is a pointer, a number and a place in an array.
+_JSON_GROWTH = 24  # Two bytes, "0,", parse to a pointer, a number and an array element.
 _WIDTHS = {"float32": 4, "float64": 8}
 _LONGEST_KEY = 64
 _FIRST_PIECE = 2 << 10
 
 
 class Call:
+    """One request as the routes see it, with the memory that it has reserved.
+
+    Its methods check the limits before they allocate. The gate calls `release` when it ends.
+    """
+
     def __init__(self, scope: Scope, registry: Registry) -> None:
         self.registry, self.limits = registry, registry.limits
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
@@ -46,7 +51,7 @@ class Call:
         self.owner = ""
         self.body: RequestBody = scope[BODY]
         self.seconds: dict[str, float] = {}
-        """The phases of a step, for the metrics."""
+        """The time spent in each phase of a step, for the metrics."""
         self._scope = scope
         self._reservations: list[Reservation] = []
 
@@ -68,12 +73,12 @@ class Call:
         self._reservations.append(reservation)
 
     def make_room(self, nbytes: int) -> None:
-        """Hold at least this much in all."""
+        """Reserve more if needed, so that the request holds at least `nbytes` in total."""
         if (more := nbytes - self._held) > 0:
             self.reserve(more)
 
     def hold_reply(self, nbytes: int, shared: object = None, refusable: bool = True) -> None:
-        """From here on, count the reply alone. `shared` is its array, if others send it too."""
+        """Reserve the reply's memory in place of the request's. A `shared` array counts once."""
         in_flight, is_more = self.registry.in_flight, nbytes > self._held
         self.release()
         if nbytes > SMALL_BYTES:
@@ -90,18 +95,18 @@ class Call:
 
     @property
     def is_connected(self) -> bool:
-        return self.body.stream.is_open and not self.body.stream.has_sent_all
+        return self.body.is_connected()
 
     @property
     def is_idle(self) -> bool:
-        return self.body.stream.is_stalling
+        return self.body.is_stalling()
 
     def give_way(self) -> None:
-        self.body.stream.time_out()
+        self.body.time_out()
         self.release()
 
     def note_step(self, spent: Mapping[str, float], seconds: float) -> None:
-        """What a step did not spend receiving, waiting or committing, it spent computing."""
+        """Record a step's phases. Time not spent in another phase counts as `compute`."""
         self.seconds = {"receive": self.body.seconds, **spent}
         self.seconds["compute"] = max(0.0, seconds - sum(self.seconds.values()))
 
@@ -119,12 +124,12 @@ class Call:
             return None
         if not isinstance(content, memoryview):
             content = memoryview(msgspec.json.encode(content, order="sorted"))
-        # Steps skip FastAPI's routing. One key given to two routes is not a repeat.
+        # The same key on two routes is not a repeat. Steps bypass FastAPI, so have no "route".
         route = self._scope["route"].name if "route" in self._scope else "step"
         return RequestKey(route, key, xxh3_64_hexdigest(content))
 
     def encoding(self, *known: str) -> str:
-        """Which of these the body is in."""
+        """The body's media type, which must be one of `known`."""
         encoding = _encoding_named(self.headers.get(b"content-type", b""))
         if self.headers.get(b"content-encoding", b"identity").lower() != b"identity":
             raise UnsupportedMediaType(
@@ -137,7 +142,7 @@ class Call:
         return encoding
 
     def accepted(self, default: str) -> str:
-        """The encoding that Accept likes best, if it names any."""
+        """The encoding that the Accept header prefers, or `default` without one."""
         accept = self.headers.get(b"accept")
         return default if accept is None else choose_encoding(accept, default)
 
@@ -148,7 +153,7 @@ class Call:
             if name in fields:
                 raise Invalid(f"The query string has {quoted(name)} twice; give it once.")
             if not (text.isalnum() and text.isascii()):
-                # In a number such as 1e+05, a plus is a plus.
+                # "+" stands for a space only in text, so that a number such as 1e+05 survives.
                 spaced = text.replace("+", " ") if name in _TEXT_FIELDS else text
                 text = _unescaped(spaced.encode("latin-1"), name)
             fields[name] = json_text.loads(text.encode(), name) if name in _JSON_FIELDS else text
@@ -174,7 +179,7 @@ class Call:
         return (await offload(64 * safetensors.header_size(file), safetensors.load, file))[0]
 
     def expect(self, size: int, dtype: str, wire: Codec | None = None) -> None:
-        """Refuse a body that is not so many values: now if that is known, or else as it is read."""
+        """Require a body of `size` values. Without Content-Length, `read` does the check."""
         nbytes, length = wire.nbytes(size) if wire else size * _WIDTHS[dtype], self.body.length
         self._expected = nbytes, size, wire.name if wire else dtype
         self.limits.check("max_body_bytes", max(nbytes, length or 0), "The body")
@@ -182,7 +187,7 @@ class Call:
             raise self._wrong_length(length)
 
     async def read(self, into: memoryview) -> None:
-        """The next bytes of a body whose length was given to `expect`."""
+        """Fill `into` with the next bytes of the body. Call `expect` first."""
         body = self.body
         if await body.read(into) < len(into):
             raise self._wrong_length(body.bytes_read)
@@ -220,7 +225,7 @@ class Call:
 
 
 def _unescaped(text: bytes, what: str) -> str:
-    """Strictly, or two names in another encoding could be read as the same one."""
+    """Refuses invalid UTF-8, since replacing it could make two different names equal."""
     try:
         return unquote_to_bytes(text).decode()
     except UnicodeDecodeError:

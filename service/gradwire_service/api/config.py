@@ -1,18 +1,12 @@
 """How a service is set up."""
 
 import re
-from contextlib import suppress
 from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
-
-import psutil
 
 from gradwire.protocol.errors import Invalid
 from gradwire_service.sessions.limits import Limits
 
-_CGROUP_LIMITS = {"/sys/fs/cgroup": "memory.max", "/sys/fs/cgroup/memory": "memory.limit_in_bytes"}
-_MEMORY_AT_REST = 300 << 20  # The interpreter, its libraries and spare buffers.
 _TOKEN = re.compile(r"([A-Za-z0-9][A-Za-z0-9._-]{0,63})\s*:\s*([!-~]+)")
 _SHORTEST_SECRET = 10
 _FEWEST_DISTINCT = 5
@@ -22,11 +16,13 @@ _PLACEHOLDER = re.compile(r"""(["']).*\1|\$[A-Z_][A-Z0-9_]*|\$[({].*[)}]|%\w+%|\
 
 @dataclass(frozen=True, repr=False)
 class Config:
+    """The application's settings. It has no `repr`, so that no secret reaches a log."""
+
     redis: str | None
     data: Path
     limits: Limits
     owners: dict[str, str]
-    """The name that goes with each token's secret. With none, callers are anonymous."""
+    """The owner's name for each token's secret. If it is empty, callers are anonymous."""
     allowed_hosts: list[str]
     allow_anonymous: bool
     cors_origins: list[str]
@@ -42,7 +38,7 @@ class Config:
 
 
 def read_tokens(text: str) -> dict[str, str]:
-    """The name for each secret. An empty text is refused: it is usually a secret that got lost."""
+    """Map each secret to its name. Empty text is refused: it often means an unset variable."""
     owners: dict[str, str] = {}
     for place, entry in enumerate(filter(None, map(str.strip, text.split(","))), 1):
         if not (token := _TOKEN.fullmatch(entry)):
@@ -70,22 +66,3 @@ def _check_secret(name: str, secret: str, place: int) -> None:
             f"{_SHORTEST_SECRET} characters, {_FEWEST_DISTINCT} of them different, and cannot be "
             "its name. Make one with: openssl rand -hex 24"
         )
-
-
-def memory_limits(nbytes: float) -> dict[str, int]:
-    """The limits for a process that may use so much memory."""
-    usable = max(nbytes - _MEMORY_AT_REST, nbytes / 4)
-    return {"max_in_flight_bytes": int(0.3 * usable), "max_cache_bytes": int(0.4 * usable)}
-
-
-def memory_bytes(share: float = 1) -> int:
-    """This share of the machine's memory, or what this process's control groups allow if less."""
-    bounds, groups = [int(share * psutil.virtual_memory().total)], [Path()]
-    with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            group = Path(line.split(":", 2)[2].lstrip("/"))
-            groups += [group, *group.parents]
-    for group, (root, name) in product(groups, _CGROUP_LIMITS.items()):
-        with suppress(OSError, ValueError):  # No such group, or its limit is "max".
-            bounds.append(int(Path(root, group, name).read_text()))
-    return min(bounds)

@@ -13,6 +13,8 @@ from pydantic.json_schema import models_json_schema
 from gradwire.protocol import errors, media
 from gradwire.protocol.errors import PROBLEM_TYPE, Refused, Unavailable, Unreachable
 from gradwire_service.api import schemas
+from gradwire_service.api.middleware.headers import PreconditionFailed
+from gradwire_service.api.negotiation import NotAcceptable
 
 Body = type[BaseModel] | type[bytes] | None
 
@@ -50,13 +52,15 @@ def route(
 ) -> dict[str, Any]:
     """The arguments of a route's decorator. `binary` says where tensors may be in any encoding."""
     success: dict[str, Any] = {"description": "Done."}
+    is_negotiated = binary in ("reply", "both")
     if reply:
-        success["content"] = _content(reply, binary in ("reply", "both"))
-    if binary in ("reply", "both"):
+        success["content"] = _content(reply, is_negotiated)
+    if is_negotiated:
         success["headers"] = _HEADERS
+    problems = _problems(public, is_negotiated)
     operation: dict[str, Any] = {
         "parameters": [*_parameters(query), *[_KEY] * keyed],
-        "responses": {str(code): success for code in (status, also) if code} | _problems(public),
+        "responses": {str(code): success for code in (status, also) if code} | problems,
         "security": [] if public else [{"bearer": []}, {}],
     }
     if body:
@@ -119,7 +123,7 @@ def _parameters(query: type[BaseModel] | None) -> list[dict[str, Any]]:
     parameters = []
     for name, field in (query.model_json_schema()["properties"] if query else {}).items():
         schema = field.get("anyOf", [field])[0]  # A query string has no null.
-        # Generated clients would send each default, also beside a JSON body.
+        # Drop defaults: generated clients would send them with a JSON body, which is refused.
         schema = {k: v for k, v in schema.items() if k not in ("default", "title", "description")}
         if schema["type"] in ("object", "array"):
             schema = {"type": "string", "contentMediaType": media.JSON}
@@ -128,11 +132,12 @@ def _parameters(query: type[BaseModel] | None) -> list[dict[str, Any]]:
     return parameters
 
 
-def _problems(public: bool) -> dict[str, Any]:
+def _problems(public: bool, is_negotiated: bool) -> dict[str, Any]:
+    kinds = [*vars(errors).values(), PreconditionFailed, *[NotAcceptable] * is_negotiated]
     causes = defaultdict(list)
-    for kind in vars(errors).values():
+    for kind in [Unavailable] if public else kinds:
         is_sent = inspect.isclass(kind) and issubclass(kind, Refused | Unavailable)
-        if is_sent and kind is not Unreachable and (kind is Unavailable or not public):
+        if is_sent and kind is not Unreachable:
             causes[kind.status].append(f"`{kind.code}`: {inspect.getdoc(kind)}")
     content = {PROBLEM_TYPE: {"schema": _reference(schemas.Problem)}}
     return {

@@ -17,8 +17,8 @@ from gradwire.protocol.errors import (
 )
 from gradwire.protocol.layout import Selection
 from gradwire_service.api import json_tensors
+from gradwire_service.api.body import BODY
 from gradwire_service.api.call import Call
-from gradwire_service.api.http import BODY
 from gradwire_service.sessions import arithmetic
 from gradwire_service.sessions.threads import offload
 from gradwire_service.sessions.vectors import Vector
@@ -59,7 +59,7 @@ class Reply(Response):
             await send({"type": "http.response.body", "body": body, "more_body": left > 0})
         if self.length > _JOINED and not isinstance(self, Preview):
             # Until the end is sent, the request must go on counting its memory.
-            await scope[BODY].stream.flush()
+            await scope[BODY].flush_reply()
 
 
 class Preview(Reply):

@@ -4,9 +4,12 @@ import os
 import re
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+if TYPE_CHECKING:
+    from gradwire_service.api.config import Config
 
 _PORT = 8000
 _TOKENS = "GRADWIRE_TOKENS"
@@ -39,7 +42,7 @@ def _limit(name: str, help: str, **more: Any) -> Any:
 def _port(given: str | int) -> int:
     text = str(given).strip()
     # Kubernetes and Docker links put the address of a service named gradwire in GRADWIRE_PORT.
-    # That port is the one that its callers use, which need not be the container's.
+    # Ignore it: its port is the one that callers use, which may not be the container's.
     if re.match(r"(tcp|udp|sctp)://", text):
         return _PORT
     if not text.isdecimal() or int(text) > 65535:
@@ -94,36 +97,42 @@ def serve(
     ] = 1,
 ) -> None:
     """Run the service. Set GRADWIRE_TOKENS=name:secret,... to ask callers for tokens."""
-    # Another application's folder, which prometheus_client would adopt as it is imported.
+    # prometheus_client reads this at import, and would write into another application's folder.
     os.environ.pop("PROMETHEUS_MULTIPROC_DIR", None)
-    from gradwire_service.api import config, server
-    from gradwire_service.sessions.limits import Limits
+    from gradwire_service.server import server
 
-    if redis and data:
-        raise typer.BadParameter("give --redis or --data, not both.")
     if tls_key and not tls_cert:
         raise typer.BadParameter("--tls-key needs --tls-cert.")
+    server.run(read_config(context), host, port, workers, (tls_cert, tls_key) if tls_cert else None)
+
+
+def read_config(context: typer.Context) -> "Config":
+    """The application's settings, from the parsed flags and variables of `serve`."""
+    from gradwire_service.api.config import Config, read_tokens
+    from gradwire_service.server.memory import memory_bytes, memory_limits
+    from gradwire_service.sessions.limits import Limits
+
+    flags = context.params
+    if flags["redis"] and flags["data"]:
+        raise typer.BadParameter("give --redis or --data, not both.")
     _check_variables(context)
-    limits = {
-        **config.memory_limits(config.memory_bytes(memory_share) / workers),
-        **{k: v for k, v in context.params.items() if k.startswith("max_") and v is not None},
-    }
-    settings = config.Config(
-        redis=redis,
-        data=(data or Path(typer.get_app_dir("gradwire"))).expanduser().absolute(),
+    limits = memory_limits(memory_bytes(flags["memory_share"]) / flags["workers"])
+    limits |= {k: v for k, v in flags.items() if k.startswith("max_") and v is not None}
+    return Config(
+        redis=flags["redis"],
+        data=Path(flags["data"] or typer.get_app_dir("gradwire")).expanduser().absolute(),
         limits=Limits(**limits),
-        owners=config.read_tokens(os.environ[_TOKENS]) if _TOKENS in os.environ else {},
-        allowed_hosts=_listed(allowed_hosts),
-        allow_anonymous=allow_anonymous,
-        cors_origins=[origin.rstrip("/") for origin in _listed(cors_origins)],
-        log_level=log_level,
+        owners=read_tokens(os.environ[_TOKENS]) if _TOKENS in os.environ else {},
+        allowed_hosts=_listed(flags["allowed_hosts"]),
+        allow_anonymous=flags["allow_anonymous"],
+        cors_origins=[origin.rstrip("/") for origin in _listed(flags["cors_origins"])],
+        log_level=flags["log_level"],
     )
-    server.run(settings, host, port, workers, (tls_cert, tls_key) if tls_cert else None)
 
 
 def _check_variables(context: typer.Context) -> None:
     from gradwire.protocol.errors import Invalid
-    from gradwire_service.api import variables
+    from gradwire_service.server import variables
 
     flags = context.params
     sources = {_variable(name): context.get_parameter_source(name) for name in flags}

@@ -2,8 +2,3 @@
 
 uvicorn's own protocol copies each byte of a body five times, which costs more than the update.
 """
-
-from gradwire_service.api.http.connection import BODY, Connection
-from gradwire_service.api.http.request_body import RequestBody
-
-__all__ = ["BODY", "Connection", "RequestBody"]

@@ -5,6 +5,9 @@ import hmac
 import ipaddress
 import re
 from collections.abc import Mapping
+from functools import lru_cache
+
+from starlette.types import Scope
 
 from gradwire.protocol.errors import Forbidden, Unauthorized, quoted
 from gradwire_service.api.config import Config
@@ -15,20 +18,31 @@ _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+?)\.?)(?::[0-9]+)?")
 
 
 class Access:
+    """Requires a token if any is configured, and otherwise a local caller that is not a web page.
+
+    Health checks are always allowed, and the dashboard's files need no token.
+    """
+
     def __init__(self, config: Config) -> None:
         self._owners = [(_digest(secret.encode()), name) for secret, name in config.owners.items()]
         self._names = {"localhost", *(_name_in(host) or host for host in config.allowed_hosts)}
-        self._any_address = config.allow_anonymous
+        self._allow_anonymous = config.allow_anonymous
         self._origins = {origin.encode() for origin in config.cors_origins}
         self._last_good_host: bytes | None = None
 
-    def owner(self, path: str, headers: Mapping[bytes, bytes]) -> str:
-        """Whose sessions the caller sees. Raises if it may not call."""
-        if path in _HEALTH:
+    def owner(self, scope: Scope, headers: Mapping[bytes, bytes]) -> str:
+        """The name whose sessions the caller sees. Raises if the caller is not allowed."""
+        if (path := scope["path"]) in _HEALTH:
             return ""
         is_page = path in _PAGES or path.startswith("/assets/")
         if self._owners:
             return "" if is_page else self._bearer(headers.get(b"authorization", b""))
+        # The application does not know where its server listens, so it checks each connection.
+        if not (self._allow_anonymous or (scope["server"] and is_loopback(scope["server"][0]))):
+            raise Forbidden(
+                "Without tokens, this service answers only on a loopback address. "
+                "Set GRADWIRE_TOKENS=name:secret, or GRADWIRE_ALLOW_ANONYMOUS=true."
+            )
         # Only HTTP/1.0 may leave Host out, and no browser does.
         self._check_host(host := headers.get(b"host", b"localhost"))
         origin = headers.get(b"origin")
@@ -47,7 +61,7 @@ class Access:
 
     def _bearer(self, authorization: bytes) -> str:
         scheme, _, secret = authorization.partition(b" ")
-        given = _digest(secret.strip())  # Of one length, so the secrets' lengths stay secret too.
+        given = _digest(secret.strip())  # Comparing digests hides the secrets' lengths too.
         names = [name for digest, name in self._owners if hmac.compare_digest(digest, given)]
         if scheme.lower() == b"bearer" and names:
             return names[0]
@@ -55,7 +69,7 @@ class Access:
         raise Unauthorized(f"{cause}. Send 'Authorization: Bearer <secret>', without its name.")
 
     def _check_host(self, host: bytes) -> None:
-        """A page can point a name of its own at this machine, but it cannot forge an address."""
+        """Stops DNS rebinding, in which a web page points its own host name at this machine."""
         if host == self._last_good_host:
             return
         name = _name_in(host.decode("latin-1"))
@@ -64,13 +78,21 @@ class Access:
         except ValueError:
             allowed = name in self._names
         else:
-            allowed = address.is_loopback or self._any_address or name in self._names
+            allowed = address.is_loopback or self._allow_anonymous or name in self._names
         if not allowed:
             raise Forbidden(
                 f"This service does not answer to the Host {quoted(host.decode('latin-1'))}. "
                 "Add the name to --allowed-hosts, or set GRADWIRE_TOKENS."
             )
         self._last_good_host = host
+
+
+@lru_cache(maxsize=16)
+def is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
+    except ValueError:  # The path of a Unix socket, to which a proxy may bring any caller.
+        return False
 
 
 def _name_in(host: str) -> str | None:

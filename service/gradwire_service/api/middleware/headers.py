@@ -1,4 +1,4 @@
-"""The request headers that HTTP does not let a server pass over: repeats, Host and conditions."""
+"""Checks that HTTP requires of a server: Host, repeated headers and conditional requests."""
 
 from collections.abc import Mapping
 
@@ -6,7 +6,7 @@ from starlette.types import Scope
 
 from gradwire.protocol.errors import Refused
 
-# With two values of one of these, a proxy and the service could each act on another.
+# If one of these has two values, a proxy could act on one and the service on the other.
 _SINGLE = {b"authorization", b"content-type", b"host", b"idempotency-key", b"origin"}
 _CONDITIONS = {b"content-range", b"if-match", b"if-none-match", b"if-unmodified-since"}
 _INSTEAD = "To guard a change, send step and stamp with a step, or initial=true with params."
@@ -18,8 +18,8 @@ class PreconditionFailed(Refused):
     status, code = 412, "precondition-failed"
 
 
-def settle(scope: Scope, headers: dict[bytes, bytes]) -> None:
-    """Make `headers` hold all the lines of each field, or refuse lines that cannot be joined."""
+def merge_repeated(scope: Scope, headers: dict[bytes, bytes]) -> None:
+    """Join the values of each repeated header in `headers`. Refuse those that may not repeat."""
     if b"host" not in headers and scope["http_version"] == "1.1":
         raise Refused("An HTTP/1.1 request needs a Host header.")
     if len(headers) == len(scope["headers"]):

@@ -1,7 +1,6 @@
-"""Runs the application on uvicorn, after the checks that deserve one plain line when they fail."""
+"""Runs the application on uvicorn. It first checks the port, the store and the certificate."""
 
 import asyncio
-import ipaddress
 import os
 import signal
 import socket
@@ -9,7 +8,6 @@ import ssl
 import sys
 import tempfile
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 import uvicorn
@@ -17,15 +15,14 @@ from uvicorn.config import STARTUP_FAILURE
 from uvicorn.supervisors import Multiprocess
 
 from gradwire.protocol.errors import GradwireError, Invalid
-from gradwire_service.api import logs
-from gradwire_service.api.app import create_app
 from gradwire_service.api.config import Config
-from gradwire_service.api.http import Connection
-from gradwire_service.api.metrics import SHARED_FOLDER
+from gradwire_service.api.middleware.access import is_loopback
+from gradwire_service.api.middleware.metrics import SHARED_FOLDER
+from gradwire_service.server import logs
+from gradwire_service.server.process import ServingProcess
 from gradwire_service.store import journal_at
 
 _BACKLOG = 4096
-_KEEP_ALIVE_SECONDS = 75  # Longer than any usual client's or proxy's, so that they close first.
 _DRAIN_SECONDS = 25
 _HEALTH_SECONDS = 60  # Parsing a large body can hold the interpreter for seconds.
 
@@ -38,17 +35,13 @@ def run(
         _allow_many_connections()
         store = asyncio.run(_check_store(config))
         settings = uvicorn.Config(
-            partial(create_app, config),
-            factory=True,
+            process := ServingProcess(config),
             workers=workers,
-            http=partial(Connection, stall_seconds=config.limits.max_stall_seconds),  # type: ignore[arg-type]
+            http=process.connect,  # type: ignore[arg-type]
             ws="none",
             lifespan="on",
             log_config=None,
-            access_log=False,
-            proxy_headers=False,
             backlog=_BACKLOG,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=_DRAIN_SECONDS,
             timeout_worker_healthcheck=_HEALTH_SECONDS,
             ssl_certfile=tls and tls[0],
@@ -63,7 +56,7 @@ def run(
         if workers > 1:
             _supervise(settings, listener)
             return
-        # uvicorn raises its signal again once it has drained, and that is a clean end.
+        # uvicorn raises the signal again after it has drained. Exit with 0 when it does.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with suppress(KeyboardInterrupt):
             uvicorn.Server(settings).run([listener])
@@ -72,15 +65,15 @@ def run(
 def _callers(config: Config, address: str) -> str:
     if config.owners:
         return f"only the tokens of {', '.join(dict.fromkeys(config.owners.values()))}"
-    if ipaddress.ip_address(address).is_loopback:
+    if is_loopback(address):
         return "any program on this machine, without a token"
     return "anyone who can reach it, without a token"
 
 
 class _Supervisor(Multiprocess):
     def keep_subprocess_alive(self) -> None:
-        # While the worker's end of the pipe is open here too, a ping that meets its death waits
-        # for the whole timeout, and neither a replacement nor SIGTERM is seen to meanwhile.
+        # uvicorn keeps the worker's end of the ping pipe open in this process too. If the worker
+        # dies during a ping, that blocks both its replacement and SIGTERM for the whole timeout.
         for worker in self.processes:
             worker.child_conn.close()
         super().keep_subprocess_alive()
@@ -94,7 +87,7 @@ def _supervise(settings: uvicorn.Config, listener: socket.socket) -> None:
 
 
 def _allow_many_connections() -> None:
-    """Each waiting worker holds one, and 1,024 files is a common default."""
+    """Raise the limit on open files, often 1,024, since each waiting worker holds a socket."""
     if sys.platform != "win32":
         import resource
 
@@ -107,9 +100,7 @@ def _listen(host: str, port: int, config: Config) -> socket.socket:
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda choice: choice[0])
-        if not (
-            config.owners or config.allow_anonymous or ipaddress.ip_address(address[0]).is_loopback
-        ):
+        if not (config.owners or config.allow_anonymous or is_loopback(address[0])):
             raise Invalid(
                 f"On {host}, any host that can reach this one could use the service. "
                 "Set GRADWIRE_TOKENS=name:secret, or pass --allow-anonymous."

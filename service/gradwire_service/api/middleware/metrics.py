@@ -10,7 +10,6 @@ from prometheus_client import (
     Counter,
     Gauge,
     Histogram,
-    disable_created_metrics,
     generate_latest,
     multiprocess,
 )
@@ -30,8 +29,9 @@ _GAUGES = {
 
 
 class Metrics:
+    """One application's series. No label holds a session's id or an owner's name."""
+
     def __init__(self) -> None:
-        disable_created_metrics()  # type: ignore[no-untyped-call]
         self._own = own = CollectorRegistry()
         phases = Histogram(
             "gradwire_step_seconds",
@@ -44,12 +44,9 @@ class Metrics:
         refusals = Counter("gradwire_refusals", "Problems by their code.", ["code"], registry=own)
         moved = Counter("gradwire_body_bytes", "Bytes of bodies.", ["direction"], registry=own)
         self._phase, self._reply = cache(phases.labels), cache(replies.labels)
-        self._refusal, self._in, self._out = (
-            refusals.labels,
-            moved.labels("in"),
-            moved.labels("out"),
-        )
-        # Prometheus sees no increase in a series that begins at 1, so an alert would miss it.
+        self._refusal = refusals.labels
+        self._in, self._out = moved.labels("in"), moved.labels("out")
+        # Start each series at 0: Prometheus sees no increase in one that begins at 1.
         for kind in vars(errors).values():
             if isinstance(kind, type) and issubclass(kind, errors.GradwireError):
                 refusals.labels(kind.code)

@@ -1,4 +1,4 @@
-"""Logs as lines of JSON on stderr, in which no caller's text can pass for another line."""
+"""Logs to stderr as lines of JSON, so that a caller's text cannot forge a line."""
 
 import json
 import logging

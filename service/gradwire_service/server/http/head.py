@@ -1,4 +1,4 @@
-"""A request's head, apart from its URL."""
+"""A request's method, version and headers. The URL is parsed separately."""
 
 from contextlib import suppress
 
@@ -6,13 +6,13 @@ import httptools
 
 
 class Head:
-    """httptools parses it, and refuses ambiguous lengths and stray bytes. It may be unfinished."""
+    """Parsed by httptools, which refuses ambiguous lengths. `text` may be only the start."""
 
     def __init__(self, text: bytes) -> None:
         self.headers: list[tuple[bytes, bytes]] = []
         self.version = "1.1"
         self._parser = httptools.HttpRequestParser(self)
-        with suppress(httptools.HttpParserUpgrade):  # Java offers HTTP/2, and goes on without.
+        with suppress(httptools.HttpParserUpgrade):  # Java offers HTTP/2, but accepts HTTP/1.1.
             self._parser.feed_data(text)
         del self._parser
         if self.version not in ("1.0", "1.1"):
@@ -24,10 +24,10 @@ class Head:
             raise ValueError("HTTP/1.0 has no Transfer-Encoding")
         self.length = None if codings else int(dict(self.headers).get(b"content-length", 0))
         # An HTTP/1.0 caller would take a 100 for the final reply.
-        self.awaits_go_ahead = self.version == "1.1" and b"100-continue" in self._values(b"expect")
+        self.expects_continue = self.version == "1.1" and b"100-continue" in self._values(b"expect")
 
     def _values(self, field: bytes) -> list[bytes]:
-        """The members of a list, over all of its lines."""
+        """The comma-separated values of a header, from all of its lines."""
         lines = (value.lower() for name, value in self.headers if name == field)
         return [member.strip() for line in lines for member in line.split(b",")]
 

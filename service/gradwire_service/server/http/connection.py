@@ -1,34 +1,30 @@
-"""One connection's requests, in turn."""
+"""Parses the requests on one connection, and writes the application's replies."""
 
 import asyncio
 import json
 import logging
 import re
 import time
+from collections.abc import Callable
 from email.utils import formatdate
 from functools import lru_cache
 from http import HTTPStatus
-from typing import Any
 from urllib.parse import unquote
 
 import httptools
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, empty_receive
 from starlette.types import Message, Scope
-from uvicorn import Config
-from uvicorn.server import ServerState
 
 from gradwire.protocol.errors import PROBLEM_TYPE, GradwireError, Refused, TooLarge
-from gradwire_service.api.http.head import Head
-from gradwire_service.api.http.request_body import RequestBody
-from gradwire_service.api.http.stream import INBOX_BYTES, Stream
+from gradwire_service.api.app import App
+from gradwire_service.api.body import ASGI_VERSION, BODY
+from gradwire_service.server.http.body import SocketBody
+from gradwire_service.server.http.head import Head
+from gradwire_service.server.http.stream import INBOX_BYTES, Stream
 
-BODY = "gradwire.body"
-"""The key of the scope that holds the `RequestBody`."""
-
-_ASGI = {"version": "3.0", "spec_version": "2.4"}
+_IDLE_SECONDS = 75  # Longer than any usual client's or proxy's, so that they close first.
 _STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
 _END_OF_HEAD = b"\r\n\r\n"
-_RECEIVED_AT_ONCE = 64 << 10
 _ENCRYPTED_AT_ONCE = 1 << 20
 _LONGEST_URL = (64 << 10) - 1  # httptools parses no more.
 _AUTHORITY = re.compile(rb"https?://([^/?#@]+)(?:[/?]|$)", re.IGNORECASE).match
@@ -40,42 +36,29 @@ class _UrlTooLong(TooLarge):
 
 
 class Connection(Stream):
-    """Given to uvicorn as its `http` protocol, with `stall_seconds` filled in."""
+    """Serves one connection's requests in order. `on_start` is given the task that does so.
+
+    That task ends only once the socket is closed and no request is under way.
+    """
 
     def __init__(
-        self, config: Config, server_state: ServerState, stall_seconds: float, **_: Any
+        self, app: App, on_start: Callable[["Connection", asyncio.Task[None]], None]
     ) -> None:
-        super().__init__(stall_seconds)
-        self._app, self._idle_seconds = config.loaded_app, config.timeout_keep_alive
-        self._server: Any = server_state
-        self._scheme = "https" if config.is_ssl else "http"
+        super().__init__(app.registry.limits.max_stall_seconds)
+        self._app, self._on_start = app, on_start
         self._keeps_alive = self._is_idle = True
         self._last_head: tuple[tuple[bytes, bytes], Head] | None = None
-        """From one step to the next, only the URL changes."""
+        """Saves parsing the headers again, since only the URL changes from step to step."""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self._server.connections.add(self)
-        self._server.tasks.add(task := self._loop.create_task(self._serve()))
-        task.add_done_callback(self._server.tasks.discard)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        self._server.connections.discard(self)
-
-    def eof_received(self) -> bool:
-        """A caller may close its half once it has sent a request, and still wait for the reply."""
-        self.has_sent_all = True
-        self._wake()
-        return self._scheme == "http"  # The event loop keeps no TLS connection half open.
-
-    def _more(self, seconds: float) -> asyncio.Future[None]:
-        if self.has_sent_all:
-            raise ClientDisconnect
-        return super()._more(seconds)
+        self._address = transport.get_extra_info("sockname")
+        self._on_start(self, self._loop.create_task(self._serve()))
 
     def shutdown(self) -> None:
-        """uvicorn asks for this connection's end, after any request that is under way."""
+        """Close after the request under way, if any. uvicorn calls this when it stops."""
+        if not self._app.registry.draining:  # Or waiting workers would hold up the shutdown.
+            self._app.registry.drain()
         self._keeps_alive = False
         if self._is_idle:
             self.transport.close()
@@ -91,15 +74,16 @@ class Connection(Stream):
         finally:
             self.transport.close()
             if self.is_open:  # Closing waits for the peer to take the last reply.
-                self._loop.call_later(self._idle_seconds, self.transport.abort)
+                self._loop.call_later(_IDLE_SECONDS, self.transport.abort)
+        await self.closed()
 
     async def _next_request(self) -> Scope:
         self._is_idle = True
         try:
             text = b""
             while not text:
-                if _END_OF_HEAD not in (start := await self.peek(self._idle_seconds)):
-                    Head(bytes(start))  # What is not HTTP, such as TLS, may never have that end.
+                if _END_OF_HEAD not in (start := await self.peek(_IDLE_SECONDS)):
+                    Head(bytes(start))  # Fail early on TLS and such, which may never send it.
                 text = (await self.read_until(_END_OF_HEAD)).lstrip(b"\r\n")
             method, target, rest = text.split(b" ", 2)
             if len(target) > _LONGEST_URL:
@@ -124,39 +108,27 @@ class Connection(Stream):
         self._keeps_alive &= head.keeps_alive
         return {
             "type": "http",
-            "asgi": _ASGI,
+            "asgi": ASGI_VERSION,
             "http_version": head.version,
-            "scheme": self._scheme,
+            "scheme": "https" if self.is_tls else "http",
             "method": head.method,
-            "root_path": "",
             "path": path,
             "raw_path": raw_path,
             "query_string": url.query or b"",
             "headers": headers,
-            BODY: RequestBody(self, head.length, head.awaits_go_ahead),
+            "server": self._address,
+            BODY: SocketBody(self, head.length, head.expects_continue),
         }
 
     async def _answer(self, scope: Scope) -> None:
-        self._body: RequestBody = scope[BODY]
+        self._body: SocketBody = scope[BODY]
         self._wants_body = scope["method"] != "HEAD"
-        self._has_replied = self._has_received = False
-        await self._app(scope, self._receive, self._send)
+        self._has_replied = False
+        await self._app(scope, empty_receive, self._send)
         self._keeps_alive &= self._has_replied
         if self._has_replied and self._body.can_skip and not self._body.is_done:
             self._is_idle = True
             await self._body.skip()
-
-    async def _receive(self) -> Message:
-        if self._has_received:
-            await self.closed()
-            return {"type": "http.disconnect"}
-        count = await self._body.read(data := memoryview(bytearray(_RECEIVED_AT_ONCE)))
-        self._has_received = self._body.is_done
-        return {
-            "type": "http.request",
-            "body": bytes(data[:count]),
-            "more_body": not self._has_received,
-        }
 
     async def _send(self, message: Message) -> None:
         """The head waits for the start of the body, so that a small reply is one packet."""
@@ -165,14 +137,10 @@ class Connection(Stream):
             return
         head, self._head = self._head, b""
         body = message.get("body", b"") if self._wants_body else b""
-        try:
-            while self._scheme == "https" and len(body) > _ENCRYPTED_AT_ONCE:  # TLS makes a copy.
-                await self.write(head, memoryview(body)[:_ENCRYPTED_AT_ONCE])
-                head, body = b"", memoryview(body)[_ENCRYPTED_AT_ONCE:]
-            await self.write(head, body)
-        except TimeoutError:
-            self.transport.abort()
-            raise ClientDisconnect from None
+        while self.is_tls and len(body) > _ENCRYPTED_AT_ONCE:  # Bounds the copy that TLS makes.
+            await self.write(head, memoryview(body)[:_ENCRYPTED_AT_ONCE])
+            head, body = b"", memoryview(body)[_ENCRYPTED_AT_ONCE:]
+        await self.write(head, body)
         self._has_replied = not message.get("more_body")
 
     def _head_of(self, status: int, headers: list[tuple[bytes, bytes]]) -> bytes:
@@ -195,7 +163,7 @@ class Connection(Stream):
         return error
 
     async def _linger(self) -> None:
-        """Closing with bytes unread resets the connection, which can take the reply with it."""
+        """Discard more input. Closing with unread bytes sends a reset, which can lose the reply."""
         if self.transport.can_write_eof():
             self.transport.write_eof()
         dropped = 0

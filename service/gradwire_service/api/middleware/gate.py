@@ -8,10 +8,11 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gradwire.protocol.errors import GradwireError, Overloaded, Refused
-from gradwire_service.api import headers, replies
-from gradwire_service.api.access import Access
+from gradwire_service.api import replies
 from gradwire_service.api.call import Call
-from gradwire_service.api.metrics import Metrics
+from gradwire_service.api.middleware import headers
+from gradwire_service.api.middleware.access import Access
+from gradwire_service.api.middleware.metrics import Metrics
 from gradwire_service.api.routes import steps
 from gradwire_service.sessions.names import unique_name
 from gradwire_service.sessions.registry import Registry
@@ -26,12 +27,12 @@ _READS = ("GET", "HEAD")
 
 
 class Gate:
+    """Checks each request before a route sees it, and frees its memory however it ends."""
+
     def __init__(self, app: ASGIApp, registry: Registry, access: Access, metrics: Metrics) -> None:
         self._app, self._registry, self._access, self._metrics = app, registry, access, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
         call = scope["gradwire.call"] = Call(scope, self._registry)
         given_id = call.headers.get(b"x-request-id", b"")
         request_id = given_id if given_id and _REQUEST_ID(given_id) else unique_name().encode()
@@ -49,12 +50,12 @@ class Gate:
             await send(message)
 
         try:
-            headers.settle(scope, call.headers)
-            call.owner = self._access.owner(scope["path"], call.headers)
+            headers.merge_repeated(scope, call.headers)
+            call.owner = self._access.owner(scope, call.headers)
             headers.check_conditions(scope, call.headers)
             await self._route(call, scope, receive, send_counted)
         except ClientDisconnect:
-            return None
+            return
         except Exception as error:
             failure = error.with_traceback(None) if isinstance(error, GradwireError) else error
             if not status:
@@ -66,10 +67,10 @@ class Gate:
         if call.seconds:
             call.seconds |= {"reply": ended - replying_at, "total": ended - began}
         self._metrics.count(call, status, bytes_sent, _problem(failure).code if failure else None)
-        return _log(scope, call, request_id, status, ended - began, failure)
+        _log(scope, call, request_id, status, ended - began, failure)
 
     async def _route(self, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
-        """Steps go straight to their routes: FastAPI's dispatch costs as much as a small one."""
+        """Steps bypass FastAPI, whose dispatch takes as long as a whole small step."""
         match = _STEP(scope["path"])
         if match and scope["method"] == "POST" and not match[2]:
             reply = await steps.step(call, match[1])
@@ -81,7 +82,7 @@ class Gate:
 
 
 def _cache_headers(path: str, present: replies.Headers) -> replies.Headers:
-    """Unless told not to, a cache may keep the reply to a read, and give out old parameters."""
+    """Forbid caching of reads, or a cache could serve old parameters."""
     if any(name == b"cache-control" for name, _ in present):
         return []
     return [(b"cache-control", b"no-store"), *[(b"vary", b"Accept")] * path.endswith("/params")]
@@ -103,7 +104,7 @@ def _log(
     seconds: float,
     error: Exception | None,
 ) -> None:
-    """Never a header, a query or a refusal's detail: they may hold a token or a tensor."""
+    """Logs no header, query or refusal's detail, since they may hold a token or a tensor."""
     level, message = logging.INFO, "request"
     if error is None and (scope["method"] in _READS or call.seconds or "/parts/" in scope["path"]):
         level = logging.DEBUG

@@ -1,4 +1,4 @@
-"""A socket's bytes: read to where the caller wants them, and never waited for without limit."""
+"""Reads a socket straight into the caller's buffers, with a timeout on every wait."""
 
 import asyncio
 from typing import cast
@@ -6,10 +6,11 @@ from typing import cast
 import numpy as np
 from starlette.requests import ClientDisconnect
 
+from gradwire_service.api.body import STALLING_SHARE
+
 INBOX_BYTES = 128 << 10
-_READ_AHEAD = 16 << 10  # What is read before anyone asks for it has to be copied.
+_READ_AHEAD = 16 << 10  # Small, because bytes read before `fill` asks for them must be copied.
 _WRITE_BEHIND = 2 << 20
-_STALLING = 0.1  # As a share of the longest silence that is allowed.
 
 
 class Stream(asyncio.BufferedProtocol):
@@ -17,12 +18,12 @@ class Stream(asyncio.BufferedProtocol):
 
     def __init__(self, stall_seconds: float) -> None:
         self.is_open = True
-        self.has_sent_all = False
-        """Whether the peer has closed its half, as it also does by dying."""
+        self.is_at_eof = False
+        """Whether the peer has closed its half, which also happens when it dies."""
         self._loop = asyncio.get_running_loop()
         self._stall_seconds = stall_seconds
         self._inbox = bytearray()
-        self._landing = np.empty(_READ_AHEAD, np.uint8).data
+        self._read_buffer = np.empty(_READ_AHEAD, np.uint8).data
         self._target: memoryview | None = None
         self._is_reading = True
         self._waiter: asyncio.Future[None] | None = None
@@ -30,6 +31,7 @@ class Stream(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        self.is_tls = transport.get_extra_info("sslcontext") is not None
         self.transport.set_write_buffer_limits(_WRITE_BEHIND, _WRITE_BEHIND)
         self._watch()
 
@@ -38,8 +40,14 @@ class Stream(asyncio.BufferedProtocol):
         self._watchdog.cancel()
         self._wake()
 
+    def eof_received(self) -> bool:
+        """Stay open: a caller may close its half after a request, and still wait for the reply."""
+        self.is_at_eof = True
+        self._wake()
+        return not self.is_tls  # The event loop cannot keep a TLS connection half open.
+
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._target or self._landing
+        return self._target or self._read_buffer
 
     def buffer_updated(self, nbytes: int) -> None:
         if self._target:
@@ -48,7 +56,7 @@ class Stream(asyncio.BufferedProtocol):
                 self._deadline = self._loop.time() + self._stall_seconds
                 return
         else:
-            self._inbox += self._landing[:nbytes]
+            self._inbox += self._read_buffer[:nbytes]
             if len(self._inbox) >= _READ_AHEAD and self._is_reading:
                 self._is_reading = False
                 self.transport.pause_reading()
@@ -58,17 +66,17 @@ class Stream(asyncio.BufferedProtocol):
         self._wake()
 
     async def peek(self, idle_seconds: float) -> bytearray:
-        """What has come so far, once anything has."""
+        """Wait for at least one byte, and return the unread bytes without consuming them."""
         while not self._inbox:
-            await self._more(idle_seconds)
+            await self._more_data(idle_seconds)
         return self._inbox
 
     async def read_until(self, end: bytes) -> bytes:
-        """Raises `OverflowError` if `end` is too far."""
+        """Raises `OverflowError` if `end` does not come within `INBOX_BYTES`."""
         while (place := self._inbox.find(end)) < 0:
             if len(self._inbox) > INBOX_BYTES:
                 raise OverflowError
-            await self._more(self._stall_seconds)
+            await self._more_data(self._stall_seconds)
         text = bytes(self._inbox[: place + len(end)])
         del self._inbox[: len(text)]
         return text
@@ -80,12 +88,12 @@ class Stream(asyncio.BufferedProtocol):
         self._target = target[held:]
         try:
             while self._target:
-                await self._more(self._stall_seconds)
+                await self._more_data(self._stall_seconds)
         finally:
             self._target = None
 
     async def write(self, *pieces: bytes | memoryview) -> None:
-        """Returns with little left unsent, so that a slow reader holds little unseen memory."""
+        """Waits until little is unsent, since the memory limits do not count the send buffer."""
         if self.transport.is_closing():
             raise ClientDisconnect
         self.transport.writelines(pieces)
@@ -93,22 +101,16 @@ class Stream(asyncio.BufferedProtocol):
             await self._drain_to(_WRITE_BEHIND)
 
     async def flush(self) -> None:
-        """Wait until all is sent. The end of a reply keeps the whole of its array in memory."""
+        """Wait until all is sent. An unsent view of an array keeps the whole array in memory."""
         if self.is_open and self.transport.get_write_buffer_size():
             self.transport.set_write_buffer_limits(1, 0)
-            try:
-                await self._drain_to(1)
-            except TimeoutError:
-                self.transport.abort()
-                raise ClientDisconnect from None
+            await self._drain_to(1)
             self.transport.set_write_buffer_limits(_WRITE_BEHIND, _WRITE_BEHIND)
 
-    @property
     def is_stalling(self) -> bool:
-        """Whether a body has stopped arriving for a while, though not yet for too long."""
         silence = self._stall_seconds - (self._deadline - self._loop.time())
         is_waiting = self._target and self._waiter and not self._waiter.done()
-        return bool(is_waiting) and silence > _STALLING * self._stall_seconds
+        return bool(is_waiting) and silence > STALLING_SHARE * self._stall_seconds
 
     def time_out(self) -> None:
         if self._waiter and not self._waiter.done():
@@ -116,23 +118,26 @@ class Stream(asyncio.BufferedProtocol):
 
     async def closed(self) -> None:
         while self.is_open:
-            await self._news(float("inf"))
+            await self._next_event(float("inf"))
 
     async def _drain_to(self, nbytes: int) -> None:
         while (unsent := self.transport.get_write_buffer_size()) > nbytes:
             try:
-                await self._news(self._stall_seconds)
+                await self._next_event(self._stall_seconds)
             except TimeoutError:
                 if self.transport.get_write_buffer_size() == unsent:
-                    raise
+                    self.transport.abort()
+                    raise ClientDisconnect from None
 
-    def _more(self, seconds: float) -> asyncio.Future[None]:
+    def _more_data(self, seconds: float) -> asyncio.Future[None]:
+        if self.is_at_eof:
+            raise ClientDisconnect
         if not self._is_reading and self.is_open:
             self._is_reading = True
             self.transport.resume_reading()
-        return self._news(seconds)
+        return self._next_event(seconds)
 
-    def _news(self, seconds: float) -> asyncio.Future[None]:
+    def _next_event(self, seconds: float) -> asyncio.Future[None]:
         if not self.is_open:
             raise ClientDisconnect
         self._deadline = self._loop.time() + seconds
@@ -144,7 +149,7 @@ class Stream(asyncio.BufferedProtocol):
             self._waiter.set_result(None)
 
     def _watch(self) -> None:
-        """One timer for the connection's life: setting one for each wait would cost more."""
+        """Poll the deadline on one timer, which costs less than setting a timer for each wait."""
         if self._loop.time() >= self._deadline:
             self.time_out()
         self._watchdog = self._loop.call_later(max(self._stall_seconds / 4, 0.01), self._watch)

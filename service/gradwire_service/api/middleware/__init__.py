@@ -1,0 +1,1 @@
+"""What surrounds the routes. `gate` runs the checks and keeps the records for each request."""

@@ -1,0 +1,1 @@
+"""Runs the application: the listening socket, the processes and a fast HTTP protocol."""

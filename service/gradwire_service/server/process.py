@@ -1,0 +1,59 @@
+"""One serving process: its process-wide settings, and the ties between uvicorn and our protocol."""
+
+import asyncio
+import gc
+import itertools
+import multiprocessing
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from prometheus_client import disable_created_metrics
+from starlette.types import Receive, Scope, Send
+
+from gradwire_service.api.app import create_app
+from gradwire_service.api.config import Config
+from gradwire_service.server import logs
+from gradwire_service.server.http.connection import Connection
+
+_THREADS = 64  # Enough that threads waiting for a kernel to compile do not starve the rest.
+_COLLECT_SECONDS = 10  # A traceback cycle can hold a gradient, and gc counts objects, not bytes.
+
+
+class ServingProcess:
+    """uvicorn calls this for the lifespan only. Its connections call the application directly."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        logs.configure(self._config.log_level)
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
+        self._app = create_app(self._config)
+        gc.freeze()  # Or each full collection would walk every imported module during a step.
+        upkeep = asyncio.create_task(_collect_garbage_and_watch_supervisor())
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            upkeep.cancel()
+
+    def connect(self, server_state: Any, **_: Any) -> Connection:
+        """To stop, uvicorn shuts down `connections`, waits for `tasks`, and cancels late ones."""
+
+        def register(connection: Connection, task: asyncio.Task[None]) -> None:
+            server_state.connections.add(connection)
+            server_state.tasks.add(task)
+            task.add_done_callback(lambda _: server_state.connections.discard(connection))
+            task.add_done_callback(server_state.tasks.discard)
+
+        return Connection(self._app, register)
+
+
+async def _collect_garbage_and_watch_supervisor() -> None:
+    for second in itertools.count(1):
+        await asyncio.sleep(1)
+        if second % _COLLECT_SECONDS == 0:
+            gc.collect()
+        if (supervisor := multiprocessing.parent_process()) and not supervisor.is_alive():
+            signal.raise_signal(signal.SIGTERM)  # An orphan would hold the port against a restart.
