@@ -7,15 +7,17 @@ from typing import Annotated
 
 import typer
 
-from gradwire_service.cli import checkpoints, failures, sessions
+from gradwire_service.cli import checkpoints, sessions
 from gradwire_service.cli.demo import demo
 from gradwire_service.cli.serve import serve
+from gradwire_service.cli.text import printable
 from gradwire_service.cli.watch import watch
 
 app = typer.Typer(
     name="gradwire",
     help="An optimizer as a service: POST gradients, get parameter deltas.",
-    epilog=failures.EXIT_CODES_HELP,
+    epilog="Exit codes: 0 done, 1 failed, 2 wrong usage, 3 no such session, 4 conflict, "
+    "5 not authorized, 6 service unavailable, 130 interrupted.",
     no_args_is_help=True,
     rich_markup_mode="markdown",
     pretty_exceptions_enable=False,
@@ -59,9 +61,25 @@ def _options(
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows cannot hold every name.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # On Windows, a pipe cannot encode every name.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="gradwire")
     except Exception as error:
-        sys.exit(failures.report(error))
+        message, code = _explain(error)
+        print(f"gradwire: {printable(message)}", file=sys.stderr)
+        sys.exit(code)
+
+
+def _explain(error: Exception) -> tuple[str, int]:
+    """The message and exit code for a failure that the user can fix. A bug is raised again."""
+    from gradwire import Conflict, Forbidden, GradwireError, NotFound, Unauthorized, Unavailable
+
+    if isinstance(error, GradwireError):
+        # By class, not status: another server's 404 does not say that the session is missing.
+        codes = {NotFound: 3, Conflict: 4, Unauthorized: 5, Forbidden: 5, Unavailable: 6}
+        return error.detail, next((c for kind, c in codes.items() if isinstance(error, kind)), 1)
+    if isinstance(error, OSError):
+        cause = error.strerror or str(error)
+        return (f"{error.filename}: {cause}." if error.filename else f"{cause}."), 1
+    raise error

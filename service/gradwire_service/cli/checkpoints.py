@@ -47,7 +47,7 @@ def export(
         try:
             session.save(path)
         except OSError as error:
-            error.filename = path  # In place of the draft, which the user never named.
+            error.filename = path  # Report the user's path, and not the temporary file's.
             raise
     if as_json:
         print_json({"id": session.id, "path": str(path), "bytes": path.stat().st_size})
@@ -60,7 +60,7 @@ def _destination(path: Path, id: str, force: bool) -> Path:
 
     if path.is_dir():
         path /= f"{id}.safetensors"
-    if path.exists() and not path.is_file():  # Saving would put a file in place of a device.
+    if path.exists() and not path.is_file():  # Saving would replace a device with a file.
         raise Invalid(f"{path} is not a regular file. Give `-` to write to a pipe.")
     if path.exists() and not force:
         raise Conflict(f"{path} exists. Give another name, or --force to overwrite it.")
@@ -94,7 +94,8 @@ def import_(
             source = sys.stdin.buffer if file == _PIPE else file
             session = client.restore(source, id=id, replace=replace)
         except Conflict as error:
-            if replace or id is None or not _exists(client, id):  # The file's format may be newer.
+            # A checkpoint in a newer format is a conflict too, and keeps its own message.
+            if replace or id is None or not _exists(client, id):
                 raise
             raise Conflict(
                 f"The session {id} exists. Give another id, or --replace to overwrite it."

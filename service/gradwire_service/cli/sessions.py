@@ -1,21 +1,14 @@
 """The commands that list, show, copy and delete sessions."""
 
 import csv
+import json
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from gradwire_service.cli import tables
-from gradwire_service.cli.options import (
-    AsJson,
-    SessionId,
-    Token,
-    Url,
-    connect,
-    parse_settings,
-    print_json,
-)
+from gradwire_service.cli.options import AsJson, SessionId, Token, Url, connect, print_json
 
 
 def list_(as_json: AsJson = False, url: Url = None, token: Token = None) -> None:
@@ -54,7 +47,7 @@ def history(id: SessionId, as_json: AsJson = False, url: Url = None, token: Toke
     writer = csv.DictWriter(sys.stdout, columns, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
     writer.writerows(points)
-    sys.stdout.flush()  # Now, while a closed pipe still ends the command quietly.
+    sys.stdout.flush()  # Here, Typer handles a closed pipe. At exit, Python would print an error.
 
 
 def fork(
@@ -77,7 +70,7 @@ def fork(
     token: Token = None,
 ) -> None:
     """Copy a session with its optimizer's state, and print the copy's id."""
-    settings = parse_settings(assignments or [])
+    settings = _parse_settings(assignments or [])
     if reserved := sorted(settings.keys() & {"id", "worker", "self"}):
         raise typer.BadParameter(f"{reserved[0]} is not a setting.", param_hint="--set")
     with connect(url, token) as client:
@@ -101,12 +94,52 @@ def delete(
     """
     ids = list(dict.fromkeys(ids))
     with connect(url, token) as client:
-        doomed = [client.session(id) for id in ids]
+        sessions = [client.session(id) for id in ids]
         if not yes and sys.stdin.isatty():
             typer.confirm(f"Delete {', '.join(ids)} for good?", abort=True, err=True)
-        for session in doomed:
+        for session in sessions:
             session.delete()
             if not as_json:
                 print(f"Deleted {session.id}")
     if as_json:
         print_json({"deleted": ids})
+
+
+def _parse_settings(assignments: list[str]) -> dict[str, Any]:
+    """Turn `optimizer.lr=0.1` into `{"optimizer": {"lr": 0.1}}`. What is not JSON is a string."""
+    settings: dict[str, Any] = {}
+    for assignment in assignments:
+        path, equals, text = assignment.partition("=")
+        *parents, key = path.split(".")
+        if not (equals and key and all(parents)):
+            raise typer.BadParameter(
+                f"{assignment!r} is not KEY=VALUE, as in optimizer.lr=0.01.", param_hint="--set"
+            )
+        _merge(settings, [*parents, key], _value(text))
+    return settings
+
+
+def _value(text: str) -> Any:
+    try:
+        return json.loads(text, parse_constant=str)
+    except ValueError:
+        return text
+
+
+def _merge(settings: dict[str, Any], path: list[str], value: Any) -> None:
+    key, *rest = path
+    old = settings.get(key)
+    if rest:
+        settings[key] = _as_object(old)
+        _merge(settings[key], rest, value)
+    elif isinstance(old, dict) and isinstance(value, str | dict):
+        old.update(_as_object(value))
+    else:
+        settings[key] = value
+
+
+def _as_object(value: Any) -> dict[str, Any]:
+    """A name stands for `{"name": name}`, so that `optimizer=sgd` can be given options."""
+    if isinstance(value, str):
+        return {"name": value}
+    return value if isinstance(value, dict) else {}

@@ -39,7 +39,7 @@ def sessions(summaries: Iterable[Document]) -> Table:
             text.count(summary["parameters"]),
             text.count(summary["step"]),
             text.number(summary["loss"]),
-            text.pace(summary),
+            text.step_rate(summary),
             text.ago(summary["updated_at"]),
         )
         for summary in summaries
@@ -53,11 +53,11 @@ def description(session: Document) -> Group:
     facts = [
         ("session", session["id"]),
         ("parameters", f"{session['parameters']:,} {session['dtype']}, {held}"),
-        ("step", text.count(session["step"]) + in_history(session)),
+        ("step", text.count(session["step"]) + history_step_note(session)),
         ("updates", text.count(session["updates"])),
         ("loss", text.number(session["loss"])),
         ("lr", text.number(session["lr"])),
-        ("steps/s", text.pace(session)),
+        ("steps/s", text.step_rate(session)),
         ("created", text.ago(session["created_at"])),
         ("active", text.ago(session["updated_at"])),
     ]
@@ -70,8 +70,8 @@ def description(session: Document) -> Group:
 def progress(session: Document, points: Sequence[Document], width: int) -> Group:
     """What `watch` redraws."""
     heading = (
-        f"{session['id']}  step {session['step']:,}{in_history(session)}  "
-        f"{text.pace(session)} steps/s  "
+        f"{session['id']}  step {session['step']:,}{history_step_note(session)}  "
+        f"{text.step_rate(session)} steps/s  "
         f"active {text.ago(session['updated_at'])}"
     )
     curves = Table.grid(Column(style="dim"), Column(justify="right"), Column(), padding=(0, 2))
@@ -83,23 +83,23 @@ def progress(session: Document, points: Sequence[Document], width: int) -> Group
     return _stack(plain(heading, "bold"), curves, *_workers(session))
 
 
-def in_history(session: Document) -> str:
-    """After a resume the history counts on from the checkpoint, while `step` never goes back."""
+def history_step_note(session: Document) -> str:
+    """The history's step, if it differs: a resume sets it back, while `step` never goes back."""
     step = session.get("history_step", session["step"])
     return "" if step == session["step"] else f" ({step:,} in the history)"
 
 
 def latest(points: Sequence[Document]) -> dict[str, float | None]:
-    """The last update's quantities, and the last metric. An older loss could hide a divergence."""
+    """The last metric, and the last update's quantities even if null, as after a NaN loss."""
     update = next((point for point in reversed(points) if point["lr"] is not None), {})
     metric = next((p["metric"] for p in reversed(points) if p["metric"] is not None), None)
     return {name: update.get(name) for name in QUANTITIES} | {"metric": metric}
 
 
-def awaited(roster: Document) -> list[str]:
-    """Who an open round lacks, or who holds back the workers that are ahead."""
-    is_held = any(member["state"] in ("waiting", "ahead") for member in roster["members"])
-    unseen = [f"{roster['unseen']} not yet seen"] if is_held and roster["unseen"] else []
+def awaited_workers(roster: Document) -> list[str]:
+    """The workers that an open round, or an ssp worker that is ahead, is waiting for."""
+    is_blocked = any(member["state"] in ("waiting", "ahead") for member in roster["members"])
+    unseen = [f"{roster['unseen']} not yet seen"] if is_blocked and roster["unseen"] else []
     return [*roster["waiting_for"], *unseen]
 
 
@@ -118,7 +118,7 @@ def _workers(session: Document) -> list[RenderableType]:
         for member in roster["members"]
     )
     table = _table(("WORKER", "STATE", "STEP", "GRADIENTS", "STALENESS", "HEARD"), rows)
-    names = awaited(roster)
+    names = awaited_workers(roster)
     return [table, plain(f"Waiting for {', '.join(names)}", "yellow")] if names else [table]
 
 
@@ -131,7 +131,7 @@ def _tensors(layout: Sequence[Document]) -> RenderableType:
 
 
 def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
-    """The first column holds names, which fold where space is short, so none is ever cut."""
+    """The first column holds names, so it wraps where space is short and is never truncated."""
     table = Table(box=None, pad_edge=False, header_style="dim")
     table.add_column(headers[0], overflow="fold")
     for header in headers[1:]:

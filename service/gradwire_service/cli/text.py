@@ -13,7 +13,7 @@ _BARS = "▁▂▃▄▅▆▇█"
 
 
 def printable(text: str) -> str:
-    """`text` on one line, with whatever a terminal would obey or hide spelled out."""
+    """`text` on one line, with control and invisible characters as backslash escapes."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
@@ -25,18 +25,18 @@ def count(value: int | None) -> str:
     return ABSENT if value is None else f"{value:,}"
 
 
-def pace(session: Mapping[str, Any]) -> str:
-    """Steps a second, unless the session has been quiet for more than a few of its own steps."""
+def step_rate(session: Mapping[str, Any]) -> str:
+    """Steps a second, or a dash once the session has been idle for over 5 s and three steps."""
     rate = session["steps_per_second"]
     if not rate or time.time() - session["updated_at"] > max(5, 3 / rate):
         return ABSENT
     return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
 
 
-def ago(moment: float | None) -> str:
-    if moment is None:
+def ago(timestamp: float | None) -> str:
+    if timestamp is None:
         return ABSENT
-    seconds = time.time() - moment
+    seconds = time.time() - timestamp
     for unit, length in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1)):
         if seconds >= 2 * length:
             return f"{seconds // length:.0f} {unit} ago"
@@ -45,16 +45,14 @@ def ago(moment: float | None) -> str:
 
 def setting(value: Any) -> str:
     """A setting on one line, such as `adam lr=0.001 betas=[0.9,0.999]`."""
+    if isinstance(value, str):
+        return value
     if not isinstance(value, dict):
-        return value if isinstance(value, str) else _compact(value)
+        return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
     options = {key: option for key, option in value.items() if option is not None}
     kind = options.pop("name", None) or options.pop("mode", None)
     words = [f"{key}={setting(option)}" for key, option in options.items()]
     return " ".join([kind, *words] if kind else words)
-
-
-def _compact(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
 def sparkline(values: Sequence[float], width: int) -> str:
@@ -63,7 +61,7 @@ def sparkline(values: Sequence[float], width: int) -> str:
         return ""
     if 0 < 100 * min(values) < max(values):
         heights = [math.log(value) for value in values]
-    else:  # To within [-1, 1], so that no sum or difference overflows.
+    else:  # Scale into [-1, 1], so that no sum or difference overflows.
         largest = max(map(abs, values)) or 1
         heights = [value / largest for value in values]
     bars = min(width, len(heights))

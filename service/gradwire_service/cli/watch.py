@@ -15,7 +15,7 @@ from gradwire_service.cli.tables import Document
 if TYPE_CHECKING:
     from gradwire import Session
 
-Sighting = tuple[Document, list[dict[str, Any]]]
+Reading = tuple[Document, list[dict[str, Any]]]
 """A session's description and its history."""
 
 
@@ -42,22 +42,23 @@ def watch(
     On a terminal it draws curves. Elsewhere it prints a line at each change.
     """
     with connect(url, token) as client:
-        sightings = _follow(client.session(id), interval, until_step, until_idle)
+        readings = _follow(client.session(id), interval, until_step, until_idle)
         if sys.stdout.isatty() and not as_json:
-            _draw(sightings)
+            _draw(readings)
         else:
-            _log(sightings, as_json)
+            _log(readings, as_json)
 
 
 def _follow(
     session: "Session", interval: float, until_step: int | None, until_idle: float | None
-) -> Iterator[Sighting]:
+) -> Iterator[Reading]:
     info, points, changed_at = session.settings, session.history(), time.monotonic()
     while True:
-        # The history was read later, and the values must be those of the step that is shown.
-        at = info["history_step" if "history_step" in info else "step"]  # 0.1.0 has only step.
-        since = max(0, points[-1]["step"] - at) if points else 0
-        yield {**info, "step": info["step"] + since, "history_step": at + since}, points
+        # The history is read after the description, so it may be ahead. Show its last step, since
+        # the values that are shown come from there.
+        at = info["history_step" if "history_step" in info else "step"]  # 0.1.0 has only `step`.
+        ahead = max(0, points[-1]["step"] - at) if points else 0
+        yield {**info, "step": info["step"] + ahead, "history_step": at + ahead}, points
         if until_step is not None and info["step"] >= until_step:
             return
         if until_idle is not None and time.monotonic() - changed_at >= until_idle:
@@ -68,20 +69,20 @@ def _follow(
             points, changed_at = session.history(), time.monotonic()
 
 
-def _draw(sightings: Iterator[Sighting]) -> None:
+def _draw(readings: Iterator[Reading]) -> None:
     with Live(auto_refresh=False) as live:
-        for session, points in sightings:
+        for session, points in readings:
             live.update(tables.progress(session, points, live.console.width), refresh=True)
 
 
-def _log(sightings: Iterator[Sighting], as_json: bool) -> None:
+def _log(readings: Iterator[Reading], as_json: bool) -> None:
     printed = None
-    for session, points in sightings:
+    for session, points in readings:
         latest = {"step": session["step"], **tables.latest(points)}
         if session["history_step"] != session["step"]:
             latest["history_step"] = session["history_step"]
         roster = session.get("roster")
-        awaited = tables.awaited(roster) if roster else []
+        awaited = tables.awaited_workers(roster) if roster else []
         if (latest, awaited) == printed:
             continue
         printed = latest, awaited
@@ -93,7 +94,7 @@ def _log(sightings: Iterator[Sighting], as_json: bool) -> None:
 
 
 def _line(latest: Document, awaited: list[str]) -> str:
-    words = [f"step {latest['step']}{tables.in_history(latest)}"]
+    words = [f"step {latest['step']}{tables.history_step_note(latest)}"]
     words += [f"{q} {text.number(latest[q])}" for q in tables.QUANTITIES if latest[q] is not None]
     if awaited:
         words.append(f"waiting for {', '.join(awaited)}")

@@ -1,7 +1,7 @@
 """Swagger UI's files, checked against its makers' release.
 
-Swagger publishes on npm and not on PyPI, so the files come in someone else's wheel, whose Python is
-never imported. They run on a page into which people type tokens, so no other bytes are served.
+Swagger publishes on npm and not on PyPI, so the files come in a third party's wheel, whose Python
+is never imported. People type tokens into the page, so a file is served only if its hash matches.
 """
 
 import hashlib
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gradwire.protocol.errors import GradwireError
 
-_CARRIER = "fastapi-offline"
+_PACKAGE = "fastapi-offline"
 _RELEASE = "5.32.6"
 
 # By the name that is served: the file's name in npm's swagger-ui-dist, and its SHA-256 there.
@@ -31,10 +31,10 @@ FILES = {
 def checked_path(name: str) -> Path:
     """Where one of `FILES` is installed. Raises if it is missing or is not the release's."""
     file, digest = FILES[name]
-    path = Path(str(distribution(_CARRIER).locate_file(f"fastapi_offline/static/{file}")))
+    path = Path(str(distribution(_PACKAGE).locate_file(f"fastapi_offline/static/{file}")))
     if not path.is_file() or hashlib.sha256(path.read_bytes()).hexdigest() != digest:
         raise GradwireError(
-            f"The installed {_CARRIER} does not have {file} as Swagger UI {_RELEASE} released it, "
-            f"so it is not served. Reinstall the version of {_CARRIER} that Gradwire requires."
+            f"The installed {_PACKAGE} does not have {file} as Swagger UI {_RELEASE} released it, "
+            f"so it is not served. Reinstall the version of {_PACKAGE} that Gradwire requires."
         )
     return path

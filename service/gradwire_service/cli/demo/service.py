@@ -1,4 +1,4 @@
-"""A service of the demo's own, which leaves nothing behind."""
+"""A temporary service for the demo, which leaves no process or file behind."""
 
 import os
 import socket
@@ -24,7 +24,7 @@ def temporary_service() -> Iterator[tuple[str, "subprocess.Popen[bytes]"]]:
     """Run `gradwire serve` on a free port and a temporary folder. Gives its URL and process."""
     port = _free_port()
     url = f"http://{_HOST}:{port}"
-    # The user's variables describe their real service: its Redis, its tokens, its address.
+    # Drop the user's variables, which name their real service's Redis, tokens and address.
     environment = {k: v for k, v in os.environ.items() if not k.startswith("GRADWIRE_")}
     with tempfile.TemporaryDirectory(prefix="gradwire-demo-") as folder:
         log = Path(folder, "log")
@@ -59,5 +59,5 @@ def _await_ready(url: str, process: "subprocess.Popen[bytes]", log: Path) -> Non
                 if http.get(f"{url}/readyz").is_success:
                     return
             time.sleep(0.05)
-    last_words = log.read_text(errors="replace").strip().rpartition("\n")[2]
-    raise Unavailable(f"The demo's service did not start. {last_words}".strip())
+    last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
+    raise Unavailable(f"The demo's service did not start. {last_line}".strip())

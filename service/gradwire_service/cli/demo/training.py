@@ -14,8 +14,8 @@ from gradwire_service.cli.demo import spirals
 
 _BATCH = 128
 _HELD_OUT = 2000
-_REPORTS = 50
-_LINES = 10
+_REPORTS = 50  # How often a run is evaluated.
+_LINES = 10  # How many of those reports are printed where there is no terminal.
 _TTL_SECONDS = 24 * 3600
 
 
@@ -71,7 +71,7 @@ def _create_runs(client: Client, optimizers: list[str], lr: float, steps: int) -
 
 
 def _fit(runs: list[Run], steps: int) -> Iterator[tuple[int, list[float], list[float]]]:
-    """Now and then, yields the step with each run's loss and held-out accuracy."""
+    """Train, and yield the step, losses and held-out accuracies about `_REPORTS` times."""
     rng = np.random.default_rng(1)
     held_out = spirals.sample(rng, _HELD_OUT)
     for step in range(1, steps + 1):
