@@ -6,6 +6,7 @@ For a longer search: FUZZ_EXAMPLES=300 FUZZ_SEED=2 pytest tests/operations/test_
 import os
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import jsonschema
@@ -41,6 +42,17 @@ def test_the_document_is_valid_and_its_examples_fit_their_schemas(document):
     assert len(examples) > 5
     for model, example in examples:
         fits(document, model, example)
+
+
+def test_406_and_412_are_listed_exactly_where_they_occur(document, http):
+    headers = {"406": {"Accept": "*/*;q=0"}, "412": {"If-Match": '"a"'}}
+    for route, operations in document["paths"].items():
+        for (method, operation), status in product(operations.items(), headers):
+            id = create(http).rpartition("/")[2]
+            path = route.format(id=id, worker="a", upload="a", index=0)
+            reply = http.request(method, path, headers=headers[status])
+            occurs = reply.status_code == int(status)
+            assert (status in operation["responses"]) == occurs, (method, route, status)
 
 
 @pytest.mark.parametrize("settings", samples.SETTINGS)

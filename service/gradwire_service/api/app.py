@@ -48,19 +48,9 @@ class App:
 
     def __init__(self, config: Config) -> None:
         logger.setLevel(config.log_level.upper())
-        self.registry = Registry(journal_at(config.redis, config.data), config.limits)
-        self._metrics = Metrics()
-        self._routes = _create_routes(self.registry, self._metrics, self._lifespan)
-        self._handler: ASGIApp = Gate(self._routes, self.registry, Access(config), self._metrics)
-        if config.cors_origins:
-            self._handler = CORSMiddleware(
-                self._handler,
-                config.cors_origins,
-                _METHODS,
-                ["*"],
-                allow_private_network=True,
-                expose_headers=["*"],
-            )
+        self._config, self._metrics = config, Metrics()
+        self._routes = _create_routes(self._lifespan)
+        self._routes.get("/metrics", include_in_schema=False)(self._show_metrics)
         self._starting = asyncio.Lock()
         self._tidying: asyncio.Task[None] | None = None
 
@@ -69,7 +59,7 @@ class App:
             await self._handler(scope, receive, send)
         elif scope["type"] == "http":
             await self._start()
-            stall_seconds = self.registry.limits.max_stall_seconds
+            stall_seconds = self._config.limits.max_stall_seconds
             await PlainRequest(scope, receive, send, stall_seconds).answer(self._handler)
         else:
             await self._routes(scope, receive, send)
@@ -84,11 +74,21 @@ class App:
             await self.registry.close()
 
     async def _start(self) -> asyncio.Task[None]:
+        config = self._config
         async with self._starting:
             if self._tidying is None:
+                # Each attempt needs a new journal, since one that fails to open stays closed.
+                self.registry = Registry(journal_at(config.redis, config.data), config.limits)
                 await self.registry.journal.open(self.registry.hear)
+                gate = Gate(self._routes, self.registry, Access(config), self._metrics)
+                self._handler = _with_cors(gate, config.cors_origins)
                 self._tidying = asyncio.create_task(self._tidy_every_second())
             return self._tidying
+
+    async def _show_metrics(self) -> Reply:
+        self._metrics.measure(self.registry)
+        # Every scraper can read version 0.0.4 of the format.
+        return Reply(200, CONTENT_TYPE_PLAIN_0_0_4, [self._metrics.exposition()])
 
     async def _tidy_every_second(self) -> None:
         while True:
@@ -104,7 +104,7 @@ def create_app(config: Config) -> App:
     return App(config)
 
 
-def _create_routes(registry: Registry, metrics: Metrics, lifespan: Lifespan[FastAPI]) -> FastAPI:
+def _create_routes(lifespan: Lifespan[FastAPI]) -> FastAPI:
     app = FastAPI(
         title="Gradwire",
         version=version("gradwire"),
@@ -124,15 +124,16 @@ def _create_routes(registry: Registry, metrics: Metrics, lifespan: Lifespan[Fast
         app.include_router(router, prefix="/v1")
     app.include_router(service.health)
     app.include_router(dashboard.router)
-
-    @app.get("/metrics", include_in_schema=False)
-    async def show_metrics() -> Reply:
-        metrics.measure(registry)
-        # Every scraper can read version 0.0.4 of the format.
-        return Reply(200, CONTENT_TYPE_PLAIN_0_0_4, [metrics.exposition()])
-
     app.openapi = cache(partial(openapi.describe, app))  # type: ignore[method-assign]
     return app
+
+
+def _with_cors(app: ASGIApp, origins: list[str]) -> ASGIApp:
+    if not origins:
+        return app
+    return CORSMiddleware(
+        app, origins, _METHODS, ["*"], allow_private_network=True, expose_headers=["*"]
+    )
 
 
 async def _no_route(request: Request, error: HTTPException) -> Reply:
