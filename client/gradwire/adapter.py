@@ -15,7 +15,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack
 
 import numpy as np
 
-from gradwire.checkpoint import Checkpoint, form_of
+from gradwire.checkpoint import Checkpoint, layout_settings
 from gradwire.client import Client
 from gradwire.protocol.errors import Conflict, Invalid, NotFound, StepConflict, quoted
 from gradwire.protocol.layout import Array, Layout
@@ -43,7 +43,7 @@ P = ParamSpec("P")
 S = TypeVar("S")
 T = TypeVar("T")
 
-_CHOOSE = (
+_RESUME_UNDECIDED = (
     "The session {} has had {} updates, and this model does not hold its weights. Pass resume=True "
     "to go on from the session's weights, or resume=False to start over from this model's. Or load "
     "a checkpoint of the optimizer before the first step."
@@ -66,32 +66,33 @@ _log = logging.getLogger("gradwire")
 
 
 class Phase(Enum):
-    """How the model's weights stand to the session's. Every step leads to FOLLOWING."""
+    """How the model's weights relate to the session's. Every step leads to FOLLOWING."""
 
     UNDECIDED = auto()
-    """The session holds an earlier run. Nothing has yet said which of the two goes on."""
+    """The session holds an earlier run, and it is still open whether that or the model goes on."""
     JOINED = auto()
-    """A worker has taken its team's weights, and may not yet change them."""
+    """The model should hold the session's weights, and any change to it will be discarded."""
     LOADED = auto()
-    """A checkpoint waits to go up with the model's weights, which may be loaded after it."""
+    """A checkpoint awaits upload. That is delayed, since the model may be loaded after it."""
     RESTORED = auto()
-    """It has gone up, and goes up again if the model's weights are loaded after all."""
+    """The checkpoint was uploaded early, and is uploaded again if the model changes first."""
     CHANGING = auto()
-    """An upload of the model's own changes was cut short."""
+    """An upload of outside changes to the model was interrupted, and must be repeated."""
     FOLLOWING = auto()
-    """`Weights` has the session's bits."""
+    """`Weights` has the same bits as the session."""
 
 
 class Adapter:
     """Keeps one model and one session in the same run. Use it from one thread at a time.
 
-    A single caller's constructor changes no weight. A checkpoint that is loaded before the first
-    step wins; otherwise `resume` chooses between the session's run and the model's. A worker joins
-    its team's run, unless the whole team has restarted.
+    It is the only owner of `phase`, and it applies the rule for resuming: a checkpoint that is
+    loaded before the first step wins, and otherwise `resume` chooses between the session's run and
+    the model's. Without workers, the constructor changes no weight. A worker joins its team's run,
+    unless the whole team has restarted.
     """
 
     session: Session
-    """The one that steps go through. An upload replaces it."""
+    """The session that steps go through. Each upload of a checkpoint replaces this object."""
 
     def __init__(
         self,
@@ -111,7 +112,7 @@ class Adapter:
             raise Invalid("resume=True goes on from a named session: give its `id`.")
         self.client, self.weights = client, weights
         self.settings = {key: value for key, value in settings.items() if key != "dtype"}
-        """Those of the creation. The dtype is the layout's."""
+        """The settings that create or join the session, without `dtype`, which the layout gives."""
         self.resume = None if resume is None else bool(resume)
         self.is_shared = bool((session.settings if session else settings).get("workers"))
         self.phase = Phase.UNDECIDED
@@ -121,15 +122,19 @@ class Adapter:
         self.uploaded_as: Document = {}
         """The session's description just after the latest upload."""
         self.mismatch: Conflict | None = None
-        """Why the session's run cannot go on under these settings, until it is replaced."""
-        self._worker = worker
+        """The error that joining gave, if the session has other settings. An upload clears it."""
+        self._worker_name = worker
         self._loaded: Checkpoint | None = None
         self._patched: Document = {}
-        """What this caller has patched, which an upload that is still to come must not undo."""
+        """The settings that this caller has patched, which a pending upload must not undo."""
         self._set_aside: tuple[Array, int] | None = None
-        """The model's own weights, if it was given others unasked, and those others' updates."""
+        """The model's own weights, if the session's replaced them early, and the session's updates.
+
+        A later `load` may have to put them back.
+        """
         self._in_flight: tuple[list[Array], Iterable[Array]] = [], ()
-        self._member: Worker | None = None
+        """The current gradient's pieces, and lazy copies of them for `counts_once`."""
+        self._worker: Worker | None = None
         if session:
             self.session = session
             session.bind()
@@ -137,22 +142,22 @@ class Adapter:
         else:
             self._open(id)
         if self.is_shared:
-            self._member = Worker(client, self.session, self.resume)
+            self._worker = Worker(client, self.session, self.resume)
             if self.phase is Phase.UNDECIDED:
-                self._join(self._member)
+                self._join(self._worker)
 
     @property
     def team(self) -> Team | None:
-        """A worker's part in the roll call."""
-        return self._member.team if self._member else None
+        """This worker's part in the roll call, or None if it is not a worker."""
+        return self._worker.team if self._worker else None
 
     @property
     def will_take(self) -> bool:
-        """Whether the session's weights are yet to replace the model's."""
+        """Whether `resume=True` has yet to replace the model's weights with the session's."""
         return self.phase is Phase.UNDECIDED and self.resume is True and not self._starts_over
 
     def handle(self, on_patch: Callable[[Document, Document], None] | None = None) -> Session:
-        """A session for the user's own calls. `step` treats them as another caller's."""
+        """A separate `Session` for the user's own calls. Steps treat those as another caller's."""
 
         def note(changes: Document, info: Document) -> None:
             if self.phase is not Phase.FOLLOWING:
@@ -160,30 +165,31 @@ class Adapter:
             if on_patch:
                 on_patch(changes, info)
 
-        session = self.client.session(self.session.id, worker=self._worker, join=False)
+        session = self.client.session(self.session.id, worker=self._worker_name, join=False)
         session.on_patch = note
         return session
 
     def count(self) -> int:
         """How many gradients, or rounds of them, the run has had.
 
-        A worker that asks is taken to bring its schedule there, so its options count from then on.
+        A worker that asks is assumed to advance its schedule to that count, so its options apply
+        from then on.
         """
         if self.phase is Phase.LOADED and self._loaded:
             return self._loaded.count
         if self.phase is Phase.UNDECIDED and self._starts_over:
             return 0
         self.settle()
-        if self._member:
-            return self._member.catch_up(self.session)
+        if self._worker:
+            return self._worker.catch_up(self.session)
         return count_in(self.session.info())
 
     def may_set_options(self) -> bool:
         """False for a worker that has joined a running team and has not caught up with it."""
-        return not self._member or self._member.may_set_options()
+        return not self._worker or self._worker.may_set_options()
 
     def checkpoint(self) -> Checkpoint:
-        """The state that the next step would go on from. Asking decides nothing."""
+        """The state that the next step would go on from. This does not change the phase."""
         if self._loaded and self.phase in (Phase.LOADED, Phase.RESTORED):
             return self._loaded
         if self.phase is not Phase.UNDECIDED:
@@ -201,13 +207,14 @@ class Adapter:
         Where the model holds the rounding of a value in `checkpoint.params`, that value is kept.
         A worker whose team is still training joins it instead, unless told to `rewind` it.
         """
-        if self._member and not self._member.may_load(self.session, checkpoint, rewind):
+        if self._worker and not self._worker.may_load(self.session, checkpoint, rewind):
             self.take()
             self.phase = Phase.JOINED
             return
         if self._set_aside and self.weights.are_intact():
             own, updates = self._set_aside
-            # Unless the session is at this checkpoint, the model had its weights before these.
+            # The model was given the session's weights early. Put its own back, unless the session
+            # is at this very checkpoint.
             if updates != checkpoint.updates or not checkpoint.has_state_of(self.checkpoint()):
                 self.weights.replace(own)
         self._loaded, self._set_aside, self.phase = checkpoint, None, Phase.LOADED
@@ -215,14 +222,16 @@ class Adapter:
             self._upload(checkpoint, Phase.RESTORED)
 
     def edit(self, checkpoint: Checkpoint, weights: Weights | None = None) -> None:
-        """Replace the state in the middle of a run. `weights` may bring another layout."""
-        if not self._member or self.phase in (Phase.LOADED, Phase.RESTORED):
+        """Replace the state in the middle of a run. Pass `weights` to change the layout too."""
+        if not self._worker or self.phase in (Phase.LOADED, Phase.RESTORED):
             self._loaded, self.weights = checkpoint, weights or self.weights
             self.phase = Phase.LOADED
         elif self.phase is Phase.JOINED and not self.weights.are_intact():
-            return  # It belongs to weights that the next step sets aside.
-        elif not self._member.has_another_edited(self.session):
-            self._upload(self._member.edit_of(self.session, checkpoint), Phase.FOLLOWING)
+            return  # The edit belongs to weights that the next step will discard.
+        elif not self._worker.has_another_edited(self.session):
+            self._upload(
+                self._worker.checkpoint_for_edit(self.session, checkpoint), Phase.FOLLOWING
+            )
         elif self.weights.are_intact():
             self.take()
         else:
@@ -235,8 +244,8 @@ class Adapter:
             raise self.mismatch
         self.session.receive(self.weights)
         self._loaded, self.phase = None, Phase.FOLLOWING
-        if self._member:
-            self._member.note_download()
+        if self._worker:
+            self._worker.note_download()
 
     def adopt(self, session: Session, params: Tensors) -> None:
         """Go on from `params`, which the user has downloaded through `session`, a `handle`."""
@@ -255,17 +264,21 @@ class Adapter:
         if is_pending and self.weights.are_intact():
             self.last = self.session.finish(self.weights) or self.last
 
-    def anticipate(self) -> None:
-        """With `resume=True`, take the session's weights now, for a forward pass that is to come.
+    def take_early(self) -> None:
+        """With `resume=True`, take the session's weights now, ahead of a forward pass.
 
-        A checkpoint that is still loaded before the step undoes this.
+        Loading a checkpoint before the first step undoes this.
         """
         if self.will_take:
             self._set_aside = self.weights.refined({}), self.session.settings["updates"]
             self.take()
 
     def decide(self, *, has_gradient: bool = False) -> bool:
-        """Apply the rule for resuming, if it is still open. False if that voids the gradient."""
+        """Apply the rule for resuming, if that has not been done.
+
+        Returns False if the caller `has_gradient` and this replaced the weights that it was
+        computed at.
+        """
         if self.phase is not Phase.UNDECIDED:
             return True
         with suppress(NotFound):
@@ -279,34 +292,35 @@ class Adapter:
         is_held = self.weights.match(self.weights.layout.split(theirs))
         if not (is_held or self.resume):
             updates = self.session.settings["updates"]
-            raise Conflict(_CHOOSE.format(quoted(self.session.id), updates))
+            raise Conflict(_RESUME_UNDECIDED.format(quoted(self.session.id), updates))
         self.weights.replace(theirs)
         self.phase = Phase.FOLLOWING
         return is_held or not has_gradient or self._skip(_TAKEN_LATE)
 
     def flush(self) -> None:
-        """Upload a single caller's loaded checkpoint now, so that the session shows it."""
+        """Upload a loaded checkpoint now, so that the session shows it. A worker's has to wait."""
         if self.phase is Phase.LOADED and self._loaded and not self.is_shared:
             self._upload(self._loaded, Phase.RESTORED)
 
     def prepare(self) -> bool:
         """Make the session's weights the model's, or the reverse. Call it before each `step`.
 
-        False if the model's weights were replaced, so that a gradient of them must not be sent.
+        Returns False if the model's weights were replaced. The gradient is then of the old weights,
+        and must not be sent.
         """
-        member = self._member
-        is_usual = self.phase is Phase.FOLLOWING and (self.has_stepped or not member)
+        worker = self._worker
+        is_usual = self.phase is Phase.FOLLOWING and (self.has_stepped or not worker)
         if is_usual and self.weights.are_intact():
             return True
         if not self.decide(has_gradient=True):
             return False
-        if member and self.phase is Phase.LOADED and self._loaded:
-            if not member.may_set_back(self.session, self._loaded):
+        if worker and self.phase is Phase.LOADED and self._loaded:
+            if not worker.may_set_back(self.session, self._loaded):
                 self.take()
                 self.last = self._set_aside = None
-                return member.stays_in_step(self.session)
-        elif member and self.phase in (Phase.JOINED, Phase.FOLLOWING):
-            member.enter(self.session, self.weights.layout)
+                return worker.must_send_zero_weight(self.session)
+        elif worker and self.phase in (Phase.JOINED, Phase.FOLLOWING):
+            worker.enter(self.session, self.weights.layout)
         is_intact = self.weights.are_intact() and self.phase not in (Phase.LOADED, Phase.CHANGING)
         if not is_intact:
             if self.phase is Phase.JOINED:
@@ -325,8 +339,8 @@ class Adapter:
         session, weights = self.session, self.weights
         self.has_stepped, self._set_aside = True, None
         self._in_flight = gradient.pieces, map(np.ndarray.copy, gradient.pieces)
-        if self._member:
-            self.last = reply = self._member.advance(session, weights, gradient, options)
+        if self._worker:
+            self.last = reply = self._worker.advance(session, weights, gradient, options)
         else:
             self.last = reply = session.advance(weights, gradient, **options)
         return reply
@@ -339,7 +353,7 @@ class Adapter:
             return False
 
     def close(self) -> None:
-        """Stop being waited for, if this is a worker."""
+        """If this is a worker, leave the team, so that the others stop waiting for it."""
         if self.team:
             self.team.close()
             with suppress(NotFound):
@@ -354,15 +368,17 @@ class Adapter:
     def _open(self, id: str | None) -> None:
         weights = self.weights
         weights.flat[:] = weights.refined({})
-        create = functools.partial(self.client.create, id=id, worker=self._worker, **self.settings)
+        create = functools.partial(
+            self.client.create, id=id, worker=self._worker_name, **self.settings
+        )
         if id is not None:
             try:
-                self.session = create(**form_of(weights.layout))
+                self.session = create(**layout_settings(weights.layout))
             except Conflict as error:
                 if self.is_shared or self.resume:
                     raise
                 self.session, self.mismatch = self.client.session(id), error
-                may_replace = self.resume is False or self._looks_like_this_run()
+                may_replace = self.resume is False or self._may_be_this_run()
                 if self.session.settings["workers"] or not may_replace:
                     raise
         if id is None or not (self.mismatch or self.session.settings["has_params"]):
@@ -373,8 +389,12 @@ class Adapter:
             raise Conflict(f"The session {quoted(id)} has its tensors in another order.")
         self.session.bind()
 
-    def _looks_like_this_run(self) -> bool:
-        """As when a script has since added parameters, or found a rate. A checkpoint may follow."""
+    def _may_be_this_run(self) -> bool:
+        """Whether a session with other settings may still be this script's own earlier run.
+
+        The script may since have added parameters or tuned its rate, and be about to load a
+        checkpoint.
+        """
         info, rule = self.session.settings, self.settings.get("optimizer", "adam")
         ours, theirs = (
             {*zip(layout.names, layout.shapes, strict=True)}
@@ -384,8 +404,8 @@ class Adapter:
         is_alike = info["optimizer"]["name"] == name.lower() and (ours <= theirs or theirs <= ours)
         return bool(is_alike and info["updates"])
 
-    def _join(self, member: Worker) -> None:
-        if member.starts_over(self.session, self.weights, self._fetch):
+    def _join(self, worker: Worker) -> None:
+        if worker.starts_over(self.session, self.weights, self._fetch):
             return
         own = self.weights.refined({})
         self.take()
@@ -400,14 +420,14 @@ class Adapter:
         return False
 
     def _fetch(self) -> Array:
-        """The session's weights, which steps then go on from. The model does not get them."""
+        """Download the session's weights, and go on from that step, without changing the model."""
         layout = self.weights.layout
         flat = np.empty(layout.size, layout.dtype)
         self.session.receive(InPlace(layout, list(layout.split(flat).values()), exact=False))
         return flat
 
     def _send_changes(self) -> None:
-        """Give the service what something other than a step did to the model."""
+        """Upload the changes that something other than a step has made to the model."""
         weights, split = self.weights, self.weights.layout.split
         is_current = (
             self.phase is Phase.FOLLOWING and self.session.is_settled and not self.is_shared
@@ -419,8 +439,11 @@ class Adapter:
         weights.replace(changed)
 
     def _upload_unless_overtaken(self, checkpoint: Checkpoint) -> bool:
-        """Another restarted worker may have uploaded first, and its updates must not be undone."""
-        step = self._member.restarted_at_step if self._member else None
+        """Upload the checkpoint, or return False if another restarted worker uploaded first.
+
+        That worker may have made updates since, which must not be undone.
+        """
+        step = self._worker.restarted_at_step if self._worker else None
         try:
             self._upload(replace(checkpoint, only_at_step=step), Phase.FOLLOWING)
         except StepConflict:
@@ -433,21 +456,22 @@ class Adapter:
         settings = checkpoint.settings | self._patched
         whole = replace(checkpoint, params=weights.layout.split(values), settings=settings)
         id = self.session.id
-        session = whole.restore(self.client, id, weights.layout, self.settings, self._worker)
+        session = whole.restore(self.client, id, weights.layout, self.settings, self._worker_name)
         session.bind()
         weights.replace(values)
         self.session, self.mismatch, self.phase = session, None, phase
         self.uploaded_as = session.settings
-        if self._member:
-            self._member.note_upload()
+        if self._worker:
+            self._worker.note_upload()
 
 
 def counts_once(
     adapter_of: Callable[[S], Adapter],
 ) -> Callable[[Callable[Concatenate[S, P], T]], Callable[Concatenate[S, P], T]]:
-    """For the method that a user calls to step. Until it returns, a repeat sends nothing new.
+    """Decorate the method that a user calls to step, so that a retry of it counts once.
 
-    Ctrl-C can come after the service has answered, and the user cannot tell that from before.
+    Ctrl-C can arrive after the service has applied the step, and the user cannot tell. So until the
+    method has returned, the same gradient is taken for a retry, and nothing new is sent.
     """
 
     def decorate(method: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
@@ -456,9 +480,10 @@ def counts_once(
             adapter = adapter_of(self)
             try:
                 result = method(self, *args, **kwargs)
-                adapter = adapter_of(self)  # The method may have made another.
+                adapter = adapter_of(self)  # The method may have replaced the adapter.
                 stepper = adapter.session.stepper
-                stepper.standing = stepper.reported()  # No call follows, so neither can Ctrl-C.
+                # Ctrl-C cannot land after this: no call follows.
+                stepper.status = stepper.reported()
                 return result
             except BaseException:
                 pieces, copies = adapter._in_flight

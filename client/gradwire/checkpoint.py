@@ -20,10 +20,10 @@ _PARAMS = "params/"
 
 @dataclass
 class Checkpoint:
-    """With only `settings`, it is a run that has not begun."""
+    """The contents of a checkpoint file. One that has only `settings` is a run not yet begun."""
 
     settings: Document
-    """As for a creation, without `shapes` and `dtype`."""
+    """The settings as `create` takes them, without `shapes` and `dtype`."""
     params: dict[str, Array] = field(default_factory=dict)
     entries: dict[str, Array] = field(default_factory=dict)
     """All other tensors, by their names in the file, such as `state/exp_avg/w`."""
@@ -31,13 +31,13 @@ class Checkpoint:
     ledger: str | None = None
     """The counters, the schedule's progress and the history, as the service wrote them."""
     is_downloaded: bool = False
-    """If so, it has entries even for the tensors that have never had a gradient."""
+    """Whether the service wrote it, in which case even tensors never stepped have entries."""
     only_at_step: int | None = None
-    """If the session has left this step, a restore raises `StepConflict` and changes nothing."""
+    """If set, restoring a session that is at another step raises `StepConflict`."""
 
     @classmethod
     def read(cls, file: bytes) -> Self:
-        """Its arrays are read-only views of `file`."""
+        """Parse a checkpoint file. The arrays are read-only views of `file`."""
         arrays, metadata = safetensors.load(file)
         if "settings" not in metadata:
             raise Invalid("This file is not a Gradwire checkpoint: its metadata has no settings.")
@@ -53,10 +53,10 @@ class Checkpoint:
         )
 
     def file(self, layout: Layout) -> bytes:
-        """A session that is restored from it numbers its history on from `updates`."""
+        """The bytes of the file. A session restored from it numbers its history from `updates`."""
         metadata = {
             "gradwire_format": "1",
-            "settings": to_json(self.settings | form_of(layout)),
+            "settings": to_json(self.settings | layout_settings(layout)),
             "updates": str(self.updates),
         }
         if self.ledger is not None:
@@ -69,23 +69,25 @@ class Checkpoint:
     def restore(
         self, client: Client, id: str, layout: Layout, creation: Document, worker: str | int | None
     ) -> Session:
-        """Make the session `id` hold this, whatever it holds now. It is safe to repeat.
+        """Make the session `id` hold this checkpoint, whatever it holds now. It is safe to repeat.
 
-        The session is one that `creation` joins, so that the same script can go on from it later.
+        Afterwards, a `create` with the settings in `creation` joins the session, so that the same
+        script can resume it.
         """
-        create = partial(client.create, id=id, **form_of(layout), **creation)
+        create = partial(client.create, id=id, **layout_settings(layout), **creation)
         restore = partial(client.restore, id=id, worker=worker, replace=True)
         file = self.file(layout)
         try:
             create()
             return restore(file)
         except Conflict:
-            if creation.get("workers"):  # The others would lose their session.
+            if creation.get("workers"):  # Recreating it would cut off the other workers.
                 raise
         if self.updates and self.ledger is None:
-            with suppress(Conflict):  # Unless its shapes differ, the session gives the history.
+            with suppress(Conflict):  # Keep the session's history, unless its shapes differ.
                 file = self.read(restore(file).checkpoint()).file(layout)
-        # A session's shapes and creation are fixed. The draft stores the run while it is made anew.
+        # A session's shapes and creation settings cannot change, so delete it and create it again.
+        # A temporary session keeps the run safe meanwhile.
         draft = client.restore(file)
         with suppress(NotFound):
             client.session(id).delete()
@@ -95,7 +97,10 @@ class Checkpoint:
         return session
 
     def has_state_of(self, other: "Checkpoint") -> bool:
-        """Whether this looks like a copy of `other`. One that torch wrote lacks some entries."""
+        """Whether this looks like a copy of `other`.
+
+        Only this one's entries are compared, since a state that torch wrote lacks some.
+        """
         if (
             self.ledger
             and other.ledger
@@ -109,7 +114,7 @@ class Checkpoint:
 
     @property
     def accumulated(self) -> int:
-        """The gradients that have been gathered towards the next update."""
+        """The number of gradients that have been accumulated towards the next update."""
         return int(_parsed(self.ledger).get("window", {}).get("count", 0))
 
     @property
@@ -122,8 +127,8 @@ class Checkpoint:
         return _parsed(self.ledger).get("updated_at")
 
 
-def form_of(layout: Layout) -> Document:
-    """A layout as the settings of a creation or a checkpoint."""
+def layout_settings(layout: Layout) -> Document:
+    """A layout as the `shapes` and `dtype` settings of a creation or a checkpoint."""
     shapes = [{"name": n, "shape": s} for n, s in zip(layout.names, layout.shapes, strict=True)]
     return {"shapes": shapes, "dtype": layout.dtype.name}
 

@@ -1,4 +1,4 @@
-"""The way in: `Client`, and its twin for asyncio."""
+"""`Client` and `AsyncClient`, which create and find sessions."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from gradwire.stepping.options import escape
 from gradwire.transport import files
 from gradwire.transport.effects import Operation, awaitable, blocking
 from gradwire.transport.endpoint import Endpoint
-from gradwire.transport.link import Link, json_request, keyed
+from gradwire.transport.link import Link, idempotent_headers, json_request
 from gradwire.transport.messages import Request
 from gradwire.trees import Tree, session_dtype, to_array, trained_leaves
 
@@ -33,6 +33,8 @@ Shapes = Mapping[str, int | Sequence[int]] | Sequence[Mapping[str, Any]]
 
 
 class BaseClient(Generic[S]):
+    """The calls of both clients, each written once as an `Operation`."""
+
     _session_type: type[S]
 
     def __init__(
@@ -68,7 +70,7 @@ class BaseClient(Generic[S]):
 
     @property
     def link(self) -> Link:
-        """For an `Adapter`: the connections, for routes that have no call here."""
+        """The connections, which an `Adapter` uses for routes that have no call here."""
         return self._link
 
     def _create(
@@ -95,7 +97,7 @@ class BaseClient(Generic[S]):
         try:
             yield from session._start_from(params, info["has_params"])
         except Refused:
-            if id is None:  # Nobody else knows of it, so nobody else could ever delete it.
+            if id is None:  # Only this call knows the new id, so it must clean up.
                 with suppress(GradwireError):
                     yield from session._delete()
             raise
@@ -104,7 +106,7 @@ class BaseClient(Generic[S]):
     def _session(
         self, id: str, *, worker: str | int | None = None, join: bool = True
     ) -> Operation[S]:
-        """Attach to an existing session. Without `join`, a `worker` that has left stays away."""
+        """Attach to an existing session. With `join=False`, a `worker` that left stays out."""
         info = yield from self._link.call("GET", session_path(id))
         if join:
             info = yield from self._join(info, worker)
@@ -118,7 +120,10 @@ class BaseClient(Generic[S]):
         worker: str | int | None = None,
         replace: bool = False,
     ) -> Operation[S]:
-        """Make a session from a checkpoint: a path, a file or bytes. `replace` if `id` is taken."""
+        """Make a session from a checkpoint: a path, a file or bytes.
+
+        Pass `replace=True` to overwrite a session that already has this `id`.
+        """
         path = session_path(new_id() if id is None else id) + "/checkpoint"
         path += "?replace=true" * replace
         return self._attach((yield from files.upload_file(self._link, path, checkpoint)), worker)
@@ -145,12 +150,15 @@ class BaseClient(Generic[S]):
         return self._link.close()
 
     def _join(self, info: Document, worker: str | int | None) -> Operation[Document]:
-        """Have the team wait for `worker` in the place of one that left, and describe it anew."""
+        """If a worker has left, put `worker` in its place. Returns the up-to-date description."""
         members = info["roster"]["members"] if info["roster"] else []
         if worker is None or not any(member["state"] == "left" for member in members):
             return info
-        with suppress(MethodNotAllowed):  # From 0.1.0, where a worker's next step is its joining.
-            yield from self._link.fetch(Request("PUT", worker_path(info["id"], worker), keyed()))
+        # A 0.1.0 service lacks this route. There, a worker joins with its next step.
+        with suppress(MethodNotAllowed):
+            yield from self._link.fetch(
+                Request("PUT", worker_path(info["id"], worker), idempotent_headers())
+            )
         described: Document = yield from self._link.call("GET", session_path(info["id"]))
         return described
 
@@ -159,7 +167,10 @@ class BaseClient(Generic[S]):
 
 
 def _describe(params: Tree, shapes: Shapes | None, settings: Document) -> Document:
-    """The body of a creation. Its shapes are a list, which fixes their order for raw steps."""
+    """The body of a request to create a session.
+
+    The shapes are sent as a list, which fixes their order for raw steps.
+    """
     if (params is None) == (shapes is None):
         raise Invalid("Give either `params`, or `shapes` to keep the weights from the service.")
     dtype = settings.get("dtype")

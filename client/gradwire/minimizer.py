@@ -15,10 +15,11 @@ from gradwire.session import Session
 from gradwire.transport import progress as bars
 from gradwire.trees import Tree, map_leaves, name_leaves, session_dtype, to_array, trained_leaves
 
-_FORGOTTEN_AFTER = 7 * 86_400  # Seconds. A process that is killed cannot delete its session.
-# With torch's least step of 1e-6, a steep function's gradient would never come within `gtol`.
+_TTL_SECONDS = 7 * 86_400  # A process that is killed cannot delete its session.
+# Lower torch's minimum step of 1e-6, or a steep function's gradient would never get within `gtol`.
 _RPROP = {"name": "rprop", "step_sizes": [1e-20, 1e6]}
-# One update says too little: Rprop may cross a valley to the same height, and then stand still.
+# `ftol` looks at several updates, because Rprop may cross a valley to the same height and then
+# stand still for a step.
 _QUIET_UPDATES = 3
 
 _Evaluation = tuple[Any, Tree, Any]
@@ -27,6 +28,8 @@ _Evaluation = tuple[Any, Tree, Any]
 
 @dataclass(frozen=True)
 class MinimizeResult:
+    """A point that `fun` has evaluated. The fields have the names of SciPy's."""
+
     x: Tree
     fun: float
     """The loss at `x`."""
@@ -67,7 +70,7 @@ def minimize(
         settings: For the session, such as `schedule` or `clip`.
     """
     x, (loss, jac, hessian) = _start(fun, x0, args, settings.get("dtype"))
-    settings.setdefault("ttl_seconds", _FORGOTTEN_AFTER)
+    settings.setdefault("ttl_seconds", _TTL_SECONDS)
     session: Session | None = None
     earlier_losses: deque[float] = deque(maxlen=_QUIET_UPDATES)
     nit = 0
@@ -99,7 +102,7 @@ def minimize(
                 return replace(now, message=f"The run diverged: {error.detail}")
             if reply.restarted:
                 earlier_losses.clear()
-            elif reply.lr is not None:  # Or the gradient was only accumulated.
+            elif reply.lr is not None:  # An accumulated gradient has no `lr`.
                 earlier_losses.append(now.fun)
             nit += 1
             advance(1)

@@ -17,15 +17,15 @@ from gradwire.protocol.errors import Conflict, Invalid, NotFound, quoted
 from gradwire.protocol.layout import Layout
 from gradwire.stepping.bodies import named_body
 from gradwire.stepping.gathering import Gathered, Gatherer
-from gradwire.stepping.holding import ATTACHED, SURE, Holding, given
+from gradwire.stepping.held_params import ATTACHED, TRUSTED, HeldParams, handed_over
 from gradwire.stepping.options import StepOptions, escape, number, to_extras, to_query
-from gradwire.stepping.receivers import Handout, InPlace
+from gradwire.stepping.receivers import InPlace, NewArrays
 from gradwire.stepping.replies import StepReply
 from gradwire.stepping.sender import Position, Sender
 from gradwire.stepping.stepper import Stepper
 from gradwire.transport import files
 from gradwire.transport.effects import Operation, awaitable, blocking
-from gradwire.transport.link import Link, keyed
+from gradwire.transport.link import Link, idempotent_headers
 from gradwire.transport.messages import Request
 from gradwire.trees import Structure, Tree
 
@@ -33,7 +33,7 @@ Document = dict[str, Any]
 
 
 def new_id() -> str:
-    """An id chosen here, so that a creation that is sent twice still makes one session."""
+    """A random session id. The client chooses it, so that a resent creation makes one session."""
     return secrets.token_hex(16)
 
 
@@ -48,7 +48,11 @@ def worker_path(id: str, worker: str | int) -> str:
 
 
 class BaseSession:
-    """Use a session from one thread or task at a time."""
+    """One caller's handle on a session, which tracks the step that its parameters are at.
+
+    Each gradient counts once, however often its request is resent or its call is interrupted. Use a
+    handle from one thread or task at a time.
+    """
 
     def __init__(
         self, link: Link, info: Document, worker: str | int | None, parts: bool | None
@@ -57,7 +61,7 @@ class BaseSession:
         self.worker = None if worker is None else str(worker)
         self.layout = Layout({t["name"]: t["shape"] for t in info["layout"]}, info["dtype"])
         self.joined = True
-        """False if this caller's `create` gave the session its parameters, or made it."""
+        """False if this caller's `create` made the session, or gave it its first parameters."""
         self.on_patch: Callable[[Document, Document], None] | None = None
         """Called with the settings that a `patch` was given, and the description it returned."""
         self._link = link
@@ -68,11 +72,13 @@ class BaseSession:
         self._in_place: InPlace | None = None
         self._is_bound = False
         self._sender = Sender(link, self._path, self.layout, self.worker, parts)
-        self.stepper = Stepper(link, self._path, self.layout, self._sender, *_place_in(info))
+        self.stepper = Stepper(
+            link, self._path, self.layout, self._sender, *_position_and_held(info)
+        )
         self._has_params: bool = info["has_params"]
         self._deleted: float | None = None
         """The `created_at` of the session that this caller has asked the service to delete."""
-        self._noted(info)
+        self._note_settings(info)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id!r} at step {self.next_step}>"
@@ -80,32 +86,32 @@ class BaseSession:
     @property
     def next_step(self) -> int:
         """The `step` that the next gradient will be sent with."""
-        return self.stepper.standing.position.step
+        return self.stepper.status.position.step
 
     @property
     def stamp(self) -> str:
-        """Tells this caller's place in the session from any other, even at the same step."""
-        return self.stepper.standing.position.stamp
+        """Identifies this caller's parameters, as distinct from any others at the same step."""
+        return self.stepper.status.position.stamp
 
     @property
     def last(self) -> StepReply | None:
         """The fields of the latest step's reply."""
-        return self.stepper.standing.last
+        return self.stepper.status.last
 
     @property
     def is_settled(self) -> bool:
         """False while an interrupted step awaits the next `update`, `step` or `settle`."""
-        standing = self.stepper.standing
-        return not (standing.unanswered or standing.unreported)
+        status = self.stepper.status
+        return not (status.unanswered or status.unreported)
 
     def _step(self, grads: Tree, **options: Unpack[StepOptions]) -> Operation[Tree]:
         """Send a gradient and return new arrays of deltas, to be added to the parameters.
 
-        Raises `ParamsReplaced`, which holds the new parameters, where no deltas can bring the
-        caller up to date. `update` deals with both.
+        If the service answers with parameters instead, this raises `ParamsReplaced`, which holds
+        them. `update` handles both kinds of answer.
         """
         leaves = self._structure.leaves(grads, are_params=False)
-        deltas = Handout(self.layout, partial(self._structure.build, like=grads), leaves)
+        deltas = NewArrays(self.layout, partial(self._structure.build, like=grads), leaves)
         gradient = self._gatherer.gather(leaves)
         yield from self.stepper.advance(gradient, to_query(options), to_extras(options), deltas)
         if deltas.error is not None:
@@ -117,8 +123,8 @@ class BaseSession:
     ) -> Operation[StepReply]:
         """Send a gradient and change `params` in place, wholly or not at all.
 
-        Arrays that turn out not to hold the session's parameters, as after attaching, are given
-        them. The gradient is then not applied, and the reply says so.
+        If `params` turn out not to hold the session's values, as may happen after attaching, they
+        are overwritten with those. The gradient is then not applied, and the reply says so.
         """
         target = self._target(params)
         gradient = self._gatherer.gather(self._structure.leaves(grads, are_params=False))
@@ -127,13 +133,13 @@ class BaseSession:
     def _settle(self, params: Tree) -> Operation[StepReply | None]:
         """Finish an interrupted `update` now, in place. Returns None if there was none to apply."""
         reply = yield from self.stepper.settle(self._target(params))
-        self.stepper.standing = self.stepper.reported()
+        self.stepper.status = self.stepper.reported()
         return reply
 
     def _params(self, view: str | None = None) -> Operation[Tree]:
         """New arrays of the service's parameters; `view="eval"` for the point to evaluate."""
-        params = Handout(self.layout, self._structure.build)
-        yield from self.stepper.look(params, view)
+        params = NewArrays(self.layout, self._structure.build)
+        yield from self.stepper.peek(params, view)
         return params.tree
 
     def _load(self, params: Tree, view: str | None = None) -> Operation[None]:
@@ -141,8 +147,9 @@ class BaseSession:
         leaves = self._structure.leaves(params, are_params=True)
         target = InPlace(self.layout, leaves, exact=False)
         if view is not None:
-            return (yield from self.stepper.look(target, view))
-        # A worker's interrupted step may have to wait for a round, and does no harm if it is late.
+            return (yield from self.stepper.peek(target, view))
+        # A worker does not finish its interrupted step first. That could wait for a whole round,
+        # and the step does no harm if it arrives late.
         settles = not self.settings.get("workers")
         yield from self.stepper.load(target, is_updated=self._is_updating(leaves), settles=settles)
 
@@ -152,7 +159,7 @@ class BaseSession:
 
     def _patch(self, **settings: Any) -> Operation[Document]:
         """Change settings from the next step on, and return the session's description."""
-        info = self._noted((yield from self._link.call("PATCH", self._path, settings)))
+        info = self._note_settings((yield from self._link.call("PATCH", self._path, settings)))
         if self.on_patch:
             self.on_patch(settings, info)
         return info
@@ -167,7 +174,7 @@ class BaseSession:
 
     def _info(self) -> Operation[Document]:
         """The session's settings, layout, progress and workers, as the service now has them."""
-        return self._noted((yield from self._link.call("GET", self._path)))
+        return self._note_settings((yield from self._link.call("GET", self._path)))
 
     def _history(self) -> Operation[list[Document]]:
         """Loss, metric, rate and norms by step."""
@@ -186,8 +193,8 @@ class BaseSession:
     def _restore(self, checkpoint: files.Source) -> Operation[None]:
         """Put this session back to a checkpoint: a path, a file or bytes. Then call `load`."""
         path = f"{self._path}/checkpoint?replace=true"
-        info = self._noted((yield from files.upload_file(self._link, path, checkpoint)))
-        self.stepper.move(*_place_in(info))
+        info = self._note_settings((yield from files.upload_file(self._link, path, checkpoint)))
+        self.stepper.move(*_position_and_held(info))
 
     def _fork(
         self, id: str | None = None, *, worker: str | int | None = None, **settings: Any
@@ -200,21 +207,21 @@ class BaseSession:
         copy = type(self)(self._link, info, worker, self._parts)
         copy._structure.skeleton = self._structure.skeleton
         copy._structure.untrained = dict(self._structure.untrained)
-        start, holding = _place_in(info)
-        copy.stepper.move(self.stepper.standing.position.moved_to(start.step, start.stamp), holding)
+        start, held = _position_and_held(info)
+        copy.stepper.move(self.stepper.status.position.moved_to(start.step, start.stamp), held)
         return copy
 
     def _leave(self, worker: str | int | None = None) -> Operation[None]:
         """Stop the others waiting for this worker, or for the one named."""
         if (name := self.worker if worker is None else str(worker)) is None:
             raise Invalid("This caller is not a worker. Name the worker that is to leave.")
-        request = Request("DELETE", worker_path(self.id, name), keyed())
+        request = Request("DELETE", worker_path(self.id, name), idempotent_headers())
         attempts = 0
 
-        def attempt(stretch: float) -> Operation[Any]:
+        def attempt(timeout_scale: float) -> Operation[Any]:
             nonlocal attempts
             attempts += 1
-            return self._link.send(request, stretch)
+            return self._link.send(request, timeout_scale)
 
         try:
             yield from self._link.resend(attempt)
@@ -227,37 +234,43 @@ class BaseSession:
         """Delete the session and all that the service holds for it, unless it is gone already."""
         created_at = self.settings["created_at"]
 
-        def attempt(stretch: float) -> Operation[None]:
-            if self._deleted == created_at:  # If that worked, the id may now be another session's.
-                with suppress(Conflict):  # One that cannot be read must still be deleted.
-                    reply = yield from self._link.send(Request("GET", self._path, {}), stretch)
+        def attempt(timeout_scale: float) -> Operation[None]:
+            # An earlier DELETE may have worked, and another session may have taken the id since.
+            if self._deleted == created_at:
+                with suppress(Conflict):  # Delete an unreadable session too.
+                    reply = yield from self._link.send(
+                        Request("GET", self._path, {}), timeout_scale
+                    )
                     if reply.json()["created_at"] != created_at:
                         return
             self._deleted = created_at
-            yield from self._link.send(Request("DELETE", self._path, {}), stretch)
+            yield from self._link.send(Request("DELETE", self._path, {}), timeout_scale)
 
         with suppress(NotFound):
             yield from self._link.resend(attempt)
 
     def bind(self) -> None:
-        """For an `Adapter`, which itself keeps its weights equal to the session's."""
+        """Stop checking the caller's arrays. An `Adapter` keeps them equal to the session's."""
         self._is_bound = True
-        self.stepper.move(self.stepper.standing.position)
+        self.stepper.move(self.stepper.status.position)
 
     @property
     def settings_digest(self) -> str | None:
-        """Of the settings as the latest step or description showed them."""
+        """The digest of the settings, as of the latest step or description."""
         return self._sender.settings_digest
 
     def _advance(
         self, target: InPlace, gradient: Gathered, **options: Unpack[StepOptions]
     ) -> Operation[StepReply]:
-        """For an `Adapter`: `update` without its checks. A repeat counts only after `report`."""
+        """For an `Adapter`: `update` without its checks.
+
+        Until `report` is called, the same gradient is taken for a retry and is not applied again.
+        """
         query, extras = to_query(options), to_extras(options)
         return self.stepper.advance(gradient, query, extras, target, reports=False)
 
     def _finish(self, target: InPlace) -> Operation[StepReply | None]:
-        """For an `Adapter`: `settle`, but the same gradient is still taken for a repeat."""
+        """For an `Adapter`: `settle`, except that the same gradient is still taken for a retry."""
         return self.stepper.settle(target)
 
     def _receive(self, target: InPlace) -> Operation[None]:
@@ -265,8 +278,8 @@ class BaseSession:
         return self.stepper.load(target, is_updated=True, settles=not self.settings["workers"])
 
     def report(self) -> None:
-        """For an `Adapter`: the latest gradient's result has reached the caller."""
-        self.stepper.standing = self.stepper.reported()
+        """For an `Adapter`: note that the user has the latest result, so the next step is new."""
+        self.stepper.status = self.stepper.reported()
 
     def _start_from(self, params: Tree, has_params: bool) -> Operation[None]:
         """Give the service its first parameters or, if another caller was first, take theirs."""
@@ -277,7 +290,7 @@ class BaseSession:
         try:
             target = InPlace(self.layout, leaves, exact=False)
         except Invalid as error:
-            theirs = Handout(self.layout, lambda arrays, _: arrays)
+            theirs = NewArrays(self.layout, lambda arrays, _: arrays)
             yield from self.stepper.load(theirs, is_updated=True, settles=False)
             if not all(map(np.array_equal, theirs.tree, leaves)):
                 raise Invalid(
@@ -288,6 +301,7 @@ class BaseSession:
             yield from self.stepper.load(target, is_updated=False, settles=False)
 
     def _put_params(self, params: Tree, *, initial: bool) -> Operation[bool]:
+        """Upload parameters. False if they are `initial` and the session already has some."""
         leaves = self._structure.leaves(params, are_params=True)
         gathered = self._gatherer.gather(leaves)
         if not gathered.selection.is_everything:
@@ -297,15 +311,16 @@ class BaseSession:
         kind, pieces = media.RAW, list(map(buffers.as_bytes, gathered.pieces))
         if not self._sender.ordered:
             kind, pieces = media.SAFETENSORS, named_body(gathered)
-        holding = SURE if initial or self._is_updating(leaves) else given(gathered.pieces)
-        if self._has_params:  # If this call fails, the caller's arrays may be ahead of the service.
-            self.stepper.doubt()
+        held = TRUSTED if initial or self._is_updating(leaves) else handed_over(gathered.pieces)
+        # If the upload fails, the caller's arrays may differ from the service's.
+        if self._has_params:
+            self.stepper.require_check()
         path = f"{self._path}/params" + "?initial=true" * initial
         reply = yield from files.upload_pieces(self._link, path, kind, pieces)
         self._has_params = True
         if reply["applied"] or not initial:
-            position = self.stepper.standing.position.moved_to(reply["step"], reply["stamp"])
-            self.stepper.move(position, holding)
+            position = self.stepper.status.position.moved_to(reply["step"], reply["stamp"])
+            self.stepper.move(position, held)
         return bool(reply["applied"])
 
     def _is_updating(self, leaves: Sequence[Any]) -> bool:
@@ -318,7 +333,7 @@ class BaseSession:
             self._in_place = InPlace(self.layout, leaves)
         return self._in_place
 
-    def _noted(self, info: Document) -> Document:
+    def _note_settings(self, info: Document) -> Document:
         self.settings = info
         """The session's description, as of the last call that returned it."""
         self._has_params = info["has_params"]
@@ -326,9 +341,12 @@ class BaseSession:
         return info
 
 
-def _place_in(info: Document) -> tuple[Position, Holding]:
-    """Where a caller stands that has only this description. Without parameters, it is trusted."""
-    return Position(info["step"], info["stamp"]), ATTACHED if info["has_params"] else SURE
+def _position_and_held(info: Document) -> tuple[Position, HeldParams]:
+    """The status of a caller that has only this description.
+
+    If the session holds no parameters, there is nothing to check the caller's against.
+    """
+    return Position(info["step"], info["stamp"]), ATTACHED if info["has_params"] else TRUSTED
 
 
 class Session(BaseSession):

@@ -15,14 +15,16 @@ from gradwire.transport.effects import blocking
 from gradwire.transport.link import Link
 
 _PAUSE_SECONDS = 0.1
-_PAUSES_TO_ANSWER = 40  # Counted and not timed, so that an outage does not use them up.
-_RESTART_SECONDS = 3.0  # For this long after a start, a worker that answers may be next to restart.
+# How long the others get to answer. It is a count of polls, so an outage does not use it up.
+_PAUSES_TO_ANSWER = 40
+# For this long after this worker starts, one that answers may be about to restart too.
+_RESTART_SECONDS = 3.0
 _RETRY_SECONDS = 0.5
 _LISTEN_SECONDS = 40.0  # Twice the service's long poll.
 
 
 class Roll(NamedTuple):
-    """The roll as one worker sees it. docs/protocol.md describes the fields."""
+    """The state of the team, as one worker sees it. docs/protocol.md describes the fields."""
 
     is_current: bool
     is_called: bool
@@ -37,35 +39,35 @@ class Roll(NamedTuple):
 
 
 class Team:
-    """One worker's place in a session's team, from its process's start until `close`.
+    """One process's part in its session's roll call, from its start until `close`.
 
-    Meanwhile a background thread answers roll calls, so the others can tell that it is alive.
-    A later `Team` with the same worker's name takes its place.
+    A background thread answers roll calls, so the others can tell that this worker is alive. A
+    later `Team` with the same worker's name replaces this one.
     """
 
     def __init__(self, client: Client, id: str, worker: str) -> None:
         token = secrets.token_hex(8)
-        self._routes = _Routes(client.link, id, str(worker), token)
-        self._routes.post("start")
+        self._requests = _RollRequests(client.link, id, str(worker), token)
+        self._requests.post("start")
         self._trusts_from = time.monotonic() + _RESTART_SECONDS
         self._called_at: float | None = None
         self._pauses = 0
         closed = threading.Event()
         self._close = weakref.finalize(self, closed.set)
         own_link = Link(client.link.endpoint, _LISTEN_SECONDS, 0, 0)
-        listener = _Routes(own_link, id, str(worker), token)
+        listener = _RollRequests(own_link, id, str(worker), token)
         threading.Thread(
             target=listener.answer_until, args=(closed,), name="gradwire-roll", daemon=True
         ).start()
 
     def look(self) -> Roll:
-        """The roll as it stands, without asking anyone."""
-        return self._routes.get()
+        """The current roll, without asking the other workers for an answer."""
+        return self._requests.get()
 
     def call(self, until: Callable[[Roll], bool] | None = None, seconds: float = 0) -> Roll:
-        """Call the roll, and return once the team is known to be training or has had time to say.
+        """Call the roll, and wait until the team is `training` or has had time to answer.
 
-        While it is still `unknown`, wait up to `seconds` more. `until` may end either wait early.
+        If it is then still `unknown`, wait up to `seconds` more. `until` may end either wait early.
         """
         roll = self._call() if self._called_at is None else self.look()
         pauses_left = seconds / _PAUSE_SECONDS
@@ -78,11 +80,16 @@ class Team:
                 break
             time.sleep(_PAUSE_SECONDS)
             roll = self.look()
-        # A process that has been replaced must leave the run to its successor.
+        # Tell a process that has been replaced that the team is training, so that it never sets the
+        # run back.
         return roll if roll.is_current else roll._replace(team="training")
 
     def call_after_restarts(self, seconds: float = 0) -> Roll:
-        """As `call`, but an answer counts only if its worker outlives this one's first seconds."""
+        """Like `call`, but ignore answers from the first seconds after this worker's start.
+
+        When a team is restarted one process at a time, an old process may answer just before it is
+        killed.
+        """
         roll = self.call(seconds=seconds)
         while roll.team == "training" and roll.is_current and roll.role != "founder":
             if (self._called_at or 0) >= self._trusts_from:
@@ -95,15 +102,15 @@ class Team:
         return roll
 
     def join(self, *, is_caught_up: bool) -> Roll:
-        """Go on with the run as it is. Unless `is_caught_up`, this one's options do not count."""
-        return self._routes.post("join" if is_caught_up else "follow")
+        """Go on with the run as it is. This worker's options count only if `is_caught_up`."""
+        return self._requests.post("join" if is_caught_up else "follow")
 
     def withdraw(self) -> None:
         """Undo `join`, before any gradient has been sent."""
-        self._routes.post("withdraw")
+        self._requests.post("withdraw")
 
     def await_withdrawals(self, roll: Roll) -> Roll:
-        """Give its `followers` a few seconds, as they too may be about to load a checkpoint."""
+        """Wait a few seconds for `followers`, which withdraw if they load a checkpoint."""
         for _ in range(_PAUSES_TO_ANSWER):
             if roll.team != "restarted" or not roll.followers:
                 break
@@ -113,7 +120,7 @@ class Team:
 
     def regroup(self) -> Roll:
         """Once the team has `restarted`, make the new processes its founders."""
-        return self._routes.post("regroup")
+        return self._requests.post("regroup")
 
     def close(self) -> None:
         """Stop answering roll calls. This does not leave the session."""
@@ -121,13 +128,13 @@ class Team:
 
     def _call(self) -> Roll:
         now = time.monotonic()
-        roll = self._routes.post("call")
+        roll = self._requests.post("call")
         self._called_at, self._pauses = now, 0
         return roll
 
 
-class _Routes:
-    """The thread holds one of these and not the `Team`, so that the `Team` can be collected."""
+class _RollRequests:
+    """The roll call's requests. The thread holds this, so that the `Team` can be collected."""
 
     def __init__(self, link: Link, id: str, worker: str, token: str) -> None:
         self._link, self._worker, self._token = link, worker, token

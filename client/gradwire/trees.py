@@ -60,7 +60,10 @@ def session_dtype(arrays: Iterable[Array]) -> str:
 
 
 class Structure:
-    """Reads any tree that names a layout's tensors, and builds results in the caller's form."""
+    """Converts between the caller's trees and lists of tensors in a layout's order.
+
+    It reads any tree that names the tensors, and builds results in the form that the caller uses.
+    """
 
     def __init__(self, layout: Layout, ordered: bool) -> None:
         self._layout = layout
@@ -97,7 +100,7 @@ class Structure:
         return leaves
 
     def build(self, leaves: Sequence[Any], are_params: bool, like: Tree = None) -> Tree:
-        """A tree of `leaves`: as `like` if that names every tensor, or else as `skeleton`."""
+        """A tree of `leaves`, shaped as `like` if that names every tensor, or as `skeleton`."""
         if type(like) is dict and like.keys() == self._layout.index.keys():
             return {name: leaves[self._layout.index[name]] for name in like}
         if type(like) is list and self._is_flat_list(like):
@@ -117,7 +120,7 @@ class Structure:
         return _map(skeleton, leaf_at)
 
     def _check_stray(self, name: str, leaf: Any, are_params: bool) -> None:
-        """Of what is no tensor of the session, only an untrained array's zero gradient passes."""
+        """Refuse a leaf that is not in the session, except an untrained array's zero gradient."""
         if not name:
             advice = suggestion(name, self._names)
             raise Invalid(f"This session has several tensors, so name them: {advice}")
@@ -159,7 +162,10 @@ class Structure:
 
 
 def _is_integer_array(name: str, leaf: Any) -> bool:
-    """Plain numbers do not count: people write a starting value as 0, not 0.0."""
+    """Whether this is an array of integers or booleans.
+
+    Plain Python numbers do not count, since people write a starting value as 0, not 0.0.
+    """
     return hasattr(leaf, "dtype") and to_array(name, leaf).dtype.kind in "iub"
 
 

@@ -1,4 +1,4 @@
-"""Where an adapter's parameters go: the host's copy of a session's weights, and the model."""
+"""The base class through which an adapter reads and writes its model's weights."""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -16,10 +16,11 @@ Tensors = Mapping[str, Array]
 
 
 class Weights(InPlace, ABC):
-    """A copy with the same bits as the service's, whose every change goes on into the model.
+    """A copy of the session's weights on the host, with the same bits as the service's.
 
-    It is the master copy of a model in a narrower float type, which holds its rounding. It is also
-    what a model is compared with, to notice that something other than a step has changed it.
+    Every change to it is also written to the model. For a model in a narrower float type, it is the
+    master copy, and the model holds its rounding. Comparing the model with it shows whether
+    something other than a step has changed the model.
     """
 
     def __init__(self, layout: Layout) -> None:
@@ -28,7 +29,7 @@ class Weights(InPlace, ABC):
         self.flat: Array = np.frombuffer(self.memory, layout.dtype)
         self.named = layout.split(self.flat)
         self.moved = True
-        """False if the parameters that last replaced these were the same."""
+        """False if the latest replacement of these weights left them as they were."""
         super().__init__(layout, list(self.named.values()))
 
     @abstractmethod
@@ -37,9 +38,9 @@ class Weights(InPlace, ABC):
 
     @abstractmethod
     def copies_into_model(self) -> Iterable[Any]:
-        """Puts `named` in the model as it is iterated.
+        """An iterable that copies `named` into the model as it is consumed.
 
-        If that runs no Python code, as with `map(np.copyto, ...)`, Ctrl-C cannot cut it in two.
+        If that runs no Python code, as with `map(np.copyto, ...)`, Ctrl-C cannot interrupt it.
         """
 
     def are_intact(self) -> bool:
@@ -51,7 +52,10 @@ class Weights(InPlace, ABC):
         return not any(_differs(own, values[name]).any() for name, own in self.read().items())
 
     def refined(self, masters: Tensors) -> Array:
-        """The model's values, flat. Where one is a master's rounding, that master instead."""
+        """The model's values, flat, with the full precision of `masters` where they agree.
+
+        A value of `masters` is used wherever the model holds its rounding.
+        """
         fitting = {
             name: master
             for name, master in masters.items()
@@ -73,6 +77,7 @@ class Weights(InPlace, ABC):
         return chain(super().writes(packed, replace), self.copies_into_model())
 
     def _merge(self, base: Tensors, expected: Tensors) -> Array:
+        """`base`, flat, with the model's values wherever the model differs from `expected`."""
         merged = np.empty_like(self.flat)
         model = self.read()
         for name, into in self.layout.split(merged).items():

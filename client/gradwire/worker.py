@@ -1,7 +1,8 @@
-"""An `Adapter` as one of several workers: what it may do to the run that they share.
+"""The rules for what one of several workers may do to the run that they share.
 
-A worker that starts while its team trains joins it. The run is set back to a checkpoint, or
-started over, only on request or once the whole team has restarted. Silence is never enough.
+A worker that starts while its team is training joins it. The run is set back to a checkpoint, or
+started over, only on request or once the whole team has restarted. That the others are silent is
+never enough.
 """
 
 import logging
@@ -61,27 +62,31 @@ _log = logging.getLogger("gradwire")
 
 
 class Worker:
-    """Answers its `Adapter`'s questions about the team, and never changes the model itself.
+    """Tells an `Adapter` what its team allows. It never changes the model itself.
 
-    Calls take the adapter's present session, since each upload replaces that.
+    Methods take the adapter's current session as an argument, since each upload replaces that
+    object. A team is "in lockstep" if it is in sync mode and each round needs every worker.
     """
 
     def __init__(self, client: Client, session: Session, resume: bool | None) -> None:
         self.team = None if session.worker is None else Team(client, session.id, session.worker)
-        """None for a caller without a worker's name, which can only watch."""
+        """None for a caller without a worker's name, which takes no part in the roll call."""
         self._client, self._id, self._resume = client, session.id, resume
-        self._found_at = session.next_step, count_in(session.settings)
+        self._progress_at_start = session.next_step, count_in(session.settings)
         self._is_behind = False
-        """Whether its scheduler and loop may be at another step than the run."""
+        """Whether this worker's scheduler and loop may be at another step than the run."""
         self._has_entered = False
-        """Whether it has joined the run, or replaced it."""
+        """Whether this worker has joined the run, or replaced it with an upload."""
         self._has_joined = self._has_stepped = self._has_uploaded = self._has_warned = False
-        self._may_rewind = self._is_gradient_void = False
+        self._may_rewind = self._has_wrong_weights = False
         self.restarted_at_step: int | None = None
-        """Where the whole team was found to have restarted, if others may train on meanwhile."""
+        """The step at which the whole team was found to have restarted, in async and ssp modes.
+
+        Others may train on from there at once, so this worker's upload is valid only at that step.
+        """
 
     def starts_over(self, session: Session, weights: Weights, fetch: Callable[[], Array]) -> bool:
-        """For the constructor: whether to keep the model's weights. Nothing is set back yet."""
+        """Whether a new adapter keeps the model's weights. This does not change the session yet."""
         has_run = bool(count_in(session.settings))
         self._is_behind = has_run
         if self._resume is not False or not self.team:
@@ -90,30 +95,34 @@ class Worker:
             return self.may_load(session, Checkpoint({}), rewind=False)
         if weights.match(weights.layout.split(fetch())):
             return False
-        # They are the first worker's of this launch, or are left over from an earlier one.
+        # The session has other weights. Either the first worker of this launch uploaded them, or
+        # they are left over from an earlier launch.
         roll = self.team.call(until=lambda roll: roll.first != "silent")
         return roll.first != "alive" and roll.team != "training"
 
     def may_load(self, session: Session, checkpoint: Checkpoint, rewind: bool) -> bool:
-        """Whether to compute the next gradient at this checkpoint. If not, this joins the team."""
+        """Whether to compute the next gradient at this checkpoint. If not, join the team."""
         self._may_rewind, count = rewind, _count_of(session)
         if rewind:
             self._note_set_back(count, checkpoint)
-        elif count and (not (team := self._free_team()) or _is_training(team)):
+        elif count and (not (team := self._team_to_ask()) or _is_training(team)):
             self._join(checkpoint.count == count, _JOINS, self._id)
             return False
-        if self._has_joined and (team := self._free_team()):
+        if self._has_joined and (team := self._team_to_ask()):
             team.withdraw()
             self._has_entered = self._has_joined = False
         return True
 
     def may_set_back(self, session: Session, checkpoint: Checkpoint) -> bool:
-        """Whether to upload it. This waits for the others to restart, as a round would."""
+        """Whether to upload this checkpoint. If not, join the team.
+
+        It waits for the others to restart, for as long as a round would wait for them.
+        """
         self.restarted_at_step = None
         if self._may_rewind or not (count := _count_of(session)):
             self._note_set_back(0, checkpoint)
             return True
-        roll = self._await_restarts(session, team) if (team := self._free_team()) else None
+        roll = self._await_restarts(session, team) if (team := self._team_to_ask()) else None
         if team and roll and roll.team == "restarted":
             if roll.followers:
                 raise Conflict(_RESTARTED_APART.format(quoted(self._id), _listed(roll.followers)))
@@ -134,16 +143,23 @@ class Worker:
         self._join(checkpoint.count == count, "%s", warning)
         return False
 
-    def stays_in_step(self, session: Session) -> bool:
-        """Whether a gradient of the wrong weights goes up with weight 0, since a round needs it."""
-        self._is_gradient_void = _is_lockstep(session)
-        return self._is_gradient_void
+    def must_send_zero_weight(self, session: Session) -> bool:
+        """Note that the gradient is of the wrong weights. Returns whether to send it anyway.
+
+        A round in lockstep cannot close without it, so there it is sent with weight 0.
+        """
+        self._has_wrong_weights = _is_lockstep(session)
+        return self._has_wrong_weights
 
     def enter(self, session: Session, layout: Layout) -> None:
-        """Before the first gradient of a worker that goes on with the run as it found it."""
+        """Tell the team that this worker goes on with the run. Call it before the first gradient.
+
+        If the whole team has restarted, an open round with gradients of the old processes is
+        cancelled.
+        """
         if self._has_entered or not (team := self.team):
             return
-        has_run, is_lockstep = bool(self._found_at[1]), _is_lockstep(session)
+        has_run, is_lockstep = bool(self._progress_at_start[1]), _is_lockstep(session)
         roll = team.call() if has_run else team.look()
         if is_lockstep and roll.is_round_stale:
             seconds = _timeout_of(session)
@@ -154,7 +170,8 @@ class Worker:
                 raise WorkersMissing(detail, missing=missing)
         if roll.team == "restarted" and (has_run or roll.is_round_stale):
             roll = team.regroup()
-            if is_lockstep and roll.is_round_stale:  # A restore cancels the round, and only that.
+            # Restoring the session's own checkpoint cancels the round, and changes nothing else.
+            if is_lockstep and roll.is_round_stale:
                 file = Checkpoint.read(session.checkpoint()).file(layout)
                 self._client.restore(file, id=self._id, replace=True)
         if has_run:
@@ -162,30 +179,37 @@ class Worker:
         self._has_entered = True
 
     def catch_up(self, session: Session) -> int:
-        """The count that this worker's loop goes on from."""
+        """The count that this worker's loop goes on from. Its options count from now on."""
         count = count_in(session.info())
         if self._is_behind and self._has_joined and self.team:
             self.team.join(is_caught_up=True)
         self._is_behind = False
-        # A gradient of this worker's last process may have closed the round of the weights that it
-        # took. Its first step then belongs to that round, and only brings it up to date.
-        is_round_over = self._found_at == (session.next_step, count - 1) and not self._has_stepped
+        # The round of the weights that this worker took may have been closed by a gradient from its
+        # previous process. Its first step then belongs to that round, and only brings it up to
+        # date.
+        is_round_over = (
+            self._progress_at_start == (session.next_step, count - 1) and not self._has_stepped
+        )
         return count - (is_round_over and _is_lockstep(session))
 
     def may_set_options(self) -> bool:
+        """False, with one warning, for a worker that joined in mid-run and has not caught up."""
         if self._is_behind and self._has_joined and self._has_stepped and not self._has_warned:
             self._has_warned = True
             _log.warning(_FOLLOWS, self._id)
         return not (self._is_behind and self._has_joined)
 
     def has_another_edited(self, session: Session) -> bool:
-        """All workers make the same edit. Made again on top of another's, it would count twice."""
+        """Whether another worker has already uploaded this step's edit of the state.
+
+        All workers make the same edit, and a second upload would apply it twice.
+        """
         if session.info()["updates"] and not _is_lockstep(session):
             raise Conflict(_NOT_IN_LOCKSTEP)
         return bool(self.team and self.team.look().restored_at_step > session.next_step)
 
-    def edit_of(self, session: Session, checkpoint: Checkpoint) -> Checkpoint:
-        """What to upload for an edit of the state. Options that do not count are left out."""
+    def checkpoint_for_edit(self, session: Session, checkpoint: Checkpoint) -> Checkpoint:
+        """What to upload for an edit. A worker that is behind keeps the team's options."""
         if not self._is_behind:
             return checkpoint
         theirs = {key: session.settings[key] for key in ("optimizer", "groups")}
@@ -195,7 +219,7 @@ class Worker:
         self._has_uploaded = self._has_entered = True
 
     def note_download(self) -> None:
-        self._is_gradient_void = False
+        self._has_wrong_weights = False
 
     def advance(
         self, session: Session, weights: Weights, gradient: Gathered, options: StepOptions
@@ -203,27 +227,28 @@ class Worker:
         """Send a gradient, and again whenever another worker's upload cancels its round."""
         is_first, workers = not self._has_stepped, session.settings["workers"]
         self._has_stepped, self._may_rewind = True, False
-        # The others may be uploading too. Skipping their round would put this worker a step ahead.
+        # Another worker's upload may cancel this round. This worker must then resend, since
+        # skipping the round would put its loop a step ahead of the others'.
         must_take_part = (self._has_uploaded and workers["mode"] == "sync") or (
             is_first and not self._has_joined and _is_lockstep(session)
         )
         computed_at = zlib.crc32(weights.memory) if must_take_part else None
-        weightless: StepOptions = {**options, "weight": 0}
-        sent = weightless if self._is_gradient_void else options
+        zero_weight: StepOptions = {**options, "weight": 0}
+        sent = zero_weight if self._has_wrong_weights else options
         reply = session.advance(weights, gradient, **sent)
         # A worker that loads its state before its model uploads twice.
         for _ in range(2 * (workers.get("count") or 1)):
             if reply.applied or not reply.replaced or reply.restarted:
                 break
-            if must_take_part and not self._is_gradient_void:
-                sent = options if zlib.crc32(weights.memory) == computed_at else weightless
+            if must_take_part and not self._has_wrong_weights:
+                sent = options if zlib.crc32(weights.memory) == computed_at else zero_weight
             elif weights.moved:
                 break
             session.report()
             reply = session.advance(weights, gradient, **sent)
-        if sent is weightless and not self._is_gradient_void:
+        if sent is zero_weight and not self._has_wrong_weights:
             _log.warning(_NO_WEIGHT, self._id)
-        self._has_uploaded = self._is_gradient_void = False
+        self._has_uploaded = self._has_wrong_weights = False
         if self._is_behind and self._has_joined and self.team:
             if is_first:  # The rest of the team may have restarted while this step waited.
                 self._note_role(self.team.look())
@@ -231,8 +256,8 @@ class Worker:
                 self.may_set_options()
         return reply
 
-    def _free_team(self) -> Team | None:
-        """The team to ask, unless this worker is itself proof that the run goes on."""
+    def _team_to_ask(self) -> Team | None:
+        """The team, or None once this worker has stepped and so knows that the run goes on."""
         return None if self._has_stepped else self.team
 
     def _await_restarts(self, session: Session, team: Team) -> Roll:
@@ -244,7 +269,7 @@ class Worker:
 
     def _join(self, is_caught_up: bool, warning: str, *facts: object) -> None:
         _log.warning(warning, *facts)
-        if team := self._free_team():
+        if team := self._team_to_ask():
             self._is_behind = not is_caught_up
             roll = team.join(is_caught_up=is_caught_up)
             self._is_behind &= roll.role != "founder"

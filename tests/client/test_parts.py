@@ -8,7 +8,7 @@ import pytest
 import gradwire
 from gradwire import Client
 from gradwire.stepping import clipping
-from gradwire.stepping.chooser import Chooser
+from gradwire.stepping.chooser import PartsChooser
 from tests.client.models import HALVING, MIXED, bits, draw, run, start
 from tests.support.proxy import answer, close_after, relay
 
@@ -150,21 +150,21 @@ def total_seconds(chooser, steps, plain, parts):
 @pytest.mark.parametrize("is_local", [True, False])
 @pytest.mark.parametrize(("plain", "parts"), [(1, 2), (2, 1)])
 def test_the_choice_costs_little_and_follows_a_change(is_local, plain, parts):
-    chooser = Chooser(None, is_local)
+    chooser = PartsChooser(None, is_local)
     assert chooser.in_parts(MEGABYTE, overlaps=True) is not is_local
     assert total_seconds(chooser, 1000, plain, parts) <= 1020
     assert total_seconds(chooser, 10_000, parts, plain) <= 10_600
 
 
 def test_parts_are_not_chosen_where_they_cannot_gain():
-    chooser = Chooser(None, is_local=False)
+    chooser = PartsChooser(None, is_local=False)
     assert not chooser.in_parts(4004, overlaps=True)
     assert not chooser.in_parts(MEGABYTE, overlaps=False)
 
 
 @pytest.mark.parametrize("size", [1, 257, 101_770, 11_689_512, 124_439_808, 5 * 10**9])
 def test_part_sizes_keep_to_the_protocol(size):
-    part_size = Chooser(True, True).part_size(size, 4 * size)
+    part_size = PartsChooser(True, True).part_size(size, 4 * size)
     assert part_size % 256 == 0 and size / part_size <= 4096
     assert 4 * part_size <= MEGABYTE or size > 1024 * MEGABYTE
 

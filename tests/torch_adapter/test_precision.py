@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from gradwire.torch import RemoteOptimizer, windows
+from gradwire.torch import RemoteOptimizer, param_views
 from tests.torch_adapter.twins import Twins, assert_same, perceptron, set_gradients, train
 
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -99,14 +99,14 @@ def test_master_weights_that_torch_let_age_are_not_used(client):
 @pytest.fixture
 def staging_buffers(monkeypatch):
     """Sends CPU tensors the way of those on a device, and lists the buffers that this takes."""
-    buffers, allocate = [], windows._staging_buffer
+    buffers, allocate = [], param_views._staging_buffer
 
     def noted(size, pinned):
         buffers.append(allocate(size, pinned))
         return buffers[-1]
 
-    monkeypatch.setattr(windows, "_is_addressable", lambda param: False)
-    monkeypatch.setattr(windows, "_staging_buffer", noted)
+    monkeypatch.setattr(param_views, "_is_addressable", lambda param: False)
+    monkeypatch.setattr(param_views, "_staging_buffer", noted)
     return buffers
 
 

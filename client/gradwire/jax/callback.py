@@ -15,14 +15,15 @@ from gradwire.trees import Tree
 T = TypeVar("T")
 Shaped: Any = jax.ShapeDtypeStruct
 
-_LARGE = 1 << 16  # Values. Fewer are quicker to copy than to hand over on their own.
+_LARGE = 1 << 16  # Values. Smaller leaves are faster to join than to pass one by one.
 _to_device = jax.jit(jnp.copy)  # Several times quicker than `jnp.array` for a small leaf.
 
 
 def on_host(function: Callable[..., T], shapes: Tree, *arguments: Tree) -> T:
-    """Call `function` now, or whenever the code being traced runs. `shapes` are its result's.
+    """Call `function` now or, while tracing, each time that the traced code runs.
 
-    Nothing changes its arguments later, so it may keep them.
+    `shapes` describes its result. It gets NumPy arrays that nothing changes later, so it may keep
+    them.
     """
     if not _is_traced(arguments):
         result = function(*jax.tree.map(np.asarray, arguments))
@@ -31,19 +32,19 @@ def on_host(function: Callable[..., T], shapes: Tree, *arguments: Tree) -> T:
     bundles = _Bundles(leaves)
 
     def callback(*arrays: Any) -> list[Any]:
-        # JAX hands over copies, but does not promise to.
+        # JAX passes copies in practice, but does not promise to.
         owned = [array if array.flags.owndata else array.copy() for array in arrays]
         return jax.tree.leaves(function(*jax.tree.unflatten(structure, bundles.split(owned))))
 
-    # Each call takes the state from the one before, which keeps them in order.
+    # The calls run in order, because each takes the state that the previous one returned.
     results = call(callback, jax.tree.leaves(shapes), *bundles.join(leaves))
     return jax.tree.unflatten(jax.tree.structure(shapes), results)  # type: ignore[no-any-return]
 
 
 class _Bundles:
-    """Many leaves as a few arrays: the small ones of each type end to end, and the rest alone.
+    """Packs many leaves into a few arrays: one for the small leaves of each dtype, and the rest.
 
-    Results come back one by one, since XLA would compile a kernel for each slice of a bundle.
+    Results are not bundled, since XLA would compile a kernel for each slice of a bundle.
     """
 
     def __init__(self, leaves: Sequence[Any]) -> None:
@@ -74,10 +75,11 @@ class _Bundles:
 
 
 def _is_traced(arguments: Tree) -> bool:
-    leaves = [jnp.zeros(()), *jax.tree.leaves(arguments)]  # While tracing, even a constant is.
+    # The constant reveals tracing even if no argument is traced.
+    leaves = [jnp.zeros(()), *jax.tree.leaves(arguments)]
     return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
 
 
 def _can_share(leaf: Any) -> bool:
-    """JAX refuses to flatten or join an array whose type says that it is sharded."""
+    """Whether a leaf can be bundled. JAX refuses to join an array whose type is sharded."""
     return leaf.size < _LARGE and not any(jax.typeof(leaf).sharding.spec)

@@ -1,4 +1,4 @@
-"""The side of a transformation that runs outside XLA: it finds the run that a state belongs to."""
+"""The part of a transformation that runs in Python, outside XLA."""
 
 import threading
 import zlib
@@ -9,7 +9,7 @@ from typing import Any
 from gradwire.adapter import Adapter, Checkpoint, Layout, Phase
 from gradwire.client import Client
 from gradwire.jax.run import Run
-from gradwire.jax.state import Position, RemoteState, id_in, position_in, state_of
+from gradwire.jax.state import RemoteState, RunPosition, id_in, position_in, state_of
 from gradwire.jax.weights import CallerWeights
 from gradwire.protocol.errors import Conflict, Invalid, StepConflict, quoted
 from gradwire.session import Session
@@ -18,7 +18,8 @@ from gradwire.transport.link import to_json
 from gradwire.trees import session_dtype
 from gradwire.weights import Tensors
 
-_EXPIRY: dict[str, Any] = {"ttl_seconds": 30 * 86_400}  # Optax never closes a state.
+# Optax has no call that could delete a session, so those without an `id` expire.
+_EXPIRY: dict[str, Any] = {"ttl_seconds": 30 * 86_400}
 _OTHER_SETTINGS = (
     "This state comes from a remote() with other settings, which its session keeps. "
     "Use the same ones, and change them with optimizer.session(state).patch(...)."
@@ -31,7 +32,10 @@ _MOVED_ON = (
 
 
 class Host:
-    """All arrays here are NumPy's. Several devices may call at once."""
+    """Finds or starts the `Run` that a state belongs to, and passes each call on to it.
+
+    All arrays here are NumPy's. Several devices may call at once.
+    """
 
     def __init__(
         self,
@@ -49,13 +53,17 @@ class Host:
         self._lock = threading.Lock()
 
     def create(self, params: Tensors, *, devices: int) -> RemoteState:
-        """`devices` make this call. With an `id` they share a run, and without one they do not."""
-        if not params:  # As for a label of optax.partition that no tensor has.
-            return state_of("", Position(0, 0), self._checksum)
+        """Start a run for `init`.
+
+        `devices` is how many devices make this call. With an `id` they share one run, and without
+        one each gets its own.
+        """
+        if not params:  # This happens under optax.partition, for a label that no tensor has.
+            return state_of("", RunPosition(0, 0), self._checksum)
         with self._lock:
             if devices > 1 and self._for_other_devices:
                 return self._for_other_devices.pop()
-            state = self._note(self._open(params))
+            state = self._register(self._open(params))
             self._for_other_devices = [] if self._id is None else [state] * (devices - 1)
             return state
 
@@ -78,19 +86,22 @@ class Host:
         return result.updates, state_of(id_in(state), result.end, self._checksum)
 
     def session(self, state: RemoteState) -> Session:
-        """A handle of its own, whose calls a run treats as another caller's."""
+        """A separate `Session` for the user. The run treats its calls as another caller's."""
         if run := self._runs.get(id_in(state)):
             return run.adapter.handle()
         return self._client.session(id_in(state), worker=self._worker, join=False)
 
     def load(self, state: RemoteState, like: Tensors, view: str | None) -> Tensors | None:
-        """None if the run is to start over from the caller's parameters."""
+        """The session's parameters, or None if the run is to start over from the caller's."""
         run = self._runs.get(id_in(state))
-        if view and not (run and run.position == position_in(state)):  # Any state will do for that.
+        # A view can be read with any state of the session, however old.
+        if view and not (run and run.position == position_in(state)):
             return dict(self.session(state).params(view))
         run = self._run(state, like)
         if run.adapter.phase is Phase.LOADED and self._resume is not False:
-            step = run.adapter.session.next_step  # An evaluator must not get its template back.
+            # Raise, or an evaluator with a fresh state would get its own template back as the
+            # result.
+            step = run.adapter.session.next_step
             raise StepConflict(_MOVED_ON.format(0, quoted(id_in(state)), step), step=step)
         return run.load(view)
 
@@ -98,8 +109,8 @@ class Host:
         id = id_in(state)
         session = self._client.restore(checkpoint, id=id, worker=self._worker, replace=True)
         adapter, weights = self._attach(session)
-        position = Position(adapter.count(), session.next_step)
-        return self._note(Run(adapter, weights, position, is_restored=True))
+        position = RunPosition(adapter.count(), session.next_step)
+        return self._register(Run(adapter, weights, position, is_restored=True))
 
     def _open(self, params: Tensors) -> Run:
         dtype: Any = self.settings.get("dtype") or session_dtype(params.values())
@@ -110,7 +121,7 @@ class Host:
         weights.given = None
         step = adapter.session.next_step
         calls = adapter.count() if adapter.session.joined or step else 0
-        position = Position(calls, ~step if adapter.phase is Phase.UNDECIDED else step)
+        position = RunPosition(calls, ~step if adapter.phase is Phase.UNDECIDED else step)
         return Run(adapter, weights, position)
 
     def _adapter(self, weights: CallerWeights) -> Adapter:
@@ -120,7 +131,8 @@ class Host:
         try:
             return create(**self.settings)
         except Conflict:
-            if self._resume:  # The session may have been made without an `id`, and so expire.
+            # A session that was made without an `id` has the default expiry among its settings.
+            if self._resume:
                 with suppress(Conflict):
                     return create(**_EXPIRY | self.settings)
             raise
@@ -131,23 +143,28 @@ class Host:
             run = self._runs.get(id_in(state))
             if run is None or not (position == run.position or run.has_begun):
                 run = self._go_on_from(id_in(state), position)
-                self._note(run)
+                self._register(run)
         if params is not None:
             _check_shapes(run.weights.layout, params)
         return run
 
-    def _go_on_from(self, id: str, saved: Position) -> Run:
-        """A saved state wins over `resume`, as long as the session still has its moments."""
+    def _go_on_from(self, id: str, saved: RunPosition) -> Run:
+        """Resume from a saved state, which overrides `resume`.
+
+        The session must still be at that step, since the moments are only on the service.
+        """
         session = self._client.session(id, worker=self._worker)
         step = session.next_step
-        # A single caller's state from before the first update has no moments to lose.
+        # Without workers, a state from before the first update can start over, as it has no
+        # moments.
         starts_over = not (saved.calls or saved.step == step or session.settings["workers"])
         if not starts_over and saved.session_step != step:
             raise StepConflict(_MOVED_ON.format(saved.session_step, quoted(id), step), step=step)
         adapter, weights = self._attach(session)
         if starts_over:
             adapter.load(Checkpoint(adapter.settings))
-        elif saved.is_undecided:  # It was saved beside parameters that may never have been loaded.
+        # The parameters that were saved with this state may not be the session's.
+        elif saved.is_undecided:
             adapter.distrust_model()
         return Run(adapter, weights, saved)
 
@@ -159,7 +176,7 @@ class Host:
         weights.hold(weights.named)
         return adapter, weights
 
-    def _note(self, run: Run) -> RemoteState:
+    def _register(self, run: Run) -> RemoteState:
         id = run.adapter.session.id
         self._runs[id] = run
         return state_of(id, run.position, self._checksum)

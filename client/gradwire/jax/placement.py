@@ -18,13 +18,13 @@ def placed_like(array: Any, like: Any) -> Any:
         return array
     if sharding.mesh.explicit_axes:
         return jax.sharding.reshard(array, sharding)  # type: ignore[no-untyped-call]
-    # XLA gives the first `where` the callback's one device and the second the sharding of `like`,
-    # and then compiles both away.
+    # XLA puts the inner `where` on the callback's one device, and gives the outer one the sharding
+    # of `like`. It then compiles both away.
     return jnp.where(False, like, jnp.where(False, like, array))
 
 
 def varying_like(array: Any, *others: Any) -> Any:
-    """Under `shard_map`, an array's type says along which axes the devices' values differ."""
+    """Under `shard_map`, mark `array` as varying along the same mesh axes as `others`."""
     if not isinstance(array, jax.core.Tracer):
         return array
     axes = {axis for other in others for axis in jax.typeof(other).manual_axis_type.varying}
@@ -37,7 +37,7 @@ def copy_like(values: Any, like: Any) -> Any:
 
 
 def calling_devices() -> int:
-    """Under `pmap` or `shard_map`, each device calls the host."""
+    """How many devices make each call to the host: all under `pmap` or `shard_map`, else one."""
     mesh = jax.sharding.get_abstract_mesh()
     return int(mesh.size) if mesh.manual_axes else 1
 

@@ -25,7 +25,7 @@ Function = Callable[..., Sequence[Any]]
 
 
 class _RequestEffect(IOEffect):
-    """Marks the code that holds this primitive, so that no other code is mapped differently."""
+    """Marks code that contains this primitive, so that `vmap` treats only that code specially."""
 
 
 _REQUEST = _RequestEffect()
@@ -103,7 +103,8 @@ def _map_requests_one_by_one(primitive: Any) -> None:
 
     def rule(axis: Any, arguments: Any, dims: Any, **params: Any) -> Any:
         effects = {effect for inner in jaxprs_in_params(params) for effect in inner.effects}
-        # A collective needs all members at once. JAX's rule refuses to discard an IOEffect.
+        # A collective needs all members at once, so it is left to JAX's rule. That raises rather
+        # than discard an IOEffect.
         has_collective = any(getattr(effect, "name", None) == axis.name for effect in effects)
         if _REQUEST in effects and not has_collective:
             return _one_by_one(primitive, axis, arguments, dims, **params)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradwire.adapter import Gathered
-from gradwire.jax.state import Position
+from gradwire.jax.state import RunPosition
 from gradwire.weights import Tensors
 
 _MOST_KEPT = 256
@@ -14,15 +14,18 @@ _MOST_BYTES_KEPT = 32 << 20
 
 @dataclass
 class Result:
-    start: Position
+    """One update's arguments and result."""
+
+    start: RunPosition
     gradient: Gathered
     options: Tensors
     updates: Tensors
-    end: Position
+    end: RunPosition
     devices_to_come: int
-    """Under `pmap` or `shard_map`, each device asks for the same update in its own time."""
+    """How many devices have yet to ask for it. Under `pmap` or `shard_map`, each one does."""
 
-    def answers(self, start: Position, gradient: Gathered, options: Tensors) -> bool:
+    def answers(self, start: RunPosition, gradient: Gathered, options: Tensors) -> bool:
+        """Whether this is the result of a call with these arguments."""
         return (
             start == self.start
             and options.keys() == self.options.keys()
@@ -32,9 +35,9 @@ class Result:
 
 
 def keep(earlier: list[Result], latest: Result) -> list[Result]:
-    """The latest, and those that a device has yet to ask for.
+    """The results to remember: the latest, and earlier ones that a device has yet to ask for.
 
-    Those are limited, since a device that has a session of its own never will.
+    Their number is limited, since a device that has a session of its own will never ask.
     """
     nbytes = 2 * latest.gradient.selection.layout.nbytes
     most = min(_MOST_KEPT, 1 + _MOST_BYTES_KEPT // max(nbytes, 1))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from gradwire.adapter import Adapter, Gathered, Gatherer, Phase
 from gradwire.jax import results
-from gradwire.jax.state import Position
+from gradwire.jax.state import RunPosition
 from gradwire.jax.weights import CallerWeights
 from gradwire.protocol.errors import Conflict, Invalid, StepConflict, quoted, suggestion
 from gradwire.session import Session
@@ -23,48 +23,53 @@ _NOT_THE_SESSIONS = (
 )
 
 
-class _Turn(NamedTuple):
-    """The update that comes next. It is replaced whole once that has a result."""
+class _NextUpdate(NamedTuple):
+    """The update that comes next. It is replaced atomically once that has a result."""
 
-    start: Position
+    start: RunPosition
     results: list[results.Result]
     lock: threading.Lock
-    """Each turn has its own, so that a device that is ahead cannot keep the others waiting."""
+    """One lock for each update, so that a device that is ahead cannot block the others."""
 
 
-class _Loaded(NamedTuple):
-    """Parameters that `load` returned, and the session as it then was."""
+class _LoadedParams(NamedTuple):
+    """Parameters that `load` returned, and a handle on the session at that step."""
 
     session: Session
     params: Tensors
 
 
 class Run:
-    """Gives each state one result, however often it is asked for and wherever a call is cut short.
+    """Makes a session's updates look like a pure function of the optimizer's state.
 
-    `Adapter` decides whose weights count. This tells it what the caller's arguments show.
+    Each state gets one result, however often it is asked for and wherever a call is interrupted.
+    `Adapter` decides whose weights count. This class tells it what the caller's arguments show.
     """
 
     def __init__(
-        self, adapter: Adapter, weights: CallerWeights, start: Position, is_restored: bool = False
+        self,
+        adapter: Adapter,
+        weights: CallerWeights,
+        start: RunPosition,
+        is_restored: bool = False,
     ) -> None:
         self.adapter, self.weights = adapter, weights
         self._is_restored = is_restored
         self._gatherer = Gatherer(weights.layout)
-        self._turn = _Turn(start, [], threading.Lock())
-        self._begun: _Turn | None = None
-        self._loaded: _Loaded | None = None
+        self._next = _NextUpdate(start, [], threading.Lock())
+        self._begun: _NextUpdate | None = None
+        self._loaded: _LoadedParams | None = None
         self._position_session = adapter.session
-        """The handle in whose steps `position` is counted."""
+        """The `Session` object whose steps `position` counts. An upload replaces the adapter's."""
 
     @property
-    def position(self) -> Position:
-        return self._turn.start
+    def position(self) -> RunPosition:
+        return self._next.start
 
     @property
     def has_begun(self) -> bool:
-        """Whether it is too late for a saved state to take this run's place."""
-        return self._is_restored or self.adapter.has_stepped or bool(self._turn.results)
+        """Whether it is too late for a saved state to replace this run."""
+        return self._is_restored or self.adapter.has_stepped or bool(self._next.results)
 
     def load(self, view: str | None) -> Tensors | None:
         """The session's parameters, or None if the run is to start over from the caller's."""
@@ -77,71 +82,86 @@ class Run:
         session = adapter.handle()
         params: Tensors = session.params(view)
         if view is None:
-            self._loaded = _Loaded(session, params)
+            self._loaded = _LoadedParams(session, params)
         return params
 
     def update(
         self,
-        start: Position,
+        start: RunPosition,
         grads: Tensors,
         params: Tensors | None,
         options: Tensors,
         devices: int,
     ) -> results.Result:
-        """`devices` is how many may be making this same call."""
-        gradient, turn = self._gather(grads), self._turn
-        if start == turn.start:
-            with turn.lock:
-                if turn is self._turn:
+        """The result for the state at `start`. `devices` is how many may make this same call."""
+        gradient, pending = self._gather(grads), self._next
+        if start == pending.start:
+            with pending.lock:
+                if pending is self._next:
                     try:
                         self.weights.given = params
-                        return self._advance(turn, gradient, grads, options, devices)
+                        return self._advance(pending, gradient, grads, options, devices)
                     finally:
-                        if turn is self._turn:  # Otherwise another device may be further on.
+                        if pending is self._next:  # Else a faster device may have set it.
                             self.weights.given = None
-        for result in reversed(self._turn.results):
+        for result in reversed(self._next.results):
             if result.answers(start, gradient, options):
-                if devices == 1 and params is not None and not self._adds_up(params, result):
+                if (
+                    devices == 1
+                    and params is not None
+                    and not self._gives_expected_params(params, result)
+                ):
                     break
                 result.devices_to_come -= 1
                 return result
         raise StepConflict(_USED, step=self.position.session_step)
 
     def _advance(
-        self, turn: _Turn, gradient: Gathered, grads: Tensors, options: Tensors, devices: int
+        self,
+        pending: _NextUpdate,
+        gradient: Gathered,
+        grads: Tensors,
+        options: Tensors,
+        devices: int,
     ) -> results.Result:
         adapter, weights = self.adapter, self.weights
         params = weights.given
         like = grads if params is None else {name: params[name] for name in grads}
-        is_sent = self._finish_interrupted(turn)
+        is_sent = self._finish_interrupted(pending)
         if self._loaded:
             self._follow_load(self._loaded, is_sent)
-        if not is_sent and self._prepare(turn):
+        if not is_sent and self._prepare(pending):
             weights.expect(like)
             fields: Mapping[str, Any] = options
             adapter.step(gradient, **fields)
             is_sent = True
-        end = Position(self._calls_after(turn.start, is_sent), adapter.session.next_step)
+        end = RunPosition(self._calls_after(pending.start, is_sent), adapter.session.next_step)
         updates, held = weights.updates(like)
-        result = results.Result(turn.start, gradient, options, updates, end, devices - 1)
-        following = _Turn(end, results.keep(turn.results, result), threading.Lock())
-        # No call comes between these assignments, so neither can Ctrl-C.
+        result = results.Result(pending.start, gradient, options, updates, end, devices - 1)
+        following = _NextUpdate(end, results.keep(pending.results, result), threading.Lock())
+        # Ctrl-C cannot split these assignments, since no call comes between them.
         weights.held, weights.deltas, weights.given = held, None, None
-        self._position_session, self._loaded, self._turn = adapter.session, None, following
+        self._position_session, self._loaded, self._next = adapter.session, None, following
         return result
 
-    def _finish_interrupted(self, turn: _Turn) -> bool:
-        """Whether an earlier call with this state sent its gradient, which then stands for ours."""
+    def _finish_interrupted(self, pending: _NextUpdate) -> bool:
+        """Finish an interrupted call with this state.
+
+        Returns whether it had sent its gradient, which then counts in place of the present one.
+        """
         session = self.adapter.session
-        if self._begun is not turn:
+        if self._begun is not pending:
             session.report()  # The caller has this state, so it had the previous result.
-            self._begun = turn
+            self._begun = pending
         if not session.is_settled:
             session.finish(self.weights)
         return not session.is_settled
 
-    def _follow_load(self, loaded: _Loaded, is_sent: bool) -> None:
-        """`load` cannot know whether its result is only looked at. The next parameters show it."""
+    def _follow_load(self, loaded: _LoadedParams, is_sent: bool) -> None:
+        """Work out from this update's parameters whether the caller took those from `load`.
+
+        `load` itself cannot know, since the caller may only have looked at them.
+        """
         adapter, weights = self.adapter, self.weights
         is_open = adapter.phase in (Phase.UNDECIDED, Phase.JOINED)
         has_moved = loaded.session.stamp != adapter.session.stamp
@@ -153,7 +173,7 @@ class Run:
                 )
             is_taken = is_open or not is_sent
         else:
-            # A caller that is alone may also have taken them and made a change of its own.
+            # Without workers, the caller may also have taken them and then changed them.
             may_have_changed = not (is_sent or adapter.is_shared or weights.are_intact())
             is_taken = may_have_changed or weights.match(loaded.params)
         if is_taken:
@@ -162,9 +182,12 @@ class Run:
             weights.hold(loaded.params)
         self._loaded = None
 
-    def _prepare(self, turn: _Turn) -> bool:
-        """False if the caller is to get the session's weights, and its gradient is of others."""
-        adapter, weights, is_first = self.adapter, self.weights, not turn.results
+    def _prepare(self, pending: _NextUpdate) -> bool:
+        """Call `Adapter.prepare`. Returns False if the gradient is of the wrong weights.
+
+        It is then not sent, and this call's updates bring the caller to the session's weights.
+        """
+        adapter, weights, is_first = self.adapter, self.weights, not pending.results
         if adapter.phase is Phase.FOLLOWING and not is_first and weights.are_intact():
             return True
         if adapter.phase in (Phase.UNDECIDED, Phase.LOADED):
@@ -172,20 +195,23 @@ class Run:
         elif is_first and weights.match(weights.named):
             weights.hold(weights.named)
         elif adapter.is_shared or adapter.phase is Phase.JOINED:
-            # `prepare` would write the session's weights into the model, or upload a worker's.
-            is_joining = is_first and not turn.start.is_undecided
+            # `prepare` must not see other weights: it would overwrite them, or upload them to the
+            # team.
+            is_joining = is_first and not pending.start.is_undecided
             if is_joining or not weights.are_intact():
                 raise Conflict(_NOT_THE_SESSIONS.format(quoted(adapter.session.id)))
         is_ready = adapter.prepare()
         weights.hold(weights.read())
-        is_resuming = adapter.resume and turn.start.is_undecided and turn.start.calls
+        is_resuming = adapter.resume and pending.start.is_undecided and pending.start.calls
         if is_resuming and not weights.match(weights.named):
-            # A chain that scaled this jump would otherwise upload the result as its own change.
+            # These updates jump to the session's weights. If a chain scales them, the result must
+            # not be uploaded as the caller's own change.
             adapter.distrust_model()
             return False
         return is_ready
 
-    def _calls_after(self, start: Position, is_sent: bool) -> int:
+    def _calls_after(self, start: RunPosition, is_sent: bool) -> int:
+        """The state's `calls` after this update."""
         adapter = self.adapter
         session, reply = adapter.session, adapter.session.last
         if not start.is_undecided:
@@ -195,8 +221,8 @@ class Run:
                 return start.calls + session.next_step - start.step
         return adapter.count()  # Another worker may have restored the session.
 
-    def _adds_up(self, params: Tensors, result: results.Result) -> bool:
-        """Whether these parameters and that result's updates make what the caller should hold."""
+    def _gives_expected_params(self, params: Tensors, result: results.Result) -> bool:
+        """Whether `params` plus that result's updates are what the caller should now hold."""
         moved = {name: array + result.updates.get(name, 0) for name, array in params.items()}
         return self.weights.are_expected(moved)
 

@@ -1,4 +1,4 @@
-"""The optimizer's state as JAX sees it. Users save it, so its four arrays never change."""
+"""The optimizer's state as JAX sees it. Users save it, so the format of its arrays is fixed."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ _LONGEST_ID = 128
 
 
 class RemoteState(NamedTuple):
-    """A place in a session. It is all arrays, so it can go wherever an Optax state does."""
+    """Names a session and a step in it. It is all arrays, so it works as any Optax state does."""
 
     id: Any
     """The session's id, as bytes padded with zeros."""
@@ -23,14 +23,16 @@ class RemoteState(NamedTuple):
 STATE_SHAPES = RemoteState(Shaped((_LONGEST_ID,), np.uint8), *[Shaped((), np.int32)] * 3)
 
 
-class Position(NamedTuple):
-    """How far a caller has come."""
+class RunPosition(NamedTuple):
+    """How far a caller has come in its run."""
 
     calls: int
     """The gradients so far or, with workers, the rounds."""
     step: int
-    """The session's `step`. It is `~step` where `init` has found an earlier run, which tells that
-    state from one that the earlier run saved."""
+    """The session's `step`, or `~step` if `init` found an earlier run that is still undecided.
+
+    The sign tells such a state from one that the earlier run saved at the same step.
+    """
 
     @property
     def is_undecided(self) -> bool:
@@ -41,7 +43,7 @@ class Position(NamedTuple):
         return ~self.step if self.is_undecided else self.step
 
 
-def state_of(id: str, position: Position, checksum: int) -> RemoteState:
+def state_of(id: str, position: RunPosition, checksum: int) -> RemoteState:
     padded = np.frombuffer(id.encode().ljust(_LONGEST_ID, b"\0"), np.uint8)
     return RemoteState(padded, *map(np.int32, (*position, checksum)))
 
@@ -50,5 +52,5 @@ def id_in(state: RemoteState) -> str:
     return np.asarray(state.id).tobytes().rstrip(b"\0").decode()
 
 
-def position_in(state: RemoteState) -> Position:
-    return Position(int(state.calls), int(state.step))
+def position_in(state: RemoteState) -> RunPosition:
+    return RunPosition(int(state.calls), int(state.step))

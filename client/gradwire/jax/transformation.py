@@ -23,7 +23,7 @@ from gradwire.trees import LONE_NAME, Tree
 
 _SETTINGS = {"accumulate", "clip", "dtype", "ema", "groups", "reduce", "schedule", "ttl_seconds"}
 _SETTINGS |= {"wire", "workers"}
-_EXTRAS = ("loss", "lr", "weight")
+_STEP_OPTIONS = ("loss", "lr", "weight")
 
 
 def remote(
@@ -64,7 +64,10 @@ def remote(
 
 
 class Remote(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
-    """What `remote` returns. Its methods take its state, or that of a chain which holds it."""
+    """The Optax transformation that `remote` returns.
+
+    Its methods take its state, or the state of a chain that contains it.
+    """
 
     _host: Host
 
@@ -77,9 +80,9 @@ class Remote(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
         def update(
             updates: Tree, state: RemoteState, params: Tree = None, **extra: Any
         ) -> tuple[Tree, RemoteState]:
-            # A chain hands every extra argument to every member, so the rest are not ours.
+            # A chain passes every extra argument to every member, so unknown ones are ignored.
             extra = {"loss": extra.get("value"), **extra}
-            options = {name: extra[name] for name in _EXTRAS if extra.get(name) is not None}
+            options = {name: extra[name] for name in _STEP_OPTIONS if extra.get(name) is not None}
             if rate and "lr" not in options:
                 options["lr"] = rate(state.calls // (host.settings.get("accumulate") or 1))
             grads, held = _named(updates), None if params is None else _named(params)
@@ -93,7 +96,7 @@ class Remote(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
                 name: varying_like(placed_like(deltas[name], (held or grads).get(name, grad)), grad)
                 for name, grad in grads.items()
             }
-            return _unnamed(deltas, updates), RemoteState(*map(varying_like, after, state))
+            return _as_tree_like(deltas, updates), RemoteState(*map(varying_like, after, state))
 
         self: Self = super().__new__(cls, init, update)
         self._host = host
@@ -101,11 +104,11 @@ class Remote(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
 
     def session(self, state: Tree) -> Session:
         """The session, to `save`, `patch`, `metric`, `leave` or `delete`."""
-        return self._host.session(_one_copy(self._own(state)))
+        return self._host.session(_single_state(self._own(state)))
 
     def count(self, state: Tree) -> int:
         """How many times the run has called `update`: where a loop that resumes should start."""
-        return int(_one_copy(self._own(state)).calls)
+        return int(_single_state(self._own(state)).calls)
 
     def load(self, state: Tree, params: Tree, view: str | None = None) -> Tree:
         """The session's parameters, in the form of `params`; `view="eval"` for those to ship.
@@ -113,14 +116,14 @@ class Remote(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
         If the run is about to start over, these are `params` themselves.
         """
         like = _named(params)
-        if (found := self._host.load(_one_copy(self._own(state)), like, view)) is None:
+        if (found := self._host.load(_single_state(self._own(state)), like, view)) is None:
             return params
-        return _unnamed({name: copy_like(found[name], like[name]) for name in like}, params)
+        return _as_tree_like({name: copy_like(found[name], like[name]) for name in like}, params)
 
     def restore(self, state: Tree, checkpoint: Source) -> Tree:
         """Put the session back to a checkpoint, even if it is gone, and return the new state."""
         own = self._own(state)
-        place = self._host.restore(_one_copy(own), checkpoint)
+        place = self._host.restore(_single_state(own), checkpoint)
         restored = RemoteState(*map(jnp.broadcast_to, place, map(np.shape, own)))
         return jax.tree.map(
             lambda node: restored if node is own else node, state, is_leaf=_is_state
@@ -133,8 +136,11 @@ class Remote(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
         return found[0]
 
 
-def _one_copy(state: RemoteState) -> RemoteState:
-    """`pmap` stacks one for each device, and `shard_map` can hide unlike ones behind one shape."""
+def _single_state(state: RemoteState) -> RemoteState:
+    """The one state that all devices hold. Raises if they hold different ones.
+
+    `pmap` stacks a copy for each device, and `shard_map` can hide different copies in one array.
+    """
     copies = [
         np.concatenate([np.reshape(part, (-1, *like.shape)) for part in _on_each_device(field)])
         for field, like in zip(state, STATE_SHAPES, strict=True)
@@ -156,7 +162,8 @@ def _named(tree: Tree) -> dict[str, Any]:
     named = {}
     for path, leaf in jax.tree.leaves_with_path(tree):
         name = _name(path)
-        array = leaf if isinstance(leaf, jax.Array) else jnp.array(leaf)  # NumPy's may change.
+        # Copy, as a NumPy array may change later.
+        array = leaf if isinstance(leaf, jax.Array) else jnp.array(leaf)
         if name in named:
             raise Invalid(f"Two tensors are both named {quoted(name)}. Rename one.")
         if not jnp.issubdtype(array.dtype, jnp.floating):
@@ -165,10 +172,11 @@ def _named(tree: Tree) -> dict[str, Any]:
                 "optimized. Leave it out, as with optax.masked."
             )
         named[name] = array
-    return dict(sorted(named.items()))  # As a callback gets them, so that the layout is the same.
+    # Sort as JAX does for a callback, so that eager and traced calls have the same layout.
+    return dict(sorted(named.items()))
 
 
-def _unnamed(tensors: Mapping[str, Any], like: Tree) -> Tree:
+def _as_tree_like(tensors: Mapping[str, Any], like: Tree) -> Tree:
     return jax.tree.map_with_path(lambda path, _: tensors[_name(path)], like)
 
 

@@ -13,10 +13,11 @@ from gradwire.weights import Tensors, Weights
 
 
 class CallerWeights(Weights):
-    """Turns what the session writes into updates that bring the caller's parameters along.
+    """Turns changes to the session's weights into updates for the caller to add.
 
-    Usually those are the service's deltas. Where the caller holds other bits than the session, as
-    in a narrower float type, they are the difference, so that small changes still add up.
+    Usually the updates are the service's deltas. Where the caller holds other bits than the
+    session, as in a narrower float type, they are the difference between the two, so small changes
+    still add up.
     """
 
     def __init__(self, layout: Layout) -> None:
@@ -24,9 +25,9 @@ class CallerWeights(Weights):
         self.given: Tensors | None = None
         """The parameters that the caller passed to the call in progress."""
         self.held: Tensors = {}
-        """What the caller should hold, for each tensor in which that may not be the session's."""
+        """What the caller should hold, for the tensors where that may not be the session's."""
         self.deltas: Array | None = None
-        """Those that were added here, until the caller has had them."""
+        """The deltas that have been added to this copy, until they are returned to the caller."""
         self._byte_offsets = (layout.offsets * layout.dtype.itemsize).tolist()
 
     def read(self) -> Tensors:
@@ -53,7 +54,7 @@ class CallerWeights(Weights):
     def changes_over(self, base: Tensors) -> Array:
         return self._merge(base, self._expected)
 
-    def room(self, selection: Selection) -> Array:
+    def delta_buffer(self, selection: Selection) -> Array:
         """New memory each time, since the deltas in it go to the caller."""
         return buffers.empty(selection.size, self.layout.dtype)
 
@@ -77,12 +78,12 @@ class CallerWeights(Weights):
         }
 
     def expect(self, like: Tensors) -> None:
-        """Get ready for deltas that go to the caller as updates of just these names and types."""
+        """Prepare for a step whose updates will have the names and dtypes in `like`."""
         dtype = self.layout.dtype
         self._keep(name for name in self.named if name not in like or like[name].dtype != dtype)
 
     def updates(self, like: Tensors) -> tuple[Tensors, Tensors]:
-        """What the caller must add to its parameters, and `held` for once it has."""
+        """The updates that the caller must add, and the value of `held` once it has added them."""
         deltas = np.zeros_like(self.flat) if self.deltas is None else self.deltas
         updates, held, model = self.layout.split(deltas), dict(self.held), self.read()
         for name in self.held.keys() & like.keys():

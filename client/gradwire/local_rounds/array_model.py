@@ -19,7 +19,7 @@ from gradwire.trees import Tree, is_float, name_leaves
 
 
 class ArrayModel(Model):
-    """Shares the float arrays, apart from `buffers` that are not finite, such as a mask."""
+    """Shares every float array, except `buffers` that are not finite, such as a mask."""
 
     def __init__(self, tree: Tree, buffers: str | Iterable[str]) -> None:
         self.source = tree
@@ -37,11 +37,11 @@ class ArrayModel(Model):
         self._find(floats)
 
     def refresh(self) -> None:
-        if not self._is_as_found():
+        if not self._is_structure_unchanged():
             self._find(_float_arrays(name_leaves(self.source)))
 
-    def _is_as_found(self) -> bool:
-        """Whether each list and dict holds the same objects. Far quicker than naming them anew."""
+    def _is_structure_unchanged(self) -> bool:
+        """Whether each list and dict holds the same objects. This is far faster than `_find`."""
         branches, lengths, parents, keys, children = self._structure
         try:
             found = map(operator.getitem, parents, keys)
@@ -50,6 +50,7 @@ class ArrayModel(Model):
             return False
 
     def _find(self, floats: Mapping[str, Array]) -> None:
+        """Check the arrays against the session's, and remember where in the tree each one is."""
         for name, shape in self._shapes.items():
             if name not in floats:
                 raise Invalid(f"The model no longer has an array of floats named {quoted(name)}.")

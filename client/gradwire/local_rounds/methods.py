@@ -22,7 +22,7 @@ _IN_FIRST_RELEASE: dict[str, Document] = {
 
 
 def outer_optimizer(method: str, optimizer: Choice) -> Document:
-    """The method's optimizer with these options changed or, if they have a name, that one."""
+    """The method's optimizer with the options in `optimizer`, or another if they have a `name`."""
     if (usual := METHODS.get(method.lower())) is None:
         raise Invalid(f"There is no method {quoted(method)}; {suggestion(method, METHODS)}")
     options = _options(optimizer)
@@ -30,7 +30,7 @@ def outer_optimizer(method: str, optimizer: Choice) -> Document:
 
 
 def former_optimizer(method: str, optimizer: Choice) -> Document | None:
-    """What release 0.1.0 made of the same arguments, where that was something else."""
+    """The optimizer that release 0.1.0 chose for these arguments, if it was a different one."""
     former, options = _IN_FIRST_RELEASE.get(method.lower()), _options(optimizer)
     return None if former is None or "name" in options else former | options
 

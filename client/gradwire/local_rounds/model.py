@@ -17,11 +17,11 @@ _STATISTICS = ("*running_mean", "*running_var", "*moving_mean", "*moving_varianc
 class Model(ABC):
     """The tensors that a model shares with the session, as NumPy arrays in the session's order.
 
-    The caller may rebind a tensor at any time, so `arrays` are good only just after `refresh`.
+    The user may rebind a tensor at any time, so call `refresh` just before using `arrays`.
     """
 
     source: Any
-    """What the caller gave."""
+    """The module or tree that the user gave."""
     names: list[str]
     averaged: list[str]
     """Names and patterns of the tensors that are averaged, and never optimized."""
@@ -38,11 +38,11 @@ class Model(ABC):
         return dict(zip(self.names, self.arrays, strict=True))
 
     def write_back(self) -> Iterable[Any]:
-        """Makes what was written to `arrays` the model's, as it is iterated, in no Python code."""
+        """An iterable that copies `arrays` into the model, without running Python code."""
         return ()
 
     def pack(self, file: bytes) -> Any:
-        """A file in the form that suits this kind of model's checkpoints."""
+        """The bytes of a file, in the form that suits this kind of model's state dict."""
         return file
 
 
@@ -57,7 +57,7 @@ def checked_patterns(buffers: str | Iterable[str], names: Collection[str]) -> li
 
 
 def patterns_to_average(patterns: Iterable[str], shared: Collection[str]) -> list[str]:
-    """These and BatchNorm's, but only those that match: the service refuses any other."""
+    """These patterns and BatchNorm's, except any that match nothing, which the service refuses."""
     return [pattern for pattern in (*patterns, *_STATISTICS) if _matches_any(pattern, shared)]
 
 

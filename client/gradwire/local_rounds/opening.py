@@ -19,7 +19,7 @@ _log = logging.getLogger("gradwire")
 
 
 def is_module(params: Any) -> bool:
-    """A caller that has a module has imported torch. Any other may not even have it installed."""
+    """Whether `params` is a torch module. It does not import torch, which may not be installed."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(params, torch.nn.Module)
 
@@ -37,7 +37,8 @@ def open_session(create: Callable[..., Adapter], method: str, optimizer: Choice)
     outer = outer_optimizer(method, optimizer)
     try:
         return create(optimizer=outer)
-    except (Conflict, Invalid) as refusal:  # Invalid, for an option that only the former has.
+    # Invalid means an option that only the 0.1.0 optimizer has.
+    except (Conflict, Invalid) as refusal:
         if (former := former_optimizer(method, optimizer)) is None:
             raise
         try:

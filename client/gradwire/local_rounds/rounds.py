@@ -35,11 +35,11 @@ _log = logging.getLogger("gradwire")
 
 
 class LocalRounds:
-    """Keeps a model that trains by itself together with the other workers' copies.
+    """Trains a model locally, and merges it with the other workers' copies after each round.
 
-    The service's optimizer takes the way back from the trained weights to the round's starting
-    point as its gradient. A round counts once however often `sync` is interrupted, and not at all
-    if the session's weights were replaced since it began. Use it from one thread at a time.
+    The gradient that the service's optimizer gets is the round's starting weights minus the trained
+    ones. A round counts once however often `sync` is interrupted, and not at all if the session's
+    weights were replaced since it began. Use it from one thread at a time.
     """
 
     def __init__(
@@ -74,8 +74,9 @@ class LocalRounds:
             groups = [{"match": model.averaged, "average": True}, *groups]
         create = partial(Adapter, client, start, resume=resume, groups=list(groups), **settings)
         adapter = open_session(create, method, optimizer)
-        adapter.anticipate()  # Training comes next, and at other weights it would be wasted.
-        if resume and adapter.phase is Phase.UNDECIDED:  # It has had no round, but may be seeded.
+        adapter.take_early()  # Training comes next, and would be wasted at other weights.
+        # The session has had no round, but may have been given starting weights.
+        if resume and adapter.phase is Phase.UNDECIDED:
             adapter.take()
         if adapter.phase is Phase.UNDECIDED:
             start.copy_from_model()
@@ -83,7 +84,7 @@ class LocalRounds:
             start.copy_into_model()
         self._adapter, self._start = adapter, start
         self._difference: Gathered
-        """What the latest `sync` sent, for a repeat of it."""
+        """What the latest `sync` sent, kept for a retry."""
         self._has_warned = False
         self.session = RoundsSession(adapter, start)
 
@@ -101,9 +102,9 @@ class LocalRounds:
             start.copy_into_model()
         else:
             reply = self._send(weight, loss)
-        # As in `counts_once`: no call follows this one, so neither can Ctrl-C.
+        # As in `counts_once`, no call may follow this line, or Ctrl-C could land after it.
         stepper = self._adapter.session.stepper
-        stepper.standing, start.unreported = stepper.reported(), None
+        stepper.status, start.unreported = stepper.reported(), None
         return reply
 
     def pull(self) -> None:
@@ -113,7 +114,7 @@ class LocalRounds:
     def catch_up(self) -> int:
         """Apply the rule for resuming now, and return the number of rounds that the run has had.
 
-        One whose `sync` was interrupted is left out, since the next `sync` ends it.
+        A round whose `sync` was interrupted is not counted, since the next `sync` ends it.
         """
         self._start.model.refresh()
         self._adapter.decide()
@@ -122,7 +123,7 @@ class LocalRounds:
         return max(count - 1, 0) if reply and reply.applied else count
 
     def state_dict(self) -> dict[str, Any]:
-        """The outer optimizer's state and this round's, to save with the inner optimizer's."""
+        """The outer optimizer's state and this round's. Save it with the inner optimizer's."""
         start = self._start
         start.model.refresh()
         checkpoint = self._adapter.checkpoint()
@@ -146,26 +147,27 @@ class LocalRounds:
         adapter, start = self._adapter, self._start
         saved = SavedRound.from_dict(state, start.layout)
         checkpoint = saved.checkpoint
-        # These describe today's machines, and not the run.
+        # Keep the current values of these settings: they describe the deployment, not the run.
         checkpoint.settings |= {key: adapter.settings.get(key) for key in ("workers", "wire")}
         start.model.refresh()
         start.unreported, start.is_void = None, True
         adapter.load(checkpoint, rewind=rewind)
         if adapter.phase is Phase.JOINED and not self._is_team_at(checkpoint):
-            # The model's own checkpoint may yet be loaded over the team's weights.
+            # Void the round, since the model's own checkpoint may yet be loaded over the team's
+            # weights.
             start.resume(start.named, start.model.types, {}, is_void=True)
             return
         types = [saved.types[name] for name in start.layout.names]
         start.resume(checkpoint.params, types, saved.trained, saved.is_void)
         start.unreported = saved.unreported
-        if rewind or not adapter.is_shared:  # Otherwise, the rest of the team may be restarting.
+        if rewind or not adapter.is_shared:  # A worker waits: its team may be restarting.
             adapter.prepare()
 
     def _send(self, weight: SupportsFloat | None, loss: SupportsFloat | None) -> StepReply:
         adapter, start = self._adapter, self._start
         if not adapter.prepare():
             start.is_void = True
-        if is_void := start.is_void:  # It is sent all the same, since a team may be waiting.
+        if is_void := start.is_void:  # Still send it, since a team may be waiting.
             weight, loss = 0, None
         is_repeat = not adapter.session.is_settled
         if not is_repeat:
@@ -184,7 +186,7 @@ class LocalRounds:
         return reply._replace(applied=False, reason=_VOID) if is_void else reply
 
     def _can_send_again(self, reply: StepReply) -> bool:
-        """Whether the round was turned away by a restore or the like that kept its start."""
+        """Whether the round was declined, as after a restore, although its start is unchanged."""
         return reply.replaced and not (reply.applied or reply.restarted or self._start.moved)
 
     def _unreported(self) -> StepReply | None:
@@ -195,12 +197,12 @@ class LocalRounds:
         return None if self._can_send_again(session.last) else session.last
 
     def _is_team_at(self, checkpoint: Checkpoint) -> bool:
-        """As when it is still waiting for this worker, in the round that was saved."""
+        """Whether the team is still in the saved round, as when it waits for this worker."""
         starts = self._start.named.items()
         is_same = all(np.array_equal(start, checkpoint.params[name]) for name, start in starts)
         return is_same and self._adapter.count() == checkpoint.count
 
 
 def _is_zero(difference: Gathered) -> bool:
-    """The last value nearly always tells, which saves a pass over the rest."""
+    """Whether all values are zero. Checking the last one first nearly always saves a full pass."""
     return not any(len(piece) and (piece[-1] or piece.any()) for piece in difference.pieces)

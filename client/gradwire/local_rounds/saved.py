@@ -19,19 +19,24 @@ _FORMAT_KEY, _FORMAT = "gradwire_rounds", 1
 
 @dataclass
 class SavedRound:
-    """It has the trained weights too, so the model may be loaded before or after it."""
+    """The outer optimizer's state and the round in progress.
+
+    It includes the trained weights, so the model's own state may be loaded before or after it.
+    """
 
     checkpoint: Checkpoint
     """The outer optimizer's state. Its `params` are the round's start."""
     types: dict[str, np.dtype[Any]]
     """The model's float types when the round began."""
     trained: dict[str, Array]
-    """The tensors that have changed since. There are none between rounds."""
+    """The tensors that have changed since the round began. There are none between rounds."""
     is_void: bool
+    """Whether the model may have been trained from other weights, so the round must not count."""
     unreported: StepReply | None
+    """The reply to a `sync` that ended its round but was interrupted before it returned."""
 
     def to_dict(self, layout: Layout, model: Model) -> dict[str, Any]:
-        """Only what `torch.load(weights_only=True)` reads, which leaves out NumPy's arrays."""
+        """Uses only types that `torch.load(weights_only=True)` reads, so no NumPy arrays."""
         return {
             _FORMAT_KEY: _FORMAT,
             "checkpoint": model.pack(self.checkpoint.file(layout)),
@@ -59,7 +64,7 @@ class SavedRound:
 
 
 def _unpacked(file: Any) -> bytes:
-    """Bytes, or a tensor of them that `map_location` may have put on any device."""
+    """The inverse of `Model.pack`. `map_location` may have put a tensor on any device."""
     return file if isinstance(file, bytes) else bytes(file.numpy(force=True))
 
 

@@ -17,9 +17,10 @@ _POSITION = ("next_step", "stamp", "last", "is_settled")
 
 
 class RoundsSession:
-    """Has all that a `Session` has. Its `load` and `set_params` also take a torch module.
+    """Has all the calls of a `Session`. Its `load` and `set_params` also take a torch module.
 
-    Given the model itself, they start a round, or the jump in its weights would count as training.
+    When given the model itself, those two start a new round. Otherwise the jump in its weights
+    would count as training.
     """
 
     def __init__(self, adapter: Adapter, start: RoundStart) -> None:
@@ -71,14 +72,14 @@ class RoundsSession:
             self._pull()
 
     def restore(self, checkpoint: files.Source) -> None:
-        """Put the session back to a checkpoint. Then call `load`, or a round goes to waste."""
+        """Put the session back to a checkpoint. Then call `load`, or the next round is dropped."""
         self._start.model.refresh()
         self._upload_pending()
         self._handle.restore(checkpoint)
 
     @property
     def _handle(self) -> Session:
-        if self._attached_to is not self._adapter.session:  # An upload may have made it anew.
+        if self._attached_to is not self._adapter.session:  # An upload replaced the session.
             self._attach()
         return self._attached
 
@@ -99,7 +100,7 @@ class RoundsSession:
         start.unreported = None
 
     def _upload_pending(self) -> None:
-        """A loaded state, or starting over, would otherwise come later and undo this call."""
+        """Upload a loaded state, or start over, now. Later, that would undo the user's call."""
         adapter = self._adapter
         if (adapter.phase is Phase.LOADED or adapter.resume is False) and not adapter.prepare():
             self._start.is_void = True

@@ -18,10 +18,11 @@ from gradwire.weights import Tensors
 
 
 class RoundStart(Weights):
-    """To `Adapter`, this is the model, and it is always intact: training is no outside change.
+    """The weights at which the current round began.
 
-    New weights go into the real model in the same uninterruptible write, so that a difference is
-    never taken across two starts. The same weights again leave the round's training alone.
+    `Adapter` sees this as the model. It is always intact, since training is not an outside change.
+    New weights are written here and to the real model atomically, so a difference is never taken
+    from the wrong start. Writing the same weights again keeps the round's training.
     """
 
     def __init__(self, model: Model, dtype: DTypeLike) -> None:
@@ -29,9 +30,9 @@ class RoundStart(Weights):
         super().__init__(Layout(shapes, dtype))
         self.model = model
         self.types = model.types
-        """The model's float types when the round began. A narrower one began at a rounding."""
+        """The model's float types when the round began. A narrower one began at rounded weights."""
         self.is_void = False
-        """Whether the model may have been trained from other weights, so that it must not count."""
+        """Whether the round must not count, as it may have begun at other weights."""
         self.unreported: StepReply | None = None
         """From a loaded state: the reply to a `sync` that ended its round but never returned."""
         self._starts = list(self.named.values())
@@ -62,7 +63,7 @@ class RoundStart(Weights):
             _copies(self._starts, starts),
             _copies(self.model.arrays, values),
             self.model.write_back(),
-            self._notes(types, is_void),
+            self._set_flags(types, is_void),
         )
         deque(writes, 0)
 
@@ -76,7 +77,7 @@ class RoundStart(Weights):
         }
 
     def difference(self) -> Gathered:
-        """The way back from the model to the start. The next call reuses its memory."""
+        """The starting weights minus the model's. The next call reuses the result's memory."""
         model, layout, into = self.model, self.layout, self._differences
         if self.is_void:
             self._flat_difference[:] = 0
@@ -92,7 +93,7 @@ class RoundStart(Weights):
         return Gathered(layout.everything, [self._flat_difference])
 
     def read(self) -> Tensors:
-        """The start, as the model was given it."""
+        """The starting weights, rounded to the float types in which the model got them."""
         pairs = zip(self.named.items(), self.types, strict=True)
         return {name: start.astype(dtype, copy=False) for (name, start), dtype in pairs}
 
@@ -100,7 +101,7 @@ class RoundStart(Weights):
         return True
 
     def refined(self, masters: Tensors) -> Array:
-        """A checkpoint's weights are the start of its round, whatever the model holds."""
+        """`masters` unchanged: a checkpoint's weights start its round, whatever the model has."""
         return np.concatenate(
             [masters.get(name, start) for name, start in self.named.items()],
             axis=None,
@@ -127,9 +128,9 @@ class RoundStart(Weights):
     def copies_into_model(self) -> Iterable[Any]:
         model = self.model
         copies = _copies(model.arrays, self._starts)
-        return chain(copies, model.write_back(), self._notes(model.types, False))
+        return chain(copies, model.write_back(), self._set_flags(model.types, False))
 
-    def _notes(self, types: list[np.dtype[Any]], is_void: bool) -> Iterable[None]:
+    def _set_flags(self, types: list[np.dtype[Any]], is_void: bool) -> Iterable[None]:
         return map(setattr, (self, self), ("types", "is_void"), (types, is_void))
 
 

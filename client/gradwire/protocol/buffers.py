@@ -1,4 +1,4 @@
-"""Large arrays whose memory is used again: touching fresh pages costs more than filling them."""
+"""A pool of large arrays. Reusing memory is faster than touching fresh pages."""
 
 import weakref
 from collections import deque
@@ -14,12 +14,13 @@ _spare: deque[Array] = deque(maxlen=64)
 
 
 def empty(size: int, dtype: DTypeLike = np.uint8) -> Array:
-    """Like `np.empty`. The memory is lent again only once no view of it is left anywhere."""
+    """Like `np.empty`. The memory returns to the pool once no view of it is left anywhere."""
     nbytes = size * np.dtype(dtype).itemsize
     if nbytes < _SMALLEST_POOLED:
         return np.empty(size, dtype)
     memory = _take(nbytes)
-    # Through a memoryview, so that NumPy makes `array`, not `memory`, the base of every view.
+    # Go through a memoryview, so that NumPy makes `array`, not `memory`, the base of every view.
+    # The finalizer then runs only after the last view is gone.
     array = np.frombuffer(memory.data, dtype)
     weakref.finalize(array, _spare.append, memory).atexit = False
     return array
@@ -31,13 +32,14 @@ def release() -> None:
 
 
 def as_bytes(array: Array) -> memoryview:
-    """A contiguous array's memory, in the one form that every socket and library reads whole."""
+    """A contiguous array's memory as flat bytes, which every socket and library accepts."""
     return array.reshape(-1).view(np.uint8).data
 
 
 def _take(nbytes: int) -> Array:
-    # Only atomic deque calls: finalizers run on any thread, and in the middle of this loop.
-    # The latest is taken first, as it may still be in the processor's cache.
+    """A spare buffer of exactly this size, or a new one."""
+    # Use only atomic deque calls, because finalizers can run on any thread, even in the middle of
+    # this loop. The newest buffer is tried first, as it may still be in the processor's cache.
     others = []
     try:
         while (memory := _spare.pop()).nbytes != nbytes:

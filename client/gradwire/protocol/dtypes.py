@@ -1,4 +1,4 @@
-"""NumPy's types and the narrow floats that it lacks."""
+"""Looks up dtypes by name, including the narrow floats that NumPy lacks, such as bfloat16."""
 
 from functools import cache
 from typing import Any

@@ -34,7 +34,7 @@ def to_headers(fields: Mapping[str, Any]) -> list[tuple[bytes, bytes]]:
 
 
 def from_headers(headers: Mapping[str, str]) -> dict[str, Any]:
-    """The fields in headers whose names are in lower case."""
+    """The inverse of `to_headers`. The headers' names must be in lower case."""
     return {
         field[0]: field[1](text) for header, text in headers.items() if (field := _field(header))
     }
@@ -47,7 +47,7 @@ def _header(name: str) -> bytes:
 
 @lru_cache(maxsize=256)
 def _field(header: str) -> tuple[str, Callable[[str], Any]] | None:
-    """The name of the field that a header holds, and what reads its text."""
+    """The name of the field that a header holds, and the function that parses its text."""
     if not header.startswith(_PREFIX):
         return None
     name = header.removeprefix(_PREFIX).replace("-", "_")
@@ -69,6 +69,7 @@ def to_skip(selection: Selection) -> str:
 
 
 def from_skip(layout: Layout, skip: str) -> Selection:
+    """The inverse of `to_skip`."""
     if not skip:
         return layout.everything
     kept = np.ones(len(layout), bool)

@@ -27,7 +27,8 @@ def pack(layout: Layout, tensors: Mapping[str, Array | Rows]) -> Packed:
     if rows or len(order) < len(layout):
         selection = Selection(layout, np.array(order, np.int64), rows)
     values = buffers.empty(selection.size, layout.dtype)
-    with np.errstate(over="ignore", invalid="ignore"):  # Infinity is refused, by name, later.
+    # Overflow is reported later, by tensor name.
+    with np.errstate(over="ignore", invalid="ignore"):
         for tensor, start in zip(order, selection.starts.tolist(), strict=True):
             array = arrays[tensor]
             values[start : start + array.size].reshape(array.shape)[...] = array
@@ -45,8 +46,11 @@ def unpack(packed: Packed) -> dict[str, Array | Rows]:
 
 
 def check_shape(name: str, array: Array, shape: Shape) -> None:
-    """Pass real numbers in this shape, or flat. A single value may be boxed or not."""
-    if array.dtype.kind not in "fiuV":  # V is how NumPy sees bfloat16 and its kin.
+    """Raise unless `array` holds real numbers, in this shape or flat.
+
+    A tensor of one value is accepted with any number of dimensions.
+    """
+    if array.dtype.kind not in "fiuV":  # NumPy gives bfloat16 and float8 the kind V.
         raise Invalid(f"{quoted(name)} holds {array.dtype.name} values; send real numbers.")
     size = math.prod(shape)
     if array.shape == shape or (array.size == size and (array.ndim <= 1 or size <= 1)):
@@ -58,6 +62,7 @@ def check_shape(name: str, array: Array, shape: Shape) -> None:
 
 
 def _distinct_rows(name: str, given: Rows, shape: Shape) -> Rows:
+    """Check sparse rows, sort them, and sum any repeats in float64."""
     if given.indices.squeeze().ndim > 1:
         raise Invalid(f"The indices of {quoted(name)} must be one list of row numbers.")
     indices = given.indices.reshape(-1)

@@ -1,4 +1,7 @@
-"""A gradient as the bytes of a request: exact, lossy, or with named tensors."""
+"""Writes gradients as request bodies, and reads the tensors in replies.
+
+A body is raw, raw in a lossy form, or a safetensors file. All handling of lossy bodies is here.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,7 +22,7 @@ _SPIKE = 4  # A gradient whose norm is this many times the usual one is a spike.
 
 
 class RawBody:
-    """The values as they are. Any span of them can be sent alone."""
+    """A gradient's exact values, end to end. Any span of them can be sent alone."""
 
     def __init__(self, gradient: Gathered) -> None:
         self.gradient = gradient
@@ -36,7 +39,11 @@ class RawBody:
 
 
 class LossyBody(RawBody):
-    """The values plus what earlier steps rounded away, coded only as they are about to be sent."""
+    """A gradient plus the carry, encoded with a codec.
+
+    The carry is the error that rounding left in earlier gradients. Values are encoded just before
+    they are first sent, so that encoding overlaps the upload. A resend repeats the same bytes.
+    """
 
     def __init__(self, gradient: Gathered, codec: Codec, carry: Array | None) -> None:
         super().__init__(gradient)
@@ -68,6 +75,7 @@ class LossyBody(RawBody):
         return Gathered(self._selection, [values])
 
     def carry(self, before: Array | None) -> Array:
+        """The new carry of the whole layout. Skipped tensors keep their old one."""
         self._code_until(self._selection.size)
         if self._selection.is_everything:
             return self._error
@@ -93,6 +101,7 @@ class LossyBody(RawBody):
         return self._coded[self.nbytes(start) : self.nbytes(stop)]
 
     def _covered(self) -> Array:
+        """A mask over the layout of the values that this gradient has."""
         layout = self._selection.layout
         return np.isin(np.arange(len(layout)), self._selection.tensors).repeat(layout.sizes)
 
@@ -153,7 +162,7 @@ def selection_of(layout: Layout, reply: Reply) -> Selection:
 
 
 def read_values(reply: Reply, values: Array) -> None:
-    """Copy or decode a raw body."""
+    """Copy or decode the raw body of `reply` into `values`."""
     if codec := CODECS.get(reply.headers.get("gradwire-wire", "")):
         _check_length(reply, codec.nbytes(len(values)))
         codec.decode(np.frombuffer(reply.body, np.uint8), values)

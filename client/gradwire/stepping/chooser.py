@@ -6,19 +6,25 @@ from collections import deque
 from gradwire.protocol.codecs import BLOCK
 
 _SMALLEST_IN_PARTS = 1 << 16
-_LARGEST_PART = (1 << 20) - 4096  # What the service stores as one chunk.
+_LARGEST_PART = (1 << 20) - 4096  # The service stores this much as one chunk.
 _SMALLEST_LIMIT = 1 << 12
 _MOST_PARTS = 4096
-# More parts shorten the tail, which is the last one's download, and each costs the service about
-# as long as a link takes for this many bytes. The two balance at their geometric mean.
+# Smaller parts shorten the download of the last one, which overlaps with nothing. But each part
+# costs the service about as long as a network takes to send this many bytes. The best part size is
+# the geometric mean of this and the body's size.
 _PART_COST = 1 << 15
 
 _FIRST_TRIAL, _RAREST_TRIAL, _TRIAL_STEPS = 8, 512, 2
-_WORTH_SWITCHING = 0.93
+_SWITCH_BELOW = 0.93
+"""The other way must take less than this share of the usual way's time to replace it."""
 
 
-class Chooser:
-    """Keeps to the quicker way, and tries the other for two steps at ever longer intervals."""
+class PartsChooser:
+    """Times steps, and sends them whole or in parts, whichever has been faster.
+
+    It tries the other way for two steps now and then, and less often each time that it is no
+    better.
+    """
 
     def __init__(self, forced: bool | None, is_local: bool) -> None:
         self.smallest_choice = 0 if forced else _SMALLEST_LIMIT
@@ -31,7 +37,11 @@ class Chooser:
         self._interval = self._until_trial = _FIRST_TRIAL
 
     def in_parts(self, nbytes: int, overlaps: bool) -> bool:
-        """`overlaps` is whether deltas would come down while the gradient goes up."""
+        """Whether to send this body in parts.
+
+        `overlaps` says that deltas could come down while the gradient goes up, which is how parts
+        save time.
+        """
         if self._forced is not None:
             return self._forced
         if nbytes >= self._refused_bytes:
@@ -39,6 +49,7 @@ class Chooser:
         return overlaps and nbytes >= _SMALLEST_IN_PARTS and self._parts != (self._until_trial == 0)
 
     def record(self, in_parts: bool, nbytes: int, seconds: float) -> None:
+        """Note how long a step took."""
         if not _SMALLEST_IN_PARTS <= nbytes < self._refused_bytes:
             return
         if in_parts == self._parts:
@@ -57,7 +68,7 @@ class Chooser:
         return True
 
     def part_size(self, size: int, nbytes: int) -> int:
-        """In values, for a body of `size` values in `nbytes` bytes."""
+        """The number of values in each part of a body that has `size` values in `nbytes` bytes."""
         limit = min(_LARGEST_PART, self._refused_bytes / 2)
         count = max(round(math.sqrt(nbytes / _PART_COST)), 2)
         even = math.ceil(size / count / BLOCK)
@@ -65,8 +76,8 @@ class Chooser:
         return BLOCK * max(min(even, allowed), math.ceil(size / _MOST_PARTS / BLOCK))
 
     def _decide(self) -> None:
-        # The least of a few steps, since noise only ever adds time.
-        if min(self._trial) < _WORTH_SWITCHING * min(self._usual):
+        # Compare the fastest steps of each way, since noise only ever adds time.
+        if min(self._trial) < _SWITCH_BELOW * min(self._usual):
             self._parts, self._interval = not self._parts, _FIRST_TRIAL
         else:
             self._interval = min(4 * self._interval, _RAREST_TRIAL)

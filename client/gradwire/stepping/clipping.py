@@ -1,4 +1,8 @@
-"""The caller's share in clipping: the norm that previews need, and a bound on the wire's carry."""
+"""The gradient's norm, for a step in parts in a session that clips by norm.
+
+The service cannot preview a part's deltas without the whole gradient's norm, so the client sends
+it.
+"""
 
 import math
 from collections.abc import Mapping
@@ -15,18 +19,20 @@ _CHUNK = 1 << 13  # Small enough that BLAS starts no threads.
 
 
 class NormClip:
+    """Computes the norm by which the service will clip a gradient."""
+
     def __init__(self, layout: Layout, settings: Mapping[str, Any]) -> None:
         self._layout = layout
         self._groups = _deciding_groups(settings)
         self._bound = settings["clip"].get("value")
 
     def fits(self, settings: Mapping[str, Any]) -> bool:
-        """Whether it serves these settings too, which spares matching the groups again."""
+        """Whether it is still right for these settings. Matching the groups again is slow."""
         is_same_bound = settings["clip"].get("value") == self._bound
         return is_same_bound and _deciding_groups(settings) == self._groups
 
     def norm(self, gradient: Gathered) -> float:
-        """After `clip.value`, summed in float64, without averaged buffers."""
+        """The norm after `clip.value`, summed in float64, and without averaged buffers."""
         selection = gradient.selection
         edges = np.diff(self._counted[selection.tensors], prepend=False, append=False)
         spans = np.append(selection.starts, selection.size)[edges].reshape(-1, 2).tolist()
@@ -53,7 +59,7 @@ class NormClip:
 
 
 def _deciding_groups(settings: Mapping[str, Any]) -> list[tuple[set[str], bool]]:
-    """Each group's patterns and whether it is averaged, up to the last one that is."""
+    """Each group's patterns and whether it is averaged, up to the last averaged group."""
     groups = [(set(g["match"]), bool(g.get("average"))) for g in settings.get("groups") or []]
     while groups and not groups[-1][1]:
         groups.pop()

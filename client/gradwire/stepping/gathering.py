@@ -1,4 +1,4 @@
-"""From the caller's arrays to values in the session's dtype, end to end, copying little."""
+"""Turns the caller's arrays into flat values of the session's dtype, with few copies."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from gradwire.protocol.errors import Invalid, quoted
 from gradwire.protocol.layout import Array, Layout, Packed, Rows, Selection
 from gradwire.trees import to_array
 
-_WORTH_A_PIECE = 1 << 15  # Bytes. A smaller tensor is quicker to copy than to send from its place.
+_SMALLEST_UNCOPIED = 1 << 15  # Bytes. Smaller tensors are faster to join than to send singly.
 
 
 @dataclass(slots=True)
@@ -27,6 +27,7 @@ class Gathered:
     skip: str = ""
 
     def span(self, start: int, stop: int) -> list[Array]:
+        """The pieces that hold the packed values from `start` to `stop`."""
         if stop - start == self.selection.size:
             return self.pieces
         places = range(bisect_right(self.starts, start) - 1, bisect_right(self.starts, stop - 1))
@@ -40,7 +41,7 @@ class Gathered:
         return Packed(self.selection, whole)
 
     def detach(self) -> None:
-        """Let go of the caller's memory, which is about to change."""
+        """Copy the values, because the caller's memory is about to change."""
         self.pieces, self.starts = [np.concatenate(self.pieces)], (0,)
 
     def same_as(self, other: Gathered) -> bool:
@@ -50,10 +51,12 @@ class Gathered:
 
 
 class Gatherer:
+    """Checks gradients against a layout, and makes a `Gathered` of each. It never changes them."""
+
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._dtypes = [layout.dtype] * len(layout)
-        self._whole = self._partial = _Plan(layout.everything)
+        self._whole = self._partial = _GatherPlan(layout.everything)
 
     def gather(self, leaves: Sequence[Any]) -> Gathered:
         """`leaves` has an array, rows or None for each tensor of the layout."""
@@ -68,8 +71,8 @@ class Gatherer:
             selection, values = packing.pack(layout, named)
             return Gathered(selection, [values])
         if places != self._partial.places:
-            self._partial = _Plan(Selection(layout, np.array(places, np.int64)))
-        with np.errstate(over="ignore", invalid="ignore"):  # The service refuses it, by name.
+            self._partial = _GatherPlan(Selection(layout, np.array(places, np.int64)))
+        with np.errstate(over="ignore", invalid="ignore"):  # The service reports overflow.
             return self._partial.gather(tensors)
 
     def _checked(self, place: int, leaf: Any) -> Array | Rows:
@@ -87,15 +90,15 @@ class Gatherer:
         return array
 
 
-class _Plan:
-    """A selection cut into runs: each large tensor alone, and the small ones between together."""
+class _GatherPlan:
+    """Cuts a selection into pieces: each large tensor, and each run of small ones."""
 
     def __init__(self, selection: Selection) -> None:
         self._selection = selection
         self._skip = media.to_skip(selection)
         self._dtype = selection.layout.dtype
         self.places: list[int] = selection.tensors.tolist()
-        large = np.flatnonzero(selection.sizes * self._dtype.itemsize >= _WORTH_A_PIECE)
+        large = np.flatnonzero(selection.sizes * self._dtype.itemsize >= _SMALLEST_UNCOPIED)
         cuts = np.unique([0, *large, *(large + 1), len(self.places)])
         bounds = np.append(selection.starts, selection.size)[cuts].tolist()
         self._starts = bounds[:-1]

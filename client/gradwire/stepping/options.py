@@ -60,7 +60,7 @@ def to_query(options: Mapping[str, Any]) -> str:
 
 
 def number(name: str, value: Any) -> str:
-    """As the protocol spells it, and with nothing that a URL would have to escape."""
+    """A number as the protocol spells it, without any character that a URL must escape."""
     try:
         text = repr(float(value.item() if hasattr(value, "item") else value))
     except (TypeError, ValueError, RuntimeError):
@@ -69,5 +69,5 @@ def number(name: str, value: Any) -> str:
 
 
 def escape(text: str) -> str:
-    """Text as a value in a query, or as one segment of a path."""
+    """Escape text for a value in a query, or for one segment of a path."""
     return text if text.isascii() and text.isalnum() else quote(text, safe="").replace(".", "%2E")

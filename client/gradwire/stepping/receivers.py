@@ -16,26 +16,32 @@ from gradwire.trees import Tree, is_float
 
 
 class Receiver(Protocol):
-    def room(self, selection: Selection) -> Array:
-        """Memory for the deltas of these tensors."""
+    """The destination of a reply's deltas or parameters."""
+
+    def delta_buffer(self, selection: Selection) -> Array:
+        """Memory into which the deltas of these tensors can be received."""
 
     def writes(self, packed: Packed, replace: bool) -> Iterable[Any]:
-        """Changes to the caller's arrays, made as this is iterated and with no Python code.
+        """An iterable that adds `packed` to the caller's arrays, or `replace`s them with it.
 
-        Python looks for Ctrl-C only between its own instructions, so none can land halfway.
+        Iterating over it must run no Python code. Python handles Ctrl-C only between its own
+        instructions, so the arrays then get all of the change or none.
         """
 
 
 class InPlace:
-    """The caller's parameter arrays, checked once and then recognized by identity."""
+    """A `Receiver` that changes the caller's own arrays.
+
+    The constructor checks them once. After that, `holds` recognizes them by identity.
+    """
 
     def __init__(self, layout: Layout, leaves: Sequence[Any], exact: bool = True) -> None:
-        """Without `exact`, the arrays are only fit to be loaded into, rounding if need be."""
+        """With `exact=False`, the arrays may have any float type, and can only be loaded into."""
         self._layout = layout
         self._arrays = list(leaves)
-        self._inbox = np.empty(layout.size, layout.dtype)  # Takes memory only once it is used.
+        self._deltas = np.empty(layout.size, layout.dtype)  # Takes memory only once it is used.
         for name, shape, leaf in zip(layout.names, layout.shapes, leaves, strict=True):
-            if fault := _fault(leaf, shape, layout.dtype if exact else None):
+            if fault := _why_not_writable(leaf, shape, layout.dtype if exact else None):
                 raise Invalid(f"The parameter {quoted(name)} cannot be changed in place: {fault}.")
         if exact:
             self._refuse_overlaps()
@@ -50,13 +56,13 @@ class InPlace:
     def equals(self, flat: Array) -> bool:
         return all(map(np.array_equal, self._arrays, self._layout.split(flat).values()))
 
-    def room(self, selection: Selection) -> Array:
-        return self._inbox if selection.is_everything else self._inbox[: selection.size]
+    def delta_buffer(self, selection: Selection) -> Array:
+        return self._deltas if selection.is_everything else self._deltas[: selection.size]
 
     def writes(self, packed: Packed, replace: bool) -> Iterable[Any]:
         selection, values = packed
-        if values is self._inbox:
-            return _dense_writes(self._arrays, self._inbox_views, replace)
+        if values is self._deltas:
+            return _dense_writes(self._arrays, self._delta_views, replace)
         views = dict(selection.split(values))
         sparse = [self._arrays[tensor] for tensor in selection.rows]
         rows = [self._arrays[t][indices] + views.pop(t) for t, indices in selection.rows.items()]
@@ -67,47 +73,51 @@ class InPlace:
         )
 
     @cached_property
-    def _inbox_views(self) -> list[Array]:
-        return list(self._layout.split(self._inbox).values())
+    def _delta_views(self) -> list[Array]:
+        return list(self._layout.split(self._deltas).values())
 
     def _refuse_overlaps(self) -> None:
-        """Tied arrays would each get the other's delta too, which the service's copy does not."""
-        reaching: list[tuple[int, int]] = []
+        """Refuse tied arrays: each would get the other's delta too, unlike the service's copies."""
+        open_spans: list[tuple[int, int]] = []
         spans = [(*byte_bounds(array), t) for t, array in enumerate(self._arrays) if array.size]
         for start, stop, tensor in sorted(spans):
-            reaching = [(end, other) for end, other in reaching if end > start]
-            for _, other in reaching:
+            open_spans = [(end, other) for end, other in open_spans if end > start]
+            for _, other in open_spans:
                 if np.shares_memory(self._arrays[other], self._arrays[tensor]):
                     first, second = (quoted(self._layout.names[t]) for t in (other, tensor))
                     raise Invalid(
                         f"The parameters {first} and {second} share memory. "
                         "List a tied tensor once, with the sum of its gradients."
                     )
-            reaching.append((stop, tensor))
+            open_spans.append((stop, tensor))
 
 
-class Handout:
-    """New arrays, which nothing writes to again. A skipped tensor's delta is zeros."""
+class NewArrays:
+    """A `Receiver` that builds a tree of new arrays, which the caller may keep.
+
+    A skipped tensor's delta is zeros.
+    """
 
     def __init__(
         self, layout: Layout, build: Callable[[list[Any], bool], Tree], given: Sequence[Any] = ()
     ) -> None:
-        """`build` takes the tensors, and whether they are parameters.
+        """`build` makes the tree from the tensors and a flag that says if they are parameters.
 
-        Rows come back as a dict where that is how they are in `given`.
+        `given` has the caller's gradients. Sparse rows are returned as a dict if they were given as
+        one.
         """
         self._layout = layout
         self._build = build
         self._given = given
         self.tree: Tree = None
         self.error: Exception | None = None
-        """To be raised, if a step's `tree` holds parameters in place of deltas."""
+        """The error that `step` must raise, if `tree` holds parameters in place of deltas."""
 
     def give_zeros(self) -> None:
         nothing = Selection(self._layout, np.empty(0, np.int64))
-        self.writes(Packed(nothing, self.room(nothing)), False)
+        self.writes(Packed(nothing, self.delta_buffer(nothing)), False)
 
-    def room(self, selection: Selection) -> Array:
+    def delta_buffer(self, selection: Selection) -> Array:
         return buffers.empty(selection.size, self._layout.dtype)
 
     def writes(self, packed: Packed, replace: bool) -> Iterable[Any]:
@@ -134,7 +144,7 @@ def _dense_writes(arrays: list[Array], values: Iterable[Array], replace: bool) -
     return map(operator.iadd, arrays, values)
 
 
-def _fault(leaf: Any, shape: tuple[int, ...], dtype: np.dtype[Any] | None) -> str | None:
+def _why_not_writable(leaf: Any, shape: tuple[int, ...], dtype: np.dtype[Any] | None) -> str | None:
     if leaf is None:
         return "it is missing"
     if not isinstance(leaf, np.ndarray):

@@ -22,6 +22,7 @@ class StepReply(NamedTuple):
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> "StepReply":
+        """The reply that has these header fields."""
         get = fields.get
         return cls(
             fields["step"],
@@ -37,7 +38,7 @@ class StepReply(NamedTuple):
 
     @classmethod
     def unused(cls, step: int, reason: str) -> "StepReply":
-        """For a gradient in whose place the client fetched the parameters."""
+        """The reply for a gradient that the client dropped, fetching the parameters instead."""
         return cls.of({"step": step, "applied": False, "body": "params", "reason": reason})
 
 

@@ -1,7 +1,7 @@
-"""Keeps the caller's parameters and the session in step, through any failure or interruption.
+"""Keeps the caller's parameters equal to the session's, through any failure or interruption.
 
 Python handles Ctrl-C only as a function starts, after a call, and at the end of a loop's body. So
-code that makes no call, or whose work is one call into C, cannot be cut in two. Comments mark the
+Ctrl-C cannot interrupt code that makes no call, or whose work is one call into C. Comments mark the
 places that rely on this.
 """
 
@@ -19,11 +19,11 @@ from gradwire.protocol.errors import Conflict, Refused
 from gradwire.protocol.layout import Array, Layout, Packed
 from gradwire.stepping.bodies import read_tensors
 from gradwire.stepping.gathering import Gathered
-from gradwire.stepping.holding import SURE, UNSURE, Holding, given
+from gradwire.stepping.held_params import TRUSTED, UNCHECKED, HeldParams, handed_over
 from gradwire.stepping.options import escape
-from gradwire.stepping.receivers import Handout, InPlace, Receiver
+from gradwire.stepping.receivers import InPlace, NewArrays, Receiver
 from gradwire.stepping.replies import ParamsReplaced, StepReply
-from gradwire.stepping.sender import Position, Sender, Step
+from gradwire.stepping.sender import Position, PreparedStep, Sender
 from gradwire.transport.effects import Operation
 from gradwire.transport.link import Link
 from gradwire.transport.messages import Request
@@ -34,19 +34,22 @@ _BUSY = (
 )
 _ABANDONED = "The parameters were loaded during this step, which counted once or not at all."
 _DISPLACED = "An interrupted step was finished in this one's place; these are its deltas."
-_ELSEWHERE = (
+_WRONG_PARAMS = (
     "This gradient was computed at other parameters than the session's, which have now replaced "
     "them. Compute the next one there."
 )
 
 
-class Standing(NamedTuple):
-    """Where a caller stands. It is replaced whole, together with any change to its arrays."""
+class CallerStatus(NamedTuple):
+    """What the client knows about its caller.
+
+    It is immutable, and is replaced atomically with any change to the caller's arrays.
+    """
 
     position: Position
     last: StepReply | None
-    holding: Holding
-    unanswered: Step | None = None
+    held: HeldParams
+    unanswered: PreparedStep | None = None
     """A step that the service may have applied, and whose result the caller does not have."""
     unreported: Gathered | None = None
     """A gradient whose result is in the caller's arrays, though its call has not returned."""
@@ -59,7 +62,11 @@ class _Result(NamedTuple):
 
 
 class Stepper:
-    """Counts a gradient once however often its call is repeated, and only at the right weights."""
+    """Applies each gradient exactly once, and only at the weights that it was computed for.
+
+    A step that is interrupted stays in `status`, and the next call finishes it. If that call has
+    the same gradient, it is taken for a retry, not for a new step.
+    """
 
     def __init__(
         self,
@@ -68,13 +75,13 @@ class Stepper:
         layout: Layout,
         sender: Sender,
         position: Position,
-        holding: Holding,
+        held: HeldParams,
     ) -> None:
         self._link = link
         self._path = path
         self._layout = layout
         self._sender = sender
-        self.standing = Standing(position, None, holding)
+        self.status = CallerStatus(position, None, held)
         self._busy = False
 
     def advance(
@@ -85,10 +92,10 @@ class Stepper:
         receiver: Receiver,
         reports: bool = True,
     ) -> Operation[StepReply]:
-        """Send a gradient exactly once, and give what comes back to `receiver`.
+        """Send a gradient exactly once, and give the result to `receiver`.
 
-        Without `reports`, the caller has more to do before its own call returns. Until it stands
-        at `reported()`, the same gradient is taken for a repeat.
+        Pass `reports=False` if the caller can still be interrupted before it returns to the user.
+        The same gradient then counts as a retry until the caller sets `status` to `reported()`.
         """
         if self._busy:
             raise Conflict(_BUSY)
@@ -96,172 +103,191 @@ class Stepper:
         copies = map(np.ndarray.copy, pieces)  # Lazy: only a call that fails pays for them.
         try:
             self._busy = True
-            now, after = self.standing, None
-            if now.unanswered or now.unreported or now.holding is not SURE:
+            now, after = self.status, None
+            if now.unanswered or now.unreported or now.held is not TRUSTED:
                 after = yield from self._catch_up(gradient, receiver)
             if after is None:
-                position, last, holding, _, _ = self.standing
+                position, last, held, _, _ = self.status
                 step = self._sender.prepare(position, gradient, options, extras)
-                self.standing = Standing(position, last, holding, step)
-                after = self._take((yield from self._send(step, receiver)), receiver, gradient)
-            position, reply, holding, _, _ = after
+                self.status = CallerStatus(position, last, held, step)
+                after = self._deliver((yield from self._send(step, receiver)), receiver, gradient)
+            position, reply, held, _, _ = after
             assert reply is not None
-            if reply.replaced and isinstance(receiver, Handout):
+            if reply.replaced and isinstance(receiver, NewArrays):
                 receiver.error = ParamsReplaced.of(receiver.tree, reply)
-            # No call follows this one, up to the caller.
-            self.standing = Standing(position, reply, holding, None, None if reports else gradient)
+            # Make no call between this line and the return, or Ctrl-C could land there.
+            self.status = CallerStatus(position, reply, held, None, None if reports else gradient)
             return reply
         except BaseException:
-            # The caller may reuse the gradient's memory. No call comes before the copy.
-            if self.standing.unanswered or self.standing.unreported:
+            # Copy the gradient, since the caller may reuse its memory. No call may come before
+            # this, or a second Ctrl-C could skip it.
+            if self.status.unanswered or self.status.unreported:
                 pieces[:] = copies
             raise
         finally:
             self._busy = False
 
     def settle(self, target: InPlace) -> Operation[StepReply | None]:
-        """Finish the unanswered step, if there is one and the service takes it."""
+        """Finish the interrupted step. Returns None if there is none, or if it is refused."""
         self._require_idle()
         result = None
-        if step := self.standing.unanswered:
-            result = yield from self._resend(step, target, self.standing.holding.doubts(target))
+        if step := self.status.unanswered:
+            result = yield from self._resend(step, target, self.status.held.needs_check(target))
             if result:
-                self._take(result, target, step.gradient)
+                self._deliver(result, target, step.gradient)
         return None if result is None else result.reply
 
-    def reported(self) -> Standing:
-        """Where the caller stands once it knows of the latest result."""
-        position, last, holding, unanswered, _ = self.standing
-        return Standing(position, last, holding, unanswered)
+    def reported(self) -> CallerStatus:
+        """The status for when the user has received the latest result."""
+        position, last, held, unanswered, _ = self.status
+        return CallerStatus(position, last, held, unanswered)
 
-    def look(self, receiver: Receiver, view: str | None) -> Operation[None]:
-        """Give `receiver` the service's parameters, or a view of them, and stay in place."""
+    def peek(self, receiver: Receiver, view: str | None) -> Operation[None]:
+        """Give `receiver` the service's parameters, or a view of them, without going on from them.
+
+        The exception is a caller that has only just attached: it goes on from what it reads.
+        """
         position, tensors = yield from self._fetch(view)
-        now = self.standing
+        now = self.status
         if view is not None:
-            now = now._replace(holding=now.holding.with_view(tensors.values))
+            now = now._replace(held=now.held.with_view(tensors.values))
         elif now.unanswered:
             now.unanswered.needs_params |= not self._busy
-        elif now.holding.is_new:
-            holding = given([tensors.values])._replace(is_new=True)
-            now = now._replace(position=position, holding=holding)
+        elif now.held.is_new:
+            held = handed_over([tensors.values])._replace(is_new=True)
+            now = now._replace(position=position, held=held)
         if isinstance(receiver, InPlace):
-            self._change(receiver.writes(tensors, True), now)
+            self._commit(receiver.writes(tensors, True), now)
         else:
             receiver.writes(tensors, True)
-            self.standing = now
+            self.status = now
 
     def load(self, receiver: Receiver, *, is_updated: bool, settles: bool) -> Operation[None]:
         """Give `receiver` the service's parameters, and go on from them.
 
-        `is_updated` says that its arrays are those that steps change. With `settles`, an unanswered
-        step is finished first, so that it cannot land after the download.
+        `is_updated` says that the receiver's arrays are the ones that steps will change. With
+        `settles`, an interrupted step is finished first, so that it cannot be applied after the
+        download.
         """
         self._require_idle()
-        result, step = None, self.standing.unanswered
+        result, step = None, self.status.unanswered
         if settles and step:
-            with suppress(Conflict):  # Loading is the cure for that.
+            with suppress(Conflict):  # Loading the parameters resolves the conflict.
                 result = yield from self._resend(step, receiver, as_params=True)
         if result:
             reply, position, tensors = result
         else:
             position, tensors = yield from self._fetch(None)
             reply = StepReply.unused(position.step, _ABANDONED)
-        last = reply if step else self.standing.last
-        holding = SURE if is_updated else given([tensors.values])
-        unreported = step.gradient if step else self.standing.unreported
-        self._change(
-            receiver.writes(tensors, True), Standing(position, last, holding, None, unreported)
+        last = reply if step else self.status.last
+        held = TRUSTED if is_updated else handed_over([tensors.values])
+        unreported = step.gradient if step else self.status.unreported
+        self._commit(
+            receiver.writes(tensors, True), CallerStatus(position, last, held, None, unreported)
         )
-        self.standing = Standing(position, last, holding)
+        self.status = CallerStatus(position, last, held)
 
-    def move(self, position: Position, holding: Holding = SURE) -> None:
-        """Go on from another place, and forget any interrupted step."""
-        self.standing = Standing(position, self.standing.last, holding)
+    def move(self, position: Position, held: HeldParams = TRUSTED) -> None:
+        """Go on from another position, and forget any interrupted step."""
+        self.status = CallerStatus(position, self.status.last, held)
 
-    def doubt(self) -> None:
+    def require_check(self) -> None:
         """Have the next `update` compare its arrays with the service's."""
         self._require_idle()
-        self.standing = self.standing._replace(holding=UNSURE)
+        self.status = self.status._replace(held=UNCHECKED)
 
     def _require_idle(self) -> None:
         if self._busy:
             raise Conflict(_BUSY)
 
-    def _catch_up(self, gradient: Gathered, receiver: Receiver) -> Operation[Standing | None]:
-        """Put the caller right before a new step. Gives a standing if that ends the call."""
-        now = self.standing
+    def _catch_up(self, gradient: Gathered, receiver: Receiver) -> Operation[CallerStatus | None]:
+        """Finish any interrupted step, and check the caller's arrays, before a new step.
+
+        Returns the final status if that completes the call, or None if `gradient` must still be
+        sent.
+        """
+        now = self.status
         if now.unreported and gradient.same_as(now.unreported):
             assert now.last is not None
-            if isinstance(receiver, Handout):  # The parameters already have the deltas.
+            if isinstance(receiver, NewArrays):  # The parameters already have the deltas.
                 receiver.give_zeros()
                 return now._replace(last=now.last._replace(replaced=False))
             return now
-        is_doubted = isinstance(receiver, InPlace) and now.holding.doubts(receiver)
-        if (earlier := now.unanswered) or is_doubted:
+        must_check = isinstance(receiver, InPlace) and now.held.needs_check(receiver)
+        if (earlier := now.unanswered) or must_check:
             gradient.detach()  # It may be a view of the parameters.
-        if earlier and (result := (yield from self._resend(earlier, receiver, is_doubted))):
+        if earlier and (result := (yield from self._resend(earlier, receiver, must_check))):
             if gradient.same_as(earlier.gradient):
-                return self._take(result, receiver, gradient)
-            if isinstance(receiver, Handout):
-                # Two steps' deltas, summed, would round otherwise than if added in turn.
+                return self._deliver(result, receiver, gradient)
+            if isinstance(receiver, NewArrays):
+                # Return the earlier step's deltas alone. The sum of two steps' deltas would round
+                # differently from adding them in turn.
                 reply = result.reply._replace(applied=False, reason=_DISPLACED)
-                return self._take(result._replace(reply=reply), receiver, gradient)
-            if is_doubted or _has_moved_on(earlier, result.reply):
-                return self._decline(gradient, receiver, result.position, result.tensors)
-            self._take(result, receiver, earlier.gradient)
+                return self._deliver(result._replace(reply=reply), receiver, gradient)
+            if must_check or _has_moved_on(earlier, result.reply):
+                return self._replace_params(gradient, receiver, result.position, result.tensors)
+            self._deliver(result, receiver, earlier.gradient)
         elif isinstance(receiver, InPlace):
-            after, writes = Standing(now.position, now.last, SURE), iter(())
-            if is_doubted:
+            after, writes = CallerStatus(now.position, now.last, TRUSTED), iter(())
+            if must_check:
                 position, tensors = yield from self._fetch(None)
                 if not receiver.equals(tensors.values):
-                    return self._decline(gradient, receiver, position, tensors)
+                    return self._replace_params(gradient, receiver, position, tensors)
                 after = after._replace(position=position)
-                writes = iter(receiver.writes(tensors, True))  # Zeros may differ in their sign.
-            self._change(writes, after)
+                writes = iter(receiver.writes(tensors, True))  # Equal zeros may differ in sign.
+            self._commit(writes, after)
         return None
 
-    def _decline(
+    def _replace_params(
         self, gradient: Gathered, receiver: Receiver, position: Position, params: Packed
-    ) -> Standing:
-        reply = StepReply.unused(position.step, _ELSEWHERE)
-        return self._take(_Result(reply, position, params), receiver, gradient)
+    ) -> CallerStatus:
+        """Drop a gradient of the wrong parameters, and give `receiver` the right ones."""
+        reply = StepReply.unused(position.step, _WRONG_PARAMS)
+        return self._deliver(_Result(reply, position, params), receiver, gradient)
 
-    def _take(self, result: _Result, receiver: Receiver, gradient: Gathered) -> Standing:
-        """Give `receiver` a result. New arrays count as taken only once the call returns them."""
+    def _deliver(self, result: _Result, receiver: Receiver, gradient: Gathered) -> CallerStatus:
+        """Give `receiver` a result, and return the status that follows.
+
+        For new arrays, the status is not stored yet, since the user has them only once the call
+        returns.
+        """
         reply, position, tensors = result
         writes = receiver.writes(tensors, reply.replaced)
-        if isinstance(receiver, Handout):
-            return Standing(position, reply, SURE if self.standing.holding.is_sure else UNSURE)
-        self._change(writes, after := Standing(position, reply, SURE, None, gradient))
+        if isinstance(receiver, NewArrays):
+            return CallerStatus(
+                position, reply, TRUSTED if self.status.held.is_trusted else UNCHECKED
+            )
+        self._commit(writes, after := CallerStatus(position, reply, TRUSTED, None, gradient))
         return after
 
-    def _change(self, writes: Iterable[Any], after: Standing) -> None:
-        """Change the caller's arrays and its standing together, in one call into C."""
-        deque(chain(writes, map(setattr, (self,), ("standing",), (after,))), 0)
+    def _commit(self, writes: Iterable[Any], after: CallerStatus) -> None:
+        """Change the caller's arrays and `status` in one call into C, which Ctrl-C cannot split."""
+        deque(chain(writes, map(setattr, (self,), ("status",), (after,))), 0)
 
-    def _resend(self, step: Step, receiver: Receiver, as_params: bool) -> Operation[_Result | None]:
-        """An unanswered step's result, or None if the service finds fault with that gradient."""
+    def _resend(
+        self, step: PreparedStep, receiver: Receiver, as_params: bool
+    ) -> Operation[_Result | None]:
+        """Send an interrupted step again. Returns None if its gradient is refused as unusable."""
         step.needs_params |= as_params
         try:
             return (yield from self._send(step, receiver))
         except Refused as error:
-            if error.status in (413, 422) and not self.standing.unanswered:
+            if error.status in (413, 422) and not self.status.unanswered:
                 return None
             raise
 
-    def _send(self, step: Step, receiver: Receiver) -> Operation[_Result]:
+    def _send(self, step: PreparedStep, receiver: Receiver) -> Operation[_Result]:
         try:
             answer, tensors = yield from self._link.resend(
                 partial(self._sender.send, step, receiver)
             )
         except Refused as error:
-            if _did_nothing(step, error):
-                self.standing = self.standing._replace(unanswered=None)
+            if _was_never_applied(step, error):
+                self.status = self.status._replace(unanswered=None)
             raise
         fields = media.from_headers(answer.headers)
         reply = StepReply.of(fields)
-        position = self._sender.position_after(step, reply, fields["stamp"], self.standing.last)
+        position = self._sender.position_after(step, reply, fields["stamp"], self.status.last)
         if not step.needs_params:
             return _Result(reply, position, tensors)
         latest, tensors = yield from self._fetch(None)
@@ -273,15 +299,18 @@ class Stepper:
         accept = media.RAW if self._sender.ordered else media.SAFETENSORS
         reply = yield from self._link.fetch(Request("GET", path, {"Accept": accept}))
         tensors, fields = read_tensors(self._layout, reply), media.from_headers(reply.headers)
-        return self.standing.position.moved_to(fields["step"], fields["stamp"]), tensors
+        return self.status.position.moved_to(fields["step"], fields["stamp"]), tensors
 
 
-def _has_moved_on(step: Step, reply: StepReply) -> bool:
-    """Whether more than this step's own update lies between its position and the reply's."""
+def _has_moved_on(step: PreparedStep, reply: StepReply) -> bool:
+    """Whether the reply's parameters include other changes than this step's own update."""
     is_own = reply.applied and not reply.restarted and reply.step <= step.position.step + 1
     return reply.replaced and not is_own
 
 
-def _did_nothing(step: Step, error: Refused) -> bool:
-    """A refusal by a proxy, or of the token, says nothing of what earlier attempts did."""
+def _was_never_applied(step: PreparedStep, error: Refused) -> bool:
+    """Whether this refusal proves that no attempt at the step was applied.
+
+    A refusal by a proxy, or of the token, says nothing about earlier attempts.
+    """
     return step.attempts <= 1 or not ("from_proxy" in error.facts or error.status in (401, 403))

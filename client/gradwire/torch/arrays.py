@@ -21,7 +21,7 @@ def to_array(tensor: Tensor) -> Array:
 
 
 def offsets_for(tensors: Sequence[Tensor]) -> list[int]:
-    """Where each would start in one buffer of bytes, and then that buffer's length."""
+    """Each tensor's aligned offset in one shared buffer of bytes, and then that buffer's length."""
     return [0, *accumulate(tensor.nbytes + -tensor.nbytes % _ALIGNMENT for tensor in tensors)]
 
 

@@ -7,12 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwire.torch.members import Group
+from gradwire.torch.parameters import Group
 from gradwire.torch.state_dict import MASTER
 
 
 class EvalMode:
-    """y could be worked out again from x, but not to the bit. So it is kept, and saved."""
+    """Keeps the training point y while the model holds the evaluation point x.
+
+    y could be recomputed from x, but not bit for bit. So it is kept here, and saved in state dicts.
+    """
 
     def __init__(self) -> None:
         self.training_point: dict[Tensor, Tensor] = {}
@@ -49,7 +52,7 @@ def is_training(groups: Sequence[Group]) -> bool:
 
 
 def with_counts(slots: dict[str, Any], group: Group) -> dict[str, Any]:
-    """The `schedulefree` package keeps in each group what the service keeps for each tensor."""
+    """Add the counters that `schedulefree` keeps by group, and the service by tensor."""
     if "k" not in group or "z" not in slots:
         return slots
     return {

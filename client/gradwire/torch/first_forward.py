@@ -1,7 +1,7 @@
-"""Finds the last moment at which a model's weights can change without spoiling a gradient.
+"""Detects a model's first forward pass, which is when `resume=True` must take the weights.
 
-With `resume=True` the constructor cannot take the session's weights, since a checkpoint may still
-be loaded. At the first step it is too late.
+The constructor is too early, since a checkpoint may still be loaded. The first step is too late,
+since its gradient has been computed at the old weights.
 """
 
 import weakref
@@ -16,7 +16,10 @@ from torch.utils.module_tracker import ModuleTracker
 
 
 def before_forward(params: Sequence[Tensor], method: Callable[[], None]) -> Callable[[], None]:
-    """Call a method whenever a module with any of these parameters starts. Returns the undoing."""
+    """Call `method` before each forward pass of a module that has any of these parameters.
+
+    Returns a function that removes the hook.
+    """
     watched, action = set(map(id, params)), weakref.WeakMethod(method)
 
     def hook(module: nn.Module, _: Any) -> None:
@@ -29,14 +32,18 @@ def before_forward(params: Sequence[Tensor], method: Callable[[], None]) -> Call
 
 
 def is_gradient_under_way(params: Sequence[Tensor]) -> bool:
-    """Whether these parameters are in a graph, which alone keeps their gradients' nodes alive."""
+    """Whether any of these parameters is in an autograd graph.
+
+    Only a graph keeps a parameter's gradient node alive. So a mark on the node survives until the
+    next look only if there is one.
+    """
     if ModuleTracker().is_bw:  # Gradient checkpointing runs modules during the backward pass.
         return True
     trained = [param for param in params if param.requires_grad]
     for param in trained:
-        _notes_on(param)["gradwire"] = True
-    return any(_notes_on(param).pop("gradwire", False) for param in trained)
+        _grad_node_metadata(param)["gradwire"] = True
+    return any(_grad_node_metadata(param).pop("gradwire", False) for param in trained)
 
 
-def _notes_on(param: Tensor) -> Any:
+def _grad_node_metadata(param: Tensor) -> Any:
     return get_gradient_edge(param).node.metadata

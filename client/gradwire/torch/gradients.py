@@ -14,12 +14,12 @@ from gradwire.protocol.buffers import as_bytes
 from gradwire.protocol.layout import Array, Layout, Rows
 from gradwire.stepping.gathering import Gathered, Gatherer
 from gradwire.torch.arrays import to_array
+from gradwire.torch.param_views import ParamView
 from gradwire.torch.private import copy_each, uncoalesced_indices, uncoalesced_values
-from gradwire.torch.windows import Window
 
-_WORTH_A_PIECE = 1 << 16  # Bytes. A smaller gradient is quicker to copy than to wrap and send.
-_WORTH_TWO_COPIES = 1 << 12
-_WORTH_A_STACK = 32  # Tensors.
+_SMALLEST_UNCOPIED = 1 << 16  # Bytes. Smaller gradients are faster to copy than to wrap and send.
+_LARGEST_STACKED = 1 << 12
+_FEWEST_STACKED = 32  # Tensors.
 _ALL_DENSE = {torch.strided}
 
 
@@ -33,32 +33,35 @@ def has_rows(grad: Tensor) -> bool:
 
 
 def row_indices(grad: Tensor) -> Tensor:
-    """Repeats included. The client sums those in float64, which `coalesce` would not."""
+    """The row numbers, with repeats. The client sums repeats in float64, unlike `coalesce`."""
     return uncoalesced_indices(grad)[0]
 
 
 class Gradients:
-    def __init__(self, layout: Layout, windows: Sequence[Window]) -> None:
-        self._windows = windows
+    """Collects the parameters' gradients on the host, without changing them."""
+
+    def __init__(self, layout: Layout, views: Sequence[ParamView]) -> None:
+        self._views = views
         self._gatherer = Gatherer(layout)
-        self._on_host = None if any(w.is_staged for w in windows) else _HostPlan(layout)
+        self._on_host = None if any(w.is_staged for w in views) else _CpuGatherPlan(layout)
 
     def gather(self, grads: Sequence[Any], dense: bool) -> Gathered:
         """`dense` is `are_dense(grads)`. The result may be in the staging buffer."""
         if dense and self._on_host:
             return self._on_host.gather(grads)
-        return self._gatherer.gather(list(map(_leaf, grads, self._windows)))
+        return self._gatherer.gather(list(map(_leaf, grads, self._views)))
 
 
-class _HostPlan:
-    """The usual step on the CPU. Wrapping a tensor for NumPy costs more than copying a small one.
+class _CpuGatherPlan:
+    """The fast path, for dense gradients on the CPU.
 
-    So torch copies the small gradients in a few calls, and the large are sent from their place.
+    Wrapping a tensor for NumPy costs more than copying a small one. So torch copies the small
+    gradients in a few calls, and the large ones are sent from their own memory.
     """
 
     def __init__(self, layout: Layout) -> None:
         self._selection = layout.everything
-        is_small = layout.sizes * layout.dtype.itemsize < _WORTH_A_PIECE
+        is_small = layout.sizes * layout.dtype.itemsize < _SMALLEST_UNCOPIED
         copied = np.empty(layout.size, layout.dtype)  # Takes memory only where it is used.
         self._dtype = torch.from_numpy(copied).dtype
         firsts = np.flatnonzero(~(is_small & np.append(False, is_small[:-1])))
@@ -69,12 +72,12 @@ class _HostPlan:
         slots = {t: slot for t, slot in layout.everything.split(copied) if is_small[t]}
         alike = defaultdict(list)
         for tensor, slot in slots.items():
-            if slot.ndim and slot.nbytes < _WORTH_TWO_COPIES:
+            if slot.ndim and slot.nbytes < _LARGEST_STACKED:
                 alike[slot.shape[1:]].append(tensor)
         self._stacks = [
             _Stack({tensor: slots.pop(tensor) for tensor in tensors})
             for tensors in alike.values()
-            if len(tensors) >= _WORTH_A_STACK
+            if len(tensors) >= _FEWEST_STACKED
         ]
         self._others, self._slots = list(slots), list(map(torch.from_numpy, slots.values()))
 
@@ -92,7 +95,7 @@ class _HostPlan:
 
 
 class _Stack:
-    """Tiny tensors with rows of one shape. `cat` takes a third of the time of a copy for each."""
+    """Copies tiny tensors with rows of one shape. `cat` takes a third of the time of copies."""
 
     def __init__(self, slots: Mapping[int, Array]) -> None:
         self._pick = operator.itemgetter(*slots)
@@ -107,13 +110,13 @@ class _Stack:
         deque(map(operator.setitem, self._slots, repeat(slice(None)), self._parts), 0)
 
 
-def _leaf(grad: Tensor | None, window: Window) -> Array | Rows | None:
+def _leaf(grad: Tensor | None, view: ParamView) -> Array | Rows | None:
     if grad is None:
         return None
     if has_rows(grad):
         return Rows(to_array(row_indices(grad)), to_array(uncoalesced_values(grad)))
     if grad.layout != torch.strided:
         grad = grad.to_dense()
-    if window.is_staged and grad.dtype == window.host.dtype:
-        grad = window.host.copy_(grad)
+    if view.is_staged and grad.dtype == view.host.dtype:
+        grad = view.host.copy_(grad)
     return to_array(grad)

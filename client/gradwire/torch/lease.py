@@ -1,4 +1,4 @@
-"""How long a session lasts: for as long as its optimizer does, and then for its `ttl_seconds`."""
+"""Keeps a session alive while its optimizer exists. After that, its `ttl_seconds` run out."""
 
 import logging
 import os
@@ -16,7 +16,10 @@ _dropped: deque["Lease"] = deque()
 
 
 class Lease:
-    """Renews a session's time to live, so that no pause in a running script lets it expire."""
+    """Renews a session's time to live, so that no pause in a running script lets it expire.
+
+    A `disposable` session is also deleted once its optimizer is done with it.
+    """
 
     def __init__(self, client: Client, id: str, ttl: float | None, disposable: bool) -> None:
         self.id = id
@@ -30,7 +33,7 @@ class Lease:
             ).start()
 
     def drop(self) -> None:
-        """The optimizer is gone. The garbage collector calls this anywhere, so it sends nothing."""
+        """Note that the optimizer is gone. It sends nothing, as the garbage collector calls it."""
         if self._disposable and not self._over.is_set():
             _dropped.append(self)
         self._over.set()
@@ -51,12 +54,15 @@ class Lease:
 
 
 def default_ttl(is_named: bool) -> float:
-    """Even without a name, a run that crashes on Friday is still there on Monday."""
+    """The default time to live. Three days let an unnamed run that crashes outlast a weekend."""
     return _DAY * (30 if is_named else 3)
 
 
 def delete_dropped(url: str) -> None:
-    """A script that drops one optimizer and makes another, as a sweep does, is done with it."""
+    """Delete the disposable sessions at `url` whose optimizers have been garbage collected.
+
+    This runs when a new optimizer is made, so that a sweep does not pile up sessions.
+    """
     for lease in [lease for lease in _dropped.copy() if lease._client.url == url]:
         with suppress(ValueError, GradwireError):  # Another thread took it, or it will expire.
             _dropped.remove(lease)

@@ -22,7 +22,7 @@ _DICT_METHODS = (
 
 
 class _LiveDict(dict[Any, Any]):
-    """Every method fetches first."""
+    """A dict whose every method first downloads the state, if that is stale."""
 
     def __init__(self, owner: "LiveState", local: Any = ()) -> None:
         super().__init__(local)
@@ -49,16 +49,21 @@ for _name in _DICT_METHODS:
 
 
 class LiveState(_LiveDict):
-    """Entries that the service does not keep, such as a user's own, simply stay here."""
+    """`optimizer.state`. It downloads the service's state on first use after each step.
+
+    `edits` shows what the user has changed since. Entries that the service does not keep, such as
+    the user's own, stay here and are never sent.
+    """
 
     def __init__(self, rule: Rule, download: Callable[[], Slots]) -> None:
         self._rule, self._download = rule, download
         self.is_fetched = False
         self.is_assigned = False
-        """Whether a parameter's whole entry has been set, as `ZeroRedundancyOptimizer` loads."""
+        """Whether a parameter's whole entry was set, as `ZeroRedundancyOptimizer` does to load."""
         self._as_fetched: Slots = {}
-        self._lent: weakref.WeakValueDictionary[tuple[int, str], Tensor]
-        self._lent = weakref.WeakValueDictionary()
+        self._handed_out: weakref.WeakValueDictionary[tuple[int, str], Tensor]
+        """Tensors that other code still holds, by parameter and name. Downloads refill them."""
+        self._handed_out = weakref.WeakValueDictionary()
         """The tensors that some code still holds, by parameter and name."""
 
     def __missing__(self, param: Any) -> dict[str, Any]:
@@ -69,6 +74,7 @@ class LiveState(_LiveDict):
         self.is_assigned |= bool(remote_part({param: slots}, self._rule))
 
     def touch(self) -> None:
+        """Download the state, unless that has been done since the last step."""
         if not self.is_fetched:
             with torch.inference_mode(False), torch.no_grad():
                 self._fill(fetched := self._download())
@@ -77,14 +83,14 @@ class LiveState(_LiveDict):
             self._as_fetched = remote_part(self, self._rule) | fetched
 
     def edits(self) -> Slots | None:
-        """The whole of the service's part, if any of it has been changed since it was fetched."""
+        """All the entries that the service keeps, or None if none has been changed."""
         if not self.is_fetched:
             return None
         now = remote_part(self, self._rule)
         return None if are_same(now, self._as_fetched) else now
 
     def local_part(self) -> dict[Any, Any]:
-        """All that is only here. It fetches nothing."""
+        """The entries that the service does not keep. This downloads nothing."""
         return {
             key: {s: v for s, v in dict.items(slots) if not is_remote(s, self._rule)}
             if isinstance(key, Tensor)
@@ -93,7 +99,7 @@ class LiveState(_LiveDict):
         }
 
     def mark_stale(self, params: Iterable[Tensor]) -> None:
-        """The service has these parameters' state, and is about to change it."""
+        """Drop the local copy of these parameters' state, which the service is about to change."""
         self.is_fetched = self.is_assigned = False
         self._as_fetched = {}
         for param in params:
@@ -104,7 +110,7 @@ class LiveState(_LiveDict):
                     dict.pop(slots, slot)
 
     def successor(self, entries: Mapping[Any, Any]) -> "LiveState":
-        """A state with these entries as its edits. This one is never marked as stale again."""
+        """A new state that holds `entries` as edits. This one keeps its present values for good."""
         self.touch()
         state = LiveState(self._rule, self._download)
         state.is_fetched, state._as_fetched = True, self._as_fetched
@@ -113,9 +119,9 @@ class LiveState(_LiveDict):
         return state
 
     def start_anew(self, state: Mapping[Any, Any]) -> None:
-        """After a load. As in torch, the earlier dicts and tensors are left behind."""
+        """Take a loaded state. As in torch, the earlier dicts and tensors are no longer updated."""
         self.is_fetched = self.is_assigned = False
-        self._lent.clear()
+        self._handed_out.clear()
         dict.clear(self)
         dict.update(self, state)
         self.mark_stale(key for key in state if isinstance(key, Tensor))
@@ -124,22 +130,22 @@ class LiveState(_LiveDict):
         for param, slots in state.items():
             entry = dict.setdefault(self, param, _LiveDict(self))
             for slot, value in slots.items():
-                dict.__setitem__(entry, slot, self._lend(param, slot, value))
+                dict.__setitem__(entry, slot, self._live_tensor(param, slot, value))
 
-    def _lend(self, param: Tensor, slot: str, value: Any) -> Any:
+    def _live_tensor(self, param: Tensor, slot: str, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        root = self._lent.get((id(param), slot))
+        root = self._handed_out.get((id(param), slot))
         if root is not None and root.shape == value.shape:
             root.copy_(value)
         else:
             root = value.to(value.device if slot == "step" else param.device, copy=True)
-            self._lent[id(param), slot] = root
+            self._handed_out[id(param), slot] = root
         return _LiveTensor.of(root, root, self)
 
 
 class _LiveTensor(Tensor):
-    """Stands for a tensor of the state, or a view of one. Any operation on it fetches first."""
+    """A tensor of the state, or a view of one. Any operation first downloads a stale state."""
 
     _plain: Tensor
     _root: Tensor

@@ -17,7 +17,7 @@ from gradwire.local_rounds.model import (
 )
 from gradwire.protocol.errors import Invalid, quoted
 from gradwire.torch.arrays import to_array
-from gradwire.torch.members import check_kind, is_float
+from gradwire.torch.parameters import check_kind, is_float
 from gradwire.torch.private import registries_of
 
 _values = operator.methodcaller("values")
@@ -27,8 +27,9 @@ _STORAGE = (Tensor.data_ptr, Tensor.stride, operator.attrgetter("shape", "dtype"
 class ModuleModel(Model):
     """Shares the parameters that train, and averages the float buffers of the state dict.
 
-    A tied tensor goes once, under its first name. Frozen parameters stay out unless `buffers`
-    names them or none trains, and so do buffers that are not finite, such as a mask.
+    A tied tensor is shared once, under its first name. Frozen parameters are left out, unless
+    `buffers` names them or all are frozen. Buffers that are not finite, such as a mask, are left
+    out too.
     """
 
     source: nn.Module
@@ -39,7 +40,7 @@ class ModuleModel(Model):
         patterns = checked_patterns(buffers, tensors)
         self._shapes: dict[str, torch.Size] = {}
         self._tied: dict[str, str] = {}
-        """For each later name of a tied tensor, its first."""
+        """Maps each further name of a tied tensor to its first name."""
         first_names: dict[Hashable, str] = {}
         for name in _shared_names(module, tensors, patterns):
             first = first_names.setdefault(_memory_of(tensors[name]), name)
@@ -54,13 +55,13 @@ class ModuleModel(Model):
             for name in self.names
             if not isinstance(tensors[name], nn.Parameter) and not is_matched(name, self.averaged)
         ]
-        self._found: _Found | None = None
+        self._snapshot: _TensorSnapshot | None = None
         self.refresh()
 
     def refresh(self) -> None:
-        if self._found and self._found.is_current():
+        if self._snapshot and self._snapshot.is_current():
             return
-        self._found, tensors = None, _tensors_of(self.source)
+        self._snapshot, tensors = None, _tensors_of(self.source)
         self._check(tensors)
         shared = [tensors[name] for name in self.names]
         # A tensor on a device is read into a copy on the host, and written back from that.
@@ -79,16 +80,17 @@ class ModuleModel(Model):
         ]
         self._shared = shared + [tensors[name] for name in self._tied]
         self._copies = [to.detach() for to, _ in copies], [of.detach() for _, of in copies]
-        if not copies:  # So `arrays` are the tensors' own memory, and follow their values.
-            self._found = _Found(self.source, self._shared, tensors.values())
+        if not copies:  # Only then are `arrays` the tensors' own memory, which stays current.
+            self._snapshot = _TensorSnapshot(self.source, self._shared, tensors.values())
 
     def write_back(self) -> Iterable[Any]:
-        # Autograd cannot see writes through NumPy, and must refuse a graph of the old weights.
+        # Autograd cannot see writes through NumPy. Tell it, so that it refuses a graph of the old
+        # weights.
         torch.autograd.graph.increment_version(self._shared)
         return map(Tensor.copy_, *self._copies)
 
     def pack(self, file: bytes) -> Tensor:
-        """`torch.save` writes bytes as text, which is slow, half as long again, and under 4 GiB."""
+        """A tensor. `torch.save` writes bytes as text: slowly, 50% larger, and up to 4 GiB."""
         return torch.frombuffer(bytearray(file), dtype=torch.uint8)
 
     def _check(self, tensors: Mapping[str, Tensor]) -> None:
@@ -107,8 +109,8 @@ class ModuleModel(Model):
                 )
 
 
-class _Found:
-    """Where a module's tensors were, to tell quickly whether any has been rebound since."""
+class _TensorSnapshot:
+    """Records a module's tensors and their storage, to tell quickly whether any was rebound."""
 
     def __init__(self, module: nn.Module, shared: list[Tensor], every: Iterable[Tensor]) -> None:
         self._parts, self._shared = list(module.modules()), shared
@@ -164,7 +166,7 @@ def _trains(tensor: Tensor) -> bool:
 
 
 def _memory_of(tensor: Tensor) -> Hashable:
-    """The same for two tensors that are one, even as separate objects."""
+    """A key that is equal for two tensors that view the same memory in the same way."""
     if not tensor.numel():
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
@@ -179,7 +181,10 @@ def _host_copy(tensor: Tensor) -> Tensor:
 
 
 def _check_still_equal(tensors: Mapping[str, Tensor], name: str, first: str) -> None:
-    """`load_state_dict(assign=True)` and `to` can untie tensors. Training then parts them."""
+    """Raise if two tensors that were tied now differ.
+
+    `load_state_dict(assign=True)` and `to` can untie tensors, and training then moves them apart.
+    """
     if not torch.equal(tensors[first], tensors[name].to(tensors[first])):
         raise Invalid(
             f"{quoted(name)} was tied to {quoted(first)}, and now has values of its own. "

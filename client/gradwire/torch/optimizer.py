@@ -22,10 +22,10 @@ from gradwire.stepping.replies import StepReply
 from gradwire.torch import saving
 from gradwire.torch.eval_mode import EvalMode, is_training
 from gradwire.torch.first_forward import before_forward
-from gradwire.torch.members import Group, listed
 from gradwire.torch.options import SETTINGS
+from gradwire.torch.parameters import Group, listed
 from gradwire.torch.private import is_step_observed
-from gradwire.torch.remote import SHAPES_ARE_FIXED, Identity, Remote
+from gradwire.torch.remote import SHAPES_ARE_FIXED, RemoteCore, RunIdentity
 from gradwire.torch.rule import Rule
 from gradwire.torch.schedulers import advance
 
@@ -33,10 +33,15 @@ _NOT_TRAINING = "The model is at the point to evaluate. Call optimizer.train() b
 
 
 class RemoteOptimizer(torch.optim.Optimizer):
-    """A `torch.optim.Optimizer` whose state and arithmetic are on a Gradwire service."""
+    """A `torch.optim.Optimizer` whose state and arithmetic are on a Gradwire service.
 
-    # Lightning wraps this in a subclass that forwards reads alone, so all that changes is in these.
-    _remote: Remote
+    A step changes the parameters wholly or not at all, and counts once if it is retried. This class
+    is torch's interface, and `RemoteCore` does the work.
+    """
+
+    # Keep everything mutable inside these two. Lightning wraps the optimizer in a subclass that
+    # forwards attribute reads, but not writes.
+    _remote: RemoteCore
     _eval_mode: EvalMode
 
     def __init__(
@@ -81,7 +86,9 @@ class RemoteOptimizer(torch.optim.Optimizer):
         rule = Rule(client, optimizer, options)
         super().__init__(params, dict(rule.defaults))
         with torch.no_grad():
-            remote = Remote(client, rule, self.param_groups, settings, Identity(id, worker, resume))
+            remote = RemoteCore(
+                client, rule, self.param_groups, settings, RunIdentity(id, worker, resume)
+            )
         self._remote, self._eval_mode = remote, EvalMode()
         saving.reserve_entry(remote)
         weakref.finalize(self, remote.drop)
@@ -118,7 +125,8 @@ class RemoteOptimizer(torch.optim.Optimizer):
     def catch_up(self, *schedulers: LRScheduler) -> int:
         """Apply the rule for resuming now, and return the number of steps that the run has had.
 
-        Each scheduler is brought there. It must step with the optimizer, or be `ReduceLROnPlateau`.
+        Each scheduler is advanced to that step. It must be one that steps once for each optimizer
+        step, or a `ReduceLROnPlateau`.
         """
         with torch.no_grad():
             steps = self._synced().begin()
@@ -127,7 +135,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
         return steps
 
     def eval(self) -> None:
-        """Under `schedule_free_adamw`, put the point to evaluate and save in the model."""
+        """Under `schedule_free_adamw`, give the model the weights to evaluate or save."""
         if self._remote.rule.is_schedule_free and is_training(self.param_groups):
             self._take_early()
             with torch.no_grad():
@@ -175,7 +183,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
-        """torch's wrapper of `step`, but only if anyone is looking: it shows in a small step."""
+        """Wrap `step`, using torch's slower wrapper only when a hook or the profiler needs it."""
         observed = torch.optim.Optimizer.profile_hook_step(func)
 
         @counts_once(attrgetter("_remote.adapter"))
@@ -186,8 +194,8 @@ class RemoteOptimizer(torch.optim.Optimizer):
         return step
 
     def add_param_group(self, param_group: Group) -> None:
-        """The next step moves the state to a session that has room for the new parameters."""
-        remote: Remote | None = getattr(self, "_remote", None)
+        """Add a group. The next step moves the state to a session that has the new parameters."""
+        remote: RemoteCore | None = getattr(self, "_remote", None)
         if remote and remote.is_shared:
             raise Invalid(SHAPES_ARE_FIXED)
         super().add_param_group(param_group)
@@ -234,14 +242,14 @@ class RemoteOptimizer(torch.optim.Optimizer):
         )
 
     def close(self) -> None:
-        """Be done: leave the other workers, and delete the session unless it was to be kept."""
+        """Leave the team, and delete the session unless it was given an `id` or `ttl_seconds`."""
         self._remote.lease.end()
         self._remote.adapter.close()
         if self._owns_client:
             self._remote.client.close()
 
-    def _synced(self) -> Remote:
-        """torch's `load_state_dict` replaces the list of groups, and so may any other code."""
+    def _synced(self) -> RemoteCore:
+        """The core, given the current `param_groups`, which any code may have replaced."""
         self._remote.groups = self.param_groups
         return self._remote
 
@@ -258,21 +266,21 @@ class RemoteOptimizer(torch.optim.Optimizer):
             self.state = state["state"]
 
     def __copy__(self) -> Self:
-        """It shares the session, and so keeps the original alive."""
+        """A shallow copy shares the session, so it keeps the original optimizer alive."""
         twin = type(self).__new__(type(self))
         twin.__dict__ |= self.__dict__ | {"_original": self}
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        groups, arguments, state = self._recipe()
+        groups, arguments, state = self._rebuild_arguments()
         return self._rebuild(copy.deepcopy(groups, memo), arguments, state, self._remote.client)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A token is never pickled: the copy takes GRADWIRE_TOKEN."""
-        return self._rebuild, (*self._recipe(), self._remote.client.url)
+        return self._rebuild, (*self._rebuild_arguments(), self._remote.client.url)
 
-    def _recipe(self) -> tuple[list[Group], Document, StateDict]:
-        """A copy has a session of its own, with no name and no workers."""
+    def _rebuild_arguments(self) -> tuple[list[Group], Document, StateDict]:
+        """The arguments for `_rebuild`. A copy gets its own unnamed session, without workers."""
         rule, settings = self._remote.rule, self._remote.adapter.session.settings
         own = {key: settings[key] for key in SETTINGS if key != "ttl_seconds"}
         return (

@@ -7,41 +7,46 @@ from torch import Tensor
 
 from gradwire.adapter import Adapter, Phase
 from gradwire.session import Document, Session
-from gradwire.torch.members import Group, Members
+from gradwire.torch.parameters import Group, ParamSet
 from gradwire.torch.rule import Rule, plain
 
 SETTINGS = ("schedule", "clip", "accumulate", "reduce", "ema", "wire", "ttl_seconds")
-"""Those of the session that are no option of its rule."""
+"""The constructor's keyword arguments that are settings of the session, not of its rule."""
 
-_MOST_NUMBERS = 100  # In a step's query string, whose length proxies limit.
+_MOST_NUMBERS = 100  # The most in a step's query string, whose length proxies limit.
 
 
 class Options:
-    """A step carries the options that differ from the session's. A patch comes the other way."""
+    """Synchronizes options in both directions.
+
+    Where a group differs from the session, the difference is sent with each step, or patched if a
+    step cannot express it. A patch from anywhere else is copied into the groups.
+    """
 
     def __init__(self, rule: Rule, groups: Sequence[Group]) -> None:
         self._rule = rule
         self.first = rule.options(groups)
-        """Each group's as the script gave them, which a later script repeats to join."""
+        """Each group's options as the script first gave them. A rerun joins with the same ones."""
         self._session: Session | None = None
         self._held: list[Document] = []
+        """Each group's options as the session holds them."""
         self._is_scheduled = self._has_begun = self._shares_objects = False
         self._digest: str | None = None
         self._stored: Document | None = None
 
     def note_new(self, groups: Sequence[Group]) -> None:
-        """Call it before a scheduler changes the options of a group that has been added."""
+        """Record the first options of newly added groups, before a scheduler can change them."""
         known = self.first[: len(groups)]
         self.first = known + self._rule.options(groups[len(known) :])
 
     def attach(self, session: Session) -> None:
-        """For the session as it was found, which may hold an earlier process's patches."""
+        """Start from the session's options, which may include patches by an earlier process."""
         self._session, self._has_begun = session, False
         self._note(session.settings)
 
-    def for_step(self, adapter: Adapter, groups: Sequence[Group], members: Members) -> Document:
-        """A step's `lr`, `optimizer` and `groups`. What they cannot say is patched first."""
-        self._keep_up(adapter, groups)
+    def for_step(self, adapter: Adapter, groups: Sequence[Group], param_set: ParamSet) -> Document:
+        """A step's `lr`, `optimizer` and `groups`. Changes that need a patch are sent first."""
+        self._follow_adapter(adapter, groups)
         if not self._shares_objects:
             self._share_objects(groups)
         changes = list(map(_differences, groups, self._held))
@@ -52,45 +57,51 @@ class Options:
             # A restarted worker's scheduler must not set the others' options.
             if not adapter.may_set_options():
                 return {}
-            changes = self._patch(adapter, groups, members, changes)
+            changes = self._patch(adapter, groups, param_set, changes)
         first, *rest = changes
         lr = first.pop("lr", None)
         return {"lr": lr, "optimizer": first or None, "groups": rest if any(rest) else None}
 
     def after_step(self, adapter: Adapter, groups: Sequence[Group]) -> None:
+        """Follow any patch that the step's reply has revealed."""
         if (digest := adapter.session.settings_digest) not in (self._digest, None):
             info = adapter.session.info()
-            # A later patch may be another worker's, for a round that this one has yet to schedule.
+            # A worker follows only the settings that its own step saw. A later patch may be another
+            # worker's, for a round that this one's scheduler has not reached.
             if not adapter.is_shared or info["settings_digest"] == digest:
                 self.follow(adapter, groups, info)
 
     def after_download(self, adapter: Adapter, groups: Sequence[Group], stored: Document) -> None:
-        """`stored` are a checkpoint's settings. A worker waits for its step, as above."""
+        """Follow any patch that shows in `stored`, the settings of a downloaded checkpoint.
+
+        A worker does not, since the patch may be for a later round. It waits for `after_step`.
+        """
         is_alone = adapter.phase is Phase.FOLLOWING and not adapter.is_shared
         if is_alone and stored != self._stored:
             self.follow(adapter, groups, adapter.session.info())
             self._stored = stored
 
     def follow(self, adapter: Adapter, groups: Sequence[Group], info: Document) -> None:
-        """Put in the groups whatever has been patched since the last look."""
-        self._keep_up(adapter, groups)
+        """Copy into the groups whatever has been patched since the session was last seen."""
+        self._follow_adapter(adapter, groups)
         before = self._held
         self._note(info)
         for group, old, new in zip(groups, before, self._held, strict=False):
             if patched := _differences(new, old):
                 assign(group, self._rule.real_changes(patched, self._rule.options([group])[0]))
 
-    def obey(
+    def follow_own_patch(
         self, adapter: Adapter, groups: Sequence[Group], patch: Document, info: Document
     ) -> None:
-        """For the caller's own patch, which counts even if it repeats what the session held."""
+        """Follow the user's own patch. It overrides the groups even if it changed no setting."""
         self.follow(adapter, groups, info)
         if isinstance(given := patch.get("optimizer"), dict):
             named = {key: value for key, value in self._held[0].items() if key in given}
             assign(groups[0], self._rule.real_changes(named, self._rule.options(groups[:1])[0]))
 
-    def _keep_up(self, adapter: Adapter, groups: Sequence[Group]) -> None:
-        if adapter.session is not self._session:  # An upload has set them all.
+    def _follow_adapter(self, adapter: Adapter, groups: Sequence[Group]) -> None:
+        """Catch up with an upload or, when a run resumes, with an earlier process's patches."""
+        if adapter.session is not self._session:  # An upload has set every option.
             self._session, self._has_begun = adapter.session, True
             self._note(adapter.uploaded_as)
         elif not self._has_begun and adapter.phase is Phase.FOLLOWING:
@@ -103,16 +114,24 @@ class Options:
                     assign(group, {key: patched[key] for key in patched.keys() - own.keys()})
 
     def _patch(
-        self, adapter: Adapter, groups: Sequence[Group], members: Members, changes: list[Document]
+        self,
+        adapter: Adapter,
+        groups: Sequence[Group],
+        param_set: ParamSet,
+        changes: list[Document],
     ) -> list[Document]:
-        """Returns what is left for the step: a patch would drop the slot of an unused option."""
+        """Patch the changes, and return those that must still travel with each step.
+
+        Those switch an option off. In a patch, that would drop the option's slot, which torch
+        keeps.
+        """
         left = list(map(self._rule.switched_off, changes))
         if not _has_updates(adapter) or sum(map(len, left)) > _MOST_NUMBERS:
             left = [{} for _ in changes]
         if left != changes:
             kept = zip(groups, left, self._held, strict=True)
             wanted = [group | {key: held[key] for key in off} for group, off, held in kept]
-            settings = self._rule.settings(wanted, members.names_by_group)
+            settings = self._rule.settings(wanted, param_set.names_by_group)
             # Setting `lr` needlessly would clear a plateau's cuts.
             settings["optimizer"] = {k: v for k, v in changes[0].items() if k not in left[0]}
             self.follow(adapter, groups, adapter.session.patch(**settings))
@@ -127,7 +146,7 @@ class Options:
         return is_new or sum(map(_count_numbers, changes)) > _MOST_NUMBERS
 
     def _share_objects(self, groups: Sequence[Group]) -> None:
-        """Hold the groups' own objects where they are equal, for a step to compare by identity."""
+        """Reuse the groups' objects for equal values, so that a step can compare by identity."""
         for group, held in zip(groups, self._held, strict=False):
             held |= {k: v for k, v in group.items() if _is_constant(v) and held.get(k, ...) == v}
         self._shares_objects = True
@@ -163,12 +182,12 @@ def _differences(group: Group, held: Document) -> dict[str, Any]:
 
 
 def _is_constant(value: Any) -> bool:
-    """Unlike a tensor or a list, it cannot change in place."""
+    """Whether a value cannot change in place, as a tensor or a list can."""
     return all(map(_is_constant, value)) if type(value) is tuple else type(value) in (float, int)
 
 
 def _switches_on(changes: Document, held: Document) -> bool:
-    """Such an option may need state that the session does not keep yet, as momentum does."""
+    """Whether a change turns on an option, such as momentum, that may need a new slot of state."""
     return any(key != "lr" and not held[key] for key in changes)
 
 

@@ -17,12 +17,12 @@ from gradwire.torch.first_forward import is_gradient_under_way
 from gradwire.torch.gradients import are_dense, has_rows, row_indices
 from gradwire.torch.live_state import LiveState
 from gradwire.torch.master_weights import MasterWeights
-from gradwire.torch.members import Group, Members, by_name, is_float, is_trained, listed
 from gradwire.torch.options import SETTINGS, Options
+from gradwire.torch.parameters import Group, ParamSet, by_name, is_float, is_trained, listed
 from gradwire.torch.rule import Rule
 from gradwire.torch.state_dict import (
     BEFORE_TAKING,
-    Extras,
+    RunProgress,
     Slots,
     are_same,
     remote_part,
@@ -38,16 +38,20 @@ _ALL_GROUPS = "If its run called add_param_group, give the constructor those gro
 _grad_of = operator.attrgetter("grad")
 
 
-class Identity(NamedTuple):
-    """Which run an optimizer belongs to, and as whom."""
+class RunIdentity(NamedTuple):
+    """The session's id, this worker's name, and how to resume."""
 
     id: str | None
     worker: str | int | None
     resume: bool | None
 
 
-class Remote:
-    """Use it under `torch.no_grad()`. Whose weights the model holds is the `Adapter`'s business."""
+class RemoteCore:
+    """Does the work of a `RemoteOptimizer`: steps, and saving and loading the state.
+
+    It keeps the groups, the options and `optimizer.state` in agreement with the session, and leaves
+    the weights to its `Adapter`. Use it under `torch.no_grad()`.
+    """
 
     adapter: Adapter
 
@@ -57,7 +61,7 @@ class Remote:
         rule: Rule,
         groups: Sequence[Group],
         settings: Document,
-        identity: Identity,
+        identity: RunIdentity,
     ) -> None:
         self.client, self.rule, self.groups = client, rule, groups
         self.is_named, self.is_shared = identity.id is not None, bool(settings.get("workers"))
@@ -66,7 +70,7 @@ class Remote:
         self.options = Options(rule, groups)
         self._author = secrets.token_hex(8)
         self._exported: Checkpoint | None = None
-        """The state that `export` last gave, until the next step."""
+        """The checkpoint that `export` last used, until the next step."""
         lease.delete_dropped(client.url)
         self._open()
         self.state = LiveState(rule, self.download)
@@ -81,22 +85,25 @@ class Remote:
         return self.adapter.weights  # type: ignore[return-value]
 
     def drop(self) -> None:
-        """The optimizer is gone. The state refers to this, which would keep the memory in use."""
+        """Release the session and memory of an optimizer that has been garbage collected.
+
+        `state` refers back to this object, and that cycle would keep the memory in use.
+        """
         self.lease.drop()
         del self.state
 
     def replace_state(self, entries: Mapping[Any, Any]) -> None:
-        """As in torch, the earlier dict keeps its values, and may be assigned again later."""
+        """Assign `optimizer.state`. As in torch, the old dict keeps its values for later reuse."""
         if entries is not self.state:
             self.state = self.state.successor(entries)
 
     def step(self, fields: Document) -> None:
         groups = self.groups
         is_usual = self.adapter.has_stepped and not self.state.is_fetched and self._fits()
-        if not ((is_usual and not self._would_restart_points()) or self._get_ready()):
+        if not ((is_usual and not self._must_upload_state_with_weights()) or self._get_ready()):
             return
         adapter, weights = self.adapter, self.weights
-        grads = list(map(_grad_of, weights.members.params))
+        grads = list(map(_grad_of, weights.param_set.params))
         if not (dense := are_dense(grads)) or self.rule.needs_sparse:
             if all(grad is None for grad in grads):
                 return
@@ -107,7 +114,7 @@ class Remote:
         finally:
             weights.rows = {}
         self._exported = None
-        options = fields | self.options.for_step(adapter, groups, weights.members)
+        options = fields | self.options.for_step(adapter, groups, weights.param_set)
         adapter.step(weights.gradients.gather(grads, dense), **options)
         self.options.after_step(adapter, groups)
 
@@ -118,50 +125,57 @@ class Remote:
         return self.adapter.count()
 
     def take_early(self) -> None:
-        """With `resume=True`, give the model the session's weights if that spoils no gradient."""
+        """With `resume=True`, take the session's weights, unless a gradient is under way."""
         is_open = self.adapter.will_take and not self.state.is_assigned
         if (
             is_open
             and not is_gradient_under_way(listed(self.groups))
             and self.weights.follow_storage()
         ):
-            self.adapter.anticipate()
+            self.adapter.take_early()
 
     def download(self) -> Slots:
-        return slots_in(self._checkpoint(), self.weights.members, self.rule)
+        return slots_in(self._checkpoint(), self.weights.param_set, self.rule)
 
-    def export(self) -> tuple[Slots, Extras]:
+    def export(self) -> tuple[Slots, RunProgress]:
         """Copies of the state on the CPU, with any edits that have not been sent yet."""
         checkpoint, edits = self._checkpoint(), self.state.edits()
-        extras = Extras.of(checkpoint)
+        progress = RunProgress.of(checkpoint)
         if edits is not None:
             self._exported = None
-            return {p: {k: _copy(v) for k, v in each.items()} for p, each in edits.items()}, extras
+            return {
+                p: {k: _copy(v) for k, v in each.items()} for p, each in edits.items()
+            }, progress
         self._exported = checkpoint
         if self.adapter.will_take and not self.weights.match(checkpoint.params):
-            extras.author = BEFORE_TAKING
+            progress.author = BEFORE_TAKING
         elif not self.adapter.has_stepped:
-            extras.author = self._author
-        return slots_in(checkpoint, self.weights.members, self.rule), extras
+            progress.author = self._author
+        return slots_in(checkpoint, self.weights.param_set, self.rule), progress
 
-    def is_own(self, slots: Slots, extras: Extras) -> bool:
-        """Whether this is the state that it has anyway, which Accelerate loads back into it."""
-        if extras.author == BEFORE_TAKING and self.adapter.phase is Phase.UNDECIDED:
+    def is_own(self, slots: Slots, progress: RunProgress) -> bool:
+        """Whether a state being loaded is the one that this optimizer already has.
+
+        Accelerate saves an optimizer's state and loads it straight back. That must not count as
+        loading a checkpoint.
+        """
+        if progress.author == BEFORE_TAKING and self.adapter.phase is Phase.UNDECIDED:
             return True
         if (exported := self._exported) is None or self.state.edits() is not None:
             return False
-        if not are_same(slots, slots_in(exported, self.weights.members, self.rule)):
+        if not are_same(slots, slots_in(exported, self.weights.param_set, self.rule)):
             return False
         if self.is_named and not self.adapter.has_stepped:
-            return extras.author == self._author  # Another's, though equal, is a checkpoint.
-        return extras.ledger in (None, exported.ledger) and self.adapter.is_unchanged_since(
+            # An equal state that another optimizer wrote is a checkpoint.
+            return progress.author == self._author
+        return progress.ledger in (None, exported.ledger) and self.adapter.is_unchanged_since(
             exported
         )
 
-    def load(self, slots: Slots, extras: Extras, rewind: bool = False) -> None:
+    def load(self, slots: Slots, progress: RunProgress, rewind: bool = False) -> None:
         weights = self._weights_for(slots)
         settings = self._settings_for(weights, slots, self._patched_settings())
-        checkpoint = to_checkpoint(slots, extras, weights.members, self.rule, settings)
+        checkpoint = to_checkpoint(slots, progress, weights.param_set, self.rule, settings)
         self._exported = None
         self.weights.follow_storage()
         self.adapter.load(checkpoint, rewind=rewind and self.is_shared)
@@ -175,30 +189,30 @@ class Remote:
 
     def _open(self) -> None:
         id, worker, resume = self._identity
-        members = self._first_members()
+        param_set = self._first_param_set()
         try:
             self.adapter = Adapter(
                 self.client,
-                MasterWeights(members),
+                MasterWeights(param_set),
                 id=id,
                 worker=worker,
                 resume=resume,
-                **self._origin(members),
+                **self._creation_settings(param_set),
             )
         except Conflict as error:
-            is_larger = self._names_of_earlier_run() > {*members.layout.names}
+            is_larger = self._names_of_earlier_run() > {*param_set.layout.names}
             raise Conflict(error.detail + f" {_ALL_GROUPS}" * is_larger) from None
         self.options.attach(self.adapter.session)
 
-    def _first_members(self) -> Members:
-        """A resumed run has the session's parameters, whatever is frozen at the moment."""
-        if self.is_shared:  # They cannot change later.
-            return Members(self.groups, lambda param: is_trained(param) or is_float(param))
+    def _first_param_set(self) -> ParamSet:
+        """The parameters to start with. A resumed run takes the session's, even if now frozen."""
+        if self.is_shared:  # Workers cannot add parameters later, so include the frozen ones.
+            return ParamSet(self.groups, lambda param: is_trained(param) or is_float(param))
         names = self._names_of_earlier_run() if self._identity.resume is not False else set()
         params = by_name(self.groups)
         if names and names <= params.keys():
-            return Members(self.groups, {params[name] for name in names}.__contains__)
-        return Members(self.groups, is_trained)
+            return ParamSet(self.groups, {params[name] for name in names}.__contains__)
+        return ParamSet(self.groups, is_trained)
 
     def _names_of_earlier_run(self) -> set[str]:
         with suppress(NotFound):
@@ -208,28 +222,31 @@ class Remote:
         return set()
 
     def _fits(self) -> bool:
-        return self.weights.members.match(self.groups) and self.weights.follow_storage()
+        return self.weights.param_set.match(self.groups) and self.weights.follow_storage()
 
-    def _would_restart_points(self) -> bool:
-        """New weights alone would restart such a state on the service, so it goes up with them."""
+    def _must_upload_state_with_weights(self) -> bool:
+        """Whether the weights were changed under a rule that keeps points in parameter space.
+
+        The service restarts such a state when it gets new weights alone, and torch does not.
+        """
         if self.is_shared or not self.rule.keeps_points:
             return False
         return self.adapter.phase is Phase.FOLLOWING and not self.weights.are_intact()
 
     def _follow_while_undecided(self) -> None:
-        """Until the first step, the script may still be putting its optimizer together."""
+        """Follow changes to the parameters or state that the script makes before its first step."""
         adapter = self.adapter
         fits_layout = self.weights.follow_storage()
         may_reopen = adapter.phase is Phase.UNDECIDED and not self.is_shared
         if self.state.is_assigned and not adapter.has_stepped and (slots := self.state.edits()):
-            self.load(slots, Extras())
-            self.state.mark_stale(self.weights.members.params)
+            self.load(slots, RunProgress())
+            self.state.mark_stale(self.weights.param_set.params)
         elif may_reopen and (not fits_layout or (adapter.mismatch and not self._fits())):
             self.options.note_new(self.groups)
             self._open()
 
     def _get_ready(self) -> bool:
-        """All that an ordinary step can skip. False if there is then nothing to send."""
+        """The slow path, for a first step or after a change. False if nothing is to be sent."""
         if all(param.grad is None for param in listed(self.groups)):
             return False
         if dummy_step.is_dummy(self.groups) and not any(self.state.values()):
@@ -243,49 +260,59 @@ class Remote:
             return False
         edits = self.state.edits()
         try:
-            if edits is not None or not self._fits() or self._would_restart_points():
+            if edits is not None or not self._fits() or self._must_upload_state_with_weights():
                 self._edit(edits)
         except Conflict:
-            self.state.mark_stale(self.weights.members.params)  # They would be refused for ever.
+            # Drop the edits, or every later step would be refused too.
+            self.state.mark_stale(self.weights.param_set.params)
             raise
-        self.state.mark_stale(self.weights.members.params)
+        self.state.mark_stale(self.weights.param_set.params)
         return True
 
     def _edit(self, edits: Slots | None) -> None:
-        """Send the state back, to another layout if the parameters have outgrown the session's."""
+        """Upload the state, with a new layout if the parameters no longer fit the session's."""
         base, old = self._checkpoint(), self.weights
         slots = remote_part(self.state, self.rule) if edits is None else edits
-        weights, extras = self._weights_for(slots), Extras.of(base)
+        weights, progress = self._weights_for(slots), RunProgress.of(base)
         if weights is not old:
-            extras = extras.for_another_layout()
+            progress = progress.for_another_layout()
         settings = self._settings_for(weights, slots, base.settings)
-        checkpoint = to_checkpoint(slots, extras, weights.members, self.rule, settings)
+        checkpoint = to_checkpoint(slots, progress, weights.param_set, self.rule, settings)
         checkpoint.updates = base.updates
-        old_names = dict(zip(old.members.params, old.layout.names, strict=True))
-        for param, name in zip(weights.members.params, weights.layout.names, strict=True):
+        old_names = dict(zip(old.param_set.params, old.layout.names, strict=True))
+        for param, name in zip(weights.param_set.params, weights.layout.names, strict=True):
             if (master := base.params.get(old_names.get(param, ""))) is not None:
                 checkpoint.params.setdefault(name, master)
         self.adapter.edit(checkpoint, weights)
 
     def _weights_for(self, slots: Slots) -> MasterWeights:
-        """The present ones if they will do, since a state dict may rename the parameters."""
-        old = self.weights.members
+        """Weights whose layout covers the groups and `slots`.
+
+        The current ones are kept if they fit, since a loaded state dict may have renamed the
+        parameters.
+        """
+        old = self.weights.param_set
         if self._fits() and not old.leave_out(slots):
             return self.weights
         if self.is_shared:
             raise Invalid(SHAPES_ARE_FIXED)
         self.options.note_new(self.groups)
         kept = {*old.params, *slots}
-        weights = MasterWeights(Members(self.groups, lambda p: is_trained(p) or p in kept))
-        self.adapter.settings = self._origin(weights.members)
+        weights = MasterWeights(ParamSet(self.groups, lambda p: is_trained(p) or p in kept))
+        self.adapter.settings = self._creation_settings(weights.param_set)
         return weights
 
     def _prepare_sparse(self, grads: list[Any]) -> dict[int, Tensor]:
-        """The rows that the step will change, of each tensor whose other rows it leaves alone."""
-        members, rows = self.weights.members, {}
+        """Convert `grads` in place to the form that the rule needs.
+
+        Returns the row indices of each tensor in which the step will change only those rows.
+        """
+        param_set, rows = self.weights.param_set, {}
         for place, grad in enumerate(grads):
             if grad is not None:
-                grads[place] = grad = self.rule.gradient(grad, self.groups[members.group_of[place]])
+                grads[place] = grad = self.rule.gradient(
+                    grad, self.groups[param_set.group_of[place]]
+                )
                 if has_rows(grad):
                     rows[place] = row_indices(grad)
         adapter = self.adapter
@@ -299,16 +326,16 @@ class Remote:
         return checkpoint
 
     def _follow_patch(self, patch: Document, info: Document) -> None:
-        self.options.obey(self.adapter, self.groups, patch, info)
+        self.options.follow_own_patch(self.adapter, self.groups, patch, info)
 
-    def _origin(self, members: Members) -> Document:
-        """The settings of the creation, which is how a later script joins."""
-        return self._settings | self.rule.settings(self.options.first, members.names_by_group)
+    def _creation_settings(self, param_set: ParamSet) -> Document:
+        """The settings that create the session, and with which a rerun of the script joins it."""
+        return self._settings | self.rule.settings(self.options.first, param_set.names_by_group)
 
     def _settings_for(self, weights: MasterWeights, slots: Slots, held: Document) -> Document:
         """The groups' options, and the other settings as `held` has them."""
         groups = self.rule.keeping_slots(self.groups, self.options.first, slots)
-        own = self.rule.settings(groups, weights.members.names_by_group)
+        own = self.rule.settings(groups, weights.param_set.names_by_group)
         return self._settings | {key: held[key] for key in SETTINGS if key in held} | own
 
     def _patched_settings(self) -> Document:

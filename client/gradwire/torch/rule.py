@@ -13,7 +13,7 @@ from gradwire.client import Client
 from gradwire.protocol.errors import Invalid, quoted, suggestion
 from gradwire.protocol.layout import Array
 from gradwire.session import Document
-from gradwire.torch.members import Group
+from gradwire.torch.parameters import Group
 
 _ALIASES = {"sparseadam": "adam"}
 _KERNEL_CHOICES = ("foreach", "fused", "capturable")  # They say how torch computes, not what.
@@ -23,7 +23,7 @@ _TORCH_CLASSES = {
     if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)
 }
 _SWITCHES = {"momentum": "momentum_buffer", "amsgrad": "max_exp_avg_sq", "centered": "grad_avg"}
-"""Options that need a slot. While one is off, torch keeps the slot and the service does not."""
+"""Options that need a slot of state. While one is off, torch keeps it; the service does not."""
 _FOR_SPARSE = 'Use "adam", which takes dense and sparse gradients together.'
 
 
@@ -32,10 +32,11 @@ class Unsupported(Invalid, RuntimeError):
 
 
 class Rule:
-    """Where torch has the class, it checks the options, and a group has exactly its keys.
+    """Translates options and state between one of the service's optimizers and torch's class.
 
-    `torch.distributed.checkpoint` needs that to move a file between the two. The service's other
-    options are in a group only if they were given.
+    If torch has the class, that checks the options, and a group has exactly its keys.
+    `torch.distributed.checkpoint` needs this to load one's files into the other. Options that only
+    the service has are in a group only if the user gave them.
     """
 
     def __init__(self, client: Client, name: str, given: Mapping[str, Any]) -> None:
@@ -47,19 +48,23 @@ class Rule:
         if self.name not in known:
             raise Invalid(f"There is no optimizer {quoted(name)}; {suggestion(name, known)}")
         schemas = known[self.name]["options"]
-        self._unlisted = {key: plain(schemas[key]["default"]) for key in schemas if key != "name"}
+        self._service_defaults = {
+            key: plain(schemas[key]["default"]) for key in schemas if key != "name"
+        }
         self.slots: dict[str, str] = known[self.name]["state"]
         """The names in a parameter's state, each `elementwise`, `scalar` or `summary`."""
         self.others_slots = {slot for rule in known.values() for slot in rule["state"]}
         self.others_slots -= self.slots.keys()
         self.keeps_points = self.name in ("asgd", "schedule_free_adamw")
-        """Whether its state has points in parameter space, which outlast a change of weights."""
+        """Whether its state has points in parameter space, which torch keeps if weights change."""
         self.needs_sparse = self.asked == "sparseadam"
         self._check_names(name)
-        self._twin, self._extras = self._make_twin()
-        self._torchs_keys = {*self._twin.defaults} if self._twin else set()
+        self._torch_optimizer, self._service_options = self._make_torch_optimizer()
+        self._torchs_keys = {*self._torch_optimizer.defaults} if self._torch_optimizer else set()
         self._switches = _SWITCHES if self.name in ("sgd", "rmsprop", "adam", "adamw") else {}
-        self.defaults = (self._twin.defaults if self._twin else self._unlisted) | self._extras
+        self.defaults = (
+            self._torch_optimizer.defaults if self._torch_optimizer else self._service_defaults
+        ) | self._service_options
         if self.is_schedule_free:
             self.defaults["train_mode"] = True
 
@@ -68,7 +73,10 @@ class Rule:
         return self.name == "schedule_free_adamw"
 
     def settings(self, groups: Sequence[Group], names: Sequence[Sequence[str]]) -> Document:
-        """The first group's options are the session's own, so the history shows its rate."""
+        """The session's `optimizer` and `groups` for these torch groups.
+
+        The first group's options become `optimizer`, so that the history shows that group's rate.
+        """
         first, *rest = self.options(groups)
         rest = [{key: _without_null(key, value) for key, value in own.items()} for own in rest]
         return {
@@ -77,16 +85,16 @@ class Rule:
         }
 
     def options(self, groups: Sequence[Group]) -> list[Document]:
-        unlisted = self._unlisted.items()
+        service_defaults = self._service_defaults.items()
         return [
-            {key: self._option(key, group.get(key, value)) for key, value in unlisted}
+            {key: self._option(key, group.get(key, value)) for key, value in service_defaults}
             for group in groups
         ]
 
     def real_changes(self, changes: Document, held: Document) -> Document:
-        """A group's changes as the service takes them, without those that mean what it holds."""
+        """A group's changes as the service takes them, without any equivalent to what is `held`."""
         if changes.keys() == {"lr"} and type(changes["lr"]) is float:
-            return changes  # A scheduler's, at every step.
+            return changes  # The fast path: a scheduler does this at every step.
         return {
             key: value
             for key, given in changes.items()
@@ -101,7 +109,10 @@ class Rule:
     def keeping_slots(
         self, groups: Sequence[Group], first: Sequence[Document], state: Mapping[Any, Any]
     ) -> list[Group]:
-        """The groups, with an option as it was at `first` if it is off but its slot is in use."""
+        """Copies of the groups, adjusted so that the service keeps every slot that `state` uses.
+
+        An option that is off, but whose slot is in use, gets its value from `first`.
+        """
         kept = [dict(group) for group in groups]
         for group, options in zip(kept, first, strict=False):
             for key in self.switched_off(group):
@@ -110,14 +121,14 @@ class Rule:
         return kept
 
     def complete(self, groups: list[Group]) -> None:
-        """Fill in loaded groups as torch's class does. AdamW's keeps its decay decoupled."""
-        lacking = [self._extras.keys() - group.keys() for group in groups]
-        if self._twin:
-            self._twin.__setstate__({"param_groups": groups})
-            self._twin.param_groups = []
+        """Fill in loaded groups' options as torch's class does. AdamW's decay stays decoupled."""
+        lacking = [self._service_options.keys() - group.keys() for group in groups]
+        if self._torch_optimizer:
+            self._torch_optimizer.__setstate__({"param_groups": groups})
+            self._torch_optimizer.param_groups = []
         for group, keys in zip(groups, lacking, strict=True):
-            kept = keys | self._extras.keys() & {"decoupled_weight_decay"}
-            group |= self.defaults | group | {key: self._extras[key] for key in kept}
+            kept = keys | self._service_options.keys() & {"decoupled_weight_decay"}
+            group |= self.defaults | group | {key: self._service_options[key] for key in kept}
 
     def first_state(self, param: Tensor, held: Mapping[str, Array]) -> dict[str, Any]:
         """What torch's class holds for a parameter that has had no gradient."""
@@ -130,9 +141,9 @@ class Rule:
         return {"step": self.count(0), "sum": torch.full(param.shape, start, dtype=dtype)}
 
     def lacking(self, slots: Collection[str]) -> set[str]:
-        """What torch's class would miss in a parameter's state that has these."""
+        """The slots that torch's class needs and that are missing from a parameter's `slots`."""
         has_any = "step" in slots or not self.slots.keys().isdisjoint(slots)
-        if not (self._twin and has_any) or self.name in ("sgd", "muon"):
+        if not (self._torch_optimizer and has_any) or self.name in ("sgd", "muon"):
             return set()
         always = {slot for slot, kind in self.slots.items() if kind != "summary"}
         return ({"step"} | always) - {*_SWITCHES.values(), *slots}
@@ -150,9 +161,10 @@ class Rule:
         return any(g["momentum"] for g in groups) if self.name == "sgd" else bool(self.slots)
 
     def gradient(self, grad: Tensor, group: Group) -> Tensor:
-        """The form in which `grad` has the effect that it has in torch, if torch takes it.
+        """`grad` in the form that has the same effect as in torch. Raises if torch would refuse it.
 
-        "adam" goes beyond torch, whose models need two optimizers for dense and sparse together.
+        The exception is "adam", which takes both dense and sparse gradients. torch needs two
+        optimizers for that.
         """
         if not grad.is_sparse:
             if self.needs_sparse:
@@ -166,7 +178,7 @@ class Rule:
                     "weight_decay is not compatible with sparse gradients. "
                     "Put the embedding in a group with weight_decay=0."
                 )
-        elif self._twin and self.name != "adam":
+        elif self._torch_optimizer and self.name != "adam":
             raise Unsupported(f"{self.name} does not support sparse gradients. {_FOR_SPARSE}")
         # torch's momentum also moves the rows that the gradient lacks.
         return grad.to_dense() if self.name == "sgd" and group["momentum"] else grad
@@ -178,7 +190,7 @@ class Rule:
             return value
         if key == "initial_accumulator_value":  # Adagrad ignores a group's own.
             value = plain(self.defaults[key])
-        default = self._unlisted[key]
+        default = self._service_defaults[key]
         if isinstance(default, bool):
             return bool(value)
         if isinstance(default, int | float) and (value is None or isinstance(value, str)):
@@ -194,26 +206,28 @@ class Rule:
         if self.given.get("differentiable"):
             raise Invalid("A step on the service cannot be differentiable.")
         for key in self.given:
-            if key not in (*self._unlisted, *_KERNEL_CHOICES, "differentiable"):
-                advice = suggestion(key, self._unlisted)
+            if key not in (*self._service_defaults, *_KERNEL_CHOICES, "differentiable"):
+                advice = suggestion(key, self._service_defaults)
                 raise TypeError(f"{name} takes no option {quoted(key)}; {advice}")
 
-    def _make_twin(self) -> tuple[torch.optim.Optimizer | None, Document]:
-        """torch's optimizer on a stand-in parameter, and the options that it does not take."""
+    def _make_torch_optimizer(self) -> tuple[torch.optim.Optimizer | None, Document]:
+        """torch's optimizer on a dummy parameter, and the given options that it does not take."""
         kind = _TORCH_CLASSES.get(self.asked)
         takes = inspect.signature(kind).parameters if kind else {}
         shared = {key: value for key, value in self.given.items() if key in takes}
-        extras = {k: v for k, v in self.given.items() if k in self._unlisted and k not in takes}
+        service_options = {
+            k: v for k, v in self.given.items() if k in self._service_defaults and k not in takes
+        }
         if kind is None:
-            return None, extras
+            return None, service_options
         try:
-            return kind([torch.zeros(1, 1, device="cpu")], **shared), extras
+            return kind([torch.zeros(1, 1, device="cpu")], **shared), service_options
         except ValueError as error:
             raise Invalid(f"{kind.__name__} cannot take {shared}. {error}") from None
 
 
 def plain(value: Any) -> Any:
-    """Rates and betas may be tensors, and JSON gives lists where torch has tuples."""
+    """A value as Python numbers and tuples. Rates and betas may be tensors, and JSON has lists."""
     if type(value) in (float, bool):
         return value
     if hasattr(value, "tolist"):
@@ -223,7 +237,7 @@ def plain(value: Any) -> Any:
 
 
 def _as_json_numbers(value: Any) -> Any:
-    """JSON has no infinity, and the service takes no `True` for 1."""
+    """Replace infinity, which JSON lacks, and booleans, which the service refuses as numbers."""
     if isinstance(value, tuple):
         return tuple(map(_as_json_numbers, value))
     if isinstance(value, float) and math.isinf(value):
@@ -232,12 +246,15 @@ def _as_json_numbers(value: Any) -> Any:
 
 
 def _without_null(key: str, value: Any) -> Any:
-    """In a group or a step, the service reads null as "the same as the session's"."""
+    """Spell out the default of `adjust_lr_fn`. In a group or a step, null means "inherit"."""
     return "original" if key == "adjust_lr_fn" and value is None else value
 
 
 def _as_rows(grad: Tensor) -> Tensor:
-    """SparseAdam leaves alone each element that is not listed. The service can, by whole rows."""
+    """A sparse gradient as whole rows.
+
+    SparseAdam leaves every unlisted element alone, and the service can do that only for whole rows.
+    """
     if grad.sparse_dim() == 1:
         return grad
     grad = grad.coalesce()

@@ -1,4 +1,4 @@
-"""The service's part in `state_dict` and `load_state_dict`. torch does the extras."""
+"""Saves and loads the state in `state_dict` and `load_state_dict`. torch handles the groups."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -10,18 +10,19 @@ from torch.utils.hooks import RemovableHandle
 
 from gradwire.torch.eval_mode import EvalMode, is_training, with_counts
 from gradwire.torch.options import is_scheduled
-from gradwire.torch.remote import Remote
-from gradwire.torch.state_dict import ENTRY, MASTER, Extras, refuse_another_rules, remote_part
+from gradwire.torch.remote import RemoteCore
+from gradwire.torch.state_dict import ENTRY, MASTER, RunProgress, check_rule_matches, remote_part
 
 T = TypeVar("T")
 Hook = tuple[Callable[..., RemovableHandle], Callable[..., Any]]
 """A method that registers a hook, and the hook."""
 
 
-def between_hooks(remote: Remote, before: Hook, call: Callable[[], T], after: Hook) -> T:
-    """Run torch's `call` with the state hidden, and with two hooks inside the user's own.
+def between_hooks(remote: RemoteCore, before: Hook, call: Callable[[], T], after: Hook) -> T:
+    """Run torch's `call` with the state hidden, between two hooks of ours.
 
-    So the user's hooks see the whole state, and torch neither rounds it nor moves it to a device.
+    Ours run after the user's pre-hooks and before the user's post-hooks. So the user's hooks see
+    the whole state, while torch neither rounds it nor moves it to a device.
     """
 
     def register(hook: Hook, is_after: bool) -> RemovableHandle:
@@ -42,10 +43,10 @@ def between_hooks(remote: Remote, before: Hook, call: Callable[[], T], after: Ho
         is_over, remote.is_state_hidden = True, False
 
 
-def save(state_dict: StateDict, remote: Remote, eval_mode: EvalMode) -> None:
+def save(state_dict: StateDict, remote: RemoteCore, eval_mode: EvalMode) -> None:
     """Put the state in a dict that has only the groups."""
     local = remote.state.local_part()
-    slots, extras = remote.export()
+    slots, progress = remote.export()
     state = {key: own for key, own in local.items() if not isinstance(key, Tensor)}
     for saved, group in zip(state_dict["param_groups"], remote.groups, strict=True):
         saved |= group | {"params": saved["params"]}  # The download may have shown a patch.
@@ -55,23 +56,23 @@ def save(state_dict: StateDict, remote: Remote, eval_mode: EvalMode) -> None:
                     entry[MASTER] = y.clone()
                 state[number] = entry
     state_dict["state"] = state
-    extras.put_in(state_dict, is_needed=_needs_progress(remote), is_named=remote.is_named)
+    progress.put_in(state_dict, is_needed=_needs_progress(remote), is_named=remote.is_named)
 
 
-def load(state_dict: StateDict, remote: Remote, eval_mode: EvalMode, rewind: bool) -> None:
+def load(state_dict: StateDict, remote: RemoteCore, eval_mode: EvalMode, rewind: bool) -> None:
     """Go on from the state in a dict whose groups torch has just loaded."""
     groups, rule = list(remote.groups), remote.rule
-    extras = Extras.popped_from(state_dict | {"param_groups": groups})
+    progress = RunProgress.popped_from(state_dict | {"param_groups": groups})
     state = dict(state_dict["state"])
     for saved, group in zip(state_dict["param_groups"], groups, strict=True):
         for number, param in zip(saved["params"], group["params"], strict=True):
             if number in state:
                 state[param] = with_counts(dict(state.pop(number) or {}), group)
     rule.complete(groups)
-    refuse_another_rules(state, rule)
+    check_rule_matches(state, rule)
     slots = remote_part(state, rule)
-    if rewind or not remote.is_own(slots, extras):
-        remote.load(slots, extras, rewind)
+    if rewind or not remote.is_own(slots, progress):
+        remote.load(slots, progress, rewind)
     remote.state.start_anew(state)
     reserve_entry(remote)
     masters = {param: each[MASTER] for param, each in slots.items() if MASTER in each}
@@ -79,12 +80,17 @@ def load(state_dict: StateDict, remote: Remote, eval_mode: EvalMode, rewind: boo
     eval_mode.training_point = {param: y.to("cpu", copy=True) for param, y in kept.items()}
 
 
-def reserve_entry(remote: Remote) -> None:
-    """From a flattened file, `torch.distributed.checkpoint` loads only the live groups' keys."""
+def reserve_entry(remote: RemoteCore) -> None:
+    """Add an empty `gradwire` key to the first group, if a saved state would have one.
+
+    From a flattened file, `torch.distributed.checkpoint` loads only keys that the groups already
+    have.
+    """
     if _needs_progress(remote):
         remote.groups[0][ENTRY] = b""
 
 
-def _needs_progress(remote: Remote) -> bool:
+def _needs_progress(remote: RemoteCore) -> bool:
+    """Whether the next step depends on something that torch's state has no place for."""
     info = remote.adapter.session.settings
     return bool(is_scheduled(info) or info["accumulate"] > 1 or info["wire"])

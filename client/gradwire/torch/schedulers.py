@@ -1,4 +1,4 @@
-"""Brings a new process's schedulers to where a resumed run stands."""
+"""Advances a new process's schedulers to the step that a resumed run is at."""
 
 import warnings
 from collections.abc import Sequence
@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from gradwire.adapter import Adapter, Phase
-from gradwire.torch.members import Group
 from gradwire.torch.options import assign
+from gradwire.torch.parameters import Group
 
 
 def advance(
@@ -22,7 +22,8 @@ def advance(
     if not (steps and schedulers):
         return
     if adapter.phase in (Phase.LOADED, Phase.RESTORED):
-        # The loaded rates have had these steps already, and most schedulers multiply the rate.
+        # Put the loaded rates back. They already include these steps, and most schedulers multiply
+        # the current rate, so they have just been applied twice.
         settings = adapter.checkpoint().settings
         for group, saved in zip(groups, [settings["optimizer"], *settings["groups"]], strict=False):
             assign(group, {"lr": saved["lr"]})
@@ -31,7 +32,11 @@ def advance(
 
 
 def _repeat_cuts(groups: Sequence[Group], adapter: Adapter) -> None:
-    """They followed metrics that are gone, but the history has the first group's latest rate."""
+    """Redo the cuts of a `ReduceLROnPlateau`.
+
+    The metrics that caused them are gone, so scale all groups to the first one's last rate in the
+    history.
+    """
     rates = [point["lr"] for point in adapter.session.history() if point["lr"] is not None]
     if rates and (first := float(groups[0]["lr"])):
         for group in groups:

@@ -15,7 +15,7 @@ from gradwire.protocol.errors import Invalid, quoted
 from gradwire.protocol.layout import Array
 from gradwire.session import Document
 from gradwire.torch.arrays import to_array
-from gradwire.torch.members import Members
+from gradwire.torch.parameters import ParamSet
 from gradwire.torch.rule import Rule
 
 Slots = dict[Any, dict[str, Any]]
@@ -25,12 +25,16 @@ MASTER = "master_weight"
 _OF_ANY_RULE = ("step", MASTER, "ema", "ema_age", "ema_mark")
 ENTRY = "gradwire"
 BEFORE_TAKING = "before taking the session's weights"
-"""The author of a state that belongs to other weights than those of the model saved beside it."""
+"""The `author` of a state that was saved before the model got the session's weights."""
 
 
 @dataclass
-class Extras:
-    """What torch's state has no place for."""
+class RunProgress:
+    """The parts of a checkpoint that torch's state has no place for.
+
+    `ledger` has the counters, the schedule's progress and the history. `arrays` has every entry
+    that is not a parameter or a slot, such as accumulated gradients.
+    """
 
     ledger: str | None = None
     arrays: dict[str, Array] = field(default_factory=dict)
@@ -44,7 +48,7 @@ class Extras:
 
     @classmethod
     def popped_from(cls, state_dict: StateDict) -> Self:
-        """It is removed from the first group, which must be the caller's own copy."""
+        """Read it from a state dict, removing it from the first group, which must be a copy."""
         entry = dict(state_dict.get(ENTRY, {}))
         ledger, author = entry.pop("ledger", None), entry.pop("author", None)
         if packed := state_dict["param_groups"][0].pop(ENTRY, None):
@@ -53,8 +57,11 @@ class Extras:
         return cls(ledger, {key: to_array(value).copy() for key, value in entry.items()}, author)
 
     def put_in(self, state_dict: StateDict, *, is_needed: bool, is_named: bool) -> None:
-        """`torch.distributed.checkpoint` keeps only groups and state, and wants the same keys in
-        a file as in the optimizer. So a group has this only if the next step depends on it."""
+        """Add this to a state dict: to its first group if `is_needed`, and its top if `is_named`.
+
+        `torch.distributed.checkpoint` keeps only groups and state, and wants the same keys in a
+        file as in the optimizer. So the group gets this key only if the next step depends on it.
+        """
         ledger = {} if self.ledger is None else {"ledger": self.ledger}
         if is_needed:
             packed = b"".join(safetensors.dump(self.arrays, ledger))
@@ -64,7 +71,7 @@ class Extras:
             state_dict[ENTRY] = author if is_needed else author | ledger
 
     def for_another_layout(self) -> Self:
-        """Without the entries that must cover every tensor."""
+        """A copy without the arrays that must cover every tensor of the layout."""
         whole = ("carry", "start/")
         return type(self)(
             self.ledger, {k: a for k, a in self.arrays.items() if not k.startswith(whole)}
@@ -77,7 +84,7 @@ def is_remote(slot: Any, rule: Rule) -> bool:
 
 
 def remote_part(state: Mapping[Any, Any], rule: Rule) -> Slots:
-    """Without empty entries, which reading `optimizer.state[p]` leaves behind."""
+    """The entries that the service keeps, without the empty ones that `state[p]` leaves behind."""
     parts = {
         param: {slot: v for slot, v in slots.items() if is_remote(slot, rule) and v is not None}
         for param, slots in state.items()
@@ -86,18 +93,18 @@ def remote_part(state: Mapping[Any, Any], rule: Rule) -> Slots:
     return {param: slots for param, slots in parts.items() if slots}
 
 
-def slots_in(checkpoint: Checkpoint, members: Members, rule: Rule) -> Slots:
-    """New tensors on the CPU."""
-    by_name: dict[str, dict[str, Array]] = {name: {} for name in members.layout.names}
+def slots_in(checkpoint: Checkpoint, param_set: ParamSet, rule: Rule) -> Slots:
+    """A checkpoint's state in torch's form, as new tensors on the CPU."""
+    by_name: dict[str, dict[str, Array]] = {name: {} for name in param_set.layout.names}
     for key, array in checkpoint.entries.items():
         if key.startswith("state/"):
             _, slot, name = key.split("/", 2)
             by_name[name][slot] = array
     state = {}
-    for param, (name, held) in zip(members.params, by_name.items(), strict=True):
+    for param, (name, held) in zip(param_set.params, by_name.items(), strict=True):
         is_given = "step" in held and not checkpoint.is_downloaded
         if (steps := int(held.pop("step", 0))) or is_given:
-            if param.itemsize < members.layout.dtype.itemsize and name in checkpoint.params:
+            if param.itemsize < param_set.layout.dtype.itemsize and name in checkpoint.params:
                 held[MASTER] = checkpoint.params[name]
             state[param] = {"step": rule.count(steps)} if rule.counts_steps(param) else {}
             state[param] |= {slot: torch.from_numpy(np.array(a)) for slot, a in held.items()}
@@ -107,11 +114,11 @@ def slots_in(checkpoint: Checkpoint, members: Members, rule: Rule) -> Slots:
 
 
 def to_checkpoint(
-    state: Slots, extras: Extras, members: Members, rule: Rule, settings: Document
+    state: Slots, progress: RunProgress, param_set: ParamSet, rule: Rule, settings: Document
 ) -> Checkpoint:
-    """It shares no memory with `state`, which is a `remote_part`."""
+    """A checkpoint of `state`, which is a `remote_part`. The two share no memory."""
     checkpoint, counts = Checkpoint(settings), [0]
-    for name, param in zip(members.layout.names, members.params, strict=True):
+    for name, param in zip(param_set.layout.names, param_set.params, strict=True):
         arrays = {slot: _array(slot, name, v) for slot, v in state.get(param, {}).items()}
         if not arrays:
             continue
@@ -128,14 +135,17 @@ def to_checkpoint(
                 )
             checkpoint.entries[f"state/{slot}/{name}"] = array
     checkpoint.updates = max(counts)
-    if extras.ledger is not None:
-        checkpoint.updates, checkpoint.ledger = updates_in(extras.ledger), extras.ledger
-        checkpoint.entries |= extras.arrays
+    if progress.ledger is not None:
+        checkpoint.updates, checkpoint.ledger = updates_in(progress.ledger), progress.ledger
+        checkpoint.entries |= progress.arrays
     return checkpoint
 
 
-def refuse_another_rules(state: Mapping[Any, Any], rule: Rule) -> None:
-    """With moments missing and the count kept, the next step would be far too long."""
+def check_rule_matches(state: Mapping[Any, Any], rule: Rule) -> None:
+    """Refuse a state that another optimizer wrote.
+
+    With its step count but without this rule's moments, the next step would be far too long.
+    """
     for slots in state.values():
         if isinstance(slots, dict) and (odd := rule.others_slots & slots.keys()):
             raise Invalid(f"This state is another optimizer's: {rule.name} keeps no {min(odd)}.")
@@ -160,5 +170,5 @@ def _array(slot: str, name: str, value: Any) -> Array:
 
 
 def _view(value: Any) -> Any:
-    """SGD's momentum is sparse if the gradients were."""
+    """A value as an array or a number. It is made dense, since SGD's momentum may be sparse."""
     return to_array(value.to_dense()) if isinstance(value, Tensor) else value

@@ -1,4 +1,7 @@
-"""The lean way: HTTP/1.1 on a socket of our own, with no copies, reading while it writes."""
+"""HTTP/1.1 on a plain socket, for steps and uploads.
+
+Unlike httpx, it copies no bodies, pipelines requests, and reads while it writes.
+"""
 
 import socket
 import ssl
@@ -16,17 +19,22 @@ SUPPORTED = hasattr(socket.socket, "sendmsg")
 _MOST_PIECES = 1024  # IOV_MAX
 _HEAD_READ = 1 << 14
 _LONGEST_HEAD = 1 << 20
-_NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
-class Unframed(Exception):
-    """A reply has no plain Content-Length, or is compressed, so reading it is a job for httpx."""
+class NeedsHttpx(Exception):
+    """A reply has no plain Content-Length, or is compressed, so only httpx can read it."""
 
     def __init__(self, status: int) -> None:
         self.status = status
 
 
 class Connection:
+    """One non-blocking socket, used by one caller at a time.
+
+    It closes itself after any failure, so an open one is always ready for a new request.
+    """
+
     def __init__(self, endpoint: Endpoint, timeout: float) -> None:
         """Blocks until connected."""
         self._socket = socket.create_connection((endpoint.host, endpoint.port), timeout)
@@ -38,9 +46,9 @@ class Connection:
         self._tls = self._socket if isinstance(self._socket, ssl.SSLSocket) else None
         self._descriptor = self._socket.fileno()
         self._prefix = endpoint.prefix
-        self._common = _lines({"Host": endpoint.authority, **endpoint.headers}.items())
+        self._common = _header_lines({"Host": endpoint.authority, **endpoint.headers}.items())
         self._headers: Mapping[str, str] | None = None
-        self._lines = ""
+        self._header_lines = ""
         self._outgoing: list[memoryview] = []
         self._more = False
         self._incoming = b""
@@ -57,7 +65,10 @@ class Connection:
     def exchange(
         self, requests: Sequence[Request], take: Callable[[Reply], None], timeout: float
     ) -> Operation[None]:
-        """Pipeline the requests and pass on each reply, until the last or one that says close."""
+        """Pipeline the requests, and call `take` with each reply in turn.
+
+        It returns early if a reply says that the server will close the connection.
+        """
         batches = self._batches(requests)
         writing, reusable, answered = True, True, 0
         try:
@@ -65,7 +76,8 @@ class Connection:
                 try:
                     writing = writing and self._write(batches)
                 except (ConnectionError, ssl.SSLError):
-                    # A server that refuses a body may hang up on it. Its reply is still to be read.
+                    # A server that refuses a body may hang up before reading it all. Its reply can
+                    # still be read.
                     writing = False
                 if not (yield Ready(self._descriptor, writing, timeout)):
                     continue
@@ -85,12 +97,12 @@ class Connection:
     def _batches(self, requests: Sequence[Request]) -> Iterator[tuple[list[memoryview], bool]]:
         """Each batch of bytes, and whether more follow."""
         for request in requests:
-            if request.headers is not self._headers:  # Every step has the same ones.
-                self._lines = self._common + _lines(request.headers.items())
+            if request.headers is not self._headers:  # Steps share their headers.
+                self._header_lines = self._common + _header_lines(request.headers.items())
                 self._headers = request.headers
             head = (
                 f"{request.method} {self._prefix}{request.path} HTTP/1.1\r\n"
-                f"{self._lines}Content-Length: {request.length}\r\n\r\n"
+                f"{self._header_lines}Content-Length: {request.length}\r\n\r\n"
             )
             first, left = [memoryview(head.encode())], request.length
             more = request is not requests[-1]
@@ -102,7 +114,7 @@ class Connection:
                 yield first, more
 
     def _write(self, batches: Iterator[tuple[list[memoryview], bool]]) -> bool:
-        """Write what the socket takes of one batch, and say whether anything is left."""
+        """Write as much of one batch as the socket accepts. Returns whether anything is left."""
         if not self._outgoing:
             self._outgoing, self._more = next(batches)
         pieces = self._outgoing
@@ -112,9 +124,9 @@ class Connection:
                     sent = self._tls.send(pieces[0]) if pieces[0] else 0
                 else:
                     sent = self._socket.sendmsg(pieces[:_MOST_PIECES])
-                if not _drop(pieces, sent) and not self._tls:
+                if not _drop_sent(pieces, sent) and not self._tls:
                     break
-        except _NOT_NOW:
+        except _WOULD_BLOCK:
             pass
         return self._more or bool(pieces)
 
@@ -128,11 +140,11 @@ class Connection:
                 data = self._socket.recv(_HEAD_READ)
                 self._incoming += data
                 count = len(data)
-        except _NOT_NOW:
+        except _WOULD_BLOCK:
             return
         if not count:
             raise ConnectionError("the connection closed before the reply was complete")
-        if self._tls and (decrypted := self._tls.pending()):  # The socket will not signal these.
+        if self._tls and (decrypted := self._tls.pending()):  # `poll` cannot see these.
             self._incoming += self._tls.recv(decrypted)
 
     def _next_reply(self, into: memoryview | None) -> Reply | None:
@@ -146,7 +158,7 @@ class Connection:
             self._incoming, self._filled = rest, 0
             version, status, headers = _parse(head)
             if status >= 200:  # A 1xx has no body, and the real reply follows it.
-                self._reply = Reply(status, headers, _room_for(status, headers, into))
+                self._reply = Reply(status, headers, _body_buffer(status, headers, into))
                 self._persists = _persists(version, headers.get("connection"))
         if self._incoming:
             start = self._incoming[: len(reply.body) - self._filled]
@@ -159,12 +171,12 @@ class Connection:
         return reply
 
 
-def _lines(headers: Iterable[tuple[str, str]]) -> str:
+def _header_lines(headers: Iterable[tuple[str, str]]) -> str:
     return "".join([f"{name}: {value}\r\n" for name, value in headers])
 
 
-def _drop(pieces: list[memoryview], sent: int) -> bool:
-    """Remove what was sent, and say whether that ended at the end of a piece."""
+def _drop_sent(pieces: list[memoryview], sent: int) -> bool:
+    """Remove `sent` bytes from `pieces`. Returns whether they ended on a piece's boundary."""
     for whole, piece in enumerate(pieces):
         if sent < len(piece):
             pieces[: whole + 1] = [piece[sent:]]
@@ -188,12 +200,12 @@ def _parse(head: bytes) -> tuple[str, int, dict[str, str]]:
     return first[5:8], int(first[9:12]), headers
 
 
-def _room_for(status: int, headers: dict[str, str], into: memoryview | None) -> memoryview:
+def _body_buffer(status: int, headers: dict[str, str], into: memoryview | None) -> memoryview:
     if status in (204, 304):
         return memoryview(bytearray())
     length = headers.get("content-length", "")
     if not length.isdecimal() or "transfer-encoding" in headers or "content-encoding" in headers:
-        raise Unframed(status)
+        raise NeedsHttpx(status)
     return (
         into if into is not None and len(into) == int(length) else buffers.empty(int(length)).data
     )

@@ -1,4 +1,8 @@
-"""An operation is a generator that yields whenever it must wait. Two drivers do the waiting."""
+"""Lets each call be written once for both blocking and asyncio callers.
+
+An operation is a generator that yields an `Effect` whenever it must wait. `blocking` and
+`awaitable` run an operation, and do its waiting.
+"""
 
 import asyncio
 import functools
@@ -41,8 +45,8 @@ def blocking(start: Callable[P, Operation[T]]) -> Callable[P, T]:
         except StopIteration as end:
             return end.value  # type: ignore[no-any-return]
         finally:
-            # This tells the operation of Ctrl-C. Once it has ended, any call would give Ctrl-C a
-            # chance to discard its result.
+            # Closing a suspended operation tells it of Ctrl-C. A finished one is left alone,
+            # because any call here would give Ctrl-C a chance to discard its result.
             if operation.gi_suspended:  # type: ignore[attr-defined]
                 operation.close()
 
@@ -85,8 +89,8 @@ class Pause:
 
 
 @dataclass(slots=True)
-class Call:
-    """A function that blocks, which an event loop hands to a thread."""
+class BlockingCall:
+    """Run a function that blocks. Under asyncio, it runs in a thread."""
 
     function: Callable[[], Any]
 
@@ -99,7 +103,7 @@ class Call:
 
 @dataclass(slots=True)
 class Ready:
-    """Until a socket can be read or, if `writing`, written. The result is whether to read."""
+    """Wait until a socket can be read or, if `writing`, written. The result is whether to read."""
 
     descriptor: int
     writing: bool

@@ -1,4 +1,4 @@
-"""Where the service is, and the way there: token, TLS and proxy."""
+"""The service's address, and the token, TLS context and proxy that reach it."""
 
 import os
 import re
@@ -15,6 +15,8 @@ CONNECT_SECONDS = 4.0
 
 
 class Endpoint:
+    """A checked URL and token, with defaults from the environment. It makes no connection."""
+
     def __init__(self, url: str | None, token: str | None, tls: ssl.SSLContext | None) -> None:
         parsed = _parse(url or os.environ.get("GRADWIRE_URL") or DEFAULT_URL)
         self.authority = parsed.netloc.decode()

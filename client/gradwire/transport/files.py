@@ -12,8 +12,8 @@ from typing import Any, BinaryIO
 from gradwire.protocol import media, safetensors
 from gradwire.protocol.errors import Unreachable
 from gradwire.transport import progress
-from gradwire.transport.effects import Call, Operation
-from gradwire.transport.link import Link, keyed
+from gradwire.transport.effects import BlockingCall, Operation
+from gradwire.transport.link import Link, idempotent_headers
 from gradwire.transport.messages import Batches, Request
 
 FilePath = str | os.PathLike[str]
@@ -57,10 +57,13 @@ def upload_file(link: Link, path: str, source: Source) -> Operation[Any]:
 
 
 def download(link: Link, path: str, file: BinaryIO) -> Operation[None]:
-    """GET a safetensors file. Without a Content-Length, only its header shows a reply cut short."""
+    """GET a safetensors file, and retry if it is cut short.
 
-    def attempt(stretch: float) -> Operation[None]:
-        yield from link.send(Request("GET", path, {}, sink=file), stretch)
+    A reply may have no Content-Length, so the file's own header is what shows that it is complete.
+    """
+
+    def attempt(timeout_scale: float) -> Operation[None]:
+        yield from link.send(Request("GET", path, {}, sink=file), timeout_scale)
         if not safetensors.is_whole(file):
             raise Unreachable("The checkpoint was cut short on its way. Check any proxy.")
 
@@ -68,14 +71,14 @@ def download(link: Link, path: str, file: BinaryIO) -> Operation[None]:
 
 
 def download_file(link: Link, path: str, destination: FilePath) -> Operation[None]:
-    """GET into a file that is either whole or, if anything fails, as it was."""
+    """Download to a file atomically: if anything fails, it keeps its old content."""
     final = Path(destination).resolve()
     draft = final.with_name(f".gradwire-{secrets.token_hex(8)}.part")
     try:
         with draft.open("x+b") as file:
             yield from download(link, path, file)
             file.flush()
-            yield Call(partial(os.fsync, file.fileno()))
+            yield BlockingCall(partial(os.fsync, file.fileno()))
         draft.replace(final)
     finally:
         draft.unlink(missing_ok=True)
@@ -90,5 +93,5 @@ def _upload(
                 yield batch
                 advance(sum(map(len, batch)))
 
-    request = Request("PUT", path, keyed(kind), length, body)
+    request = Request("PUT", path, idempotent_headers(kind), length, body)
     return (yield from link.resend(partial(link.pipeline, [request]))).json()

@@ -15,31 +15,36 @@ import httpx
 from gradwire.protocol import media
 from gradwire.protocol.errors import GradwireError, Refused, Unreachable
 from gradwire.transport import connection
-from gradwire.transport.connection import Connection, Unframed
-from gradwire.transport.effects import Call, Operation, Pause
+from gradwire.transport.connection import Connection, NeedsHttpx
+from gradwire.transport.effects import BlockingCall, Operation, Pause
 from gradwire.transport.endpoint import CONNECT_SECONDS, Endpoint
 from gradwire.transport.messages import Reply, Request
-from gradwire.transport.ordinary import Exchange, Pools
+from gradwire.transport.via_httpx import Exchange, Pools
 
 T = TypeVar("T")
 
-_IDLE_SECONDS = 30  # Past this, a firewall may have forgotten the connection without a word.
+_IDLE_SECONDS = 30  # After this long, a firewall may have silently dropped a connection.
 _LONGEST_PAUSE = 2.0
-_MOST_STRETCH = 16.0
-_NO_PIPELINE_SECONDS = 300  # Not for good, since a service that restarts breaks a pipeline too.
-_jitter = random.SystemRandom()  # Not the global generator, whose sequence is the caller's.
+_MAX_TIMEOUT_SCALE = 16.0
+# Pipelining is tried again after this long, since a restart of the service also breaks a pipeline.
+_NO_PIPELINE_SECONDS = 300
+_jitter = random.SystemRandom()  # Drawing from the global one would change a seeded run.
 _log = logging.getLogger("gradwire")
 
 
 class Link:
-    """Safe to share between threads, and to go on using in a forked child."""
+    """A client's pool of connections, and its policy for resending.
+
+    Steps and uploads use `Connection` where they can, and all else uses httpx. Threads may share a
+    link, and a forked child may go on using it.
+    """
 
     def __init__(
         self, endpoint: Endpoint, timeout: float, patience: float, first_patience: float
     ) -> None:
         self.endpoint = endpoint
         self.timeout = timeout
-        self.is_lean = connection.SUPPORTED and not endpoint.proxy
+        self.uses_own_sockets = connection.SUPPORTED and not endpoint.proxy
         self._patience = patience
         self._first_patience = first_patience
         self._has_answered = False
@@ -49,30 +54,31 @@ class Link:
     @property
     def pipelines(self) -> bool:
         """Whether a request may go out before the one ahead of it is answered."""
-        return self.is_lean and time.monotonic() >= self._no_pipeline_until
+        return self.uses_own_sockets and time.monotonic() >= self._no_pipeline_until
 
     def call(self, method: str, path: str, document: Any = None) -> Operation[Any]:
         """A request and a reply in JSON, resent as needed."""
         return (yield from self.fetch(json_request(method, path, document))).json()
 
     def fetch(self, request: Request) -> Operation[Reply]:
+        """Send a request through httpx, and resend it as needed."""
         return self.resend(partial(self.send, request))
 
     def resend(self, attempt: Callable[[float], Operation[T]]) -> Operation[T]:
         """Repeat `attempt` until it succeeds, is refused, or has failed for too long.
 
-        It is given the factor by which to stretch its timeouts. That doubles whenever one runs out,
+        `attempt` takes a factor by which to multiply its timeouts. That doubles after each timeout,
         or a service that is only slow would be cut off at the same point every time.
         """
-        pauses, stretch = None, 1.0
+        pauses, timeout_scale = None, 1.0
         while True:
             try:
-                return (yield from attempt(stretch))
+                return (yield from attempt(timeout_scale))
             except Refused:
                 raise
             except GradwireError as error:
                 if isinstance(error.__cause__, TimeoutError | httpx.TimeoutException):
-                    stretch = min(2 * stretch, _MOST_STRETCH)
+                    timeout_scale = min(2 * timeout_scale, _MAX_TIMEOUT_SCALE)
                 if pauses is None:
                     pauses, failing_since = _pauses(), time.monotonic()
                 pause = next(pauses) + error.facts.get("retry_after", 0)
@@ -85,13 +91,15 @@ class Link:
             yield Pause(pause)
 
     def send(
-        self, request: Request, stretch: float, timeout: float | None = None
+        self, request: Request, timeout_scale: float, timeout: float | None = None
     ) -> Operation[Reply]:
         """One attempt, through httpx."""
-        self._leave_parent()
-        seconds = stretch * (timeout or self.timeout)
+        self._reset_if_forked()
+        seconds = timeout_scale * (timeout or self.timeout)
         try:
-            reply: Reply = yield Exchange(self._pools, request, seconds, stretch * CONNECT_SECONDS)
+            reply: Reply = yield Exchange(
+                self._pools, request, seconds, timeout_scale * CONNECT_SECONDS
+            )
         except httpx.RequestError as error:
             raise self._unreachable(error) from error
         self._check(reply)
@@ -100,59 +108,70 @@ class Link:
     def pipeline(
         self,
         requests: Sequence[Request],
-        stretch: float,
+        timeout_scale: float,
         timeout: float | None = None,
-        heard: Callable[[int, Reply], None] | None = None,
+        on_reply: Callable[[int, Reply], None] | None = None,
     ) -> Operation[Reply]:
-        """One attempt at requests that are safe to repeat, the lean way. Gives the last reply."""
+        """Make one attempt at a series of requests, and return the last reply.
+
+        They go over the client's own socket if possible. They must be safe to repeat, since a
+        connection that closes is replaced at once. `on_reply` gets each reply with its index.
+        """
         answered = 0
         last: Reply
 
         def take(reply: Reply) -> None:
             nonlocal answered, last
             self._check(reply)
-            if heard:
-                heard(answered, reply)
+            if on_reply:
+                on_reply(answered, reply)
             answered, last = answered + 1, reply
 
-        while self.is_lean and (done := answered) < len(requests):
+        while self.uses_own_sockets and (done := answered) < len(requests):
             batch = requests[done:]
             if len(batch) > 1 and not self.pipelines:
                 batch = batch[:1]
-            line = idle = self._take_idle()
+            conn = idle = self._take_idle()
             try:
-                if line is None:
-                    line = yield Call(partial(Connection, self.endpoint, stretch * CONNECT_SECONDS))
-                yield from line.exchange(batch, take, stretch * (timeout or self.timeout))
-            except Unframed as reply:
-                self.is_lean = reply.status >= 300  # An error page says nothing of the next reply.
+                if conn is None:
+                    conn = yield BlockingCall(
+                        partial(Connection, self.endpoint, timeout_scale * CONNECT_SECONDS)
+                    )
+                yield from conn.exchange(batch, take, timeout_scale * (timeout or self.timeout))
+            except NeedsHttpx as reply:
+                # After a success, stay with httpx. An error page says nothing about normal replies.
+                self.uses_own_sockets = reply.status >= 300
                 break
             except OSError as error:
                 is_silent = isinstance(error, TimeoutError)
-                if line and (is_silent or not idle):
+                if conn and (is_silent or not idle):
                     self._note_broken(len(batch), answered - done)
-                # Servers close connections that idle, or that have carried many requests.
+                # Reconnect at once if the connection was idle or has answered, since servers
+                # routinely close those.
                 if is_silent or not (idle or answered > done):
                     raise self._unreachable(error) from error
             else:
-                if line.is_open:
-                    self._idle.append(line)
+                if conn.is_open:
+                    self._idle.append(conn)
                 elif not idle:
                     self._note_broken(len(batch), answered - done)
         for request in requests[answered:]:
-            take((yield from self.send(request, stretch, timeout)))
+            take((yield from self.send(request, timeout_scale, timeout)))
         return last
 
     def close(self) -> Operation[None]:
-        self._leave_parent()
+        self._reset_if_forked()
         pools, idle = self._pools, self._idle
         self._forget_connections()
-        for line in idle:
-            line.close()
+        for conn in idle:
+            conn.close()
         yield pools
 
     def _note_broken(self, sent: int, answered: int) -> None:
-        """Behind a proxy that takes one request a connection, all that follows it is wasted."""
+        """Stop pipelining for a while if a connection closed by its first reply.
+
+        Some proxies take one request on each connection, and everything sent after it is wasted.
+        """
         if answered <= 1 < sent:
             self._no_pipeline_until = time.monotonic() + _NO_PIPELINE_SECONDS
 
@@ -165,16 +184,16 @@ class Link:
         raise error
 
     def _take_idle(self) -> Connection | None:
-        self._leave_parent()
+        self._reset_if_forked()
         try:
-            while time.monotonic() - (line := self._idle.pop()).used_at > _IDLE_SECONDS:
-                line.close()
+            while time.monotonic() - (conn := self._idle.pop()).used_at > _IDLE_SECONDS:
+                conn.close()
         except IndexError:
             return None
-        return line
+        return conn
 
-    def _leave_parent(self) -> None:
-        """A forked child must not speak on its parent's sockets."""
+    def _reset_if_forked(self) -> None:
+        """Drop the connections in a forked child, which must not use its parent's sockets."""
         if self._process != os.getpid():
             self._forget_connections()
 
@@ -195,10 +214,10 @@ def json_request(method: str, path: str, document: Any = None) -> Request:
     if document is None:
         return Request(method, path, {})
     text = memoryview(to_json(document).encode())
-    return Request(method, path, keyed(media.JSON), len(text), lambda: [[text]])
+    return Request(method, path, idempotent_headers(media.JSON), len(text), lambda: [[text]])
 
 
-def keyed(content_type: str | None = None) -> dict[str, str]:
+def idempotent_headers(content_type: str | None = None) -> dict[str, str]:
     """The headers of a request that takes effect once, however often it is sent."""
     headers = {"Idempotency-Key": secrets.token_hex(16)}
     return headers | {"Content-Type": content_type} if content_type else headers
@@ -215,7 +234,7 @@ def _plain(value: Any) -> Any:
 
 
 def _pauses() -> Iterator[float]:
-    """Doubling, and jittered so that workers do not all come back at the same instant."""
+    """Pauses that double, with jitter so that workers do not all retry at the same instant."""
     longest = 0.02
     while True:
         yield longest * _jitter.uniform(0.5, 1)

@@ -1,4 +1,4 @@
-"""Requests and replies, apart from whatever carries them."""
+"""Requests and replies, independent of the transport that sends them."""
 
 import json
 import time
@@ -12,9 +12,9 @@ from typing import Any, BinaryIO
 from gradwire.protocol import errors
 
 Batches = Iterable[list[memoryview]]
-"""A body's bytes. Each batch is written at once, and may be made only when its turn comes."""
+"""A body's bytes, as batches that are each written at once. They may be produced lazily."""
 
-# What a status means when it comes from a proxy, with no problem in the body.
+# The error for a status that comes from a proxy, without a Gradwire problem in the body.
 _BARE_STATUSES: dict[int, type[errors.GradwireError]] = {
     401: errors.Unauthorized,
     403: errors.Forbidden,
@@ -28,22 +28,22 @@ _BARE_STATUSES: dict[int, type[errors.GradwireError]] = {
 class Request:
     method: str
     path: str
-    """Below /v1, with the query string."""
+    """The path after /v1, with the query string."""
     headers: Mapping[str, str]
     length: int = 0
     body: Callable[[], Batches] = tuple
     """Called again whenever the request is sent again."""
     into: memoryview | None = None
-    """Becomes the reply's `body` if that has its size and can be read straight into it."""
+    """Memory to receive the reply's body into. If it is used, it becomes `Reply.body`."""
     sink: BinaryIO | None = None
-    """Takes the body of a successful reply."""
+    """A file to write the body of a successful reply to."""
 
 
 @dataclass(slots=True)
 class Reply:
     status: int
     headers: Mapping[str, str]
-    """With names in lower case."""
+    """The names are in lower case."""
     body: memoryview
 
     def json(self) -> Any:
@@ -55,7 +55,7 @@ class Reply:
             ) from None
 
     def error(self) -> errors.GradwireError:
-        """What a reply that is no success stands for."""
+        """The exception for a reply that is not a success."""
         error = self._own_error() or self._foreign_error()
         if "retry-after" in self.headers:
             with suppress(ValueError, OverflowError):
@@ -63,14 +63,17 @@ class Reply:
         return error
 
     def _retry_after(self) -> float:
-        """Seconds. A date is read against the reply's own, since the two clocks may differ."""
+        """Retry-After in seconds. A date is measured from the reply's Date, as clocks differ."""
         if (text := self.headers["retry-after"]).isdecimal():
             return int(text)
         now = _seconds(self.headers["date"]) if "date" in self.headers else time.time()
         return max(_seconds(text) - now, 0)
 
     def _own_error(self) -> errors.GradwireError | None:
-        """Gateways send problems too, and theirs say nothing of what the service did."""
+        """The error in a problem that Gradwire sent.
+
+        Gateways send problems too, but theirs say nothing about what the service did.
+        """
         if self.headers.get("content-type", "").lower().startswith(errors.PROBLEM_TYPE):
             with suppress(ValueError, KeyError, TypeError):
                 problem = json.loads(bytes(self.body))

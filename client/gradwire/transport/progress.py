@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_WORTH_A_BAR = 8 << 20
+_SMALLEST_WITH_BAR = 8 << 20
 
 
 @contextmanager
 def bar(label: str, total: int | None, shown: bool, **style: Any) -> Iterator[Callable[[int], Any]]:
-    """Gives the function to call with each amount that is done."""
+    """Yields a function to call with each amount of work that is done."""
     if not (shown and sys.stderr and sys.stderr.isatty()):
         yield lambda _: None
         return
@@ -24,6 +24,6 @@ def bar(label: str, total: int | None, shown: bool, **style: Any) -> Iterator[Ca
 
 @contextmanager
 def transfer(label: str, nbytes: int | None) -> Iterator[Callable[[int], Any]]:
-    shown = nbytes is None or nbytes >= _WORTH_A_BAR
+    shown = nbytes is None or nbytes >= _SMALLEST_WITH_BAR
     with bar(label, nbytes, shown, unit="B", unit_scale=True) as advance:
         yield advance

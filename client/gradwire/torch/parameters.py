@@ -16,8 +16,12 @@ Group = dict[str, Any]
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
-class Members:
-    """Each parameter once, in torch's order. Those left out must join once they get a gradient."""
+class ParamSet:
+    """The parameters that are in the session, each once and in torch's order.
+
+    `belongs` picks them, and if it picks none, all floats are taken. A parameter that was left out
+    needs a new set as soon as it gets a gradient.
+    """
 
     def __init__(self, groups: Sequence[Group], belongs: Callable[[Tensor], bool]) -> None:
         self._listed = listed(groups)
@@ -26,7 +30,7 @@ class Members:
         self.params: list[Tensor] = []
         self.names_by_group: list[list[str]] = [[] for _ in groups]
         self.group_of: list[int] = []
-        self._outsiders: list[Tensor] = []
+        self._left_out: list[Tensor] = []
         shapes = {}
         for group, name, param in _named(groups):
             if belongs(param) or (has_none and is_float(param)):
@@ -36,18 +40,18 @@ class Members:
                 self.names_by_group[group].append(name)
                 shapes[name] = tuple(param.shape)
             else:
-                self._outsiders.append(param)
+                self._left_out.append(param)
         if not self.params:
             raise Invalid("None of the parameters holds real floating-point numbers.")
         self.layout = Layout(shapes, _dtype_for(self.params))
 
     def match(self, groups: Sequence[Group]) -> bool:
-        """Whether the groups list the same parameters, with no gradient for one that is out."""
+        """Whether the groups still list the same parameters, and none left out has a gradient."""
         params = [group["params"] for group in groups]
         return (
             list(map(len, params)) == self._counts
             and all(map(operator.is_, chain.from_iterable(params), self._listed))
-            and all(param.grad is None for param in self._outsiders)
+            and all(param.grad is None for param in self._left_out)
         )
 
     def fit_layout(self) -> bool:
@@ -56,11 +60,11 @@ class Members:
         return shapes == self.layout.shapes and self.layout.dtype >= _dtype_for(self.params)
 
     def leave_out(self, params: Container[Tensor]) -> bool:
-        """Whether any of these is in a group, and yet is not a member."""
-        return any(param in params for param in self._outsiders)
+        """Whether any of `params` is in a group but was left out of this set."""
+        return any(param in params for param in self._left_out)
 
     def refuse_overlaps(self) -> None:
-        """Two parameters on one piece of memory would each overwrite the other's update."""
+        """Refuse parameters that share memory, since each would overwrite the other's update."""
         named = zip(self.layout.names, self.params, strict=True)
         spans = sorted(_Span.of(name, param) for name, param in named if param.numel())
         for first, second in pairwise(spans):
@@ -106,7 +110,10 @@ def is_float(param: Tensor) -> bool:
 
 
 def _named(groups: Sequence[Group]) -> Iterator[tuple[int, str, Tensor]]:
-    """Without a name, or with one that is taken, a parameter goes by its number."""
+    """Each distinct parameter with its group's index and its name.
+
+    One without a name goes by its number, and one whose name is taken gets its number appended.
+    """
     seen: set[Tensor] = set()
     taken: set[str] = set()
     number = 0

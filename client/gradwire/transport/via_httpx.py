@@ -1,4 +1,4 @@
-"""Requests that httpx carries: all but steps and uploads, and those too where it must."""
+"""Sends requests through httpx. Steps and uploads come here only if `Connection` cannot be used."""
 
 import asyncio
 import io
@@ -20,37 +20,37 @@ _SLICE = 1 << 18  # httpx takes quadratic time over one large piece.
 
 
 class Pools:
-    """httpx's connections, made on first use. As an effect, it closes them."""
+    """The httpx clients, each made on first use. Yielding this as an `Effect` closes them."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self._options: dict[str, Any] = {
             "headers": endpoint.headers,
             "proxy": endpoint.proxy,
-            # A context that trusts nobody spares plain HTTP the loading of certificates.
+            # For plain HTTP, an empty context saves httpx from loading certificates.
             "verify": endpoint.tls or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
             "trust_env": False,
             "limits": httpx.Limits(max_connections=None, keepalive_expiry=2),
         }
-        self._looped: tuple[asyncio.AbstractEventLoop, httpx.AsyncClient] | None = None
+        self._async_client: tuple[asyncio.AbstractEventLoop, httpx.AsyncClient] | None = None
 
     @cached_property
-    def threaded(self) -> httpx.Client:
+    def sync_client(self) -> httpx.Client:
         return httpx.Client(**self._options)
 
     @property
-    def looped(self) -> httpx.AsyncClient:
-        """Connections die with their event loop, as at the end of each `asyncio.run`."""
+    def async_client(self) -> httpx.AsyncClient:
+        """One for the running loop, since connections die with theirs, as after `asyncio.run`."""
         loop = asyncio.get_running_loop()
-        if self._looped is None or self._looped[0] is not loop:
-            self._looped = loop, httpx.AsyncClient(**self._options)
-        return self._looped[1]
+        if self._async_client is None or self._async_client[0] is not loop:
+            self._async_client = loop, httpx.AsyncClient(**self._options)
+        return self._async_client[1]
 
     def block(self) -> None:
-        self.threaded.close()
+        self.sync_client.close()
 
     async def wait(self) -> None:
-        await self.looped.aclose()
+        await self.async_client.aclose()
 
 
 @dataclass(slots=True)
@@ -64,7 +64,7 @@ class Exchange:
 
     def block(self) -> Reply:
         with (
-            self.pools.threaded.stream(**self._options(self._slices(), _on_event)) as response,
+            self.pools.sync_client.stream(**self._options(self._slices(), _on_event)) as response,
             self._receiving(response) as (reply, take),
         ):
             for chunk in response.iter_bytes():
@@ -79,7 +79,7 @@ class Exchange:
         async def on_event(name: str, facts: dict[str, Any]) -> None:
             _on_event(name, facts)
 
-        async with self.pools.looped.stream(**self._options(slices(), on_event)) as response:
+        async with self.pools.async_client.stream(**self._options(slices(), on_event)) as response:
             with self._receiving(response) as (reply, take):
                 async for chunk in response.aiter_bytes():
                     take(chunk)
@@ -94,7 +94,7 @@ class Exchange:
             "timeout": httpx.Timeout(self.timeout, connect=self.connect_timeout),
             "extensions": {"trace": on_event},
         }
-        # Some gateways refuse these if they declare a body.
+        # Some gateways refuse a GET or DELETE that declares a body.
         if request.method in ("GET", "DELETE"):
             return options
         headers = {**request.headers, "Content-Length": str(request.length)}
@@ -122,6 +122,9 @@ class Exchange:
 
 
 def _on_event(name: str, facts: dict[str, Any]) -> None:
-    """httpx's `socket_options` would be simpler, but do not reach a connection to a proxy."""
+    """Turn on keepalive for each new connection.
+
+    httpx's `socket_options` would be simpler, but are not applied to a connection to a proxy.
+    """
     if name.endswith(".connect_tcp.complete"):
         keep_alive(facts["return_value"].get_extra_info("socket"))

@@ -20,17 +20,21 @@ _TINY_BYTES = 1 << 9  # Such tensors are quicker to join than to compare one by 
 _WHOLE = slice(None)
 
 Write = Callable[[], Any]
-"""A change that runs no Python code, so that Ctrl-C cannot land in it."""
-Call = tuple[Any, ...]
-"""The same, as a function and its arguments."""
+"""A change that runs no Python code, so that Ctrl-C cannot interrupt it."""
+WriteCall = tuple[Any, ...]
+"""A `Write` as a tuple of a function and its arguments."""
 
 
-class Window(NamedTuple):
-    """One parameter, beside what it holds unless something other than the optimizer changed it."""
+class ParamView(NamedTuple):
+    """One parameter, its memory on the host, and the values that it is expected to hold.
+
+    A parameter is "staged" if it is on a device or not contiguous, so that it must be copied to be
+    read.
+    """
 
     param: Tensor
     host: Tensor
-    """Row-major and on the CPU: the parameter's own memory or, if staged, a slot to copy it to."""
+    """Row-major and on the CPU: the parameter's own memory or, if staged, a buffer for a copy."""
     is_staged: bool
     master: Tensor
     expected: Tensor
@@ -56,43 +60,43 @@ class Window(NamedTuple):
         yield partial(self.param.index_copy_, 0, rows.to(device), rounded.to(device))
 
     def copy_changes(self, into: Array) -> None:
-        """Only the values that differ, so that the others keep their master weights' precision."""
+        """Copy only the changed values, so that the rest keep the master weights' precision."""
         if not self.memory.startswith(self.host_bytes, self.offset):
             found, bits = to_array(self.host), f"u{self.host.itemsize}"
             np.copyto(into, found, where=found.view(bits) != to_array(self.expected).view(bits))
 
 
-class Windows:
-    """Several windows, worked on together with no Python code for each."""
+class ParamViews:
+    """Compares and writes several parameters at once, without Python code for each one."""
 
-    def __init__(self, windows: Sequence[Window]) -> None:
-        self.each = windows
-        self._params = [window.param for window in windows]
-        tiny = [window for window in windows if len(window.host_bytes) < _TINY_BYTES]
+    def __init__(self, views: Sequence[ParamView]) -> None:
+        self.each = views
+        self._params = [view.param for view in views]
+        tiny = [view for view in views if len(view.host_bytes) < _TINY_BYTES]
         self._tiny = [w.host_bytes for w in tiny], [w.expected_bytes for w in tiny]
         self._large = [
-            (w.memory, w.host_bytes, w.offset) for w in windows if len(w.host_bytes) >= _TINY_BYTES
+            (w.memory, w.host_bytes, w.offset) for w in views if len(w.host_bytes) >= _TINY_BYTES
         ]
-        self._hosts: list[Any] = [w.host_bytes for w in windows if not w.is_staged]
-        self._expected = [w.expected_bytes for w in windows if not w.is_staged]
-        self.fetch = _copies((w.host, w.param) for w in windows if w.is_staged)
-        # Not by way of the staging buffer, whose gradient may have to be sent again.
-        self._send = _copies((w.param, w.expected) for w in windows if w.is_staged)
-        self._round = _copies((w.expected, w.master) for w in windows if w.expected is not w.master)
+        self._hosts: list[Any] = [w.host_bytes for w in views if not w.is_staged]
+        self._expected = [w.expected_bytes for w in views if not w.is_staged]
+        self.fetch = _copies((w.host, w.param) for w in views if w.is_staged)
+        # Bypass the staging buffer, which holds a gradient that may have to be sent again.
+        self._send = _copies((w.param, w.expected) for w in views if w.is_staged)
+        self._round = _copies((w.expected, w.master) for w in views if w.expected is not w.master)
 
     def are_intact(self) -> bool:
-        """Compares every bit: torch's version counters miss writes through `.data` or NumPy."""
+        """Compare every bit, since version counters miss writes through `.data` or NumPy."""
         self.fetch()
         found, expected = map(b"".join, self._tiny)
         # `startswith` is the standard library's memcmp: it allocates nothing, and stops early.
         return found == expected and all(starmap(bytearray.startswith, self._large))
 
     def tell_autograd(self) -> None:
-        """It cannot see writes to the memory, and must refuse a graph of the old weights."""
+        """Bump the version counters, so that autograd refuses a graph of the old weights."""
         torch.autograd.graph.increment_version(self._params)
 
     def writes(self) -> Iterable[Any]:
-        """Puts the master weights in the parameters, as it is iterated."""
+        """An iterable that copies the master weights into the parameters as it is consumed."""
         self.tell_autograd()
         return chain(
             map(operator.call, (self._round,)),
@@ -101,41 +105,42 @@ class Windows:
         )
 
 
-def open_windows(params: Sequence[Tensor], layout: Layout, memory: bytearray) -> list[Window]:
-    """`memory` holds the master weights. All staged parameters share one buffer."""
+def open_views(params: Sequence[Tensor], layout: Layout, memory: bytearray) -> list[ParamView]:
+    """A view of each parameter. `memory` holds the master weights. Staged ones share one buffer."""
     masters = map(torch.from_numpy, layout.split(np.frombuffer(memory, layout.dtype)).values())
     staged = [param for param in params if not _is_addressable(param)]
     *slots, size = offsets_for(staged)
     stage = _staging_buffer(size, pinned=any(param.is_cuda for param in staged))
     slot_of = dict(zip(staged, slots, strict=True))
-    windows = []
+    views = []
     for param, master, start in zip(params, masters, layout.offsets.tolist(), strict=True):
         is_staged = param in slot_of
         host = slot_like(param, stage, slot_of[param]) if is_staged else param.detach()
         expected = master, memory, start * master.itemsize
         if param.dtype != master.dtype:
             expected = _rounded(master, param)
-        views = as_bytes(to_array(host)), as_bytes(to_array(expected[0]))
-        windows.append(Window(param, host, is_staged, master, *expected, *views))
-    return windows
+        byte_views = as_bytes(to_array(host)), as_bytes(to_array(expected[0]))
+        views.append(ParamView(param, host, is_staged, master, *expected, *byte_views))
+    return views
 
 
-def blockwise(windows: Sequence[Window], masters: Array, deltas: Array) -> list[Call] | None:
-    """Adds the deltas, and copies each block into the model while the processor's cache has it.
+def blockwise(views: Sequence[ParamView], masters: Array, deltas: Array) -> list[WriteCall] | None:
+    """Calls that add the deltas, and copy each block into the model while it is still in cache.
 
-    None unless the parameters are all on the CPU, row-major and of the master weights' type.
+    Returns None unless the parameters are all on the CPU, row-major and of the master weights'
+    type.
     """
-    if any(window.is_staged or window.expected is not window.master for window in windows):
+    if any(view.is_staged or view.expected is not view.master for view in views):
         return None
-    calls: list[Call] = []
+    calls: list[WriteCall] = []
     added = 0
-    for window in windows:
-        for start in range(0, window.master.nbytes, _BLOCK_BYTES):
+    for view in views:
+        for start in range(0, view.master.nbytes, _BLOCK_BYTES):
             span = slice(start, start + _BLOCK_BYTES)
-            target, source = window.host_bytes, window.expected_bytes
-            if len(source) > _BLOCK_BYTES:  # Otherwise the views that the comparison has warmed.
+            target, source = view.host_bytes, view.expected_bytes
+            if len(source) > _BLOCK_BYTES:  # Else reuse the views, which are in cache.
                 target, source = target[span], source[span]
-            if added * masters.itemsize < window.offset + start + len(source):
+            if added * masters.itemsize < view.offset + start + len(source):
                 block = slice(added, added := added + _BLOCK_BYTES // masters.itemsize)
                 calls.append((operator.iadd, masters[block], deltas[block]))
             calls.append((operator.setitem, target, _WHOLE, source))
