@@ -2,16 +2,14 @@
 
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from gradwire_service.cli.options import AsJson, SessionId, Token, Url, connect, print_json
 from gradwire_service.cli.text import printable
-
-if TYPE_CHECKING:
-    from gradwire import Client
 
 _PIPE = "-"
 
@@ -85,7 +83,7 @@ def import_(
     token: Token = None,
 ) -> None:
     """Make a session from a checkpoint, and print its id."""
-    from gradwire import Conflict
+    from gradwire import Conflict, NotFound
 
     if id is None and file != _PIPE:
         id = re.sub(r"[^A-Za-z0-9._-]+", "-", Path(file).stem).strip("._-") or None
@@ -94,23 +92,14 @@ def import_(
             source = sys.stdin.buffer if file == _PIPE else file
             session = client.restore(source, id=id, replace=replace)
         except Conflict as error:
-            # A checkpoint in a newer format is a conflict too, and keeps its own message.
-            if replace or id is None or not _exists(client, id):
-                raise
-            raise Conflict(
-                f"The session {id} exists. Give another id, or --replace to overwrite it."
-            ) from error
+            if id is not None and not replace:
+                with suppress(NotFound):  # Then the cause is another, such as a newer format.
+                    client.session(id)
+                    raise Conflict(
+                        f"The session {id} exists. Give another id, or --replace to overwrite it."
+                    ) from error
+            raise
     if as_json:
         print_json(session.settings)
     else:
         print(session.id)
-
-
-def _exists(client: "Client", id: str) -> bool:
-    from gradwire import NotFound
-
-    try:
-        client.session(id)
-    except NotFound:
-        return False
-    return True

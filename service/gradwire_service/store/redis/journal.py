@@ -39,10 +39,17 @@ class RedisJournal(Journal):
         self.description = f"Redis at {self._client.url.shown}"
 
     async def open(self, on_wake: Callable[[SessionKey | None], None]) -> None:
+        client = self._client
         try:
-            await self._connect(on_wake)
-        except BaseException:
+            await client.open()
+            for address in client.topology.primaries():
+                await self._info.check_suitable(address)
+            stored.check_format(int(await client.call(keys.FORMAT, ("GET", keys.FORMAT)) or 0))
+            await self._wakeups.start(on_wake)
+        except BaseException as error:
             await self.close()
+            if isinstance(error, (ReplyError, *REDIS_PY_ERRORS)):
+                raise explain(client.url, error) from None
             raise
 
     async def close(self) -> None:
@@ -124,17 +131,6 @@ class RedisJournal(Journal):
 
     async def sweep(self) -> None:
         await self._index.sweep()
-
-    async def _connect(self, on_wake: Callable[[SessionKey | None], None]) -> None:
-        client = self._client
-        try:
-            await client.open()
-            for address in client.topology.primaries():
-                await self._info.check_suitable(address)
-            stored.check_format(int(await client.call(keys.FORMAT, ("GET", keys.FORMAT)) or 0))
-            await self._wakeups.start(on_wake)
-        except (ReplyError, *REDIS_PY_ERRORS) as error:
-            raise explain(client.url, error) from None
 
     async def _write(
         self, script: Command, key: SessionKey, record: Record, *arguments: str | int | bytes
