@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from gradwire_service.optim import RULES, SCHEDULES, Options, Rule, Schedule
+from gradwire_service.optim import RULES, SCHEDULES, MatrixRule, Options, Rule, Schedule
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 
@@ -81,7 +81,8 @@ def reference() -> str:
 
 def _summary_row(rule: Rule) -> list[str]:
     state = [slot.name for slot in (*rule.slots, *rule.scalars) if slot.used]
-    state += [*rule.summaries((2, 2)), *rule.summaries((2,))]
+    if isinstance(rule, MatrixRule):
+        state += [*rule.summaries((2, 2)), *rule.summaries((2,))]
     flags = ["yes" if flag else "no" for flag in (rule.decoupled_weight_decay, rule.elementwise)]
     names = ", ".join(f"`{name}`" for name in state)
     return [_link(rule.name), _value(rule.lr), _value(rule.weight_decay), *flags, names or "none"]

@@ -6,7 +6,7 @@ from benchmarks import peers, steps
 from benchmarks.deployment import STORES, deployed
 from benchmarks.layouts import LAYOUTS
 from benchmarks.tables import Cell, Rows, shown
-from gradwire_service.optim import RULES
+from gradwire_service.optim import RULES, MatrixRule
 
 MODELS = ["linear", "mlp", "char-gpt", "resnet18", "gpt2"]
 _WORKERS = [2, 8, 32]
@@ -75,7 +75,8 @@ def kernels() -> Rows:
         timed += [(layout, times) for times in kernel_times(LAYOUTS[layout], ["adamw"])]
     timed += [("linear", times) for times in kernel_times(LAYOUTS["linear"], ["newton"])]
     for layout, (rule, preview, apply, one_pass, *torch) in timed:
-        own = None if RULES[rule].solved else one_pass  # Their one pass only replays a solution.
+        solves = issubclass(kind := RULES[rule], MatrixRule) and kind.solves()
+        own = None if solves else one_pass  # Their one pass only replays a solution.
         theirs = [time and _with_ratio(time, time / (own or preview + apply)) for time in torch]
         rows.append([f"`{rule}`, {layout}", own, preview + apply, *theirs])
     return rows

@@ -16,7 +16,7 @@ from gradwire_service.optim import RULES, sum_of_squares
 from gradwire_service.optim.compile import all_variants
 from gradwire_service.optim.kernels import cache, library, machine
 from gradwire_service.optim.kernels.maths import power
-from gradwire_service.optim.rule import Tick
+from gradwire_service.optim.rule import StepInfo
 from tests.optim.engine import DTYPES, rule
 from tests.optim.settings import RULE_SETTINGS
 from tests.optim.test_state import digest
@@ -57,7 +57,9 @@ def test_no_writable_folder_is_needed(tmp_path, monkeypatch):
     assert sum_of_squares(np.array([3.0, 4.0]), 0, 2) == 25
 
 
-@pytest.mark.parametrize("edited", ["kernels/maths.py", "rules/adam.py", "rule.py"])
+@pytest.mark.parametrize(
+    "edited", ["kernels/maths.py", "rules/adam.py", "rule.py", "matrix_rule.py"]
+)
 def test_the_cache_notices_a_change_in_any_source(tmp_path, edited):
     ignore = shutil.ignore_patterns("__pycache__")
     copy = shutil.copytree(Path(optim.__file__).parent, tmp_path / "optim", ignore=ignore)
@@ -84,14 +86,14 @@ def test_the_plainest_cpu_gives_the_bits_of_this_one(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", RULES)
 def test_no_rule_widens_float32(name):
-    from numba import float32, types
+    from numba import float32, njit, types
 
     from gradwire_service.optim.kernels import jit
 
     one = rule(name)
-    count = len(one.coefficients(Tick(lr=0.1, step=1, sparse=False, scalars=(0.5, 0.5))))
+    count = len(one.coefficients(StepInfo(lr=0.1, step=1, sparse=False, scalars=(0.5, 0.5))))
     given, state = (types.Tuple([float32] * n) for n in (count, len(one.slots)))
-    update = jit.inline(one.update)
+    update = njit(**jit.FLAGS)(one.update)
     update.compile((given, float32, float32, state))
     assert tuple(update.nopython_signatures[0].return_type) == (float32, state)
 

@@ -1,15 +1,16 @@
 """Update rules, schedules and the engine that runs them: maths only."""
 
 from gradwire_service.optim.kernels.library import kernels_loaded, load_kernels, sum_of_squares
+from gradwire_service.optim.matrix_rule import MatrixRule
 from gradwire_service.optim.optimizer import Optimizer
 from gradwire_service.optim.options import Options
 from gradwire_service.optim.plan import Plan, Solution
-from gradwire_service.optim.rule import Extra, Rule
+from gradwire_service.optim.rule import ElementwiseRule, Extra, Rule
 from gradwire_service.optim.rules import EXTRAS, RULES, AnyRule
 from gradwire_service.optim.rules.average import Average
 from gradwire_service.optim.schedule import Progress, Schedule
 from gradwire_service.optim.schedules import SCHEDULES, AnySchedule
-from gradwire_service.optim.state import optimizer_bytes
+from gradwire_service.optim.slot_arrays import optimizer_bytes
 
 __all__ = [
     "EXTRAS",
@@ -18,7 +19,9 @@ __all__ = [
     "AnyRule",
     "AnySchedule",
     "Average",
+    "ElementwiseRule",
     "Extra",
+    "MatrixRule",
     "Optimizer",
     "Options",
     "Plan",

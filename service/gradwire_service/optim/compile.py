@@ -1,7 +1,7 @@
 """`python -m gradwire_service.optim.compile` builds every kernel ahead of time, as for an image.
 
-With `--this-cpu` it leaves out the other levels of the architecture. With `--pipe` it serves a
-running process instead: labels in, object files out.
+With `--this-cpu` it builds only for this machine's instruction set. A running service starts it
+with `--pipe`, to read kernels' labels from stdin and write their object files to stdout.
 """
 
 import itertools

@@ -9,10 +9,10 @@ was last done for all of it, and a row's `mark` is the age at which it was done 
 import numpy as np
 
 from gradwire.protocol.layout import Array, Layout
-from gradwire_service.optim.kernels.abi import Averages, Record, Variant
+from gradwire_service.optim.kernels.abi import CStruct, EmaArrays, Variant
 from gradwire_service.optim.kernels.library import kernel
-from gradwire_service.optim.plan import Coverage
-from gradwire_service.optim.state import aligned_zeros
+from gradwire_service.optim.plan import Plan, segment_table
+from gradwire_service.optim.slot_arrays import aligned_zeros
 
 
 class Ema:
@@ -25,15 +25,15 @@ class Ema:
         self._values[:] = params
         self._ages = np.zeros(len(layout), np.int64)
         self._marks = np.zeros(self._first_rows[-1], np.int64)
-        self._record = self._describe(self._values, self._ages, self._marks)
+        self._struct = self._as_struct(self._values, self._ages, self._marks)
 
-    def before_update(self, coverage: Coverage) -> None:
-        self._catch_up(self._record, coverage)
+    def before_update(self, plan: Plan) -> None:
+        self._catch_up(self._struct, plan.segments, plan.selection.size)
         self._ages += 1
 
     def set_decay(self, decay: float) -> None:
         if decay != self._decay:
-            self._catch_up(self._record, Coverage(self._layout.everything))
+            self._catch_up(self._struct, segment_table(self._layout.everything), self._layout.size)
             self._decay = decay
 
     def move(self, values: Array) -> None:
@@ -42,8 +42,8 @@ class Ema:
 
     def read(self) -> Array:
         values = self._values.copy()
-        copies = self._describe(values, self._ages.copy(), self._marks.copy())
-        self._catch_up(copies, Coverage(self._layout.everything))
+        copies = self._as_struct(values, self._ages.copy(), self._marks.copy())
+        self._catch_up(copies, segment_table(self._layout.everything), self._layout.size)
         return values
 
     def arrays(self) -> dict[str, Array]:
@@ -57,10 +57,10 @@ class Ema:
             named[f"ema_mark/{name}"] = self._marks[slice(*self._first_rows[tensor : tensor + 2])]
         return named
 
-    def _describe(self, values: Array, ages: Array, marks: Array) -> Record:
+    def _as_struct(self, values: Array, ages: Array, marks: Array) -> CStruct:
         offsets = self._layout.offsets
-        return Record(Averages(self._params, values, ages, marks, self._first_rows, offsets))
+        return CStruct(EmaArrays(self._params, values, ages, marks, self._first_rows, offsets))
 
-    def _catch_up(self, averages: Record, coverage: Coverage) -> None:
-        run = kernel(Variant("catch_up", (), self._layout.dtype.char))
-        run.for_size(coverage.selection.size)(averages, coverage.record, self._decay)
+    def _catch_up(self, averages: CStruct, segments: CStruct, size: int) -> None:
+        run = kernel(Variant("catch_up", (), self._layout.dtype.char), size)
+        run(averages, segments, self._decay)

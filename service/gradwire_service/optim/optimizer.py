@@ -1,7 +1,9 @@
 """The parameters and the rules' state, and updates that are previewed before they are applied."""
 
 import math
+from array import array
 from collections.abc import Mapping, Sequence
+from typing import Final, cast
 
 import numpy as np
 
@@ -9,49 +11,49 @@ from gradwire.protocol.errors import Invalid, quoted
 from gradwire.protocol.layout import Array, Indices, Layout, Selection
 from gradwire_service.optim.ema import Ema
 from gradwire_service.optim.kernels import abi
-from gradwire_service.optim.kernels.abi import Record, Variant, address
+from gradwire_service.optim.kernels.abi import CStruct, Variant, address
 from gradwire_service.optim.kernels.library import kernel
-from gradwire_service.optim.plan import Coverage, Parts, Plan, Solution
-from gradwire_service.optim.rule import Draft, Rule
-from gradwire_service.optim.state import State, aligned_zeros, tensor_view
+from gradwire_service.optim.matrix_rule import Draft, MatrixRule
+from gradwire_service.optim.plan import Plan, RuleParts, Solution, segment_table
+from gradwire_service.optim.rule import Rule
+from gradwire_service.optim.slot_arrays import SlotArrays, aligned_zeros, tensor_view
 
 _SOLVED = "solved"  # A stored name: the deltas from `solve`, one tensor after another.
 _NO_SOLUTION = Solution({}, None)
 
 
 class Optimizer:
-    """`plan`, `solve` and `preview` change nothing, and several threads may be in them at once."""
+    """An update is `plan`, `solve`, `preview`, then `apply`, which matches the preview's bits.
+
+    The first three change nothing, and several threads may be in them at once.
+    """
 
     def __init__(
         self, layout: Layout, rules: Sequence[Rule], group_of: Indices, ema: float | None
     ) -> None:
         """`group_of[tensor]` indexes `rules`. The parameters are zeros until `replace_params`."""
         self.layout = layout
-        self._params = aligned_zeros(layout.size, layout.dtype)
-        self._everything = Coverage(layout.everything)
+        self.params: Final = aligned_zeros(layout.size, layout.dtype)  # Kernels hold its address.
+        self._all_segments = segment_table(layout.everything)
         self._ema: Ema | None = None
         self._assign(rules, group_of)
         self._lay_out(None)
-        self._average(ema)
-
-    @property
-    def params(self) -> Array:
-        return self._params
+        self._set_ema(ema)
 
     def reconfigure(self, rules: Sequence[Rule], group_of: Indices, ema: float | None) -> None:
-        """Keeps the state that still means the same, and starts the rest afresh."""
+        """Keeps the slots that the old and new rules share, and initialises the others."""
         before = self._structure
         self._assign(rules, group_of)
         if self._structure != before:
-            self._lay_out(self._state)
-        self._average(ema)
+            self._lay_out(self._slots)
+        self._set_ema(ema)
 
     def replace_params(self, values: Array) -> None:
         """Keeps the moments. Averages, and other points, restart where a value changes."""
-        self._state.move_points(values)
+        self._slots.move_points(values)
         if self._ema:
             self._ema.move(values)
-        self._params[:] = values
+        self.params[:] = values
 
     def plan(
         self,
@@ -68,24 +70,20 @@ class Optimizer:
             if not (rule := self._rule_of(tensor)).elementwise:
                 name = quoted(self.layout.names[tensor])
                 raise Invalid(f"{rule.name} cannot take sparse rows: send {name} whole.")
-        coverage = self._everything if selection.is_everything else Coverage(selection)
+        segments = self._all_segments if selection.is_everything else segment_table(selection)
         limit = math.inf if clip_value is None else clip_value
-        packed = parts.pack_rates(rates)
-        elementwise = not self._drafted
-        return Plan(
-            selection, elementwise, coverage, parts, packed, limit, clip_factor, self._memory
-        )
+        packed, by_range = parts.rates(rates), not self._drafted
+        return Plan(selection, by_range, segments, parts, packed, limit, clip_factor, self._memory)
 
     def solve(self, plan: Plan, gradient: Array, extras: Mapping[str, Array]) -> Solution:
         """Does the part that needs BLAS. Record its arrays, and give them to `preview` and `apply`.
 
         `extras` holds an array for each of the rules' `extras`, which has passed its `check`.
         """
-        if not self._solves:
+        if not self._solved:
             return _NO_SOLUTION
-        stream = np.empty(plan.selection.size, self.layout.dtype)
-        drafts = [draft for draft in self._draft(plan, gradient, stream) if draft.rule.solved]
-        if not drafts:
+        deltas = np.empty(plan.selection.size, self.layout.dtype)
+        if not (drafts := self._draft(plan, gradient, deltas, self._solved)):
             return _NO_SOLUTION
         dampings = []
         for kind in {type(draft.rule) for draft in drafts}:
@@ -97,9 +95,8 @@ class Optimizer:
             with np.errstate(all="ignore"):
                 dampings.append(kind.solve([d for d in drafts if type(d.rule) is kind], extras))
         values = np.concatenate([draft.values.ravel() for draft in drafts])
-        return Solution(
-            {_SOLVED: values}, max((d for d in dampings if d is not None), default=None)
-        )
+        damping = max((d for d in dampings if d is not None), default=None)
+        return Solution({_SOLVED: values}, damping)
 
     def preview(
         self,
@@ -111,15 +108,14 @@ class Optimizer:
         recorded: Mapping[str, Array] = {},
     ) -> bool:
         """Writes `delta[start:stop]`, and says whether it, the state and params would be finite."""
-        summaries = []
+        drafts = []
         if not plan.elementwise:
             if (start, stop) != (0, plan.selection.size):
                 raise ValueError("these rules can only be previewed whole")
-            drafts = self._draft(plan, gradient, delta)
-            summaries = _summarise(drafts)
-            _refine(drafts, summaries, recorded.get(_SOLVED))
+            drafts = self._draft(plan, gradient, delta, self._drafted)
+            self._refine(drafts, recorded)
         finite = self._sweep(plan, abi.PREVIEW, gradient, delta, start, stop)
-        return finite and all(np.isfinite(new).all() for own in summaries for new in own.values())
+        return finite and all(np.isfinite(s).all() for d in drafts for s in d.summaries.values())
 
     def apply(
         self,
@@ -132,21 +128,20 @@ class Optimizer:
 
         Passing the previewed delta as `sent` gives the same bits, and saves working it out again.
         """
-        size, stream = plan.selection.size, gradient
+        size, deltas = plan.selection.size, gradient  # An elementwise APPLY reads no deltas.
         if not plan.elementwise and (sent is None or self._summarises):
-            stream = np.empty(size, self.layout.dtype)
-            drafts = self._draft(plan, gradient, stream)
-            summaries = _summarise(drafts)
+            deltas = np.empty(size, self.layout.dtype)
+            drafts = self._draft(plan, gradient, deltas, self._drafted)
             if sent is None:
-                _refine(drafts, summaries, recorded.get(_SOLVED))
-            tiny = np.finfo(stream.dtype).smallest_normal
-            for draft, own in zip(drafts, summaries, strict=True):
-                for name, new in own.items():
-                    draft.summaries[name][...] = np.where(abs(new) < tiny, 0, new)
+                self._refine(drafts, recorded)
+            tiny = np.finfo(deltas.dtype).smallest_normal
+            for draft in drafts:
+                for name, new in draft.summaries.items():
+                    self._slots.view(name, draft.tensor)[...] = np.where(abs(new) < tiny, 0, new)
         if self._ema:
-            self._ema.before_update(plan.coverage)
+            self._ema.before_update(plan)
         if sent is None:
-            self._sweep(plan, abi.APPLY, gradient, stream, 0, size)
+            self._sweep(plan, abi.APPLY, gradient, deltas, 0, size)
         else:
             self._sweep(plan, abi.APPLY_SENT, gradient, sent, 0, size)
 
@@ -154,54 +149,55 @@ class Optimizer:
         """A copy of the point to evaluate or ship, which may not be the one that is trained."""
         if self._ema:
             return self._ema.read()
-        point = self._params.copy()
+        point = self.params.copy()
         for tensor in range(len(self.layout)):
             if (rule := self._rule_of(tensor)).eval_point:
                 w = tensor_view(self.layout, point, tensor)
-                state = [self._state.view(slot.name, tensor) for slot in rule.slots]
+                state = [self._slots.view(slot.name, tensor) for slot in rule.slots]
                 w[...] = rule.eval_point(w, *state)
         return point
 
     def arrays(self) -> dict[str, Array]:
-        """All that changes, apart from `params`, as flat arrays that may be written."""
-        return self._state.arrays | (self._ema.arrays() if self._ema else {})
+        """All state apart from `params`, as flat arrays that may be written."""
+        return self._slots.arrays | (self._ema.arrays() if self._ema else {})
 
     def named_arrays(self) -> dict[str, Array]:
         """The same memory, as "slot/tensor" and in torch's shapes."""
-        return self._state.named_arrays() | (self._ema.named_arrays() if self._ema else {})
+        return self._slots.named_arrays() | (self._ema.named_arrays() if self._ema else {})
 
     def _assign(self, rules: Sequence[Rule], group_of: Indices) -> None:
-        self._rules, self._parts = list(rules), Parts(rules)
+        self._rules, self._parts = list(rules), RuleParts(rules)
         grouped = zip(group_of.tolist(), self.layout.shapes, strict=True)
         self._part_of: list[int] = [
             self._parts.firsts[group] + rules[group].part_for(shape) for group, shape in grouped
         ]
+        # While this stays the same, so do the kernels and the places of their state.
         self._structure = self._part_of, [(type(rule), rule.slots) for rule in self._parts.rules]
-        """All that decides which kernels run and where their state lies."""
 
-    def _lay_out(self, old: State | None) -> None:
+    def _lay_out(self, old: SlotArrays | None) -> None:
         by_tensor = [self._parts.rules[part] for part in self._part_of]
-        self._state = State(self.layout, by_tensor, self._params)
-        if old and old.same_shape_as(self._state):
-            self._state = old
+        self._slots = SlotArrays(self.layout, by_tensor, self.params)
+        if old and old.is_laid_out_as(self._slots):
+            self._slots = old
         else:
-            self._state.start_from(old)
+            self._slots.start_from(old)
         self._place()
-        self._drafted = {tensor for tensor, rule in enumerate(by_tensor) if not rule.elementwise}
-        self._solves = any(by_tensor[tensor].solved for tensor in self._drafted)
-        self._summarises = any(by_tensor[t].summaries(self.layout.shapes[t]) for t in self._drafted)
+        drafted = {t: rule for t, rule in enumerate(by_tensor) if isinstance(rule, MatrixRule)}
+        self._drafted = set(drafted)  # The tensors of matrix rules.
+        self._solved = {tensor for tensor, rule in drafted.items() if rule.solves()}
+        self._summarises = any(rule.summaries(self.layout.shapes[t]) for t, rule in drafted.items())
 
-    def _average(self, decay: float | None) -> None:
+    def _set_ema(self, decay: float | None) -> None:
         if decay is None:
             self._ema = None
         elif self._ema:
             self._ema.set_decay(decay)
         else:
-            self._ema = Ema(self.layout, self._params, decay)
+            self._ema = Ema(self.layout, self.params, decay)
 
     def _place(self) -> None:
-        """Tells the kernels which tensors are theirs, and where the state of each is."""
-        state, rules = self._state, self._parts.rules
+        """Builds the table of each tensor's kernel, part and place in the slot arrays."""
+        state, rules = self._slots, self._parts.rules
         variants = [Variant.of(rule, self.layout.dtype) for rule in rules]
         self._variants = list(dict.fromkeys(variants[part] for part in self._part_of))
         slots = [[slot.name for slot in rule.slots] + [""] * abi.MAX_SLOTS for rule in rules]
@@ -218,15 +214,14 @@ class Optimizer:
             )
         ]
         table = np.array(placements, np.int64)
-        self._memory = Record(
-            abi.Memory(self._params, state.moments, state.scalars, state.steps, table)
-        )
+        memory = abi.Memory(self.params, state.values, state.scalars, state.steps, table)
+        self._memory = CStruct(memory)
 
     def _rule_of(self, tensor: int) -> Rule:
         return self._parts.rules[self._part_of[tensor]]
 
-    def _overridden(self, rules: Sequence[Rule]) -> Parts:
-        parts = Parts(rules)
+    def _overridden(self, rules: Sequence[Rule]) -> RuleParts:
+        parts = RuleParts(rules)
         for new, old in zip(parts.rules, self._parts.rules, strict=True):
             if type(new) is not type(old):
                 raise Invalid(f"One step cannot change {old.name} to {new.name}: use PATCH.")
@@ -239,53 +234,48 @@ class Optimizer:
         return parts
 
     def _sweep(
-        self, plan: Plan, mode: int, gradient: Array, stream: Array, start: int, stop: int
+        self, plan: Plan, mode: int, gradient: Array, deltas: Array, start: int, stop: int
     ) -> bool:
         if plan.memory is not self._memory or not 0 <= start <= stop <= plan.selection.size:
             raise ValueError("the plan is from before a reconfigure, or the range is outside it")
         dtype, writes = self.layout.dtype, mode in (abi.PREVIEW, abi.DRAFT)
         arguments = (
-            *(plan.memory, plan.coverage.record, plan.parts.options, plan.rates),
+            *(plan.memory, plan.segments, plan.parts.options, plan.rates),
             *(plan.clip_value, plan.clip_factor),
-            *(address(gradient, dtype, stop), address(stream, dtype, stop, written=writes)),
+            *(address(gradient, dtype, stop), address(deltas, dtype, stop, written=writes)),
             *(start, stop, mode),
         )
         finite = True
         for number, variant in enumerate(self._variants):
-            finite &= bool(kernel(variant).for_size(stop - start)(*arguments, number))
+            finite &= bool(kernel(variant, stop - start)(*arguments, number))
         return finite
 
-    def _draft(self, plan: Plan, gradient: Array, stream: Array) -> list[Draft]:
-        """Fills `stream` with the drafts of the tensors whose rule is not elementwise."""
-        self._sweep(plan, abi.DRAFT, gradient, stream, 0, plan.selection.size)
-        rates, drafts = plan.parts.unpack_rates(plan.rates), []
-        for tensor, values in plan.selection.split(stream):
-            if tensor in self._drafted and values.size:
-                part = self._part_of[tensor]
-                rule, step = plan.parts.rules[part], int(self._state.steps[tensor]) + 1
-                params = tensor_view(self.layout, self._params, tensor)
-                summaries = {s: self._state.view(s, tensor) for s in rule.summaries(values.shape)}
+    @np.errstate(all="ignore")
+    def _draft(self, plan: Plan, gradient: Array, deltas: Array, tensors: set[int]) -> list[Draft]:
+        """The drafts of these tensors, as views of `deltas` and with their new summaries."""
+        self._sweep(plan, abi.DRAFT, gradient, deltas, 0, plan.selection.size)
+        rates, drafts = array("d", plan.rates), []
+        for tensor, values in plan.selection.split(deltas):
+            if tensor in tensors and values.size:
+                part, step = self._part_of[tensor], int(self._slots.steps[tensor]) + 1
+                rule = cast(MatrixRule, plan.parts.rules[part])
+                params = tensor_view(self.layout, self.params, tensor)
+                summaries = {s: self._slots.view(s, tensor) for s in rule.summaries(values.shape)}
                 offset = int(self.layout.offsets[tensor])
-                drafts.append(Draft(rule, rates[part], step, values, params, summaries, offset))
+                draft = Draft(rule, rates[part], step, values, params, summaries, tensor, offset)
+                summaries.update(rule.summarise(draft))
+                drafts.append(draft)
         return drafts
 
-
-@np.errstate(all="ignore")
-def _summarise(drafts: Sequence[Draft]) -> list[dict[str, Array]]:
-    return [draft.rule.summarise(draft) for draft in drafts]
-
-
-@np.errstate(all="ignore")
-def _refine(
-    drafts: Sequence[Draft], summaries: Sequence[dict[str, Array]], solved: Array | None
-) -> None:
-    """Turns the drafts into deltas."""
-    taken = 0
-    for draft, own in zip(drafts, summaries, strict=True):
-        if not draft.rule.solved:
-            draft.rule.refine(draft, own)
-        elif solved is None:
-            raise ValueError(f"{draft.rule.name} needs the values from solve()")
-        else:
-            draft.values.reshape(-1)[:] = solved[taken : taken + draft.values.size]
-            taken += draft.values.size
+    @np.errstate(all="ignore")
+    def _refine(self, drafts: Sequence[Draft], recorded: Mapping[str, Array]) -> None:
+        """Turns the drafts into deltas."""
+        taken = 0
+        for draft in drafts:
+            if draft.tensor not in self._solved:
+                draft.rule.refine(draft)
+            elif _SOLVED not in recorded:
+                raise ValueError(f"{draft.rule.name} needs the values from solve()")
+            else:
+                draft.values.reshape(-1)[:] = recorded[_SOLVED][taken : taken + draft.values.size]
+                taken += draft.values.size

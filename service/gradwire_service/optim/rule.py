@@ -1,66 +1,43 @@
-"""What an update rule is. To add one, subclass `Rule` in a file under `rules/`.
+"""What every update rule has, and the base class for rules that treat each parameter alone.
 
-`coefficients`, `update` and `advance` are compiled into one pass over flat buffers (see
-`kernels/sweep.py`, which also clips, decays and checks). They may use arithmetic, the numeric
+To add a rule, put a subclass of `ElementwiseRule` or `MatrixRule` in its own file under `rules/`.
+Its fields are its options, and its docstring (summary, equations, paper) goes into the reference.
+
+`coefficients`, `update` and `advance` are compiled into one loop, which also clips the gradient,
+applies weight decay and checks for overflow. They may use arithmetic, `math.sqrt`, the numeric
 options on `self` and the functions in `kernels/maths.py`.
 """
 
-from __future__ import annotations
-
 import math
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from pydantic import Field
 
 from gradwire.protocol.layout import Array, Shape
+from gradwire_service.optim.fields import Decoupled, Rate, WeightDecay
 from gradwire_service.optim.options import Named
 
 Floats = tuple[float, ...]
-Update = tuple[float, Floats]
-
-Rate = Annotated[float, Field(ge=0, description="Learning rate.")]
-WeightDecay = Annotated[float, Field(ge=0, description="Strength of the pull towards zero.")]
-Decoupled = Annotated[
-    bool, Field(description="Put -lr wd w in the delta, instead of adding wd w to the gradient.")
-]
-Beta = Annotated[float, Field(ge=0, lt=1)]
-Betas = Annotated[
-    tuple[Beta, Beta], Field(description="Decay of the averages of the gradient and its square.")
-]
-Eps = Annotated[float, Field(ge=0, description="Added to the denominator.")]
-MomentumFactor = Annotated[float, Field(ge=0, description="Share of momentum kept per step.")]
-InitialSquares = Annotated[float, Field(ge=0, le=1e30, description="Where the squares start.")]
 
 
 class Slot(NamedTuple):
     """One piece of a rule's state, named as torch names it."""
 
     name: str
-    fill: float = 0.0
+    fill: float = 0.0  # Its first value.
     used: bool = True  # An unused slot takes no memory and reads as zero.
     is_point: bool = False  # A point in parameter space, which starts at the parameters.
 
 
-class Tick(NamedTuple):
+class StepInfo(NamedTuple):
     """What one update of one tensor is given, apart from its values."""
 
     lr: float
     step: int  # Counts this tensor's updates, from 1.
     sparse: bool
-    scalars: Floats
-
-
-class Draft(NamedTuple):
-    """A whole tensor's results from `update`, for `refine` or `solve` to turn into its delta."""
-
-    rule: Rule
-    lr: float
-    step: int
-    values: Array  # Changed in place.
-    params: Array
-    summaries: dict[str, Array]
-    offset: int
+    scalars: Floats  # The tensor's values of `Rule.scalars` before this update.
 
 
 class Extra(NamedTuple):
@@ -76,45 +53,38 @@ class Extra(NamedTuple):
 
 
 class Rule(Named):
-    """How gradients become deltas."""
+    """How gradients become deltas. It holds only options; `Optimizer` holds the state."""
 
     lr: Rate = 1e-3
     weight_decay: WeightDecay = 0.0
     decoupled_weight_decay: Decoupled = False
     maximize: bool = Field(False, description="Climb the gradient instead of descending it.")
 
-    elementwise: ClassVar[bool] = True  # Otherwise `update` gives a draft, for `refine` or `solve`.
-    solved: ClassVar[bool] = False  # Uses `solve`, whose bits may differ from CPU to CPU.
-    extras: ClassVar[tuple[Extra, ...]] = ()  # The arrays that every step must carry.
+    elementwise: ClassVar[bool]  # Set by the two base classes.
+    extras: ClassVar[tuple[Extra, ...]] = ()  # What every step must carry, for `MatrixRule.solve`.
+    family: ClassVar[str | None] = None  # A change of rule within a family keeps the state.
     reads_only_signs: ClassVar[bool] = False  # Scaling a gradient changes nothing.
-    clipped: ClassVar[bool] = True
+    clipped: ClassVar[bool] = True  # Whether the session's `clip` applies.
     decays_itself: ClassVar[bool] = False  # Decoupled decay is part of `update`.
     scalars: ClassVar[tuple[Slot, ...]] = ()  # State with one float64 per tensor; two at most.
-    eval_point: ClassVar[Callable[..., Array] | None] = None
+    eval_point: ClassVar[Callable[..., Array] | None] = None  # (w, *slots) to `view=eval`'s tensor.
 
     @property
     def needs_params(self) -> bool:
+        """Whether the deltas depend on the parameters, so that the session must have them."""
         return self.weight_decay != 0
-
-    @property
-    def family(self) -> str:
-        """Within a family, slots of one name mean the same and survive a change of rule."""
-        return self.name
 
     @property
     def slots(self) -> tuple[Slot, ...]:
         """State with one value per parameter, in the order that `update` takes; three at most."""
         return ()
 
-    def summaries(self, shape: Shape) -> dict[str, Shape]:
-        """The shapes of the state that `summarise` keeps for such a tensor."""
-        return {}
-
-    def parts(self) -> Sequence[tuple[Rule, float]]:
-        """The rules that do this one's work, each with its multiple of the rate."""
+    def parts(self) -> Sequence[tuple["Rule", float]]:
+        """The rules among which this one divides its tensors, each with its multiple of `lr`."""
         return [(self, 1.0)]
 
     def part_for(self, shape: Shape) -> int:
+        """The index in `parts` of the rule for such a tensor."""
         return 0
 
     def check(self, shapes: Mapping[str, Shape]) -> None:
@@ -122,35 +92,27 @@ class Rule(Named):
 
     def state_kinds(self) -> dict[str, str]:
         """Each name under which this rule can keep state: "elementwise", "scalar" or "summary"."""
-        kinds: dict[str, str] = {}
-        for part, _ in self.parts():
-            kinds |= {slot.name: "elementwise" for slot in part.slots}
-            kinds |= {slot.name: "scalar" for slot in part.scalars}
-            for rank in range(4):  # Summaries depend on the tensor's shape.
-                kinds |= dict.fromkeys(part.summaries((2,) * rank), "summary")
-        return kinds
+        kinds = {slot.name: "elementwise" for part, _ in self.parts() for slot in part.slots}
+        return kinds | {slot.name: "scalar" for part, _ in self.parts() for slot in part.scalars}
 
-    def coefficients(self, at: Tick) -> Floats:
+    def coefficients(self, at: StepInfo) -> Floats:
         """Whatever is the same across a tensor: worked out in float64, then given to `update`."""
         return ()
 
     @staticmethod
-    def update(coefficients: Floats, g: float, w: float, state: Floats) -> Update:
-        """One parameter's delta and new state. A literal here would widen float32: use ZERO."""
-        return g, state
+    @abstractmethod
+    def update(coefficients: Floats, g: float, w: float, state: Floats) -> tuple[float, Floats]:
+        """One parameter's delta and new slots. A literal would widen float32: use ZERO or ONE."""
 
-    def advance(self, at: Tick) -> Floats:
+    def advance(self, at: StepInfo) -> Floats:
         """The scalars after this update."""
         return at.scalars
 
-    def summarise(self, draft: Draft) -> dict[str, Array]:
-        """The summaries after this update, to the same bits on any CPU."""
-        return {}
 
-    def refine(self, draft: Draft, summaries: dict[str, Array]) -> None:
-        """Turns the draft into the delta, given the new summaries; likewise on any CPU."""
+class ElementwiseRule(Rule):
+    """A rule that is only a kernel: write `slots`, `coefficients` and `update`, as Lion does.
 
-    @classmethod
-    def solve(cls, drafts: Sequence[Draft], extras: Mapping[str, Array]) -> float | None:
-        """Turns the drafts of all this class's tensors into deltas. Returns any damping used."""
-        return None
+    It takes sparse rows, can be previewed a range at a time, and gives the same bits on any CPU.
+    """
+
+    elementwise = True

@@ -1,34 +1,33 @@
-"""What Python and the kernels agree on. Every field of every record here is eight bytes wide."""
-
-from __future__ import annotations
+"""The arguments that Python passes to kernels. Every field of every struct is eight bytes wide."""
 
 import ctypes
 import functools
 import struct
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from gradwire.protocol.layout import Array
 from gradwire_service.optim.rule import Rule
 
-PREVIEW = 0  # Writes the delta to the stream.
+PREVIEW = 0  # Writes the deltas, and changes nothing else.
 APPLY = 1  # Changes the state and the parameters.
-APPLY_SENT = 2  # The same, but the parameters move by the stream.
-DRAFT = 3  # Writes what `Rule.update` returns to the stream.
+APPLY_SENT = 2  # The same, but the parameters move by the deltas that are passed in.
+DRAFT = 3  # Writes what `Rule.update` returns in place of the deltas.
 
 MAX_SLOTS = 3
 MAX_SCALARS = 2
 OPTIONS_WIDTH = 16
 
+# A subclass that sets none of these shares its parent's kernel.
 _COMPILED = {"coefficients", "update", "advance", "elementwise", "clipped", "decays_itself"}
 
 Pointer = Any  # An address in Python, and something to index in a kernel.
 
 
 class Segment(NamedTuple):
-    """A line of `Selection.segments`."""
+    """A row of `Selection.segments`."""
 
     tensor: int
     offset: int
@@ -36,22 +35,22 @@ class Segment(NamedTuple):
     length: int
 
 
-class Covered(NamedTuple):
-    """A selection."""
+class SegmentTable(NamedTuple):
+    """A `Selection`: the stretches of the layout that an update covers, and their tensors."""
 
     segments: Pointer
     segment_count: int
     tensors: Pointer
     tensor_count: int
-    sparse: Pointer  # For each segment, 1 if it is a row.
+    sparse: Pointer  # For each segment, 1 if it is a sparse row.
 
 
 class Placement(NamedTuple):
-    """Who updates a tensor, and where its state is."""
+    """Which kernel and part of a rule update a tensor, and where its state is."""
 
     kernel: int
     part: int
-    slot_shifts: tuple[int, ...]  # From a parameter's index to that of its value in `moments`.
+    slot_shifts: tuple[int, ...]  # From a parameter's index to that of its value in `slots`.
     scalar_places: tuple[int, ...]
 
 
@@ -59,13 +58,13 @@ class Memory(NamedTuple):
     """An optimizer's arrays."""
 
     params: Pointer
-    moments: Pointer
+    slots: Pointer
     scalars: Pointer
     steps: Pointer
     placements: Pointer
 
 
-class Averages(NamedTuple):
+class EmaArrays(NamedTuple):
     """The arrays of a moving average of the parameters; see `ema.py`."""
 
     params: Pointer
@@ -84,7 +83,7 @@ class Variant(NamedTuple):
     dtype: str
 
     @classmethod
-    def of(cls, rule: Rule, dtype: np.dtype[Any]) -> Variant:
+    def of(cls, rule: Rule, dtype: np.dtype[Any]) -> Self:
         return cls(kernel_class(type(rule)), tuple(slot.used for slot in rule.slots), dtype.char)
 
     @property
@@ -95,7 +94,7 @@ class Variant(NamedTuple):
 
 @functools.cache
 def kernel_class(rule: type[Rule]) -> type[Rule]:
-    """The class that holds a rule's arithmetic: one that only changes defaults shares a kernel."""
+    """The class from which a rule's kernel is compiled."""
     return next(base for base in rule.__mro__ if _COMPILED & vars(base).keys())
 
 
@@ -117,8 +116,8 @@ def pack_options(rule: Rule) -> bytes:
     return struct.pack(f"{len(numbers)}d{8 * (OPTIONS_WIDTH - len(numbers))}x", *numbers)
 
 
-class Record:
-    """Numbers and the addresses of arrays, which it keeps alive, as one argument of a kernel."""
+class CStruct:
+    """A C struct of integers and array addresses, for a kernel. It keeps the arrays alive."""
 
     def __init__(self, fields: Iterable[Array | int]) -> None:
         self._fields = list(fields)
@@ -128,11 +127,11 @@ class Record:
 
 
 def address(values: Array, dtype: np.dtype[Any], size: int, *, written: bool = False) -> int:
-    """Where a caller's array is, once it is sure that a kernel will stay inside it."""
+    """The array's address, after checking that a kernel can safely use `size` values of it."""
     flags = values.flags
     if values.dtype != dtype or values.size < size or not flags.c_contiguous:
         raise ValueError(f"expected {size} contiguous {dtype}, not {values.size} {values.dtype}")
-    if flags.writeable and values.size:  # Three times as quick as the general way.
+    if flags.writeable and values.size:  # Three times as fast as `values.ctypes.data`.
         return ctypes.addressof(ctypes.c_char.from_buffer(values))  # type: ignore[arg-type]
     if written and values.size:
         raise ValueError("the array to be written is read-only")

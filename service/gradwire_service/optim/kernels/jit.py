@@ -1,12 +1,12 @@
 """numba's view of `abi.py`. Only the compiling process imports this."""
 
+import functools
 from collections import namedtuple
 from collections.abc import Callable
 from typing import Any
 
-import numba
+from llvmlite import ir  # type: ignore[import-untyped]
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
 from gradwire_service.optim.kernels import abi, maths
@@ -14,18 +14,18 @@ from gradwire_service.optim.rule import Rule
 
 Kernel = tuple[Callable[..., Any], Any]  # A function and its signature.
 
-# No fastmath, so no fused or reordered operations; "numpy" spares divisions a check for zero.
-FLAGS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
-_INNER: Any = FLAGS | {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+# No fastmath, so no fused or reordered operations. "numpy" divides without checking for zero.
+FLAGS: dict[str, Any] = {"error_model": "numpy"}
 
-inline: Callable[[Callable[..., Any]], Any] = numba.njit(**_INNER)
+# Lets kernels call a function. `build.translate` has every such call inlined.
+inline: Callable[[Callable[..., Any]], Any] = functools.cache(register_jitable(**FLAGS))
 
 for function in maths.HELPERS:
-    register_jitable(**_INNER)(function)
+    inline(function)
 
 pointer: Any = types.CPointer
 _repeated: Any = types.UniTuple
-_named: Any = types.BaseTuple.from_types
+_named: Any = types.NamedTuple
 INT, DOUBLE = types.int64, types.float64
 INTS, DOUBLES = pointer(INT), pointer(DOUBLE)
 
@@ -33,7 +33,9 @@ _SEGMENT = _named([INT] * 4, abi.Segment)
 _PLACEMENT = _named(
     [INT, INT, _repeated(INT, abi.MAX_SLOTS), _repeated(INT, abi.MAX_SCALARS)], abi.Placement
 )
-COVERED = pointer(_named([pointer(_SEGMENT), INT, INTS, INT, pointer(types.uint8)], abi.Covered))
+SEGMENT_TABLE = pointer(
+    _named([pointer(_SEGMENT), INT, INTS, INT, pointer(types.uint8)], abi.SegmentTable)
+)
 
 
 def memory_type(real: Any) -> Any:
@@ -41,8 +43,8 @@ def memory_type(real: Any) -> Any:
     return pointer(_named(fields, abi.Memory))
 
 
-def averages_type(real: Any) -> Any:
-    return pointer(_named([pointer(real)] * 2 + [INTS] * 4, abi.Averages))
+def ema_arrays_type(real: Any) -> Any:
+    return pointer(_named([pointer(real)] * 2 + [INTS] * 4, abi.EmaArrays))
 
 
 def options_type(rule: type[Rule]) -> Any:
@@ -50,12 +52,12 @@ def options_type(rule: type[Rule]) -> Any:
     lengths = abi.numeric_options(rule)
     fields = [_repeated(DOUBLE, length) if length else DOUBLE for length in lengths.values()]
     padding = abi.OPTIONS_WIDTH - sum(length or 1 for length in lengths.values())
-    record = namedtuple("record", [*lengths, "padding"])  # type: ignore[misc]
-    return pointer(_named([*fields, _repeated(DOUBLE, padding)], record))
+    options = namedtuple("options", [*lengths, "padding"])  # type: ignore[misc]
+    return pointer(_named([*fields, _repeated(DOUBLE, padding)], options))
 
 
 def _cast_all(_: Any, numbers: Any, example: Any) -> Any:
-    result = _named([example] * len(numbers))
+    result = _repeated(example, len(numbers))
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         return context.cast(builder, arguments[0], numbers, result)
@@ -65,7 +67,7 @@ def _cast_all(_: Any, numbers: Any, example: Any) -> Any:
 
 def _or_bits(_: Any, a: Any, b: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        integer = context.get_value_type(getattr(types, f"int{a.bitwidth}"))
+        integer = ir.IntType(a.bitwidth)
         merged = builder.or_(*(builder.bitcast(argument, integer) for argument in arguments))
         return builder.bitcast(merged, arguments[0].type)
 
@@ -74,12 +76,12 @@ def _or_bits(_: Any, a: Any, b: Any) -> Any:
 
 def _stack_doubles(_: Any, count: Any) -> Any:
     def generate(context: Any, builder: Any, *_: Any) -> Any:
-        allocate: Any = cgutils.alloca_once
-        return allocate(builder, context.get_data_type(DOUBLE), size=count.literal_value)
+        with builder.goto_entry_block():
+            return builder.alloca(ir.DoubleType(), size=count.literal_value)
 
     return DOUBLES(count), generate
 
 
 cast_all: Any = intrinsic(_cast_all)  # A tuple of numbers, each in the type of the example.
-or_bits: Any = intrinsic(_or_bits)  # Keeps a NaN as a sum would, but in any order, so in vectors.
+or_bits: Any = intrinsic(_or_bits)  # Keeps a NaN as a sum would, but can be vectorised.
 stack_doubles: Any = intrinsic(prefer_literal=True)(_stack_doubles)

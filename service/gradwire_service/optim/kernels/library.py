@@ -1,4 +1,4 @@
-"""The kernels that this process has loaded, and how it gets the others."""
+"""Loads kernels into this process, from the cache or by compiling them."""
 
 import ctypes
 import math
@@ -6,9 +6,9 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from ctypes import c_double, c_int64, c_void_p
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -25,19 +25,10 @@ _PASSES: dict[Any, list[Any]] = {
     "catch_up": [c_int64, c_void_p, c_void_p, c_double],
 }
 _SUMS = {np.dtype(char): Variant("sum_of_squares", (), char) for char in "fd"}
-# Getting the GIL back from a busy thread takes milliseconds, so short calls do not let it go.
+# Getting the GIL back from a busy thread takes milliseconds, so short calls do not release it.
 _SHORT_CALL = 1 << 15
 
-
-class Kernel(NamedTuple):
-    holding_gil: Callable[..., Any]
-    releasing_gil: Callable[..., Any]
-
-    def for_size(self, size: int) -> Callable[..., Any]:
-        return self.holding_gil if size < _SHORT_CALL else self.releasing_gil
-
-
-_loaded: dict[Variant, Kernel] = {}
+_loaded: dict[Variant, tuple[Any, Any]] = {}  # One function that holds the GIL, one that does not.
 _compiling = threading.Lock()
 
 
@@ -56,24 +47,29 @@ def variants_for(rules: Iterable[Rule], dtype: DTypeLike) -> set[Variant]:
     return sweeps | {Variant(name, (), dtype.char) for name in _PASSES}
 
 
-def kernel(variant: Variant) -> Kernel:
+def kernel(variant: Variant, size: int) -> Any:
+    """The function to call for `size` values."""
     if variant not in _loaded:
         _load({variant})
-    return _loaded[variant]
+    return _loaded[variant][size >= _SHORT_CALL]
 
 
 def sum_of_squares(values: Array, start: int, stop: int, clip_value: float | None = None) -> float:
-    """Of `values[start:stop]` clamped to ±clip_value, in float64, and the same on any CPU.
+    """The sum for `values[start:stop]` clamped to ±clip_value: in float64, the same on any CPU.
 
     It is not finite if a value is not, or if float64 squares overflow.
     """
     dtype = values.dtype
     if start < 0 or dtype not in _SUMS:
         raise ValueError(f"cannot sum {dtype} values from {start}")
-    run = kernel(_SUMS[dtype]).for_size(stop - start)
+    run = kernel(_SUMS[dtype], stop - start)
     limit = math.inf if clip_value is None else clip_value
     total: float = run(address(values, dtype, stop), start, stop, limit)
     return total
+
+
+def rms(values: Array) -> float:
+    return math.sqrt(sum_of_squares(values, 0, values.size) / values.size)
 
 
 def _load(variants: set[Variant]) -> None:
@@ -91,11 +87,11 @@ def _load(variants: set[Variant]) -> None:
 
 def _link(variant: Variant, code: bytes, cpu: str) -> None:
     entry, types = machine.link(code, cpu), _PASSES.get(variant.source, _SWEEP)
-    _loaded[variant] = Kernel(ctypes.PYFUNCTYPE(*types)(entry), ctypes.CFUNCTYPE(*types)(entry))
+    _loaded[variant] = ctypes.PYFUNCTYPE(*types)(entry), ctypes.CFUNCTYPE(*types)(entry)
 
 
 def _compile(variants: list[Variant], cpu: str) -> list[bytes]:
-    """In a child process, because numba holds the GIL for seconds."""
+    """Compiles in a child process, because numba holds the GIL for seconds."""
     if not variants:
         return []
     child = subprocess.run(

@@ -38,7 +38,7 @@ def target_machine(cpu: str) -> Any:
 
 
 def link(code: bytes, cpu: str) -> int:
-    """Loads an object file for good, and returns the address of its entry point."""
+    """Loads an object file permanently, and returns the address of its entry point."""
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(cpu))
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()

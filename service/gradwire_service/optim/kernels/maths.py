@@ -1,4 +1,4 @@
-"""Arithmetic for kernels: plain Python, of operations that every CPU rounds alike."""
+"""Arithmetic for kernels: plain Python, using only operations that every CPU rounds alike."""
 
 import math
 from collections.abc import Callable
@@ -8,10 +8,10 @@ import numpy as np
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-# In float32, so that they take the type of whatever they meet.
+# These are float32, so that they do not widen a float32 expression as a literal would.
 ZERO, ONE, INFINITY = cast(list[float], list(np.array([0, 1, np.inf], np.float32)))
 
-_LARGEST_EXPONENT = 9e18  # It fits an int64, and takes any base but 1 out of range.
+_LARGEST_EXPONENT = 9e18  # Fits an int64, yet takes any base except 1 to zero or infinity.
 
 HELPERS: list[Callable[..., Any]] = []
 

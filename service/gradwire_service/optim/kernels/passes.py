@@ -6,7 +6,7 @@ import numba
 import numpy as np
 
 from gradwire_service.optim.kernels import jit
-from gradwire_service.optim.kernels.abi import Averages, Pointer
+from gradwire_service.optim.kernels.abi import EmaArrays, Pointer
 from gradwire_service.optim.kernels.jit import inline, stack_doubles
 from gradwire_service.optim.kernels.maths import ZERO, clamp, flush, power
 
@@ -20,7 +20,7 @@ def sum_of_squares(dtype: np.dtype[Any]) -> jit.Kernel:
 
     @inline
     def square(x: float, limit: float) -> float:
-        clamped = np.float64(clamp(x, -limit, limit) + x * ZERO)  # Infinity must still show.
+        clamped = np.float64(clamp(x, -limit, limit) + x * ZERO)  # x * 0 makes infinity a NaN.
         return clamped * clamped
 
     def kernel(values: Pointer, start: int, stop: int, clip_value: float) -> float:
@@ -52,28 +52,28 @@ def catch_up(dtype: np.dtype[Any]) -> jit.Kernel:
     real, tiny = dtype.type, np.finfo(dtype).smallest_normal
 
     @inline
-    def blend(averages: Averages, start: int, stop: int, decay: float, missed: int) -> None:
+    def blend(averages: EmaArrays, start: int, stop: int, decay: float, missed: int) -> None:
         weight = real(1 - power(decay, missed))
         for i in range(start, stop):
             average = averages.values[i]
             moved = average + (weight * averages.params[i] - weight * average)
             averages.values[i] = flush(moved, tiny)
 
-    def kernel(averages_at: Pointer, covered_at: Pointer, decay: float) -> int:
-        averages, covered = averages_at[0], covered_at[0]
-        for line in range(covered.segment_count):
-            tensor, offset, _, length = covered.segments[line]
+    def kernel(averages_at: Pointer, table_at: Pointer, decay: float) -> int:
+        averages, table = averages_at[0], table_at[0]
+        for index in range(table.segment_count):
+            tensor, offset, _, length = table.segments[index]
             if length == 0:
                 continue
             age, row = averages.ages[tensor], averages.first_rows[tensor]
-            if covered.sparse[line]:
+            if table.sparse[index]:
                 row += (offset - averages.offsets[tensor]) // length
                 blend(averages, offset, offset + length, decay, age - averages.marks[row])
                 averages.marks[row] = age
                 continue
             end = averages.first_rows[tensor + 1]
             width = length // (end - row)
-            while row < end:  # Rows with one mark, which is usually all of them, go together.
+            while row < end:  # Blend rows with equal marks, usually all, in one call.
                 start, mark = offset, averages.marks[row]
                 while row < end and averages.marks[row] == mark:
                     if mark:
@@ -84,4 +84,6 @@ def catch_up(dtype: np.dtype[Any]) -> jit.Kernel:
             averages.ages[tensor] = 0
         return 0
 
-    return kernel, jit.INT(jit.averages_type(numba.from_dtype(dtype)), jit.COVERED, jit.DOUBLE)
+    return kernel, jit.INT(
+        jit.ema_arrays_type(numba.from_dtype(dtype)), jit.SEGMENT_TABLE, jit.DOUBLE
+    )

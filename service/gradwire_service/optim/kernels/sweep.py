@@ -1,6 +1,6 @@
 """The one loop behind every rule: clip, decay, `Rule.update`, and then a preview or a change.
 
-Previewing and applying run the same lines, so they give the same bits. `mode` is a constant
+Previewing and applying run the same code, so they give the same bits. `mode` is a constant
 wherever the inner loop is inlined, which leaves a loop without branches for each mode.
 """
 
@@ -9,85 +9,75 @@ from typing import Any
 import numba
 import numpy as np
 
-from gradwire_service.optim.kernels import jit
-from gradwire_service.optim.kernels.abi import (
-    APPLY,
-    APPLY_SENT,
-    DRAFT,
-    MAX_SLOTS,
-    PREVIEW,
-    Covered,
-    Memory,
-    Placement,
-    Pointer,
-)
+from gradwire_service.optim.kernels import abi, jit
+from gradwire_service.optim.kernels.abi import Memory, Placement, Pointer, SegmentTable
 from gradwire_service.optim.kernels.jit import cast_all, inline, or_bits
 from gradwire_service.optim.kernels.maths import INFINITY, ONE, clamp, flush
-from gradwire_service.optim.rule import Floats, Rule, Tick
+from gradwire_service.optim.rule import Floats, Rule, StepInfo
 
 
 def make_sweep(rule: type[Rule], used_slots: tuple[bool, ...], dtype: np.dtype[Any]) -> jit.Kernel:
     """A function that runs one mode over a packed range, and says if all stayed finite."""
     zero, drafts = dtype.type(0), not rule.elementwise
-    run, tick = _make_run(rule, used_slots, dtype), _make_tick(rule)
+    run, scalar_count = _make_run(rule, used_slots, dtype), len(rule.scalars)
     coefficients, shared, finish = inline(rule.coefficients), _make_shared(rule), _make_finish(rule)
 
     def sweep(
         memory_at: Pointer,
-        covered_at: Pointer,
+        table_at: Pointer,
         options: Pointer,
         rates: Pointer,
         clip_value: float,
         clip_factor: float,
         gradient: Pointer,
-        stream: Pointer,
+        deltas: Pointer,
         start: int,
         stop: int,
         mode: int,
         kernel: int,
     ) -> int:
-        memory, covered = memory_at[0], covered_at[0]
-        line, end = _lines_from(covered, start) - 1, _lines_from(covered, stop)
-        line, finite = max(line, 0), True
-        while line < end:
-            tensor = covered.segments[line].tensor
+        memory, table = memory_at[0], table_at[0]
+        index = max(_first_segment_from(table, start) - 1, 0)
+        end, finite = _first_segment_from(table, stop), True
+        while index < end:
+            tensor = table.segments[index].tensor
             if memory.placements[tensor].kernel != kernel:
-                line += 1
+                index += 1
                 continue
             part = memory.placements[tensor].part
-            at = tick(memory, tensor, rates[part], covered.sparse[line] != 0)
+            at = _step_info(memory, tensor, rates[part], table.sparse[index] != 0, scalar_count)
             own = cast_all(coefficients(options[part], at), zero)
             common = cast_all(shared(options[part], at.lr, clip_value, clip_factor), zero)
-            while line < end:  # Rows, and tensors in step with each other, share coefficients.
-                tensor, offset, packed, length = covered.segments[line]
+            while index < end:  # Reuse the coefficients while the part and step are the same.
+                tensor, offset, packed, length = table.segments[index]
                 placement = memory.placements[tensor]
-                here = tick(memory, tensor, at.lr, covered.sparse[line] != 0)
+                here = _step_info(memory, tensor, at.lr, table.sparse[index] != 0, scalar_count)
                 if placement.part != part or not _same(here, at):
                     break
                 span = (max(packed, start), min(packed + length, stop), offset - packed)
-                arguments = (own, common, memory, placement, gradient, stream, span)
-                if mode == PREVIEW:
-                    finite &= run(PREVIEW, *arguments)
-                elif mode == APPLY:
-                    run(APPLY, *arguments)
-                elif mode == APPLY_SENT:
-                    run(APPLY_SENT, *arguments)
+                arguments = (own, common, memory, placement, gradient, deltas, span)
+                if mode == abi.PREVIEW:
+                    finite &= run(abi.PREVIEW, *arguments)
+                elif mode == abi.APPLY:
+                    run(abi.APPLY, *arguments)
+                elif mode == abi.APPLY_SENT:
+                    run(abi.APPLY_SENT, *arguments)
                 elif drafts:
-                    run(DRAFT, *arguments)
-                line += 1
-        if mode in (APPLY, APPLY_SENT):
-            finish(memory, covered, options, rates, kernel)
+                    run(abi.DRAFT, *arguments)
+                index += 1
+        if mode in (abi.APPLY, abi.APPLY_SENT):
+            finish(memory, table, options, rates, kernel)
         return finite
 
     real = numba.from_dtype(dtype)
-    records = jit.memory_type(real), jit.COVERED, jit.options_type(rule), jit.DOUBLES
+    structs = jit.memory_type(real), jit.SEGMENT_TABLE, jit.options_type(rule), jit.DOUBLES
     values = jit.pointer(real)
-    return sweep, jit.INT(*records, jit.DOUBLE, jit.DOUBLE, values, values, *[jit.INT] * 4)
+    return sweep, jit.INT(*structs, jit.DOUBLE, jit.DOUBLE, values, values, *[jit.INT] * 4)
 
 
 def _make_run(rule: type[Rule], used_slots: tuple[bool, ...], dtype: np.dtype[Any]) -> Any:
     update, drafts, slot_count = inline(rule.update), not rule.elementwise, len(used_slots)
-    has_a, has_b, has_c = (*used_slots, *[False] * MAX_SLOTS)[:MAX_SLOTS]
+    has_a, has_b, has_c = (*used_slots, *[False] * abi.MAX_SLOTS)[: abi.MAX_SLOTS]
     zero, tiny = dtype.type(0), np.finfo(dtype).smallest_normal
 
     @inline
@@ -98,45 +88,45 @@ def _make_run(rule: type[Rule], used_slots: tuple[bool, ...], dtype: np.dtype[An
         memory: Memory,
         placement: Placement,
         gradient: Pointer,
-        stream: Pointer,
+        deltas: Pointer,
         span: tuple[int, int, int],
     ) -> bool:
         limit, factor, l2, decay = common
         first, last, shift = span
-        plain = (limit == INFINITY) & (l2 == zero)
-        params, moments = memory.params, memory.moments
+        only_scaled = (limit == INFINITY) & (l2 == zero)
+        params, slots = memory.params, memory.slots
         to_a, to_b, to_c = placement.slot_shifts
-        seen = zero
+        checks = zero
         for packed in range(first, last):
             i = packed + shift
             raw, w = gradient[packed], params[i]
-            a = moments[i + to_a] if has_a else zero
-            b = moments[i + to_b] if has_b else zero
-            c = moments[i + to_c] if has_c else zero
-            g = raw * factor if plain else clamp(raw, -limit, limit) * factor + l2 * w
+            a = slots[i + to_a] if has_a else zero
+            b = slots[i + to_b] if has_b else zero
+            c = slots[i + to_c] if has_c else zero
+            g = raw * factor if only_scaled else clamp(raw, -limit, limit) * factor + l2 * w
             delta, state = update(coefficients, g, w, (a, b, c)[:slot_count])
             a, b, c = (state + (zero, zero, zero))[:3]  # noqa: RUF005
-            if mode == DRAFT:
-                stream[packed] = delta
+            if mode == abi.DRAFT:
+                deltas[packed] = delta
                 continue
-            fall = decay * w - (stream[packed] if drafts else delta)
-            # Land on zero, not on a subnormal. Written so, a delta of zero is never -0.0.
-            overshoot = fall - w
-            delta = (overshoot if abs(overshoot) < tiny else zero) - fall
-            if mode == PREVIEW:
-                stream[packed] = delta
-                probe = zero * raw * overshoot  # Stays zero while its factors are finite.
-                probe = probe * (a if has_a else ONE) * (b if has_b else ONE)
-                seen = or_bits(seen, probe * (c if has_c else ONE))
+            decrease = decay * w - (deltas[packed] if drafts else delta)
+            # If the new w would be subnormal, make it zero. This form never gives a delta of -0.0.
+            minus_new_w = decrease - w
+            delta = (minus_new_w if abs(minus_new_w) < tiny else zero) - decrease
+            if mode == abi.PREVIEW:
+                deltas[packed] = delta
+                check = zero * raw * minus_new_w  # Stays zero while its factors are finite.
+                check = check * (a if has_a else ONE) * (b if has_b else ONE)
+                checks = or_bits(checks, check * (c if has_c else ONE))
                 continue
-            params[i] = w + (stream[packed] if mode == APPLY_SENT else delta)
+            params[i] = w + (deltas[packed] if mode == abi.APPLY_SENT else delta)
             if has_a:
-                moments[i + to_a] = flush(a, tiny)
+                slots[i + to_a] = flush(a, tiny)
             if has_b:
-                moments[i + to_b] = flush(b, tiny)
+                slots[i + to_b] = flush(b, tiny)
             if has_c:
-                moments[i + to_c] = flush(c, tiny)
-        return bool(seen == zero)
+                slots[i + to_c] = flush(c, tiny)
+        return bool(checks == zero)
 
     return run
 
@@ -156,60 +146,52 @@ def _make_shared(rule: type[Rule]) -> Any:
     return shared
 
 
-def _make_tick(rule: type[Rule]) -> Any:
-    scalar_count = len(rule.scalars)
-
-    @inline
-    def tick(memory: Memory, tensor: int, lr: float, sparse: bool) -> Tick:
-        first, second = memory.placements[tensor].scalar_places
-        scalars = (
-            memory.scalars[first] if scalar_count > 0 else 0.0,
-            memory.scalars[second] if scalar_count > 1 else 0.0,
-        )
-        return Tick(lr, memory.steps[tensor] + 1, sparse, scalars)
-
-    return tick
-
-
 def _make_finish(rule: type[Rule]) -> Any:
-    tick, advance, scalar_count = _make_tick(rule), inline(rule.advance), len(rule.scalars)
+    advance, scalar_count = inline(rule.advance), len(rule.scalars)
     tiny = np.finfo(np.float64).smallest_normal
 
     @inline
     def finish(
-        memory: Memory, covered: Covered, options: Pointer, rates: Pointer, kernel: int
+        memory: Memory, table: SegmentTable, options: Pointer, rates: Pointer, kernel: int
     ) -> None:
-        """Counts the update, and moves the scalars on."""
-        for place in range(covered.tensor_count):
-            tensor = covered.tensors[place]
+        """Counts the update for each tensor, and stores its new scalars."""
+        for place in range(table.tensor_count):
+            tensor = table.tensors[place]
             own_kernel, part, _, scalar_places = memory.placements[tensor]
             if own_kernel != kernel:
                 continue
-            if scalar_count > 0:
-                scalars = advance(options[part], tick(memory, tensor, rates[part], False))
-                memory.scalars[scalar_places[0]] = flush(scalars[0], tiny)
-                if scalar_count > 1:
-                    memory.scalars[scalar_places[1]] = flush(scalars[-1], tiny)
+            at = _step_info(memory, tensor, rates[part], False, scalar_count)
+            scalars = advance(options[part], at)
+            for i in range(scalar_count):
+                memory.scalars[scalar_places[i]] = flush(scalars[i], tiny)
             memory.steps[tensor] += 1
 
     return finish
 
 
 @inline
-def _same(a: Tick, b: Tick) -> bool:
-    """Written with `<` and `>` so that a tick equals itself even if it holds a NaN."""
+def _step_info(memory: Memory, tensor: int, lr: float, sparse: bool, scalars: int) -> StepInfo:
+    places = memory.placements[tensor].scalar_places
+    first = memory.scalars[places[0]] if scalars > 0 else 0.0
+    second = memory.scalars[places[1]] if scalars > 1 else 0.0
+    return StepInfo(lr, memory.steps[tensor] + 1, sparse, (first, second))
+
+
+@inline
+def _same(a: StepInfo, b: StepInfo) -> bool:
+    """Written with `<` and `>` so that `a` equals itself even if it holds a NaN."""
     (a0, a1), (b0, b1) = a.scalars, b.scalars
     differ = (a0 < b0) | (a0 > b0) | (a1 < b1) | (a1 > b1)
     return (a.step == b.step) & (a.sparse == b.sparse) & (not differ)
 
 
 @inline
-def _lines_from(covered: Covered, position: int) -> int:
+def _first_segment_from(table: SegmentTable, position: int) -> int:
     """The first segment that starts at or after a packed position."""
-    low, high = 0, covered.segment_count
+    low, high = 0, table.segment_count
     while low < high:
         middle = (low + high) >> 1
-        if covered.segments[middle].start < position:
+        if table.segments[middle].start < position:
             low = middle + 1
         else:
             high = middle

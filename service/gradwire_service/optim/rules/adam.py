@@ -1,25 +1,16 @@
-"""Adam, and what its relatives share with it."""
+"""Adam and AdamW, and what their relatives share with them."""
 
 from math import sqrt
 from typing import Literal
 
 from pydantic import Field
 
+from gradwire_service.optim.fields import Betas, Decoupled, Eps, WeightDecay
 from gradwire_service.optim.kernels.maths import ZERO, helper, larger, lerp, power, ratio
-from gradwire_service.optim.rule import (
-    Betas,
-    Decoupled,
-    Eps,
-    Floats,
-    Rule,
-    Slot,
-    Tick,
-    Update,
-    WeightDecay,
-)
+from gradwire_service.optim.rule import ElementwiseRule, Floats, Slot, StepInfo
 
 
-class Moments(Rule):
+class Moments(ElementwiseRule):
     """A rule on the moving averages m of the gradient and v of its square."""
 
     betas: Betas = (0.9, 0.999)
@@ -43,7 +34,7 @@ def moments(decay: Floats, g: float, state: Floats) -> tuple[float, float]:
 
 @helper
 def corrections(betas: tuple[float, float], step: int) -> tuple[float, float]:
-    """What m and √v are divided by, for having started from zero."""
+    """The bias corrections: what m and √v are divided by, because they start from zero."""
     return 1 - power(betas[0], step), sqrt(1 - power(betas[1], step))
 
 
@@ -51,21 +42,19 @@ class _Adam(Moments):
     amsgrad: bool = Field(False, description="Divide by the largest v so far.")
     eps_before_correction: bool = Field(False, description="Add eps to √v, not √v̂, as Keras does.")
 
-    @property
-    def family(self) -> str:
-        return "adam"
+    family = "adam"
 
     @property
     def slots(self) -> tuple[Slot, ...]:
         return *super().slots, Slot("max_exp_avg_sq", used=self.amsgrad)
 
-    def coefficients(self, at: Tick) -> Floats:
+    def coefficients(self, at: StepInfo) -> Floats:
         first, second = corrections(self.betas, at.step)
         eps = self.eps if at.sparse or self.eps_before_correction else self.eps * second
         return *decays(self.betas), at.lr * second / first, eps, self.amsgrad
 
     @staticmethod
-    def update(coefficients: Floats, g: float, w: float, state: Floats) -> Update:
+    def update(coefficients: Floats, g: float, w: float, state: Floats) -> tuple[float, Floats]:
         step_size, eps, amsgrad = coefficients[3:]
         m, v = moments(coefficients, g, state)
         peak = larger(state[2] if amsgrad else ZERO, v)

@@ -1,12 +1,10 @@
-"""What stands in for a rule where a tensor is not trained."""
-
 from typing import Literal
 
-from gradwire_service.optim.rule import Floats, Rule, Update
+from gradwire_service.optim.rule import ElementwiseRule, Floats
 
 
-class Average(Rule):
-    """For buffers such as BatchNorm's, whose "gradient" is the old value less the new.
+class Average(ElementwiseRule):
+    """For untrained buffers such as BatchNorm's, whose "gradient" is the old value minus the new.
 
     delta = -g
     """
@@ -16,5 +14,5 @@ class Average(Rule):
     clipped = False
 
     @staticmethod
-    def update(coefficients: Floats, g: float, w: float, state: Floats) -> Update:
+    def update(coefficients: Floats, g: float, w: float, state: Floats) -> tuple[float, Floats]:
         return -g, state

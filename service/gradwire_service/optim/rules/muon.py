@@ -1,28 +1,17 @@
-"""Muon: momentum, made orthogonal."""
-
 import math
 from collections.abc import Mapping, Sequence
-from typing import Literal, cast
+from typing import ClassVar, Literal, cast
 
 import ml_dtypes
 import numpy as np
 from pydantic import Field
 
 from gradwire.protocol.layout import Array, Shape
+from gradwire_service.optim.fields import Beta, Decoupled, MomentumFactor, WeightDecay
 from gradwire_service.optim.kernels.library import sum_of_squares
 from gradwire_service.optim.kernels.maths import lerp
-from gradwire_service.optim.rule import (
-    Beta,
-    Decoupled,
-    Draft,
-    Floats,
-    MomentumFactor,
-    Rule,
-    Slot,
-    Tick,
-    Update,
-    WeightDecay,
-)
+from gradwire_service.optim.matrix_rule import Draft, MatrixRule
+from gradwire_service.optim.rule import Floats, Rule, Slot, StepInfo
 from gradwire_service.optim.rules.adam import AdamW
 
 
@@ -31,7 +20,7 @@ def _as_bfloat16(values: Array | float) -> Array:
     return np.asarray(values, np.float32).astype(ml_dtypes.bfloat16).astype(np.float32)
 
 
-class Muon(Rule):
+class Muon(MatrixRule):
     """Momentum with its singular values brought near 1. Tensors that are not matrices get AdamW.
 
         m = momentum m + (1 - momentum) g
@@ -59,12 +48,7 @@ class Muon(Rule):
     adamw_betas: tuple[Beta, Beta] = Field((0.9, 0.999), description="AdamW's betas.")
     adamw_eps: float = Field(1e-8, ge=0, description="AdamW's eps.")
 
-    elementwise = False
-    solved = True
-
-    @property
-    def slots(self) -> tuple[Slot, ...]:
-        return (Slot("momentum_buffer"),)
+    slots: ClassVar = (Slot("momentum_buffer"),)
 
     def parts(self) -> Sequence[tuple[Rule, float]]:
         shared = {option: getattr(self, option) for option in Rule.model_fields if option != "name"}
@@ -74,11 +58,11 @@ class Muon(Rule):
     def part_for(self, shape: Shape) -> int:
         return 0 if len(shape) == 2 else 1
 
-    def coefficients(self, at: Tick) -> Floats:
+    def coefficients(self, at: StepInfo) -> Floats:
         return 1 - self.momentum, self.nesterov
 
     @staticmethod
-    def update(coefficients: Floats, g: float, w: float, state: Floats) -> Update:
+    def update(coefficients: Floats, g: float, w: float, state: Floats) -> tuple[float, Floats]:
         gain, nesterov = coefficients
         m = lerp(state[0], g, gain)
         return lerp(m, g, gain) if nesterov else m, (m,)

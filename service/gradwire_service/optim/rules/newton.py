@@ -1,5 +1,3 @@
-"""Newton's method, on the caller's Hessian."""
-
 import math
 from collections.abc import Mapping, Sequence
 from typing import Literal, cast
@@ -9,7 +7,9 @@ from pydantic import Field
 
 from gradwire.protocol.errors import Invalid
 from gradwire.protocol.layout import Array, Shape
-from gradwire_service.optim.rule import Draft, Extra, Rate, Rule
+from gradwire_service.optim.fields import Rate
+from gradwire_service.optim.matrix_rule import Draft, MatrixRule
+from gradwire_service.optim.rule import Extra
 
 MAX_PARAMETERS = 4096
 _LEAST_CURVATURE = 1e-6  # As a share of the greatest.
@@ -35,7 +35,7 @@ def _check_hessian(hessian: Array | None) -> None:
 
 @np.errstate(all="ignore")
 def _asymmetry(hessian: Array, tolerance: float) -> tuple[int, int] | None:
-    """The first entry that is far from its mirror image, for the curvatures that it joins."""
+    """The first [i, j] that is far from [j, i], relative to their mean or to √|Hᵢᵢ Hⱼⱼ|."""
     roots = np.sqrt(abs(hessian.diagonal()))
     noise = _ROUNDING**2 * max(hessian.max(initial=0), -hessian.min(initial=0))
     for start in range(0, len(hessian), _ROWS_AT_ONCE):
@@ -47,11 +47,11 @@ def _asymmetry(hessian: Array, tolerance: float) -> tuple[int, int] | None:
     return None
 
 
-# The five copies: in float64, as it is stored, and the three that solving takes.
+# A step holds five copies: one converted to float64, one to be stored, and three while solving.
 HESSIAN = Extra("hessian", lambda size: (size, size), working_copies=5, check=_check_hessian)
 
 
-class Newton(Rule):
+class Newton(MatrixRule):
     """The step to the bottom of the local quadratic. Each step carries its `hessian`, H.
 
         delta = -lr (H + damping I)⁻¹ g
@@ -66,8 +66,6 @@ class Newton(Rule):
     lr: Rate = 1.0
     damping: float = Field(0.0, ge=0, description="Added to the Hessian's diagonal.")
 
-    elementwise = False
-    solved = True
     extras = (HESSIAN,)
 
     def check(self, shapes: Mapping[str, Shape]) -> None:
@@ -118,7 +116,7 @@ def _is_positive_definite(matrix: Array) -> bool:
 
 def _extra_damping(matrix: Array) -> float:
     curvatures = np.linalg.eigvalsh(matrix)
-    # With no curvature at all, this leaves gradient descent.
+    # For a Hessian of zeros the floor is 1, which gives gradient descent.
     floor = _LEAST_CURVATURE * abs(curvatures).max() or 1.0
     extra = float(max(-2 * curvatures[0], floor - curvatures[0], 0))
     if not math.isfinite(extra):

@@ -1,14 +1,15 @@
 """Gradient descent, with momentum in torch's form and in the textbook's."""
 
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from gradwire.protocol.layout import Array
-from gradwire_service.optim.rule import Floats, MomentumFactor, Rule, Slot, Tick, Update
+from gradwire_service.optim.fields import MomentumFactor
+from gradwire_service.optim.rule import ElementwiseRule, Floats, Slot, StepInfo
 
 
-class SGD(Rule):
+class SGD(ElementwiseRule):
     """Gradient descent as in torch. The buffer holds gradients, so a new rate acts at once.
 
         a = momentum a + (1 - dampening) g
@@ -25,7 +26,7 @@ class SGD(Rule):
 
     @model_validator(mode="after")
     def _check_nesterov(self) -> Self:
-        # A momentum that is set to 0 is no oversight: a warm-up or one group may want it.
+        # An explicit momentum of 0 is allowed, because a warm-up or one group may need it.
         if self.nesterov and "momentum" not in self.model_fields_set:
             raise ValueError("nesterov needs a momentum")
         return self
@@ -34,12 +35,12 @@ class SGD(Rule):
     def slots(self) -> tuple[Slot, ...]:
         return (Slot("momentum_buffer", used=self.momentum != 0),)
 
-    def coefficients(self, at: Tick) -> Floats:
+    def coefficients(self, at: StepInfo) -> Floats:
         dampened = at.step > 1 or self.dampen_first_step != 0
         return at.lr, self.momentum, 1 - self.dampening if dampened else 1.0, self.nesterov
 
     @staticmethod
-    def update(coefficients: Floats, g: float, w: float, state: Floats) -> Update:
+    def update(coefficients: Floats, g: float, w: float, state: Floats) -> tuple[float, Floats]:
         lr, momentum, gain, nesterov = coefficients
         (a,) = state
         if momentum:
@@ -48,18 +49,13 @@ class SGD(Rule):
         return -lr * g, (a,)
 
 
-class _Velocity(Rule):
+class _Velocity(ElementwiseRule):
     momentum: MomentumFactor = 0.9
 
-    @property
-    def family(self) -> str:
-        return "momentum"
+    family = "momentum"
+    slots: ClassVar = (Slot("velocity"),)
 
-    @property
-    def slots(self) -> tuple[Slot, ...]:
-        return (Slot("velocity"),)
-
-    def coefficients(self, at: Tick) -> Floats:
+    def coefficients(self, at: StepInfo) -> Floats:
         return at.lr, self.momentum
 
 
@@ -75,7 +71,7 @@ class Momentum(_Velocity):
     name: Literal["momentum"] = "momentum"
 
     @staticmethod
-    def update(coefficients: Floats, g: float, w: float, state: Floats) -> Update:
+    def update(coefficients: Floats, g: float, w: float, state: Floats) -> tuple[float, Floats]:
         lr, momentum = coefficients
         m = momentum * state[0] - lr * g
         return m, (m,)
@@ -94,7 +90,7 @@ class Nesterov(_Velocity):
     name: Literal["nesterov"] = "nesterov"
 
     @staticmethod
-    def update(coefficients: Floats, g: float, w: float, state: Floats) -> Update:
+    def update(coefficients: Floats, g: float, w: float, state: Floats) -> tuple[float, Floats]:
         lr, momentum = coefficients
         m = momentum * state[0] - lr * g
         return momentum * m - lr * g, (m,)

@@ -1,13 +1,14 @@
-"""What the rules remember, in a few flat arrays."""
+"""The rules' state, in a few flat arrays."""
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradwire.protocol.layout import Array, Indices, Layout, Shape
+from gradwire_service.optim.matrix_rule import MatrixRule
 from gradwire_service.optim.rule import Rule, Slot
 
 _CACHE_LINE = 64
@@ -22,23 +23,25 @@ class Piece(NamedTuple):
 
 
 def pieces_of(rule: Rule, shape: Shape) -> list[Piece]:
+    summaries = rule.summaries(shape) if isinstance(rule, MatrixRule) else {}
     return [
         *(Piece(slot, shape, False) for slot in rule.slots if slot.used),
         *(Piece(slot, (), True) for slot in rule.scalars),
-        *(Piece(Slot(name), own, False) for name, own in rule.summaries(shape).items()),
+        *(Piece(Slot(name), own, False) for name, own in summaries.items()),
     ]
 
 
 def optimizer_bytes(
     layout: Layout, rules: Sequence[Rule], group_of: Indices, ema: float | None
 ) -> int:
-    """About what such an `Optimizer` holds. Every tensor counts for the most slots of any rule."""
+    """About what such an `Optimizer` holds. It counts the most slots that any rule has."""
     slots = max(sum(slot.used for slot in part.slots) for r in rules for part, _ in r.parts())
     values = (1 + slots + (ema is not None)) * layout.size
     if not all(rule.elementwise for rule in rules):
         tensors = Counter(zip(group_of.tolist(), layout.shapes, strict=True))
         for (group, shape), count in tensors.items():
-            values += count * sum(map(math.prod, rules[group].summaries(shape).values()))
+            if isinstance(rule := rules[group], MatrixRule):
+                values += count * sum(map(math.prod, rule.summaries(shape).values()))
     return values * layout.dtype.itemsize
 
 
@@ -48,13 +51,13 @@ def aligned_zeros(size: int, dtype: np.dtype[Any]) -> Array:
     return raw[-raw.ctypes.data % _CACHE_LINE :][: size * dtype.itemsize].view(dtype)
 
 
-class State:
-    """Each slot is one run of `moments` or `scalars`: the tensors that have it, in layout order."""
+class SlotArrays:
+    """Each slot is one range of `values` or `scalars`, with its tensors in layout order."""
 
     def __init__(self, layout: Layout, rules: Sequence[Rule], params: Array) -> None:
         """`rules` has one rule for each tensor."""
         self._layout = layout
-        self._families = [rule.family for rule in rules]
+        self._families = [rule.family or rule.name for rule in rules]
         self._pieces: dict[str, dict[int, Piece]] = {}
         for tensor, (rule, shape) in enumerate(zip(rules, layout.shapes, strict=True)):
             for piece in pieces_of(rule, shape):
@@ -62,26 +65,26 @@ class State:
         self.steps = np.zeros(len(layout), np.int64)
         self.starts: dict[tuple[str, int], int] = {}
         self.arrays: dict[str, Array] = {"step": self.steps}
-        self.moments = self._allocate(layout.dtype, scalars=False)
+        self.values = self._allocate(layout.dtype, scalars=False)
         self.scalars = self._allocate(np.dtype(np.float64), scalars=True)
         self._params = params
 
     def _allocate(self, dtype: np.dtype[Any], *, scalars: bool) -> Array:
-        runs, end = {}, 0
+        ranges, end = {}, 0
         for name, pieces in sorted(self._pieces.items()):
             if next(iter(pieces.values())).is_scalar == scalars:
                 end = start = end + -end % (_CACHE_LINE // dtype.itemsize)
                 for tensor, piece in pieces.items():
                     self.starts[name, tensor] = end
                     end += math.prod(piece.shape)
-                runs[name] = slice(start, end)
+                ranges[name] = slice(start, end)
         memory = aligned_zeros(end, dtype)
-        self.arrays |= {name: memory[run] for name, run in runs.items()}
+        self.arrays |= {name: memory[place] for name, place in ranges.items()}
         return memory
 
     def view(self, name: str, tensor: int) -> Array:
         piece, start = self._pieces[name][tensor], self.starts[name, tensor]
-        memory = self.scalars if piece.is_scalar else self.moments
+        memory = self.scalars if piece.is_scalar else self.values
         return memory[start : start + math.prod(piece.shape)].reshape(piece.shape)
 
     def named_arrays(self) -> dict[str, Array]:
@@ -89,11 +92,11 @@ class State:
         steps = {f"step/{name}": self.steps[tensor, ...] for tensor, name in enumerate(names)}
         return steps | {f"{slot}/{names[t]}": self.view(slot, t) for slot, t in self.starts}
 
-    def same_shape_as(self, other: "State") -> bool:
+    def is_laid_out_as(self, other: "SlotArrays") -> bool:
         return self._families == other._families and self.starts == other.starts
 
-    def start_from(self, old: "State | None") -> None:
-        """Keeps what means the same in `old`, and gives the rest its first value."""
+    def start_from(self, old: "SlotArrays | None") -> None:
+        """Copies each slot that `old` has in the same family, and initialises the others."""
         for name, tensor in self.starts:
             slot = self._pieces[name][tensor].slot
             if (
@@ -110,13 +113,10 @@ class State:
 
     def move_points(self, values: Array) -> None:
         """Restarts the points of those parameters that `values` is about to change."""
-        for point, tensor in self._points():
-            new = tensor_view(self._layout, values, tensor)
-            np.copyto(point, new, where=new != tensor_view(self._layout, self._params, tensor))
-
-    def _points(self) -> Iterator[tuple[Array, int]]:
         for name, pieces in self._pieces.items():
-            yield from ((self.view(name, t), t) for t, p in pieces.items() if p.slot.is_point)
+            for tensor in (t for t, piece in pieces.items() if piece.slot.is_point):
+                old, new = (tensor_view(self._layout, w, tensor) for w in (self._params, values))
+                np.copyto(self.view(name, tensor), new, where=new != old)
 
 
 def tensor_view(layout: Layout, flat: Array, tensor: int) -> Array:
