@@ -9,8 +9,8 @@ import pytest
 
 from gradwire import Client
 from gradwire_service.optim import RULES
-from gradwire_service.sessions.limits import Limits
-from gradwire_service.sessions.registry import Registry
+from gradwire_service.sessions import Limits, Replica, current
+from gradwire_service.sessions.replica.transaction import Transaction, read_once
 from gradwire_service.store import SessionKey, journal_at
 from tests.faults.runs import Run
 from tests.faults.test_kills import stored
@@ -27,17 +27,17 @@ def anyio_backend():
 
 
 @pytest.fixture
-async def registry_on():
+async def replica_on():
     """Makes the sessions' half of another replica, in this process."""
     journals = []
 
-    async def registry_on(url, max_cache_bytes=1 << 30):
+    async def replica_on(url, max_cache_bytes=1 << 30):
         journals.append(journal := journal_at(url, None))
-        registry = Registry(journal, Limits(1 << 30, max_cache_bytes))
-        await journal.open(registry.hear)
-        return registry
+        replica = Replica(journal, Limits(1 << 30, max_cache_bytes))
+        await journal.open(replica.hear)
+        return replica
 
-    yield registry_on
+    yield replica_on
     for journal in journals:
         await journal.close()
 
@@ -75,16 +75,16 @@ def test_a_session_that_is_evicted_at_every_step_replays_little(client):
 
 @pytest.mark.parametrize("kind", ["metric", "patch"])
 @pytest.mark.parametrize("tensors", [False, True], ids=["watched", "loaded"])
-async def test_a_replay_lets_others_in_after_each_event(client, redis, registry_on, kind, tensors):
+async def test_a_replay_lets_others_in_after_each_event(client, redis, replica_on, kind, tensors):
     run = Run(client, 10)
-    session = (await registry_on(redis.url)).session(SessionKey("", run.id))
-    await session.transact(nothing, tensors=tensors)
+    session = (await replica_on(redis.url)).session(SessionKey("", run.id))
+    await Transaction(session).read(nothing, tensors=tensors)
     seen = {first := session.copy.number}
     for number in range(1, 21):
         run.session.metric(number) if kind == "metric" else run.session.patch(
             ttl_seconds=9 * number
         )
-    replaying = asyncio.create_task(session.transact(nothing, tensors=tensors))
+    replaying = asyncio.create_task(Transaction(session).read(nothing, tensors=tensors))
     while not replaying.done():
         seen.add(session.copy.number)
         await asyncio.sleep(0)
@@ -114,53 +114,51 @@ WATCHED = {
 
 
 @pytest.mark.parametrize("kind", WATCHED)
-async def test_a_watched_session_counts_what_it_holds(client, redis, registry_on, kind):
+async def test_a_watched_session_counts_what_it_holds(client, redis, replica_on, kind):
     made = WATCHED[kind](client)
-    key, registry = SessionKey("", made.id), await registry_on(redis.url)
-    await (await registry_on(redis.url)).session(key).current()  # For what is built only once.
+    key, replica = SessionKey("", made.id), await replica_on(redis.url)
+    await current((await replica_on(redis.url)).session(key))  # For what is built only once.
     gc.collect()
     tracemalloc.start()
-    await registry.session(key).current()
+    await current(replica.session(key))
     gc.collect()
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     made.delete()
-    assert held <= sum(registry.hot.values()) < 5 * held
+    assert held <= sum(replica.cache.hot.values()) < 5 * held
 
 
-async def test_watched_sessions_make_way_for_each_other(client, redis, registry_on):
-    registry = await registry_on(redis.url, 8 << 20)
+async def test_watched_sessions_make_way_for_each_other(client, redis, replica_on):
+    replica = await replica_on(redis.url, 8 << 20)
     for made in [WATCHED["many tensors"](client) for _ in range(3)]:
-        await registry.session(SessionKey("", made.id)).current()
+        await current(replica.session(SessionKey("", made.id)))
         made.delete()
-    assert len(registry.hot) == 1
+    assert len(replica.cache.hot) == 1
 
 
-async def test_a_change_by_another_replica_counts_here_too(client, redis, registry_on):
-    run, registry = Run(client, 250_000, optimizer="sgd"), await registry_on(redis.url)
-    session = registry.session(SessionKey("", run.id))
-    await session.read(nothing)
-    before = registry.hot[session]
+async def test_a_change_by_another_replica_counts_here_too(client, redis, replica_on):
+    run, replica = Run(client, 250_000, optimizer="sgd"), await replica_on(redis.url)
+    session = replica.session(SessionKey("", run.id))
+    await read_once(session, nothing)
+    before = replica.cache.hot[session]
     run.session.patch(optimizer="adam")
-    await session.read(nothing)
-    assert registry.hot[session] >= before + 2 * run.params.nbytes
+    await read_once(session, nothing)
+    assert replica.cache.hot[session] >= before + 2 * run.params.nbytes
 
 
-async def test_an_idle_session_counts_until_its_last_snapshot_is_written(
-    client, redis, registry_on
-):
+async def test_an_idle_session_counts_until_its_last_snapshot_is_written(client, redis, replica_on):
     run = Run(client, 250_000).step()
     with Relay(redis) as relay:
-        registry = await registry_on(relay.url)
-        session = registry.session(key := SessionKey("", run.id))
-        await session.read(nothing)
+        replica = await replica_on(relay.url)
+        session = replica.session(key := SessionKey("", run.id))
+        await read_once(session, nothing)
         relay.rate, session.used_at = 10e6, session.used_at - 601
-        await registry.tidy()
-        assert registry.hot[session] > 4 * run.params.nbytes
-        while registry.hot:
+        await replica.tidy()
+        assert replica.cache.hot[session] > 4 * run.params.nbytes
+        while replica.cache.hot:
             await asyncio.sleep(0.02)
-            await registry.tidy()
-        assert (await registry.journal.read(key, None)).records == []
+            await replica.tidy()
+        assert (await replica.journal.read(key, None)).records == []
 
 
 FEATURES = {
@@ -171,17 +169,17 @@ FEATURES = {
 
 
 @pytest.mark.parametrize("feature", FEATURES)
-async def test_a_session_keeps_within_what_it_was_promised(client, redis, registry_on, feature):
+async def test_a_session_keeps_within_what_it_was_promised(client, redis, replica_on, feature):
     params = {"matrix": np.ones((400, 400)), "vector": np.ones(160_000)}
-    made, registry = client.create(params, **FEATURES[feature]), await registry_on(redis.url)
-    session = registry.session(key := SessionKey("", made.id))
-    await session.current()
+    made, replica = client.create(params, **FEATURES[feature]), await replica_on(redis.url)
+    session = replica.session(key := SessionKey("", made.id))
+    await current(session)
     need, before = session.copy.need, session.copy.backlog_bytes
     for _ in range(3):
         made.update(params, {name: 0.01 * array for name, array in params.items()}, loss=1.0)
-    await session.current()
+    await current(session)
     assert session.copy.backlog_bytes - before <= 3 * need.journal
-    await session.shorten_journal()
-    assert (await registry.journal.read(key, None)).records == []
-    assert await registry.journal.accounts.size(key) <= need.snapshot
+    await replica.shorten_journal(key)
+    assert (await replica.journal.read(key, None)).records == []
+    assert await replica.journal.accounts.size(key) <= need.snapshot
     made.delete()

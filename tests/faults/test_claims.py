@@ -2,14 +2,14 @@
 
 import asyncio
 
+import numpy as np
 import pytest
 
 from gradwire import StoreFull
-from gradwire_service.sessions import promises
-from gradwire_service.sessions.limits import Limits
-from gradwire_service.sessions.payloads import Payload
-from gradwire_service.sessions.registry import Registry
-from gradwire_service.sessions.room import Claim, spare
+from gradwire_service.sessions import Limits, Replica
+from gradwire_service.sessions.replica.payloads import Payload
+from gradwire_service.sessions.replica.room import promises
+from gradwire_service.sessions.replica.room.space import Claim, spare
 from gradwire_service.store import SessionKey, journal_at, stored
 from tests.faults.runs import Run, impatient
 from tests.support.redis_relay import Relay
@@ -33,10 +33,10 @@ def server():
 
 
 @pytest.fixture
-async def registry(server):
-    registry = Registry(journal := journal_at(server.url, None), Limits(1 << 30, 1 << 30))
-    await journal.open(registry.hear)
-    yield registry
+async def replica(server):
+    replica = Replica(journal := journal_at(server.url, None), Limits(1 << 30, 1 << 30))
+    await journal.open(replica.hear)
+    yield replica
     await journal.close()
 
 
@@ -52,10 +52,10 @@ def test_a_graceful_stop_leaves_no_claim_and_no_staged_chunk(server, rate):
         assert {admin.ttl(chunk) for chunk in admin.keys("*:chunk:*")} == {-1}
 
 
-async def test_what_could_not_be_given_back_is_given_back_after_a_restart(server, registry):
-    journal = registry.journal
+async def test_what_could_not_be_given_back_is_given_back_after_a_restart(server, replica):
+    journal = replica.journal
     async with Claim(journal.accounts, KEY, "a", 1), Payload(journal, KEY) as payload:
-        await payload.add({"values": memoryview(bytes(1 << 20))})
+        await payload.add({"values": np.zeros(1 << 20, np.uint8)})
         await payload.staged()
         assert 0 < server.client().ttl(CLAIMS) <= 10
         server.kill()
@@ -64,9 +64,9 @@ async def test_what_could_not_be_given_back_is_given_back_after_a_restart(server
     await asyncio.to_thread(wait_until, lambda: not server.client().keys(), "no key is left", 3)
 
 
-async def test_a_claim_lasts_while_its_process_holds_it(registry, monkeypatch):
+async def test_a_claim_lasts_while_its_process_holds_it(replica, monkeypatch):
     monkeypatch.setattr(stored, "CLAIM_SECONDS", 0.6)
-    async with Claim(accounts := registry.journal.accounts, KEY, "a", 1):
+    async with Claim(accounts := replica.journal.accounts, KEY, "a", 1):
         await asyncio.sleep(0.9)
         assert (await accounts.space(KEY)).claims == {"a": 1}
 
@@ -83,34 +83,34 @@ def sessions(server):
         return [Run(caller, 1000).step() for _ in range(40)]
 
 
-async def grow(registry, nbytes):
-    async with registry.promises.growing(KEY, nbytes, 0):
+async def grow(replica, nbytes):
+    async with replica.promises.growing(KEY, nbytes, 0):
         pass
 
 
 async def test_only_a_large_growth_waits_for_older_sessions_to_get_promises(
-    server, sessions, registry
+    server, sessions, replica
 ):
-    accounts = registry.journal.accounts
+    accounts = replica.journal.accounts
     server.client().delete(*(f"gradwire:{{index}}:{k}" for k in ("promises", "owed", "largest")))
-    await grow(registry, 100_000)
+    await grow(replica, 100_000)
     assert (await accounts.space(KEY)).unpromised == len(sessions)
-    await grow(registry, 100_000)
+    await grow(replica, 100_000)
     assert (await accounts.space(KEY)).unpromised == 0
 
 
 async def test_one_survey_serves_several_growths_near_the_cap(
-    server, sessions, registry, monkeypatch
+    server, sessions, replica, monkeypatch
 ):
     monkeypatch.setattr(promises, "_REST_PER_SURVEY", 10_000)
-    accounts = registry.journal.accounts
+    accounts = replica.journal.accounts
     await accounts.claim(KEY, "nearly all", spare(await accounts.space(KEY)))
-    await grow(registry, 1000)
+    await grow(replica, 1000)
     space = await accounts.space(KEY)
     await accounts.claim(KEY, "the rest", max(0, spare(space)) + 20_000)
-    await grow(registry, 1000)
+    await grow(replica, 1000)
     before = scripts_run(server)
-    await grow(registry, 1000)
+    await grow(replica, 1000)
     assert scripts_run(server) - before < len(sessions)
     with pytest.raises(StoreFull):
-        await grow(registry, 1 << 20)
+        await grow(replica, 1 << 20)

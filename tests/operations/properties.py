@@ -13,10 +13,12 @@ import safetensors as library
 from gradwire.protocol import packing, safetensors
 from gradwire.protocol.errors import Refused
 from gradwire.protocol.layout import Layout, Rows
-from gradwire_service.api import json_tensors, json_text, replies
-from gradwire_service.sessions import checkpoints, creation, views
-from gradwire_service.sessions.limits import Limits
-from gradwire_service.sessions.state import State
+from gradwire_service.api import json_text, replies
+from gradwire_service.api.encodings import json as json_tensors
+from gradwire_service.sessions import Limits
+from gradwire_service.sessions.machine import checkpoints, lifecycle, views
+from gradwire_service.sessions.machine.state import State
+from gradwire_service.sessions.replica.appending import listing_of
 
 LAYOUT = Layout({"w": (3, 2), "b": (2,), "s": ()}, "float32")
 LIMITS = Limits(max_in_flight_bytes=1 << 24, max_cache_bytes=1 << 24)
@@ -60,16 +62,18 @@ def check_checkpoint(data):
     """An imported session can be shown, stored and exported, and its export imports the same."""
     if (state := or_refusal(_import, data)) is None:
         return
-    msgspec.json.encode([views.describe("id", state), views.points(state)])
-    views.listing(state)
+    msgspec.json.encode([views.describe(state, 0), views.points(state)])
+    listing_of(state)
     State.of(state.image())
     again = _import(b"".join(checkpoints.write(state)))
     assert again.setup.stored_settings == state.setup.stored_settings
-    assert again.tensors.sections() == state.tensors.sections()
+    assert _bytes_of(again) == _bytes_of(state)
 
 
 def _import(data):
     checkpoint = checkpoints.Checkpoint(memoryview(data), LIMITS)
-    state = checkpoint.state(checkpoint.setup)
-    creation.newborn(state.setup, state.ledger)
-    return state
+    return lifecycle.newborn(lifecycle.imported(checkpoint), "0" * 16, 0)
+
+
+def _bytes_of(state):
+    return {name: array.tobytes() for name, array in state.tensors.stored_arrays().items()}

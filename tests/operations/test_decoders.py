@@ -13,7 +13,8 @@ from hypothesis.extra import numpy as arrays
 from gradwire.protocol import packing
 from gradwire.protocol import safetensors as ours
 from gradwire.protocol.layout import Layout
-from gradwire_service.api import json_tensors, json_text
+from gradwire_service.api import json_text
+from gradwire_service.api.encodings import json as json_tensors
 from tests.operations import properties, samples
 
 pytestmark = pytest.mark.slow

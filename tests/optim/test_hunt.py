@@ -1,6 +1,7 @@
-import math
+import numpy as np
 
 from gradwire_service.optim import SCHEDULES, Progress
+from gradwire_service.optim.search import Trial
 
 Hunt = SCHEDULES["hunt"]
 
@@ -9,17 +10,17 @@ def play(probes, **options):
     """Feeds each probe's losses, which must end just where the hunt restarts."""
     hunt, progress = Hunt(divisor=2, probe_steps=4, **options), Progress()
     for number, losses in enumerate(probes):
-        assert hunt.probing(progress)
+        assert hunt.is_active(progress)
         assert hunt.needs_loss(progress)
         assert hunt.rate(8, 0, progress) == 8 / 2**number
         for place, loss in enumerate(losses, 1):
-            progress, restart = hunt.after_update(progress, loss, False, 8)
+            progress, restart = hunt.judge(progress, Trial(loss, np.ones(1)))
             assert restart == (place == len(losses))
-    return hunt.rate(8, 0, progress), hunt.probing(progress)
+    return hunt.rate(8, 0, progress), hunt.is_active(progress)
 
 
 def test_it_divides_while_probes_diverge_or_improve_and_keeps_the_best():
-    probes = [[1, 4.1], [1, 3.9, math.nan], [1, None], [1, 1, 0, 0.5], [1, 1, 1, 0.2]]
+    probes = [[1, 4.1], [1, 3.9, None], [1, None], [1, 1, 0, 0.5], [1, 1, 1, 0.2]]
     assert play(probes) == (0.25, True)
     assert play([*probes, [1, 0, 0, 0.3]]) == (0.5, False)
 
@@ -37,6 +38,5 @@ def test_the_cap_ends_it():
     assert play([[1, 9], [1, 9]], max_probes=2) == (2, False)
 
 
-def test_a_bad_gradient_restarts_only_a_probe():
-    assert Hunt().after_update(Progress(), 1.0, True, 10)[1]
-    assert not Hunt().after_update(Progress(settled=True), None, True, 10)[1]
+def test_a_bad_gradient_ends_a_probe():
+    assert Hunt().judge(Progress(), Trial(1.0, None)).restart

@@ -8,6 +8,7 @@ import pytest
 from pydantic import TypeAdapter, ValidationError
 
 from gradwire_service.optim import AnySchedule, Progress
+from gradwire_service.optim.search import Search, Trial
 from tests.optim.settings import SCHEDULE_SETTINGS
 
 _schedules = TypeAdapter(AnySchedule)
@@ -132,8 +133,7 @@ def test_plateau_can_watch_the_mean_loss_instead():
     assert one.after_metric(progress, 1.0, 0.1) == progress
     scales = []
     for loss in [4, 4, 1, 5, 6, 1, math.nan, 0, 1, 1]:
-        progress, restart = one.after_update(progress, loss, False, 0.1)
-        assert not restart
+        progress = one.after_update(progress, loss, 0.1)
         scales.append(progress.scale)
     assert scales[1::2] == [1, 1, 0.5, 0.25, 0.25]
 
@@ -159,7 +159,10 @@ def test_degenerate_settings_are_refused_or_give_finite_rates(settings):
         for lr, k in itertools.product([0, 5e-324, 0.1, 1e308], [0, 1, 2, 50, 2**62]):
             progress = Progress()
             for loss in (1e308, -1e308, 0.0, math.inf, None):
-                progress = one.after_update(progress, loss, False, lr)[0]
+                progress = one.after_update(progress, loss, lr)
+                if isinstance(one, Search) and one.is_active(progress):
+                    trial = Trial(None if loss == math.inf else loss, np.ones(1))
+                    progress = one.judge(progress, trial).progress
             assert msgspec.json.decode(msgspec.json.encode(progress), type=Progress) == progress
             assert 0 <= one.factor(lr, k, progress) < math.inf, (key, value, lr, k)
             assert 0 <= one.rate(lr, k, progress) < math.inf

@@ -6,11 +6,12 @@ import random
 import pytest
 
 from gradwire.protocol.layout import Layout
-from gradwire_service.sessions import changes, creation, setup
-from gradwire_service.sessions.grouping import Grouping
-from gradwire_service.sessions.ledger import Ledger
-from gradwire_service.sessions.limits import Limits
-from gradwire_service.sessions.state import State
+from gradwire_service.sessions import Limits, read_setup
+from gradwire_service.sessions.config import rules
+from gradwire_service.sessions.config.grouping import Grouping
+from gradwire_service.sessions.machine import lifecycle
+from gradwire_service.sessions.machine.state import State
+from gradwire_service.sessions.records.ledger import Ledger
 
 LIMITS = Limits(1 << 30, 1 << 30)
 SHAPES = {f"layers.{n // 10}.p{n % 10}": [1] for n in range(2000)}
@@ -25,11 +26,11 @@ GROUPS = [
 def test_a_new_rate_matches_no_pattern_and_validates_no_group_again(monkeypatch):
     def read(lr):
         given = {"shapes": SHAPES, "groups": GROUPS, "optimizer": {"name": "adamw", "lr": lr}}
-        return creation.read_setup(given, LIMITS)
+        return read_setup(given, LIMITS)
 
     before, expected = read(0.1), read(0.2)
-    monkeypatch.delattr(setup, "_rule_of")
-    after, _ = changes.changed(State(before, Ledger()), {"optimizer": {"lr": 0.2}}, LIMITS)
+    monkeypatch.delattr(rules, "_rule_of")
+    after, _ = lifecycle.changed(State(before, Ledger()), {"optimizer": {"lr": 0.2}}, LIMITS)
     assert after.group_of is before.group_of
     assert [rule.model_dump() for rule in after.rules] == [r.model_dump() for r in expected.rules]
 

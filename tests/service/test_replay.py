@@ -49,6 +49,7 @@ CHOICES = {
     "reduce": ["mean", "sum"],
     "ema": [None, 0.9],
 }
+TRIMMED = [{"name": "trimmed_mean", "fraction": share} for share in (0.1, 0.4)]
 
 
 class Walk:
@@ -56,11 +57,13 @@ class Walk:
 
     def __init__(self, create, seed, shapes=SHAPES, encodings=(JSON, RAW, SAFETENSORS)):
         self.random, self.encodings = np.random.default_rng(seed), encodings
+        # A window cannot change between these two kinds of aggregator, so a walk keeps to one.
+        self.choices = CHOICES | ({"reduce": TRIMMED} if seed % 3 == 2 else {})
         self.session = create(
             shapes=[{"name": name, "shape": shape} for name, shape in shapes.items()],
             dtype=self.pick(DTYPES),
             wire=self.pick([None, None, "bfloat16", "int8"]),
-            **{key: self.pick(choices) for key, choices in CHOICES.items()},
+            **{key: self.pick(choices) for key, choices in self.choices.items()},
         )
         self.params = self.session.random(self.random)
         ok(self.session.send_params(self.params, RAW))
@@ -107,7 +110,7 @@ class Walk:
 
     def patch(self):
         key = self.pick(list(CHOICES))
-        self.send_keyed("PATCH", "", json={key: self.pick(CHOICES[key])})
+        self.send_keyed("PATCH", "", json={key: self.pick(self.choices[key])})
 
     def metric(self):
         value = self.pick([self.random.normal(), "NaN", "Infinity", "-Infinity"])
@@ -135,7 +138,7 @@ class Walk:
         metadata = {"updates": str(updates)}
         if self.random.random() < 0.5:
             metadata["ledger"] = None
-        pending = [name for name in open_file(self.saved)[0] if name.startswith("pending/")]
+        pending = [name for name in open_file(self.saved)[0] if name.startswith("pending")]
         file = rewritten(self.saved, dict.fromkeys(pending * ("ledger" in metadata)), **metadata)
         self.send_keyed("PUT", "/checkpoint?replace=true", content=file)
         shown = self.session.show()

@@ -2,12 +2,15 @@
 
 import json
 
-import msgspec
 import pytest
 
 from gradwire_service.optim import Progress
-from gradwire_service.sessions import events
-from gradwire_service.sessions.ledger import Ledger
+from gradwire_service.sessions.machine.apply import remember_key
+from gradwire_service.sessions.machine.workers import roll_call
+from gradwire_service.sessions.records import events, formats
+from gradwire_service.sessions.records.ledger import Ledger
+from gradwire_service.sessions.records.team import RollAction
+from tests.machine.journal import created
 
 DIGEST = b'"sections":[["request:d",0,"2d06800538d394c2",0]]'
 
@@ -33,39 +36,42 @@ DIGEST = b'"sections":[["request:d",0,"2d06800538d394c2",0]]'
     ids=["key", "joined", "left"],
 )
 def test_events(event, stored):
-    assert events.encode(event) == stored
-    assert events.decode(stored, events.EVENTS) == event
+    assert formats.write(event) == stored
+    assert formats.read(stored, formats.EVENTS) == event
 
 
 def test_an_action_in_the_roll_call_is_a_change_with_an_empty_section():
-    action = events.RollAction("a", "t", "start")
-    event = events.Changed({}, Progress(), step=1, time=2.0, sections=[action.as_section()])
-    stored = events.encode(event)
+    action = RollAction("a", "t", "start")
+    event = events.RollActed(action, {}, Progress(), step=1, time=2.0)
+    stored = formats.write(event)
     assert json.loads(stored)[1]["kind"] == "changed"
     assert json.loads(stored)[1]["sections"] == [
         ['roll:["a","t","start"]', 0, "2d06800538d394c2", 0]
     ]
-    assert events.RollAction.within(events.decode(stored, events.EVENTS)) == action
+    assert formats.read(stored, formats.EVENTS) == event
 
 
 def test_the_roll_and_the_historys_lag_survive_a_snapshot():
     ledger = Ledger(step=3, stamps=["s"])
-    ledger.annex.history_lag = -2
-    ledger.annex.roll.apply(events.RollAction("a", "t", "start"), {}, 1)
-    annex = json.loads(json.loads(stored := ledger.stored())["keys"][0])
+    ledger.history_lag = -2
+    workers = created(workers={"mode": "async"}).setup.settings.workers
+    roll_call.act(ledger, workers, RollAction("a", "t", "start"), 0)
+    added = json.loads(json.loads(stored := formats.write_ledger(ledger))["keys"][0])
     starts = {"a": {"token": "t", "started_at": 1, "heard_at": 1}}
-    assert annex["history_lag"] == -2
-    assert annex["roll"] == {"starts": starts, "clock": 1, "first_token": "t"}
-    assert msgspec.json.decode(stored, type=Ledger).annex == ledger.annex
+    assert added["history_lag"] == -2
+    assert added["roll"] == {"starts": starts, "clock": 1, "first_token": "t"}
+    assert formats.read_ledger(stored) == ledger
 
 
-def test_the_annex_rides_among_the_keys():
+def test_what_format_1_lacks_rides_among_the_keys():
     ledger = Ledger(step=3, stamps=["s"])
-    ledger.remember("report_metric k\nd", 0.5)
-    ledger.annex.team.former.add("a")
-    annex, key = json.loads(stored := ledger.stored())["keys"]
+    remember_key(
+        created(optimizer={"name": "sgd", "lr": 0.5})._replace(ledger=ledger), "report_metric k\nd"
+    )
+    ledger.team.former.add("a")
+    added, key = json.loads(stored := formats.write_ledger(ledger))["keys"]
     assert key == "report_metric k"
-    assert json.loads(annex) == {
+    assert json.loads(added) == {
         "repeats": {"by_route": {"report_metric": {"k": ["d", 3, "s", 0, 0.5]}}},
         "lineage": {"last_steps": {}, "start": 0, "stop": 0},
         "team": {
@@ -75,7 +81,6 @@ def test_the_annex_rides_among_the_keys():
             "left_at": None,
             "regrouping_since": None,
         },
-        "copied_settings": None,
-        "skipped_reports": [],
+        "roll": {},
     }
-    assert msgspec.json.decode(stored, type=Ledger).annex == ledger.annex
+    assert formats.read_ledger(stored) == ledger

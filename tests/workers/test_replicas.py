@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 # a wake-up can end a wait.
 NEVER_POLLING = """
 from gradwire_service.cli import main
-from gradwire_service.sessions import session
+from gradwire_service.sessions.replica import session
 session._REREAD_SECONDS *= 1e6
 main()
 """

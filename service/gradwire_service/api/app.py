@@ -27,8 +27,7 @@ from gradwire_service.api.middleware.metrics import Metrics
 from gradwire_service.api.middleware.plain import PlainRequest
 from gradwire_service.api.replies import Reply
 from gradwire_service.api.routes import service, sessions, steps, transfers
-from gradwire_service.sessions.registry import Registry
-from gradwire_service.store import journal_at
+from gradwire_service.sessions import Replica
 
 logger = logging.getLogger("gradwire")
 
@@ -71,22 +70,22 @@ class App:
             yield
         finally:
             tidying.cancel()
-            await self.registry.close()
+            await self.replica.close()
 
     async def _start(self) -> asyncio.Task[None]:
         config = self._config
         async with self._starting:
             if self._tidying is None:
                 # Each attempt needs a new journal, since one that fails to open stays closed.
-                self.registry = Registry(journal_at(config.redis, config.data), config.limits)
-                await self.registry.journal.open(self.registry.hear)
-                gate = Gate(self._routes, self.registry, Access(config), self._metrics)
+                self.replica = Replica.at(config.redis, config.data, config.limits)
+                await self.replica.open()
+                gate = Gate(self._routes, self.replica, Access(config), self._metrics)
                 self._handler = _with_cors(gate, config.cors_origins)
                 self._tidying = asyncio.create_task(self._tidy_every_second())
             return self._tidying
 
     async def _show_metrics(self) -> Reply:
-        self._metrics.measure(self.registry)
+        self._metrics.measure(self.replica)
         # Every scraper can read version 0.0.4 of the format.
         return Reply(200, CONTENT_TYPE_PLAIN_0_0_4, [self._metrics.exposition()])
 
@@ -94,8 +93,8 @@ class App:
         while True:
             await asyncio.sleep(1)
             try:
-                await self.registry.tidy()
-                self._metrics.measure(self.registry)
+                await self.replica.tidy()
+                self._metrics.measure(self.replica)
             except Exception:
                 logger.exception("Tidying failed, and will be tried again.")
 

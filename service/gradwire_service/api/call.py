@@ -11,28 +11,30 @@ from pydantic import BaseModel
 from starlette.types import Scope
 from xxhash import xxh3_64_hexdigest
 
-from gradwire.protocol import buffers, media, safetensors
+from gradwire.protocol import buffers, media
 from gradwire.protocol.codecs import Codec
 from gradwire.protocol.errors import Invalid, UnsupportedMediaType, quoted
-from gradwire.protocol.layout import Array
 from gradwire_service.api import json_text, openapi
 from gradwire_service.api.body import BODY, RequestBody
 from gradwire_service.api.negotiation import choose_encoding
-from gradwire_service.sessions.creation import ID_PATTERN, is_id, read_id
-from gradwire_service.sessions.limits import SMALL_BYTES, Reservation
-from gradwire_service.sessions.registry import Registry
-from gradwire_service.sessions.repeats import RequestKey
-from gradwire_service.sessions.session import Session
-from gradwire_service.sessions.settings import parse
-from gradwire_service.sessions.threads import offload
-from gradwire_service.store import SessionKey
+from gradwire_service.sessions import (
+    SMALL_BYTES,
+    HotSession,
+    Replica,
+    RequestKey,
+    Reservation,
+    SessionKey,
+    creation,
+    offload,
+    parse,
+)
 
 Model = TypeVar("Model", bound=BaseModel)
 
 _AS_JSON = ("", "text/plain", "text/json", "application/x-www-form-urlencoded")
 _TEXT_FIELDS = ("worker", "after", "optimizer", "groups", "skip")
 _JSON_FIELDS = ("optimizer", "groups")
-_JSON_GROWTH = 24  # Two bytes, "0,", parse to a pointer, a number and an array element.
+JSON_GROWTH = 24  # Two bytes, "0,", parse to a pointer, a number and an array element.
 _WIDTHS = {"float32": 4, "float64": 8}
 _LONGEST_KEY = 64
 _FIRST_PIECE = 2 << 10
@@ -44,8 +46,8 @@ class Call:
     Its methods check the limits before they allocate. The gate calls `release` when it ends.
     """
 
-    def __init__(self, scope: Scope, registry: Registry) -> None:
-        self.registry, self.limits = registry, registry.limits
+    def __init__(self, scope: Scope, replica: Replica) -> None:
+        self.replica, self.limits = replica, replica.limits
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.method: str = scope["method"]
         self.owner = ""
@@ -56,15 +58,15 @@ class Call:
         self._reservations: list[Reservation] = []
 
     def key(self, id: str) -> SessionKey:
-        return SessionKey(self.owner, id if is_id(id) else read_id(id))
+        return SessionKey(self.owner, id if creation.is_id(id) else creation.read_id(id))
 
-    def session(self, id: str) -> Session:
-        return self.registry.session(self.key(id))
+    def session(self, id: str) -> HotSession:
+        return self.replica.session(self.key(id))
 
     def reserve(self, nbytes: int) -> Reservation:
         own = nbytes + self._held
         self.limits.check("max_in_flight_bytes", own, "The memory that this request needs")
-        self.hold(reservation := self.registry.in_flight.reserve(nbytes))
+        self.hold(reservation := self.replica.in_flight.reserve(nbytes))
         return reservation
 
     def hold(self, reservation: Reservation) -> None:
@@ -79,7 +81,7 @@ class Call:
 
     def hold_reply(self, nbytes: int, shared: object = None, refusable: bool = True) -> None:
         """Reserve the reply's memory in place of the request's. A `shared` array counts once."""
-        in_flight, is_more = self.registry.in_flight, nbytes > self._held
+        in_flight, is_more = self.replica.in_flight, nbytes > self._held
         self.release()
         if nbytes > SMALL_BYTES:
             take = in_flight.reserve if refusable and is_more else in_flight.count
@@ -164,19 +166,8 @@ class Call:
 
     async def json(self) -> dict[str, Any]:
         self.encoding(media.JSON)
-        text = await self._whole_body("max_json_bytes", _JSON_GROWTH, "Send tensors in binary")
+        text = await self.whole_body("max_json_bytes", JSON_GROWTH, "Send tensors in binary")
         return await offload(8 * len(text), json_text.read_object, bytes(text))
-
-    async def safetensors_file(self) -> memoryview:
-        file = await self._whole_body("max_body_bytes", 1)
-        if (header := safetensors.header_size(file)) < len(file):
-            self.limits.check("max_json_bytes", header, "The file's header")
-            self.reserve(_JSON_GROWTH * header)
-        return file
-
-    async def safetensors(self) -> dict[str, Array]:
-        file = await self.safetensors_file()
-        return (await offload(64 * safetensors.header_size(file), safetensors.load, file))[0]
 
     def expect(self, size: int, dtype: str, wire: Codec | None = None) -> None:
         """Require a body of `size` values. Without Content-Length, `read` does the check."""
@@ -205,7 +196,7 @@ class Call:
             f"The body must have {nbytes:,} bytes, for {size:,} values in {form}. It has {has}."
         )
 
-    async def _whole_body(self, limit: str, copies: int, fix: str = "") -> memoryview:
+    async def whole_body(self, limit: str, copies: int, fix: str = "") -> memoryview:
         body, pieces = self.body, []
         while not body.is_done:
             size = body.length or max(body.bytes_read // 4, _FIRST_PIECE)
@@ -248,4 +239,6 @@ async def _current(request: Request) -> Call:
 
 
 ThisCall = Annotated[Call, Depends(_current)]
-SessionId = Annotated[str, Path(json_schema_extra={"pattern": ID_PATTERN}, examples=["demo"])]
+SessionId = Annotated[
+    str, Path(json_schema_extra={"pattern": creation.ID_PATTERN}, examples=["demo"])
+]

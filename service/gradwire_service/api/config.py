@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gradwire.protocol.errors import Invalid
-from gradwire_service.sessions.limits import Limits
+from gradwire_service.sessions import Limits
 
 _TOKEN = re.compile(r"([A-Za-z0-9][A-Za-z0-9._-]{0,63})\s*:\s*([!-~]+)")
 _SHORTEST_SECRET = 10

@@ -4,12 +4,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, RootModel, WithJsonSchema
 
-from gradwire_service.optim import Options
-from gradwire_service.sessions.creation import ID_PATTERN, Dimensions, NamedShape
-from gradwire_service.sessions.events import RollActionKind
-from gradwire_service.sessions.requests import Measure, StepFields, Whole
-from gradwire_service.sessions.roll import Role
-from gradwire_service.sessions.settings import Settings, advice_on_option
+from gradwire_service.sessions import (
+    Measure,
+    Options,
+    Role,
+    RollActionKind,
+    Settings,
+    StepFields,
+    Whole,
+    advice_on_option,
+    creation,
+)
 
 _LISTS = {"type": "array", "items": {}}
 _ROWS = {
@@ -23,7 +28,7 @@ _SPARSE = {"anyOf": [_LISTS, {"type": "number"}, _ROWS, {"type": "null"}]}
 Tensor = Annotated[Any, WithJsonSchema(_DENSE)]
 Tensors = Annotated[Any, WithJsonSchema({"type": "object", "additionalProperties": _DENSE})]
 Gradients = Annotated[Any, WithJsonSchema({"type": "object", "additionalProperties": _SPARSE})]
-Id = Annotated[str, Field(pattern=ID_PATTERN)]
+Id = Annotated[str, Field(pattern=creation.ID_PATTERN)]
 Dtype = Literal["float32", "float64"]
 
 
@@ -59,7 +64,7 @@ class Creation(Settings):
 
     id: Id | None = Field(None, description="By default, unguessable.")
     params: Tensors = None
-    shapes: list[NamedShape] | dict[str, Dimensions] | None = Field(
+    shapes: list[creation.NamedShape] | dict[str, creation.Dimensions] | None = Field(
         None, description="As a list, it also fixes the order, which raw bodies need."
     )
     dtype: Dtype = "float64"
@@ -166,7 +171,7 @@ class Replaced(Position):
 
 class MetricReply(BaseModel):
     step: int
-    lr: float = Field(description="The next update's.")
+    lr: float = Field(description="The learning rate of the next update.")
 
 
 class Summary(BaseModel):
@@ -221,7 +226,7 @@ class Session(Settings, Summary, Position):
     accumulated: int = Field(description="Gradients or rounds gathered for the next update.")
     history_step: int = Field(description="`step` as the history counts it, since a resume.")
     settings_digest: str = Field(description="Changes when the settings do.")
-    lr: float = Field(description="The next update's.")
+    lr: float = Field(description="The learning rate of the next update.")
     previews: bool = Field(description="Whether the parts of a step are answered with deltas.")
     roster: Roster | None
 

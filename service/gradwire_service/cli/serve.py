@@ -110,7 +110,7 @@ def read_config(context: typer.Context) -> "Config":
     """The application's settings, from the parsed flags and variables of `serve`."""
     from gradwire_service.api.config import Config, read_tokens
     from gradwire_service.server.memory import memory_bytes, memory_limits
-    from gradwire_service.sessions.limits import Limits
+    from gradwire_service.sessions import Limits
 
     flags = context.params
     if flags["redis"] and flags["data"]:

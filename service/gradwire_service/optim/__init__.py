@@ -10,6 +10,8 @@ from gradwire_service.optim.rules import EXTRAS, RULES, AnyRule
 from gradwire_service.optim.rules.average import Average
 from gradwire_service.optim.schedule import Progress, Schedule
 from gradwire_service.optim.schedules import SCHEDULES, AnySchedule
+from gradwire_service.optim.search import Search
+from gradwire_service.optim.sizes import Sizes
 from gradwire_service.optim.slot_arrays import optimizer_bytes
 
 __all__ = [
@@ -28,6 +30,8 @@ __all__ = [
     "Progress",
     "Rule",
     "Schedule",
+    "Search",
+    "Sizes",
     "Solution",
     "kernels_loaded",
     "load_kernels",

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import operator
+import pkgutil
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -134,6 +136,17 @@ class Named(Options):
         for subclass in cls.__subclasses__():
             found |= subclass.alternatives()
         return found
+
+
+Kind = TypeVar("Kind", bound=Named)
+
+
+def members_of(kind: Callable[..., Kind], *packages: str) -> dict[str, type[Kind]]:
+    """Import every file in these packages, and return the subclasses of `kind` by name."""
+    for package in packages:
+        for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
+            importlib.import_module(f"{package}.{module.name}")
+    return dict(sorted(cast(Named, kind).alternatives().items()))
 
 
 def any_of(kind: str, classes: Mapping[str, type[Named]]) -> Any:

@@ -1,5 +1,6 @@
 """What a schedule is: a pure function of the number of updates and of its own `Progress`."""
 
+import math
 import sys
 from typing import Annotated, ClassVar
 
@@ -15,7 +16,7 @@ MinRate = Annotated[float, Field(ge=0, description="The lowest rate. One above l
 
 
 class Progress(msgspec.Struct, frozen=True):
-    """What `plateau` and `hunt` remember. Every value is finite or None."""
+    """What a schedule or a search remembers. Every value is finite or None."""
 
     scale: float = 1.0  # The cuts so far, as a multiple of lr.
     best: float | None = None  # The best metric, or the best probe's loss.
@@ -40,7 +41,7 @@ class Schedule(Named):
 
     @property
     def default_lr(self) -> float | None:
-        """What stands in for the rule's default rate."""
+        """The rate to use if the caller gives none, in place of the rule's default."""
         return None
 
     def carried_over(self, old: "Schedule", progress: Progress, has_new_lr: bool) -> Progress:
@@ -57,17 +58,10 @@ class Schedule(Named):
     def after_metric(self, progress: Progress, value: float, lr: float) -> Progress:
         return progress
 
-    def after_update(
-        self, progress: Progress, loss: float | None, diverged: bool, lr: float
-    ) -> tuple[Progress, bool]:
-        """The new progress, and whether to drop this update and return to the start."""
-        return progress, False
+    def after_update(self, progress: Progress, loss: float | None, lr: float) -> Progress:
+        return progress
 
     def needs_loss(self, progress: Progress) -> bool:
-        return False
-
-    def probing(self, progress: Progress) -> bool:
-        """Whether a restart may still come."""
         return False
 
     def _curve(self, lr: float, k: int, progress: Progress) -> float:
@@ -79,6 +73,13 @@ class Schedule(Named):
 
 def finite(value: float) -> float:
     return max(-sys.float_info.max, min(value, sys.float_info.max))
+
+
+def mean_with(mean: float | None, loss: float | None, count: int) -> float | None:
+    """Add one of `count` losses to their mean. It is None once any of them was not finite."""
+    if mean is None or loss is None or not math.isfinite(loss):
+        return None
+    return finite(mean + loss / count)
 
 
 def floor_of(min_lr: float, lr: float) -> float:

@@ -1,1 +1,77 @@
-"""Sessions: their settings, their events, and the state that follows from those. No HTTP."""
+"""Sessions, as `api/` sees them. It imports nothing else of the service."""
+
+from gradwire_service.optim import EXTRAS, RULES, SCHEDULES, Options, Rule
+from gradwire_service.sessions.arrays import arithmetic
+from gradwire_service.sessions.arrays.params import require_finite, whole
+from gradwire_service.sessions.arrays.vectors import Vector, take_extras, vector_of
+from gradwire_service.sessions.commands import describe, edit, lifecycle, upload
+from gradwire_service.sessions.commands.step import Stepping
+from gradwire_service.sessions.config import creation
+from gradwire_service.sessions.config.fields import (
+    MOST_PARTS,
+    UPLOAD_PATTERN,
+    Measure,
+    RawFields,
+    StepFields,
+    Whole,
+)
+from gradwire_service.sessions.config.limits import Limits
+from gradwire_service.sessions.config.settings import Settings, advice_on_option, parse
+from gradwire_service.sessions.machine.checkpoints import Checkpoint
+from gradwire_service.sessions.machine.commands import StepResult
+from gradwire_service.sessions.machine.setup import Setup, read_setup
+from gradwire_service.sessions.records.repeats import RequestKey
+from gradwire_service.sessions.records.team import Role, RollAction, RollActionKind
+from gradwire_service.sessions.replica.memory import SMALL_BYTES, Reservation
+from gradwire_service.sessions.replica.names import unique_name
+from gradwire_service.sessions.replica.replica import Replica
+from gradwire_service.sessions.replica.session import HotSession
+from gradwire_service.sessions.replica.threads import offload
+from gradwire_service.sessions.replica.transaction import current
+from gradwire_service.store import SessionKey
+
+__all__ = [
+    "EXTRAS",
+    "MOST_PARTS",
+    "RULES",
+    "SCHEDULES",
+    "SMALL_BYTES",
+    "UPLOAD_PATTERN",
+    "Checkpoint",
+    "HotSession",
+    "Limits",
+    "Measure",
+    "Options",
+    "RawFields",
+    "Replica",
+    "RequestKey",
+    "Reservation",
+    "Role",
+    "RollAction",
+    "RollActionKind",
+    "Rule",
+    "SessionKey",
+    "Settings",
+    "Setup",
+    "StepFields",
+    "StepResult",
+    "Stepping",
+    "Vector",
+    "Whole",
+    "advice_on_option",
+    "arithmetic",
+    "creation",
+    "current",
+    "describe",
+    "edit",
+    "lifecycle",
+    "offload",
+    "parse",
+    "read_setup",
+    "require_finite",
+    "take_extras",
+    "unique_name",
+    "upload",
+    "vector_of",
+    "whole",
+]

@@ -14,8 +14,7 @@ from gradwire_service.api.middleware import headers
 from gradwire_service.api.middleware.access import Access
 from gradwire_service.api.middleware.metrics import Metrics
 from gradwire_service.api.routes import steps
-from gradwire_service.sessions.names import unique_name
-from gradwire_service.sessions.registry import Registry
+from gradwire_service.sessions import Replica, unique_name
 
 logger = logging.getLogger("gradwire")
 
@@ -29,8 +28,8 @@ _READS = ("GET", "HEAD")
 class Gate:
     """Checks each request before a route sees it, and frees its memory however it ends."""
 
-    def __init__(self, app: ASGIApp, registry: Registry, access: Access, metrics: Metrics) -> None:
-        self._app, self._registry, self._access, self._metrics = app, registry, access, metrics
+    def __init__(self, app: ASGIApp, replica: Replica, access: Access, metrics: Metrics) -> None:
+        self._app, self._registry, self._access, self._metrics = app, replica, access, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         call = scope["gradwire.call"] = Call(scope, self._registry)

@@ -16,7 +16,7 @@ from prometheus_client import (
 
 from gradwire.protocol import errors
 from gradwire_service.api.call import Call
-from gradwire_service.sessions.registry import Registry
+from gradwire_service.sessions import Replica
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
@@ -65,10 +65,10 @@ class Metrics:
         if problem:
             self._refusal(problem).inc()
 
-    def measure(self, registry: Registry) -> None:
-        hot = registry.hot
+    def measure(self, replica: Replica) -> None:
+        hot = replica.cache.hot
         journals = sum(session.copy.backlog_bytes for session in hot if session.copy)
-        readings = len(hot), sum(hot.values()), journals, registry.in_flight.nbytes
+        readings = len(hot), sum(hot.values()), journals, replica.in_flight.nbytes
         for gauge, reading in zip(self._gauges, readings, strict=True):
             gauge.set(reading)
 

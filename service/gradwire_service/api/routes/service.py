@@ -11,7 +11,7 @@ from gradwire.protocol.errors import Unavailable
 from gradwire_service.api import openapi, schemas
 from gradwire_service.api.call import ThisCall
 from gradwire_service.api.replies import Reply, document
-from gradwire_service.optim import RULES, SCHEDULES, Rule
+from gradwire_service.sessions import RULES, SCHEDULES, Rule
 
 catalogue = APIRouter(tags=["Service"])
 health = APIRouter(tags=["Service"])
@@ -38,10 +38,10 @@ async def check_health() -> Reply:
 @health.get("/readyz", **openapi.route(schemas.Health, public=True))
 async def check_readiness(call: ThisCall) -> Reply:
     """Whether the store answers too."""
-    if call.registry.draining:
+    if call.replica.draining:
         raise Unavailable("This replica is shutting down.")
     try:
-        await call.registry.journal.ping()
+        await call.replica.journal.ping()
     except Unavailable:  # Its message names the store, and this route needs no token.
         raise Unavailable("The store does not answer.") from None
     return document({"status": "ok"})

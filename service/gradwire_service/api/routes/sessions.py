@@ -9,17 +9,25 @@ from starlette.convertors import PathConvertor, register_url_convertor
 
 from gradwire.protocol.errors import Invalid, quoted
 from gradwire.protocol.layout import Packed, Rows
-from gradwire_service.api import json_tensors, openapi, schemas
+from gradwire_service.api import openapi, schemas
 from gradwire_service.api.call import SessionId, ThisCall
+from gradwire_service.api.encodings.json import read_named
 from gradwire_service.api.replies import Reply, description, document
-from gradwire_service.sessions import calling, changes, creation, joining, origins, views
-from gradwire_service.sessions.events import RollAction
-from gradwire_service.sessions.limits import Limits
-from gradwire_service.sessions.params import whole
-from gradwire_service.sessions.repeats import RequestKey
-from gradwire_service.sessions.settings import parse
-from gradwire_service.sessions.setup import Setup
-from gradwire_service.sessions.threads import offload
+from gradwire_service.sessions import (
+    Limits,
+    RequestKey,
+    RollAction,
+    Setup,
+    creation,
+    current,
+    describe,
+    edit,
+    lifecycle,
+    offload,
+    parse,
+    read_setup,
+    whole,
+)
 
 
 class _AnyName(PathConvertor):
@@ -38,30 +46,30 @@ async def create_session(call: ThisCall) -> Reply:
     given = await call.json()
     effort = 64 * call.body.bytes_read
     request = await offload(effort, call.request_key, given)
-    key = call.key(_new_id(given.pop("id", None), request, call.owner))
+    id = _new_id(given.pop("id", None), request, call.owner)
     setup, params = await offload(effort, _read_creation, given, call.limits)
-    shown, is_new = await origins.create(call.registry, key, setup, params, request)
-    return description(call, shown, 201 if is_new else 200)
+    shown, is_new = await lifecycle.create(call.session(id), setup, params, request)
+    return description(call, id, shown, 201 if is_new else 200)
 
 
 @router.get("/sessions", **openapi.route(schemas.SessionPage, query=schemas.Paging))
 async def list_sessions(call: ThisCall) -> Reply:
     """List sessions in order of id."""
     paging = call.query(schemas.Paging)
-    return document(await call.registry.page(call.owner, paging.after, paging.limit))
+    return document(await describe.page(call.replica, call.owner, paging.after, paging.limit))
 
 
 @router.get("/sessions/{id}", **openapi.route(schemas.Session))
 async def show_session(call: ThisCall, id: SessionId) -> Reply:
     """Show a session's settings, layout, progress and workers."""
-    return description(call, views.describe(id, await call.session(id).current()))
+    return description(call, id, await describe.show(call.session(id)))
 
 
 @router.patch("/sessions/{id}", **openapi.route(schemas.Session, body=schemas.Changes, keyed=True))
 async def change_session(call: ThisCall, id: SessionId) -> Reply:
     """Change settings from the next step on. Objects merge, lists replace, and null resets."""
     session, settings = call.session(id), await call.json()
-    return description(call, await changes.patch(session, settings, call.request_key(settings)))
+    return description(call, id, await edit.patch(session, settings, call.request_key(settings)))
 
 
 @router.delete("/sessions/{id}", **openapi.route(None, 204))
@@ -72,7 +80,7 @@ async def delete_session(call: ThisCall, id: SessionId) -> Reply:
             "A deleted session cannot remember an Idempotency-Key. Leave it out: a 404 to a "
             "resend means that the session is gone."
         )
-    await call.registry.delete(call.key(id))
+    await call.replica.delete(call.key(id))
     return Reply(204)
 
 
@@ -83,10 +91,10 @@ async def fork_session(call: ThisCall, id: SessionId) -> Reply:
     """Copy a session, with any settings changed."""
     settings = await call.json()
     request, name = call.request_key([id, settings]), settings.pop("id", None)
-    scope = (await call.session(id).current()).ledger.birth if request and name is None else id
-    source, copy = call.key(id), call.key(_new_id(name, request, scope))
-    shown = await origins.fork(call.registry, source, copy, settings, request)
-    return description(call, shown, 201)
+    scope = (await current(call.session(id))).ledger.epoch if request and name is None else id
+    source, new_id = call.session(id), _new_id(name, request, scope)
+    shown = await lifecycle.fork(source, call.session(new_id), settings, request)
+    return description(call, new_id, shown, 201)
 
 
 @router.post(
@@ -98,20 +106,20 @@ async def report_metric(call: ThisCall, id: SessionId) -> Reply:
         given["value"] = math.nan
     metric = parse(schemas.Metric, given)
     key = call.request_key([repr(metric.value), metric.report])
-    return document(await changes.measure(call.session(id), metric.value, metric.report, key))
+    return document(await edit.measure(call.session(id), metric.value, metric.report, key))
 
 
 @router.get("/sessions/{id}/history", **openapi.route(schemas.History))
 async def show_history(call: ThisCall, id: SessionId) -> Reply:
     """Loss, metric, rate, norms and staleness by step, thinned to a bounded size."""
-    return document({"points": views.points(await call.session(id).current())})
+    return document({"points": await describe.history(call.session(id))})
 
 
 @router.put("/sessions/{id}/workers/{worker:name}", **openapi.route(None, 204, keyed=True))
 async def add_worker(call: ThisCall, id: SessionId, worker: str) -> Reply:
     """Wait again for a worker that left, or give a new one its place. Load the params next."""
     call.check_path()
-    await joining.join(call.session(id), worker, call.request_key(worker))
+    await edit.join(call.session(id), worker, call.request_key(worker))
     return Reply(204)
 
 
@@ -119,7 +127,7 @@ async def add_worker(call: ThisCall, id: SessionId, worker: str) -> Reply:
 async def remove_worker(call: ThisCall, id: SessionId, worker: str) -> Reply:
     """Stop waiting for a worker. It may come back."""
     call.check_path()
-    await joining.leave(call.session(id), worker, call.request_key(worker))
+    await edit.leave(call.session(id), worker, call.request_key(worker))
     return Reply(204)
 
 
@@ -128,14 +136,16 @@ async def act_in_roll(call: ThisCall, id: SessionId) -> Reply:
     """Announce a worker's start, call the roll or answer it, or take a place in the team."""
     asked = parse(schemas.RollRequest, await call.json())
     action = RollAction(asked.worker, asked.token, asked.action)
-    return document(await calling.act(call.session(id), action))
+    return document(await edit.act_in_roll(call.session(id), action))
 
 
 @router.get("/sessions/{id}/roll", **openapi.route(schemas.Roll, query=schemas.Listening))
 async def show_roll(call: ThisCall, id: SessionId) -> Reply:
     """The roll call, as one worker sees it."""
     asked = call.query(schemas.Listening)
-    return document(await calling.look(call.session(id), asked.worker, asked.token, asked.wait))
+    return document(
+        await describe.show_roll(call.session(id), asked.worker, asked.token, asked.wait)
+    )
 
 
 def _new_id(given: Any, request: RequestKey | None, scope: str) -> str:
@@ -147,13 +157,13 @@ def _new_id(given: Any, request: RequestKey | None, scope: str) -> str:
 
 def _read_creation(given: dict[str, Any], limits: Limits) -> tuple[Setup, Packed | None]:
     if (values := given.pop("params", None)) in (None, {}, []):
-        return creation.read_setup(given, limits), None
-    named = json_tensors.read_named(values, "params")
+        return read_setup(given, limits), None
+    named = read_named(values, "params")
     shapes = creation.listed_shapes(given.get("shapes")) or {}
     for name in values:
         if name not in named or isinstance(named[name], Rows):
             raise Invalid(f"params needs all the values of {quoted(name)}, as a list of numbers.")
     if isinstance(shapes, dict):
         shapes = {name: getattr(array, "shape", ()) for name, array in named.items()} | shapes
-    setup = creation.read_setup(given | {"shapes": shapes}, limits)
+    setup = read_setup(given | {"shapes": shapes}, limits)
     return setup, whole(setup.layout, named, "params")

@@ -1,12 +1,12 @@
-"""Every schedule, by name."""
+"""Every schedule by name, with the searches that users choose as a schedule."""
 
 from typing import TYPE_CHECKING
 
-from gradwire_service.optim.options import any_of
+from gradwire_service.optim import searches
+from gradwire_service.optim.options import any_of, members_of
 from gradwire_service.optim.schedule import Schedule
-from gradwire_service.optim.schedules import cycles, decays, feedback  # noqa: F401
 
-SCHEDULES: dict[str, type[Schedule]] = dict(sorted(Schedule.alternatives().items()))
+SCHEDULES = members_of(Schedule, __name__, searches.__name__)
 
 if TYPE_CHECKING:
     AnySchedule = Schedule

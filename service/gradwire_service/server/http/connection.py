@@ -44,7 +44,7 @@ class Connection(Stream):
     def __init__(
         self, app: App, on_start: Callable[["Connection", asyncio.Task[None]], None]
     ) -> None:
-        super().__init__(app.registry.limits.max_stall_seconds)
+        super().__init__(app.replica.limits.max_stall_seconds)
         self._app, self._on_start = app, on_start
         self._keeps_alive = self._is_idle = True
         self._last_head: tuple[tuple[bytes, bytes], Head] | None = None
@@ -57,8 +57,8 @@ class Connection(Stream):
 
     def shutdown(self) -> None:
         """Close after the request under way, if any. uvicorn calls this when it stops."""
-        if not self._app.registry.draining:  # Or waiting workers would hold up the shutdown.
-            self._app.registry.drain()
+        if not self._app.replica.draining:  # Or waiting workers would hold up the shutdown.
+            self._app.replica.drain()
         self._keeps_alive = False
         if self._is_idle:
             self.transport.close()

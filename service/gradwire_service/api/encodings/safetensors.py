@@ -1,0 +1,50 @@
+"""Tensors as a safetensors file. Other fields travel in the query string, and as headers."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from gradwire.protocol import media, packing, safetensors
+from gradwire.protocol.layout import Array, Packed, Rows, Selection
+from gradwire_service.api.call import JSON_GROWTH, Call
+from gradwire_service.api.replies import Reply
+from gradwire_service.sessions import Setup, Vector, offload, take_extras, whole
+
+
+async def read_file(call: Call) -> memoryview:
+    file = await call.whole_body("max_body_bytes", 1)
+    if (header := safetensors.header_size(file)) < len(file):
+        call.limits.check("max_json_bytes", header, "The file's header")
+        call.reserve(JSON_GROWTH * header)
+    return file
+
+
+async def read_step(call: Call) -> tuple[dict[str, Array | Rows], dict[str, Array]]:
+    """The gradient's tensors, and its extras."""
+    extras = take_extras(entries := await _read_entries(call))
+    return safetensors.with_rows(entries), extras
+
+
+async def read_params(call: Call, setup: Setup) -> Packed:
+    named = safetensors.with_rows(await _read_entries(call))
+    return await offload(setup.layout.nbytes, whole, setup.layout, named, "params")
+
+
+def make_room(call: Call, setup: Setup, selection: Selection, or_params: bool) -> None:
+    """The file is sent from the tensors' own memory."""
+
+
+def hold(call: Call, vector: Vector, refusable: bool) -> None:
+    values, coded = vector.packed.values, vector.coded.data.nbytes if vector.coded else 0
+    call.hold_reply(values.nbytes + coded, values, refusable)
+
+
+async def write(
+    kind: str, vector: Vector, fields: Mapping[str, Any], flat: Collection[str] = ()
+) -> Reply:
+    pieces = safetensors.dump(packing.unpack(vector.packed))
+    return Reply(200, media.SAFETENSORS, pieces, media.to_headers({"body": kind, **fields}))
+
+
+async def _read_entries(call: Call) -> dict[str, Array]:
+    file = await read_file(call)
+    return (await offload(64 * safetensors.header_size(file), safetensors.load, file))[0]

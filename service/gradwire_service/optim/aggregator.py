@@ -1,0 +1,55 @@
+"""What an aggregator is: it makes one gradient of all those that go into an update.
+
+To add one, subclass `RunningAggregator` or `BatchAggregator` in a new file under `aggregators/`.
+"""
+
+from abc import abstractmethod
+from typing import Any
+
+from pydantic import SerializerFunctionWrapHandler, model_serializer
+
+from gradwire.protocol.layout import Array
+from gradwire_service.optim.options import Named
+from gradwire_service.optim.sizes import Sizes
+
+_BYTES_PER_HELD_GRADIENT = 1024  # Its objects in memory, and its entries in a snapshot.
+
+
+class Aggregator(Named):
+    """A choice for the setting `reduce`. Its fields are its options."""
+
+    @abstractmethod
+    def held_bytes(self, sizes: Sizes) -> int: ...
+
+    @model_serializer(mode="wrap")
+    def _as_bare_name(self, dump: SerializerFunctionWrapHandler) -> Any:
+        """One that has no options is stored and shown as its name, as in "reduce": "mean"."""
+        return dump(self) if len(type(self).model_fields) > 1 else self.name
+
+
+class RunningAggregator(Aggregator):
+    """Needs only the weighted sum, so `accumulate` holds one gradient's worth of memory."""
+
+    @abstractmethod
+    def divisor(self, total_weight: float) -> float:
+        """What the weighted sum is divided by. `total_weight` is above 0."""
+
+    def held_bytes(self, sizes: Sizes) -> int:
+        return sizes.gradient if sizes.rounds > 1 else 0
+
+
+class BatchAggregator(Aggregator):
+    """Needs all the gradients at once, so the session holds each one until the update."""
+
+    @abstractmethod
+    def combine(self, gradients: Array, weights: Array) -> Array:
+        """One flat gradient, from a matrix with a row for each. It may overwrite the matrix.
+
+        There is at least one row, all values are finite, and all weights are above 0. The result
+        is stored with the step, so it need not have the same bits on every CPU.
+        """
+
+    def held_bytes(self, sizes: Sizes) -> int:
+        """Each gradient, its row of the matrix, and one working copy of that."""
+        each = 3 * sizes.gradient + sizes.coded + _BYTES_PER_HELD_GRADIENT
+        return sizes.rounds * sizes.per_round * each

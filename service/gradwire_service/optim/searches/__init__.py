@@ -1,0 +1,1 @@
+"""The searches, one in each file."""

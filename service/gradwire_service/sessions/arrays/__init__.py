@@ -1,0 +1,1 @@
+"""Gradients, deltas and parameters as flat arrays, and the arithmetic on them."""

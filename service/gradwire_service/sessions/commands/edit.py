@@ -1,0 +1,46 @@
+"""Changes to a session that exists, apart from steps."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gradwire.protocol.layout import Packed
+from gradwire_service.sessions.machine import commands
+from gradwire_service.sessions.machine.views import Document
+from gradwire_service.sessions.records.repeats import RequestKey
+from gradwire_service.sessions.records.team import RollAction
+from gradwire_service.sessions.replica.session import HotSession
+from gradwire_service.sessions.replica.transaction import run
+
+
+async def patch(
+    session: HotSession, changes: Mapping[str, Any], key: RequestKey | None
+) -> Document:
+    return await run(session, commands.Patch(changes, limits=session.replica.limits, key=key))
+
+
+async def measure(
+    session: HotSession, value: float, report: int | None, key: RequestKey | None
+) -> Document:
+    limits = session.replica.limits
+    return await run(session, commands.Measure(value, report, limits=limits, key=key))
+
+
+async def replace_params(
+    session: HotSession, epoch: str, params: Packed, initial: bool, key: RequestKey | None
+) -> Document:
+    limits = session.replica.limits
+    async with session.payload() as payload:
+        command = commands.ReplaceParams(params, initial, limits=limits, key=key, epoch=epoch)
+        return await run(session, command, payload)
+
+
+async def join(session: HotSession, worker: str, key: RequestKey | None) -> None:
+    await run(session, commands.Join(worker, limits=session.replica.limits, key=key))
+
+
+async def leave(session: HotSession, worker: str, key: RequestKey | None) -> None:
+    await run(session, commands.Leave(worker, limits=session.replica.limits, key=key))
+
+
+async def act_in_roll(session: HotSession, action: RollAction) -> Document:
+    return await run(session, commands.ActInRoll(action, limits=session.replica.limits))

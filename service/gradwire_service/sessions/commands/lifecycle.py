@@ -1,0 +1,103 @@
+"""The three ways in which a session comes to be: created, imported or forked."""
+
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+from gradwire.protocol.errors import Conflict, NotFound, quoted
+from gradwire.protocol.layout import Packed
+from gradwire_service.sessions.machine import lifecycle, views
+from gradwire_service.sessions.machine.checkpoints import Checkpoint
+from gradwire_service.sessions.machine.commands import Restore
+from gradwire_service.sessions.machine.setup import Setup
+from gradwire_service.sessions.machine.state import State
+from gradwire_service.sessions.machine.tensors import PARAMS
+from gradwire_service.sessions.machine.views import Document
+from gradwire_service.sessions.records.ledger import Ledger
+from gradwire_service.sessions.records.repeats import RequestKey
+from gradwire_service.sessions.replica.names import unique_name
+from gradwire_service.sessions.replica.session import HotSession
+from gradwire_service.sessions.replica.threads import load_kernels, offload
+from gradwire_service.sessions.replica.transaction import current, read_once, run
+
+
+async def create(
+    session: HotSession, setup: Setup, params: Packed | None, key: RequestKey | None
+) -> tuple[Document, bool]:
+    """The session, and whether this request made it. It takes no memory before its first step."""
+
+    async def make() -> State:
+        setup.check_effects()
+        await load_kernels(setup)
+        return State(setup, Ledger(has_params=params is not None))
+
+    shown, existing = await _start(session, make, key, params)
+    if existing:
+        lifecycle.check_joins(existing, setup)
+    return shown, not existing
+
+
+async def restore(
+    session: HotSession, checkpoint: Checkpoint, replace: bool, key: RequestKey | None
+) -> tuple[Document, bool]:
+    """The session, and whether this request made it."""
+    replica, setup = session.replica, checkpoint.setup
+    over_it = Restore(checkpoint, limits=replica.limits, key=key)
+    with replica.in_flight.reserve(setup.state_bytes):
+        await load_kernels(setup)
+        if replace:
+            with suppress(NotFound):
+                return await run(session, over_it)
+        make = partial(offload, setup.nbytes, lifecycle.imported, checkpoint)
+        shown, existing = await _start(session, make, key)
+        if existing and replace:  # Another request made it while this one read the checkpoint.
+            return await run(session, over_it)
+    if existing:
+        raise _taken(session, "Use another id, or add ?replace=true to restore over it.")
+    return shown, True
+
+
+async def fork(
+    source: HotSession, session: HotSession, changes: Mapping[str, Any], key: RequestKey | None
+) -> Document:
+    replica = session.replica
+
+    async def copy(state: State) -> State:
+        return await offload(state.setup.nbytes, lifecycle.forked, state, changes, replica.limits)
+
+    async def make() -> State:
+        held.enter_context(replica.in_flight.reserve((await current(source)).setup.state_bytes))
+        return await read_once(source, copy)
+
+    with ExitStack() as held:
+        shown, existing = await _start(session, make, key)
+    if existing:
+        raise _taken(session, "Fork to another id.")
+    return shown
+
+
+async def _start(
+    session: HotSession,
+    make: Callable[[], Awaitable[State]],
+    key: RequestKey | None,
+    params: Packed | None = None,
+) -> tuple[Document, State | None]:
+    """The session's description, and its state if some other request made it.
+
+    A resend is answered before `make`, since its source may have changed or gone.
+    """
+    replica = session.replica
+    if (existing := await replica.existing(session.key)) is None:
+        state = lifecycle.newborn(await make(), unique_name(), now := time.time(), key)
+        arrays = state.loaded.stored_arrays() if state.loaded else {}
+        arrays |= {PARAMS: params.values} if params else {}
+        if (existing := await replica.create(session.key, state, arrays)) is None:
+            return views.describe(state, now), None
+    first = existing.ledger.repeats.first_reply(key)
+    return views.describe(existing, session.now().steady, first), None if first else existing
+
+
+def _taken(session: HotSession, advice: str) -> Conflict:
+    return Conflict(f"The session {quoted(session.key.id)} exists. {advice}")

@@ -1,0 +1,153 @@
+"""Steps: take the gradient in, run the command, and wait for other workers if need be."""
+
+import time
+from functools import partial
+from operator import attrgetter
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from gradwire.protocol.layout import Selection
+from gradwire_service.sessions.arrays.arithmetic import lazy_zeros
+from gradwire_service.sessions.arrays.vectors import Vector
+from gradwire_service.sessions.config.fields import RawFields, StepFields
+from gradwire_service.sessions.machine.commands import Gradient, Step, StepResult, Wait
+from gradwire_service.sessions.machine.state import State
+from gradwire_service.sessions.records.repeats import RequestKey
+from gradwire_service.sessions.replica.memory import Reservation
+from gradwire_service.sessions.replica.names import unique_name
+from gradwire_service.sessions.replica.payloads import Payload
+from gradwire_service.sessions.replica.session import HotSession
+from gradwire_service.sessions.replica.threads import load_kernels, offload
+from gradwire_service.sessions.replica.transaction import Transaction
+from gradwire_service.sessions.replica.uploads import Upload
+from gradwire_service.store import CHUNK_BYTES, INLINE_BYTES
+
+_asked_in = attrgetter(*StepFields.model_fields)
+
+
+class Request(Protocol):
+    """What a step needs of the request that carries it."""
+
+    @property
+    def is_connected(self) -> bool:
+        """False once the caller has hung up."""
+
+    async def read(self, into: memoryview) -> None:
+        """The next bytes of the body."""
+
+    def hold(self, reservation: Reservation) -> None:
+        """Release this once the reply has gone."""
+
+    def make_room(self, nbytes: int) -> None:
+        """Hold at least this much in all, or raise `Overloaded`."""
+
+    def release(self) -> None:
+        """Release all that is held, now."""
+
+    def request_key(self, content: object) -> RequestKey | None:
+        """The request's Idempotency-Key, for one that asks for `content`."""
+
+
+class Stepping:
+    """One request's step. Give it a gradient, then ask for its `result`.
+
+    Those are two calls so that the request's arrays are freed while a round is open.
+    """
+
+    def __init__(self, session: HotSession, state: State, request: Request) -> None:
+        """`state` is the one whose layout the request is read by."""
+        self.session, self.state, self._request = session, state, request
+        self._wait_seconds = self._first_wait_at = 0.0
+
+    @property
+    def may_get_params(self) -> bool:
+        return bool(self.state.search) or not self.state.setup.policy.gives_deltas
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        return {"wait": self._wait_seconds, "commit": self.transaction.commit_seconds}
+
+    async def take_whole(self, fields: StepFields, vector: Vector) -> None:
+        """A gradient that is in memory already."""
+        setup, packed = self.state.setup, vector.packed
+        async with self.session.payload() as payload:
+            await payload.add(vector.stored_arrays())
+            await load_kernels(setup)
+            norm = await offload(packed.values.nbytes, setup.norm(packed).finish)
+            name = unique_name() if fields.step is None else None
+            await self.submit(
+                fields, Gradient(vector, payload.fingerprint, norm, setup), payload, name
+            )
+
+    async def take_raw(self, fields: RawFields, selection: Selection) -> None:
+        """A raw body. A long one is stored and previewed while the rest of it arrives."""
+        setup, request = self.state.setup, self._request
+        itemsize = setup.layout.dtype.itemsize
+        if selection.size * itemsize <= INLINE_BYTES:
+            vector = Vector.blank(selection, setup.codec)
+            await request.read(vector.raw())
+            vector.decode(0, selection.size)
+            await self.take_whole(fields, vector)
+            return
+        await load_kernels(setup)
+        async with self.session.payload() as payload:
+            part_size = CHUNK_BYTES // itemsize
+            upload = Upload(self.session, self.state, selection, part_size, unique_name(), payload)
+            request.hold(upload.reservation)
+            for index in range(upload.count):
+                await upload.receive(index, request.read)
+                await upload.preview(index, fields)
+            await self.submit(fields, await upload.finish(), payload, upload.tag)
+
+    async def submit(
+        self,
+        fields: StepFields,
+        gradient: Gradient | None,
+        payload: Payload | None,
+        upload: str | None,
+    ) -> None:
+        """Go on until the gradient is no longer needed. Without one, ask what came of `upload`."""
+        session, request = self.session, self._request
+        fingerprint, zeros = None, None
+        if gradient:
+            fingerprint, (packed, _, coded) = gradient.fingerprint, gradient.vector
+            zeros = partial(lazy_zeros, packed.selection, coded and coded.codec)
+        # A step in parts that is sent again has a new upload id, and its commit has no body.
+        content = None if getattr(fields, "upload", None) else fingerprint
+        key = request.request_key([content, *_asked_in(fields)])
+        limits, epoch = session.replica.limits, self.state.ledger.epoch
+        step = Step(
+            fields, gradient, fingerprint, zeros, upload, limits=limits, key=key, epoch=epoch
+        )
+        self.can_be_resent = bool(fields.step is not None or fields.stamp or key)
+        self.transaction = Transaction(session, payload, request.make_room)
+        result = await self.transaction.run(step)
+        if isinstance(result, Wait) and result.needs_gradient:
+            # The session's own memory allows for `count` waiting gradients.
+            workers = session.state.setup.settings.workers
+            places = (workers and workers.count) or 0
+            with session.replica.in_flight.waiting_place(session.key, places) as has_place:
+                if has_place:
+                    request.release()
+                while isinstance(result, Wait):
+                    result = await self._run_after(result, step)
+        self._result, self._step = result, replace(step, gradient=None)
+        self.transaction.payload = None
+
+    async def result(self) -> StepResult:
+        result = self._result
+        while isinstance(result, Wait):
+            # Release this request's memory while it waits, or those it waits for could get 429.
+            self._request.release()
+            result = await self._run_after(result, self._step)
+        return result
+
+    async def _run_after(self, wait: Wait, step: Step) -> StepResult | Wait:
+        began = time.monotonic()
+        self._first_wait_at = self._first_wait_at or began
+        await self.session.wait(wait.seconds)
+        self._wait_seconds += (ended := time.monotonic()) - began
+        waited, is_connected = ended - self._first_wait_at, self._request.is_connected
+        step = replace(step, waited=waited, is_connected=is_connected)
+        return await self.transaction.run(step, trust=True)

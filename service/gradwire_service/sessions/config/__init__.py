@@ -1,0 +1,1 @@
+"""What callers and operators can set, as people really write it."""

@@ -1,0 +1,220 @@
+"""What a caller can set on a session, and how a change merges in."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from gradwire.protocol.codecs import CODECS
+from gradwire.protocol.errors import Invalid, quoted, suggestion
+from gradwire_service.optim import RULES, SCHEDULES, AnyRule, AnySchedule, Options, Search
+from gradwire_service.optim.aggregators import AGGREGATORS, AnyAggregator
+
+Model = TypeVar("Model", bound=BaseModel)
+Count = Annotated[int, Field(ge=1, le=2**31)]
+Seconds = Annotated[float, Field(ge=0, le=1e9)]
+IN_ANY_CASE = BeforeValidator(lambda given: given.lower() if isinstance(given, str) else given)
+
+if TYPE_CHECKING:
+    CodecName = str
+else:
+    CodecName = Literal[tuple(CODECS)]
+
+OF_CREATION = ("id", "params", "shapes", "dtype")
+"""What a creation gives besides the settings, and nothing changes afterwards."""
+
+_OPTIONS_OF_MODE = {
+    "sync": {"count", "quorum", "grace_seconds"},
+    "async": {"max_staleness", "staleness_scaling"},
+    "ssp": {"count", "quorum", "max_lead", "max_staleness", "staleness_scaling"},
+}
+
+
+class Clip(Options):
+    """Bounds on the combined gradient, applied in this order."""
+
+    value: float | None = Field(None, gt=0, description="Each element is clamped to this size.")
+    norm: float | None = Field(None, gt=0, description="The global norm is scaled down to this.")
+
+
+class Group(Options):
+    """Tensors with options of their own. Any other key is an option of the optimizer."""
+
+    model_config = ConfigDict(extra="allow")
+
+    match: list[str] = Field(description="Exact names or fnmatch patterns.")
+    name: str | None = Field(None, description="Another optimizer, with its own defaults.")
+    average: bool = Field(False, description="For buffers: the delta is minus the gradient.")
+
+    @field_validator("name")
+    @classmethod
+    def _in_any_case(cls, name: str | None) -> str | None:
+        return name and name.lower()
+
+
+class Workers(Options):
+    """How several callers share a session. Options of other modes are null."""
+
+    mode: Annotated[Literal["sync", "async", "ssp"], IN_ANY_CASE]
+    count: Count | None = Field(None, description="How many workers there are (sync, ssp).")
+    quorum: Count | None = Field(
+        None, description="The fewest to go on with: by default `count` (sync) or 1 (ssp)."
+    )
+    grace_seconds: Seconds | None = Field(
+        None, description="How long a round with a quorum waits for the rest (sync; default 1)."
+    )
+    timeout_seconds: Seconds = Field(
+        60, gt=0, description="How long a step waits, and a worker may be silent."
+    )
+    max_lead: Count | None = Field(
+        None, description="A worker this many gradients ahead of the slowest waits (ssp)."
+    )
+    max_staleness: int | None = Field(
+        None, ge=0, le=2**31, description="A gradient more updates old is not applied."
+    )
+    staleness_scaling: Literal["none", "inverse", "inverse_sqrt"] | None = Field(
+        None, description="Scales a gradient by 1, 1 / (1 + staleness) or the root of that."
+    )
+
+    @field_validator("staleness_scaling", mode="before")
+    @classmethod
+    def _take_a_flag(cls, given: Any) -> Any:
+        return ("inverse" if given else "none") if isinstance(given, bool) else given
+
+    @model_validator(mode="after")
+    def _fit_the_mode(self) -> Self:
+        own = _OPTIONS_OF_MODE[self.mode]
+        for option in sorted(set.union(*_OPTIONS_OF_MODE.values())):
+            if option not in own and getattr(self, option) is not None:
+                raise ValueError(f"{option} has no meaning in {self.mode} mode; leave it out")
+            if option in own & {"count", "max_lead"} and getattr(self, option) is None:
+                raise ValueError(f"{self.mode} mode needs {option}")
+        if self.quorum and self.count and self.quorum > self.count:
+            raise ValueError(f"quorum {self.quorum} is more than count {self.count}")
+        return self
+
+    @property
+    def fewest(self) -> int:
+        return self.quorum or (self.count if self.mode == "sync" else None) or 1
+
+    @property
+    def grace(self) -> float:
+        return 1.0 if self.grace_seconds is None else self.grace_seconds
+
+    def with_defaults(self) -> "Workers":
+        """As shown to callers. The stored quorum stays null, so that it follows a new count."""
+        defaults = {
+            "quorum": self.fewest,
+            "grace_seconds": self.grace,
+            "staleness_scaling": self.staleness_scaling or "none",
+        }
+        own = _OPTIONS_OF_MODE[self.mode]
+        return self.model_copy(update={k: v for k, v in defaults.items() if k in own})
+
+
+class Settings(Options):
+    optimizer: AnyRule = Field(default_factory=RULES["adam"])
+    schedule: AnySchedule = Field(default_factory=SCHEDULES["constant"])
+    groups: list[Group] = Field([], max_length=4096, description="The first match wins.")
+    clip: Clip | None = None
+    accumulate: Count = Field(1, description="Update once per this many gradients or rounds.")
+    reduce: AnyAggregator = Field(default_factory=AGGREGATORS["mean"])
+    ema: float | None = Field(None, ge=0, lt=1, description="Decay of the average for view=eval.")
+    workers: Workers | None = Field(None, description="Absent means one caller.")
+    wire: CodecName | None = Field(None, description="The lossy form of raw gradients and deltas.")
+    ttl_seconds: Seconds | None = Field(None, gt=0, description="Idle time before deletion.")
+
+    @classmethod
+    def advice_on(cls, unknown_key: str) -> str:
+        keys = [*cls.model_fields, *OF_CREATION]
+        return advice_on_option(unknown_key) or suggestion(unknown_key, keys)
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any]) -> "Settings":
+        """Null means the default, and a schedule may have its own default for the rate."""
+        settings = parse(Settings, given)
+        lr = settings.schedule.default_lr
+        if lr is None or "lr" in settings.optimizer.model_fields_set:
+            return settings
+        optimizer = settings.optimizer.model_copy(update={"lr": lr})
+        return settings.model_copy(update={"optimizer": optimizer})
+
+    def changed(self, changes: Mapping[str, Any]) -> "Settings":
+        """Objects merge, lists replace, and an object of another kind starts from its defaults."""
+        merged = self.model_dump(mode="json")
+        for key, change in changes.items():
+            old = merged.get(key)
+            if isinstance(old, dict):
+                change = unboxed(change)
+                change = {"name": change} if isinstance(change, str) and "name" in old else change
+            tag = "mode" if key == "workers" else "name"
+            same_kind = _kind(change, tag) in ("", _kind(old, tag))
+            if same_kind and isinstance(old, dict) and isinstance(change, dict):
+                change = old | change
+            merged[key] = change
+        new = Settings.read(merged)
+        # If the caller never gave a rate, a new schedule brings its own default. A search's default
+        # is far too large for any other schedule, so it goes when the search does.
+        is_other = new.schedule.name != self.schedule.name
+        is_unfit = is_other and (new.schedule.default_lr or isinstance(self.schedule, Search))
+        if is_unfit and self._has_default_lr and not sets_lr(changes):
+            optimizer = new.optimizer.model_dump(exclude={"lr"})
+            return Settings.read(merged | {"optimizer": optimizer})
+        return new
+
+    @property
+    def _has_default_lr(self) -> bool:
+        of_rule = type(self.optimizer).model_fields["lr"].default
+        return bool(self.optimizer.lr == (self.schedule.default_lr or of_rule))
+
+
+def sets_lr(changes: Mapping[str, Any]) -> bool:
+    options = unboxed(changes.get("optimizer"))
+    return isinstance(options, dict) and "lr" in options
+
+
+def _kind(options: Any, tag: str) -> str:
+    kind = options.get(tag) if isinstance(options, dict) else ""
+    return str(unboxed(kind) or "").lower()
+
+
+def advice_on_option(key: str) -> str | None:
+    """For an optimizer's option that was written beside the optimizer, not in it."""
+    if key != "name" and any(key in rule.model_fields for rule in RULES.values()):
+        return f'write it inside the optimizer, as in {{"optimizer":{{"{key}":...}}}}'
+    return None
+
+
+def unboxed(given: Any) -> Any:
+    return given[0] if isinstance(given, list) and len(given) == 1 else given
+
+
+def parse(model: type[Model], given: Any, within: str = "") -> Model:
+    """Validate a caller's input, or say which field is wrong and why."""
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        causes = []
+        for fault in error.errors(include_url=False)[:3]:
+            tags = ("", *RULES, *SCHEDULES, *AGGREGATORS)
+            path = [part for part in (within, *fault["loc"]) if part not in tags]
+            if fault["loc"] and fault["loc"][-1] in RULES and fault["type"] != "value_error":
+                path.append(fault["loc"][-1])  # An option, such as momentum, and not a union's tag.
+            field = ".".join(str(part)[:80] for part in path)
+            cause = fault["msg"].removeprefix("Value error, ").rstrip(".")
+            if fault["type"] == "extra_forbidden":
+                advice = advice_on_option(field) or suggestion(field, model.model_fields)
+                cause = f"unknown key: {advice}".rstrip(".")
+            elif fault["type"] not in ("value_error", "missing"):
+                cause += f", not {quoted(fault['input'])}"
+            causes.append(f"{field}: {cause}" if field else cause)
+        detail = "; ".join(causes)
+        raise Invalid(detail if detail.endswith("?") else detail + ".") from None

@@ -1,0 +1,261 @@
+"""From an event to the next state. Serving, recovering and catching up all go through `apply`."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gradwire_service.sessions.arrays.vectors import Vector
+from gradwire_service.sessions.config.settings import Settings
+from gradwire_service.sessions.machine import window
+from gradwire_service.sessions.machine.preview import Preview
+from gradwire_service.sessions.machine.setup import Setup
+from gradwire_service.sessions.machine.state import State
+from gradwire_service.sessions.machine.tensors import Tensors, new_optimizer
+from gradwire_service.sessions.machine.workers import membership, roll_call
+from gradwire_service.sessions.machine.workers.policy import TeamPolicy
+from gradwire_service.sessions.records import events
+from gradwire_service.sessions.records.base import Event, Image
+from gradwire_service.sessions.records.history import Point
+from gradwire_service.sessions.records.ledger import UPDATES_KEPT, Ledger
+from gradwire_service.sessions.records.repeats import BEFORE_DIGEST, FirstReply, RequestKey
+from gradwire_service.sessions.records.steps import Arrival, Gives, Outcome, Receipt, Window
+
+_KEYS_KEPT, _SKIPS_KEPT, _STAMPS_KEPT = 32, 256, 256
+_GIVES: dict[str, Gives] = {"updated": "deltas", "dropped": "zeros", "restarted": "params"}
+
+
+class Transition(NamedTuple):
+    state: State
+    work: Callable[[], None] | None = None
+    """Brings the tensors up to this state. It runs once, after the commit and before the next."""
+    effort: int = 0
+    """About how many bytes `work` goes through."""
+    worker: str | None = None
+    """The member that the event is about."""
+
+
+def apply(state: State, event: Event) -> Transition:
+    """It changes nothing, so the next state can be looked at before the event is committed."""
+    before, setup, tensors = state.ledger, state.setup, state.loaded
+    if isinstance(restored := event.prepared, State):
+        setup, before, tensors, _ = restored
+    ledger, effort = before.editable_copy(), 0
+    work: Callable[[Tensors], None] | None = None
+    worker: str | None = None
+    if event.time < ledger.updated_at:
+        membership.set_clock_back(ledger, event.time)
+    match event:
+        case events.Stepped(arrival, outcome):
+            membership.hear(ledger, arrival, clock=arrival.clock + 1)
+            _count_gradients(ledger, state, event, [arrival], outcome)
+            work, worker = partial(_use_gradients, state, event, [arrival], outcome), arrival.worker
+            effort = state.effort(event.vector.packed.values.nbytes if event.vector else 0)
+        case events.Contributed(arrival):
+            membership.hear(ledger, arrival)
+            ledger.round = [*ledger.round, arrival]
+            work, worker = partial(_hold_gradient, arrival.worker, event.vector), arrival.worker
+        case events.Closed(outcome):
+            arrivals, ledger.round = ledger.round_in_order(), []
+            _count_gradients(ledger, state, event, arrivals, outcome)
+            work, effort = partial(_use_gradients, state, event, arrivals, outcome), state.effort(0)
+        case events.Declined(arrival, reason):
+            receipt = Receipt(ledger.step, False, staleness=arrival.staleness, reason=reason)
+            membership.hear(ledger, arrival, receipt)
+            worker = arrival.worker
+        case events.Joined(worker):
+            membership.join(ledger, _team_policy(setup), worker, event.time)
+        case events.Left(worker, forget=False):
+            membership.leave(ledger, _team_policy(setup), worker, event.time)
+        case events.Left(worker):
+            membership.forget(ledger, worker)
+        case events.RollActed(action):
+            roll_call.act(ledger, _team_policy(setup).workers, action, event.time)
+        case events.Measured(value, progress, report):
+            point = Point(ledger.history_step, event.time, metric=value, updates=ledger.updates)
+            ledger.progress, ledger.metrics = progress, ledger.metrics.plus(point)
+            if report is not None:
+                _count_report(ledger, report)
+        case events.Changed(settings, progress):
+            ledger.progress = progress
+            if isinstance(event.prepared, Setup):
+                setup = event.prepared
+            elif settings != setup.stored_settings:
+                setup = setup.with_settings(Settings.read(settings))
+            work, effort = partial(Tensors.reconfigure, setup=setup), _effort_of_all(setup)
+        case events.Replaced():
+            if ledger.has_params and not event.step:
+                ledger.first_stamps = [*ledger.first_stamps[1 - _STAMPS_KEPT :], ledger.stamp]
+                ledger.stamps = [event.commit]
+            ledger.has_params, ledger.search_began = True, None
+            _start_over(ledger, event.step, "The parameters were replaced.")
+            work, effort = partial(_replace_params, event.vector), _effort_of_all(setup)
+        case events.Restored():
+            if ledger.roll.starts:
+                ledger.roll.restored_at_step = event.step
+            _start_over(ledger, event.step, "The session was restored from a checkpoint.")
+        case events.Rewound():
+            ledger.lost_at, work = event.step, _drop_round
+            _start_over(ledger, event.step, "The store lost data.")
+    old, new = state.setup.settings, setup.settings
+    if old is not new and (old.optimizer, old.groups) != (new.optimizer, new.groups):
+        ledger.roll.options = []  # The new settings take their place.
+    if event.step != ledger.step:
+        _move_to(ledger, event.step, event.commit)
+    ledger.updated_at = event.time
+    after = State(setup, ledger, tensors, event.commit)
+    if event.key:
+        remember_key(after, event.key)
+    return Transition(after, partial(work, tensors) if work and tensors else None, effort, worker)
+
+
+def image_in(event: Event) -> Image | None:
+    """A whole session that the event brings. Its `prepared` must be that, loaded as a `State`."""
+    return event.image if isinstance(event, events.Restored) else None
+
+
+def replay_cost(state: State, event: Event) -> int:
+    """The work of applying an event, apart from its bytes, counted in small steps."""
+    if not isinstance(event, events.Changed | events.RollActed | events.Restored):
+        return 1
+    # New settings are parsed group by group, and matched with every tensor.
+    groups = 0 if isinstance(event, events.Restored) else len(event.settings.get("groups", ()))
+    return 8 + groups + len(state.setup.layout) * (1 + groups // 8) // 64
+
+
+def remember_key(state: State, text: str) -> None:
+    """Note in a ledger that is still being made where it stands, for resends of this request."""
+    ledger, key = state.ledger, RequestKey.read(text)
+    first = FirstReply(key.digest, ledger.step, ledger.stamp, ledger.updates, state.lr)
+    ledger.repeats = ledger.repeats.plus(key, first)
+    ledger.keys = [*ledger.keys[1 - _KEYS_KEPT :], text.partition(BEFORE_DIGEST)[0]]
+
+
+def _count_gradients(
+    ledger: Ledger, state: State, event: Event, arrivals: Sequence[Arrival], outcome: Outcome | None
+) -> None:
+    for arrival in arrivals:
+        membership.count_gradient(ledger, arrival.worker, _receipt(event.step, arrival, outcome))
+    if ledger.roll.starts and (outcome is None or outcome.result != "dropped"):
+        roll_call.note_used(ledger.roll, arrivals)
+    if ledger.stepped_at is not None:
+        seconds = max(0.0, event.time - ledger.stepped_at)
+        ledger.seconds_per_step = 0.9 * (ledger.seconds_per_step or seconds) + 0.1 * seconds
+    ledger.stepped_at = event.time
+    if outcome is None:
+        ledger.window = ledger.window.plus(arrivals, state.setup.keeps_each_gradient)
+        return
+    ledger.window, ledger.progress = Window(), outcome.progress
+    if not state.search:
+        ledger.search_began = None
+    elif ledger.search_began is None:
+        ledger.search_began = ledger.updates
+    if outcome.result == "restarted":
+        ledger.updates, ledger.replaced_at = ledger.search_began or 0, event.step
+    elif outcome.hyperparameters:
+        ledger.updates += 1
+        step, staleness = event.step - ledger.history_lag, arrivals[-1].staleness
+        measures = outcome.hyperparameters.rates[-1], outcome.grad_norm, outcome.update_norm
+        point = Point(step, event.time, outcome.loss, None, *measures, staleness, ledger.updates)
+        ledger.history = ledger.history.plus(point)
+        if staleness is not None:
+            ledger.update_steps = [*ledger.update_steps[1 - UPDATES_KEPT :], event.step]
+
+
+def _use_gradients(
+    before: State,
+    event: Event,
+    arrivals: Sequence[Arrival],
+    outcome: Outcome | None,
+    tensors: Tensors,
+) -> None:
+    """The tensors' side of `_count_gradients`."""
+    gradients = [event.vector or tensors.round.get(arrival.worker) for arrival in arrivals]
+    vectors, prepared = [vector for vector in gradients if vector], event.prepared
+    tensors.round, tensors.deltas = {}, None
+    if outcome is None:
+        if not isinstance(prepared, list):
+            prepared = window.gather(before, arrivals, vectors)
+        tensors.window = prepared
+        return
+    if not before.search:
+        tensors.start = None
+    elif tensors.start is None:
+        tensors.start = new_optimizer(before.setup, tensors.places())
+    if outcome.hyperparameters:
+        if not isinstance(prepared, Preview):
+            combined, _ = window.combine(before, arrivals, vectors, event.arrays)
+            prepared = Preview(before, combined, outcome.hyperparameters)
+            prepared.recorded = event.arrays
+            prepared.finish()
+        prepared.make_change(tensors)
+        tensors.deltas = prepared.deltas if before.setup.policy.gives_deltas else None
+    elif outcome.result == "restarted":
+        tensors.return_to_start()
+    tensors.window = []
+
+
+def _hold_gradient(worker: str, gradient: Vector | None, tensors: Tensors) -> None:
+    if gradient:
+        tensors.round[worker] = gradient
+
+
+def _replace_params(params: Vector | None, tensors: Tensors) -> None:
+    assert params
+    tensors.optimizer.replace_params(params.packed.values)
+    tensors.start, tensors.named = None, {}
+    _drop_round(tensors)
+
+
+def _drop_round(tensors: Tensors) -> None:
+    tensors.round, tensors.deltas = {}, None
+
+
+def _start_over(ledger: Ledger, step: int, reason: str) -> None:
+    """Every caller must now take the parameters, those in the open round included."""
+    receipt = Receipt(step, False, reason=reason)
+    for arrival in ledger.round:
+        ledger.members[arrival.worker] = replace(ledger.members[arrival.worker], receipt=receipt)
+    ledger.round, ledger.replaced_at = [], step
+
+
+def _count_report(ledger: Ledger, report: int) -> None:
+    ranges = [*ledger.skipped_reports, (ledger.reports, report)]
+    around = [r for a, b in ranges for r in ((a, min(b, report)), (max(a, report + 1), b))]
+    ledger.skipped_reports = [(a, b) for a, b in around if a < b][-_SKIPS_KEPT:]
+    ledger.reports = max(ledger.reports, report + 1)
+
+
+def _move_to(ledger: Ledger, step: int, commit: str) -> None:
+    kept = _STAMPS_KEPT - 1 if step == ledger.step + 1 else 0  # They must be of steps in a row.
+    stamps, dropped = ledger.stamps, max(0, len(ledger.stamps) - kept)
+    for place in range(dropped):
+        ledger.lineage = ledger.lineage.plus(ledger.step + 1 - len(stamps) + place, stamps[place])
+    ledger.step, ledger.stamps = step, stamps[dropped:]
+    ledger.stamps.append(commit)
+
+
+def _receipt(step: int, arrival: Arrival, outcome: Outcome | None) -> Receipt:
+    if outcome is None:
+        return Receipt(step, True, "zeros", staleness=arrival.staleness)
+    return Receipt(
+        step,
+        applied=outcome.result == "updated",
+        gives=_GIVES[outcome.result],
+        lr=outcome.hyperparameters.rates[-1] if outcome.hyperparameters else None,
+        grad_norm=outcome.grad_norm,
+        staleness=arrival.staleness,
+        damping=outcome.damping,
+        restarted=outcome.result == "restarted" or None,
+        reason=outcome.reason,
+    )
+
+
+def _effort_of_all(setup: Setup) -> int:
+    return max(setup.nbytes, 8192 * len(setup.layout))
+
+
+def _team_policy(setup: Setup) -> TeamPolicy:
+    assert isinstance(setup.policy, TeamPolicy)
+    return setup.policy

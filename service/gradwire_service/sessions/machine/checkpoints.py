@@ -1,0 +1,239 @@
+"""A whole session as one safetensors file, with its tensors by name."""
+
+import json
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from gradwire.protocol import packing, safetensors
+from gradwire.protocol.errors import Invalid, quoted, suggestion
+from gradwire.protocol.layout import Array, Layout, Rows
+from gradwire_service.optim import Optimizer
+from gradwire_service.sessions.arrays.params import whole
+from gradwire_service.sessions.arrays.vectors import Vector, take_extras, vector_of
+from gradwire_service.sessions.config.limits import Limits
+from gradwire_service.sessions.config.settings import Settings
+from gradwire_service.sessions.machine.setup import Setup, read_setup
+from gradwire_service.sessions.machine.state import State
+from gradwire_service.sessions.machine.tensors import (
+    NAMED,
+    START,
+    Tensors,
+    folder_of,
+    new_optimizer,
+)
+from gradwire_service.sessions.records import formats, history
+from gradwire_service.sessions.records.ledger import Ledger
+
+_LARGEST_COUNT = 2**52
+_FOLDERS = [f"{start}{name}/" for start in ("", START) for name in ("params", "state")]
+_FOLDER = re.compile("|".join([*_FOLDERS, *(f"{n}/" for n in NAMED), r"pending(\.[0-9]+)?/"]))
+
+
+def write(state: State) -> list[memoryview]:
+    """The file, in pieces that are copies: the session may move on while they are sent.
+
+    An open round is left out. Its gradients are unanswered, so their workers will send them again.
+    """
+    setup, layout, tensors = state.setup, state.setup.layout, state.tensors
+    params = layout.split(tensors.optimizer.params) if state.ledger.has_params else {}
+    folders: dict[str, Mapping[str, Array | Rows]] = {"params/": params}
+    folders["state/"] = tensors.optimizer.named_arrays()
+    folders |= {f"{name}/": layout.split(array) for name, array in tensors.named.items()}
+    if start := tensors.start:
+        folders[f"{START}params/"] = layout.split(start.params)
+        folders[f"{START}state/"] = start.named_arrays()
+    for place, held in enumerate(tensors.window):
+        extras = {safetensors.extra_entry(name): array for name, array in held.extras.items()}
+        folders[folder_of("pending", place)] = packing.unpack(held.packed) | extras
+    entries = {
+        folder + name: tensor if isinstance(tensor, Rows) else tensor.copy()
+        for folder, named in folders.items()
+        for name, tensor in named.items()
+    }
+    shapes: Any = dict(zip(layout.names, layout.shapes, strict=True))
+    if setup.ordered:
+        shapes = [{"name": name, "shape": shape} for name, shape in shapes.items()]
+    metadata = {
+        "gradwire_format": str(formats.format_of(setup.stored_settings, state.ledger.origin)),
+        "settings": json.dumps(
+            {"shapes": shapes, "dtype": setup.dtype_name} | setup.stored_settings
+        ),
+        "ledger": formats.write_ledger(state.ledger, for_checkpoint=True).decode(),
+    }
+    if state.ledger.history_lag:
+        metadata["history_step"] = str(state.ledger.history_step)
+    return safetensors.dump(entries, metadata)
+
+
+class Checkpoint:
+    """A file whose settings have been checked, and whose tensors have taken no memory yet."""
+
+    def __init__(self, file: memoryview, limits: Limits) -> None:
+        arrays, metadata = safetensors.load(file)
+        version = metadata.get("gradwire_format", "")
+        if not (version.isascii() and version.isdigit() and len(version) < 9):
+            raise Invalid(
+                "This file is not a Gradwire checkpoint: its metadata has no gradwire_format. "
+                "To load plain weights, PUT them as the session's params."
+            )
+        formats.check_format(int(version), formats.FORMAT)
+        if "settings" not in metadata:
+            raise Invalid("The checkpoint's metadata has no settings, which hold its shapes.")
+        self.setup = read_setup(_object(metadata, "settings"), limits)
+        self._ledger = _object(metadata, "ledger")
+        self._has_ledger = "ledger" in metadata
+        self._updates = _count(metadata, "updates")
+        self.only_at_step = _count(metadata, "only_at_step")
+        self._history_step = _count(metadata, "history_step")
+        self._origin: dict[str, Any] = {}
+        if origin := self._ledger.get("origin"):
+            self._origin = self.setup.with_settings(Settings.read(origin)).stored_settings
+        needed = formats.format_of(self.setup.stored_settings, self._origin)
+        formats.check_format(int(version), needed)
+        self._folders: dict[str, dict[str, Array | Rows]] = defaultdict(dict)
+        for entry, tensor in safetensors.with_rows(arrays).items():
+            folder = _FOLDER.match(entry)
+            if folder is None or (isinstance(tensor, Rows) and not entry.startswith("pending")):
+                raise Invalid(f"A checkpoint has no entry such as {quoted(entry)}.")
+            self._folders[folder[0]][entry[folder.end() :]] = tensor
+
+    def state(self, setup: Setup) -> State:
+        """`setup` is this file's, with the tensors in any order."""
+        layout, tensors = setup.layout, Tensors(setup)
+        self._load(setup, tensors.optimizer, "")
+        if self._folders[f"{START}params/"]:
+            tensors.start = new_optimizer(setup)
+            self._load(setup, tensors.start, START)
+        flat = {name: self._flat(layout, name) for name in NAMED}
+        tensors.named = {name: array for name, array in flat.items() if array is not None}
+        ledger = _read_ledger(self._ledger)
+        tensors.window = [self._pending(layout, f) for f in self._pending_folders(setup, ledger)]
+        ledger.origin, ledger.has_params = self._origin, bool(self._folders["params/"])
+        if self._has_ledger and self._history_step is not None:
+            ledger.history_lag = ledger.step - self._history_step
+        return State(setup, ledger, tensors)
+
+    def resumed(self, state: State, step: int, live: Ledger) -> State:
+        """If the file gives its `updates`, count on from them at the session's `step`."""
+        if (updates := self._updates) is None:
+            return state
+        ledger, accumulate = replace(state.ledger, updates=updates), state.setup.settings.accumulate
+        if updates * accumulate > _LARGEST_COUNT:
+            raise Invalid("The checkpoint's updates, times accumulate, is out of range.")
+        past = state.ledger if self._has_ledger else live
+        cut = history.as_of(updates, past.history, past.metrics, past.updates, accumulate)
+        ledger.history, ledger.metrics, end = cut
+        ledger.history_lag = step - end - ledger.window.count
+        ledger.search_began = ledger.search_began and min(ledger.search_began, updates)
+        return state._replace(ledger=ledger)
+
+    def _load(self, setup: Setup, optimizer: Optimizer, prefix: str) -> None:
+        if (params := self._flat(optimizer.layout, f"{prefix}params")) is not None:
+            optimizer.replace_params(params)
+        places, entries = optimizer.named_arrays(), self._folders[f"{prefix}state/"]
+        unused = _unused_entries(setup) if entries.keys() - places.keys() else set()
+        for name, given in entries.items():
+            if name not in places:
+                if name in unused:
+                    continue
+                raise Invalid(f"This optimizer keeps no {quoted(name)}; {suggestion(name, places)}")
+            assert not isinstance(given, Rows)
+            _fill(f"{prefix}state/{name}", places[name], given)
+
+    def _flat(self, layout: Layout, folder: str) -> Array | None:
+        named = self._folders[f"{folder}/"]
+        return whole(layout, named, f"The checkpoint's {folder}").values if named else None
+
+    def _pending_folders(self, setup: Setup, ledger: Ledger) -> list[str]:
+        """A window holds either a gradient for each of its `weights`, or just their sum."""
+        window, keeps_each = ledger.window, setup.keeps_each_gradient
+        count = len(window.weights) if keeps_each else min(window.count, 1)
+        folders = [folder_of("pending", place) for place in range(count)]
+        if (
+            set(folders) != {folder for folder in self._folders if folder.startswith("pending")}
+            or bool(count) != bool(window.count)
+            or not math.isclose(sum(window.weights), window.weight if keeps_each else 0)
+        ):
+            raise Invalid("The checkpoint's ledger and its pending gradients disagree.")
+        return folders
+
+    def _pending(self, layout: Layout, folder: str) -> Vector:
+        named = dict(self._folders[folder])
+        extras = take_extras(named)
+        if name := (vector := vector_of(layout, named, extras)).first_non_finite():
+            raise Invalid(f"{folder}{name} holds NaN or infinity.")
+        return vector
+
+
+def without_round(ledger: Ledger) -> Ledger:
+    """For a copy of the session: the waiting workers can send their gradients to it again."""
+    members = {n: replace(m, latest=None) if m.in_round else m for n, m in ledger.members.items()}
+    return replace(ledger, round=[], members=members)
+
+
+def _unused_entries(setup: Setup) -> set[str]:
+    """The slots that each tensor's rule would keep only under other options."""
+    parts = [rule.parts() for rule in setup.rules]
+    tensors = zip(setup.layout.names, setup.layout.shapes, setup.group_of.tolist(), strict=True)
+    return {
+        f"{slot.name}/{name}"
+        for name, shape, group in tensors
+        for slot in parts[group][setup.rules[group].part_for(shape)][0].slots
+        if not slot.used
+    }
+
+
+def _fill(name: str, place: Array, given: Array) -> None:
+    packing.check_shape(name, given, place.shape)
+    with np.errstate(all="ignore"):
+        place[...] = given = given.reshape(place.shape)
+        counts = place.dtype.kind == "i"
+        if counts and not ((place == given) & (place >= 0) & (place <= _LARGEST_COUNT)).all():
+            raise Invalid(f"{quoted(name)} must hold whole numbers from 0.")
+    if not np.isfinite(place).all():
+        raise Invalid(f"{quoted(name)} holds NaN or infinity.")
+
+
+def _object(metadata: Mapping[str, str], key: str) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(metadata.get(key, "{}"), type=dict[str, Any])
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise Invalid(f"The checkpoint's {key} cannot be read: {error}.") from None
+
+
+def _count(metadata: Mapping[str, str], key: str) -> int | None:
+    if (text := metadata.get(key)) is None:
+        return None
+    if not (text.isascii() and text.isdigit() and len(text) < 17 and int(text) <= _LARGEST_COUNT):
+        raise Invalid(f"The checkpoint's {key} must be a whole number from 0, not {quoted(text)}.")
+    return int(text)
+
+
+def _read_ledger(given: dict[str, Any]) -> Ledger:
+    try:
+        ledger = formats.read_checkpoint_ledger(given)
+    except msgspec.ValidationError as error:
+        raise Invalid(f"The checkpoint's ledger cannot be read: {error}.") from None
+    if _largest_count(ledger) > _LARGEST_COUNT:
+        raise Invalid("The checkpoint's ledger has a count that is out of range.")
+    return replace(without_round(ledger), stepped_at=None)
+
+
+def _largest_count(value: Any) -> int:
+    """Options are left out, since those of a past gradient are never used again."""
+    if isinstance(value, msgspec.Struct):
+        value = [
+            field for name, field in msgspec.structs.asdict(value).items() if name != "options"
+        ]
+    if isinstance(value, list | dict):
+        return max(
+            map(_largest_count, value.values() if isinstance(value, dict) else value), default=0
+        )
+    return abs(value) if isinstance(value, int) else 0

@@ -1,0 +1,149 @@
+"""What can be asked of a session, and the three things that `decide` can answer."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
+
+import msgspec
+
+from gradwire.protocol.layout import Packed
+from gradwire_service.sessions.arrays.vectors import Vector
+from gradwire_service.sessions.config.fields import StepFields
+from gradwire_service.sessions.config.limits import Limits
+from gradwire_service.sessions.machine.checkpoints import Checkpoint
+from gradwire_service.sessions.machine.setup import Setup
+from gradwire_service.sessions.machine.state import State
+from gradwire_service.sessions.machine.views import Document
+from gradwire_service.sessions.records.base import Event
+from gradwire_service.sessions.records.ledger import Ledger
+from gradwire_service.sessions.records.repeats import RequestKey
+from gradwire_service.sessions.records.steps import Receipt
+from gradwire_service.sessions.records.team import RollAction
+
+Result = TypeVar("Result")
+
+
+class Now(NamedTuple):
+    wall: float
+    """The time that events record."""
+    steady: float
+    """The time that waits are measured by. It runs on from the last event if `wall` steps back."""
+
+
+class Gradient(NamedTuple):
+    """A gradient that has arrived whole."""
+
+    vector: Vector
+    fingerprint: str
+    norm: float
+    """Infinity if a value is not finite."""
+    setup: Setup
+    """The setup that `norm` was taken under, since its groups say which tensors count."""
+    source: object = None
+    """Its key in `Tensors.previews`, if it was previewed as it arrived."""
+
+
+class StepResult(NamedTuple):
+    receipt: Receipt
+    step: int
+    stamp: str
+    settings_digest: str
+    kind: Literal["deltas", "params"]
+    vector: Vector
+    basis: str | None = None
+    """Previews with this basis are these deltas."""
+
+
+class Command(msgspec.Struct, Generic[Result], frozen=True, kw_only=True):
+    """A request to a session, whose reply is a `Result`."""
+
+    limits: Limits
+    key: RequestKey | None = None
+    epoch: str | None = None
+    """If its arrays were read for one session, it must not reach a later one of the same id."""
+
+
+class Step(Command[StepResult], frozen=True):
+    fields: StepFields
+    gradient: Gradient | None
+    """None once it is in the journal, or if this only asks what came of `upload`."""
+    fingerprint: str | None
+    zeros: Callable[[], Vector] | None
+    """Makes deltas of zero, in the gradient's own form."""
+    upload: str | None = None
+    waited: float = 0.0
+    """The seconds since its first `Wait`."""
+    is_connected: bool = False
+    """Whether its caller was still there at the end of its last `Wait`."""
+
+
+class Patch(Command[Document], frozen=True):
+    changes: Mapping[str, Any]
+
+
+class Measure(Command[Document], frozen=True):
+    value: float
+    report: int | None
+
+
+class ReplaceParams(Command[Document], frozen=True):
+    params: Packed
+    initial: bool
+
+
+class Restore(Command[tuple[Document, bool]], frozen=True):
+    """The reply also says whether this is a resend of the request that made the session."""
+
+    checkpoint: Checkpoint
+
+
+class Join(Command[None], frozen=True):
+    worker: str
+
+
+class Leave(Command[None], frozen=True):
+    worker: str
+
+
+class ActInRoll(Command[Document], frozen=True):
+    action: RollAction
+
+
+class MarkLoss(Command[bool], frozen=True):
+    """Check that the store still has what a replica knew of. The reply says if it has lost any."""
+
+    known: Ledger
+    is_lost: bool
+    """Whether the journal has shown that already."""
+
+
+class Commit(NamedTuple):
+    """Append this event. Unless `reply` is given, decide again on the next state."""
+
+    event: Event
+    wake: bool = False
+    """Whether steps that wait, on any replica, must look again."""
+    reply: Callable[[State], Any] | None = None
+    """Makes the reply from the next state. It must not read the tensors, which change later."""
+    then: Command[Any] | None = None
+    """What is left to decide, if not the same command."""
+    reply_bytes: int = 0
+    """Memory to reserve first, since a refusal must come before any change."""
+
+
+class Wait(NamedTuple):
+    """Decide again after this long, or sooner if the session changes."""
+
+    seconds: float
+    needs_gradient: bool = False
+    """In ssp, the gradient waits in memory. In sync, it is in the session's round already."""
+
+
+class Reply(NamedTuple):
+    """Commit nothing more, and answer."""
+
+    make: Callable[[], Any]
+    reply_bytes: int = 0
+    """The memory that `make` takes."""
+
+
+Decision = Commit | Wait | Reply

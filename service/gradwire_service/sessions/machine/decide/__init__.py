@@ -1,0 +1,54 @@
+"""From a command to a decision. Only this package makes events."""
+
+from collections.abc import Callable
+from typing import Any
+
+from gradwire.protocol.errors import Unavailable
+from gradwire_service.sessions.machine import commands
+from gradwire_service.sessions.machine.commands import Command, Decision, Now
+from gradwire_service.sessions.machine.decide import edits, step, team
+from gradwire_service.sessions.machine.preview import Preview
+from gradwire_service.sessions.machine.state import State
+
+_DECIDERS: dict[type, Callable[[State, Any, Now], Decision]] = {
+    commands.Step: step.decide,
+    commands.Patch: edits.patch,
+    commands.Measure: edits.measure,
+    commands.ReplaceParams: edits.replace_params,
+    commands.Restore: edits.restore,
+    commands.MarkLoss: edits.mark_loss,
+    commands.Join: team.join,
+    commands.Leave: team.leave,
+    commands.ActInRoll: team.act_in_roll,
+}
+
+
+def decide(state: State, command: Command[Any], now: Now) -> Decision:
+    """The next thing to do for this command. It changes nothing, and raises to refuse.
+
+    It goes by the state alone. So a resend, a retry after a lost race and the second half of a
+    command that takes two events are all the same call.
+    """
+    require_epoch(state, command.epoch)
+    return _DECIDERS[type(command)](state, command, now)
+
+
+def effort(state: State, command: Command[Any]) -> int:
+    """About how many bytes deciding goes through."""
+    match command:
+        case commands.Step(gradient=None):
+            return state.effort(0) if state.ledger.round else 0
+        case commands.Step(gradient=gradient) if gradient:
+            begun = gradient.source and state.tensors.previews.get(gradient.source)
+            is_done = isinstance(begun, Preview) and begun.is_finished
+            return state.effort(0 if is_done else gradient.vector.packed.values.nbytes)
+        case commands.Patch():
+            return 1024 * len(state.setup.layout)
+        case commands.Restore(checkpoint=checkpoint):
+            return checkpoint.setup.nbytes
+    return 0
+
+
+def require_epoch(state: State, epoch: str | None) -> None:
+    if epoch not in (None, state.ledger.epoch):
+        raise Unavailable("The session was made anew during this request. Send it again.")

@@ -1,0 +1,287 @@
+"""A step: is its gradient a resend or new, may it go in, and what is its caller told."""
+
+import math
+import re
+from typing import Literal
+
+from msgspec.structs import replace
+
+from gradwire.protocol.errors import (
+    Conflict,
+    Invalid,
+    PartsMissing,
+    StepConflict,
+    Unavailable,
+    WorkersMissing,
+    quoted,
+)
+from gradwire.protocol.layout import Packed, Selection
+from gradwire_service.optim import EXTRAS, RULES
+from gradwire_service.sessions.arrays import arithmetic
+from gradwire_service.sessions.arrays.vectors import Vector
+from gradwire_service.sessions.config.rules import options_by_rule
+from gradwire_service.sessions.machine import preview
+from gradwire_service.sessions.machine.commands import (
+    Commit,
+    Decision,
+    Gradient,
+    Now,
+    Reply,
+    Step,
+    StepResult,
+    Wait,
+)
+from gradwire_service.sessions.machine.decide import team
+from gradwire_service.sessions.machine.decide.edits import lost_data
+from gradwire_service.sessions.machine.setup import Setup
+from gradwire_service.sessions.machine.state import State
+from gradwire_service.sessions.machine.workers.policy import Apply, Blocked, Decline, Hold
+from gradwire_service.sessions.records import events
+from gradwire_service.sessions.records.base import Event
+from gradwire_service.sessions.records.steps import Arrival, Receipt
+from gradwire_service.sessions.records.team import Member
+
+_IS_STAMP = re.compile("[0-9a-f]{16}").fullmatch
+_VARIANCES = ("var", "variance")  # How torch, Keras and Flax end the names of BatchNorm's.
+_FIRST_STANDS = "This worker has already sent a gradient at this step or a later one."
+_LEFT = "This worker left while its gradient waited."
+
+
+def decide(state: State, command: Step, now: Now) -> Decision:
+    ledger, policy, stamp = state.ledger, state.setup.policy, command.fields.stamp
+    first = ledger.repeats.first_reply(command.key)
+    worker, step = _position(state, command, first.step - 1 if first else ledger.step)
+    member = ledger.members.get(worker)
+    if member and member.latest and _is_resend(command, step, member.latest):
+        return _answer(state, command, member, member.latest.step, now)
+    if command.fingerprint is None:
+        raise PartsMissing("This upload is gone. Send the step again, with a new upload id.")
+    if receipt := policy.bring_up_to_date(ledger, step, stamp, is_resend=bool(first)):
+        return _with_params(state, receipt)
+    if worker and member and member.latest and step <= member.latest.step:
+        return _answer(state, command, member, step, now, superseded=True)
+    if member and member.left and command.waited:  # Applying it would undo the leaving.
+        return _with_params(state, Receipt(step, False, reason=_LEFT))
+    if (gradient := command.gradient) is None:
+        raise Unavailable("The round no longer holds this gradient. Send it again.")
+
+    arrival = _checked_arrival(state, command, gradient, worker, step, now)
+    placement = policy.place(ledger, arrival, stamp, now.steady)
+    gets_params = isinstance(placement, Decline) or not policy.gives_deltas
+    reply_bytes = state.setup.layout.nbytes if gets_params else 0
+    if worker and (joining := team.take_place(state, worker, command.limits, now)):
+        return joining._replace(reply_bytes=reply_bytes)
+    event: Event
+    match placement:
+        case Apply():
+            return _apply(state, command, gradient, placement)
+        case Blocked():
+            return _wait_for(state, command, placement, now, needs_gradient=True)
+        case Hold(arrival):
+            event = events.Contributed(arrival, step=ledger.step, time=now.wall)
+            event.vector = None if arrival.diverged else gradient.vector
+        case Decline(arrival, reason):
+            event = events.Declined(arrival, reason, step=ledger.step, time=now.wall)
+    event.key = command.key and command.key.text
+    return Commit(event, then=replace(command, gradient=None), reply_bytes=reply_bytes)
+
+
+def _position(state: State, command: Step, default_step: int) -> tuple[str, int]:
+    """Who is calling and from which step, once that is known to be on this session's history."""
+    ledger, step, stamp = state.ledger, command.fields.step, command.fields.stamp
+    if stamp and not _IS_STAMP(stamp):
+        raise Invalid(f"stamp {quoted(stamp)} is from no reply. Send the last reply's.")
+    if step is None and stamp and (step := ledger.step_of(stamp)) is None:
+        raise Invalid(
+            f"stamp {quoted(stamp)} came without step, and is from none of this session's "
+            "recent replies. Send both from the last reply, and send step even when it is 0."
+        )
+    worker = state.setup.policy.caller(command.fields.worker, step)
+    command.limits.check("max_name_length", len(worker), "The worker's name")
+    if step is None:
+        return worker, default_step
+    if step < ledger.lost_at or (stamp and ledger.contradicts(step, stamp)):
+        raise lost_data()
+    if step > ledger.step:
+        raise StepConflict(
+            f"step {step} is ahead of the session, which is at step {ledger.step}. Send the step "
+            "of the last reply. If that is what this was, the store has lost data.",
+            step=ledger.step,
+        )
+    return worker, step
+
+
+def _is_resend(command: Step, step: int, latest: Arrival) -> bool:
+    if command.upload is not None and command.upload == latest.upload:
+        return True
+    return latest.step == step and latest.fingerprint == command.fingerprint
+
+
+def _checked_arrival(
+    state: State, command: Step, gradient: Gradient, worker: str, step: int, now: Now
+) -> Arrival:
+    """Refuse a bad gradient here, before it can spoil an update that others share."""
+    setup, ledger, search, fields = state.setup, state.ledger, state.search, command.fields
+    options = options_by_rule(fields, setup.settings.groups, setup.rules)
+    rules, schedule = setup.rules_with(options), setup.settings.schedule
+    if not ledger.has_params and (
+        worker or search or any(rules[group].needs_params for group in setup.used_groups)
+    ):
+        need = "Workers need" if worker else f"The {search.name} needs" if search else ""
+        raise Conflict(
+            f"{need or 'This update needs'} the parameters, as weight decay does, and this session "
+            "has only their shapes. PUT its params first."
+        )
+    if fields.loss is None and schedule.needs_loss(ledger.progress):
+        raise Invalid(f"The {schedule.name} schedule needs a loss with each step.")
+    vector, selection = gradient.vector, gradient.vector.packed.selection
+    for name in vector.extras:
+        if name not in setup.extras:
+            users = " or ".join(n for n, rule in RULES.items() if EXTRAS[name] in rule.extras)
+            unused = f"{setup.settings.optimizer.name} does not use a {name}"
+            raise Invalid(f"{unused}. Leave it out, or use {users}.")
+    if vector.coded:
+        _refuse_rounded_variances(setup, selection)
+    loss = fields.loss if fields.loss is not None and math.isfinite(fields.loss) else None
+    is_empty = not len(selection.tensors)
+    arrival = Arrival(
+        *(worker, step, gradient.fingerprint, now.wall, command.upload, fields.weight),
+        loss=loss,
+        diverged=bool(search) and (loss is None or gradient.norm == math.inf or is_empty),
+        options=options,
+    )
+    if arrival.diverged:
+        return arrival
+    if is_empty:
+        raise Invalid("grads holds no gradient. Send at least one tensor that is not null.")
+    if gradient.norm == math.inf:
+        narrowest = "the wire" if vector.coded else setup.dtype_name
+        raise Invalid(
+            f"The gradient of {quoted(vector.first_non_finite())} holds NaN, null, infinity or a "
+            f"value too large for {narrowest}. Send finite numbers, or leave the tensor out."
+        )
+    for name, extra in setup.extras.items():
+        extra.check(vector.extras.get(name))
+    if search or setup.policy.holds_rounds or setup.settings.accumulate > 1 or ledger.window.count:
+        preview.try_alone(state, arrival, vector, gradient.norm)
+    return arrival
+
+
+def _refuse_rounded_variances(setup: Setup, selection: Selection) -> None:
+    if setup.averaged is None:
+        return
+    for tensor in selection.tensors[setup.averaged[selection.tensors]].tolist():
+        if (name := setup.layout.names[tensor]).lower().endswith(_VARIANCES):
+            raise Invalid(
+                f"The wire's rounding could take the averaged variance {quoted(name)} below zero. "
+                "Send this step as safetensors or JSON, or skip that tensor."
+            )
+
+
+def _apply(state: State, command: Step, gradient: Gradient, placement: Apply) -> Commit:
+    (arrival, wake), setup = placement, state.setup
+    begun = state.tensors.previews.get(gradient.source) if gradient.source else None
+    norm = gradient.norm if gradient.setup is setup else None
+    outcome, prepared, arrays = preview.outcome_of(state, [arrival], [gradient.vector], norm, begun)
+    key = command.key and command.key.text
+    event = events.Stepped(arrival, outcome, step=state.ledger.step + 1, time=arrival.time, key=key)
+    event.vector = None if arrival.diverged else gradient.vector
+    event.prepared, event.arrays = prepared, arrays
+    reply_bytes = setup.layout.nbytes if state.search or not setup.policy.gives_deltas else 0
+    if not (isinstance(prepared, preview.Preview) and setup.policy.gives_deltas):
+        return Commit(event, wake, then=replace(command, gradient=None), reply_bytes=reply_bytes)
+    is_in_parts = getattr(command.fields, "upload", None) and prepared.gradient is gradient.vector
+    basis = prepared.basis(state) if is_in_parts else None
+
+    def reply(after: State) -> StepResult:
+        receipt = after.ledger.members[arrival.worker].receipt
+        assert receipt
+        return _result(after, receipt, "deltas", prepared.deltas, basis)
+
+    return Commit(event, wake, reply, reply_bytes=reply_bytes)
+
+
+def _answer(
+    state: State, command: Step, member: Member, step: int, now: Now, superseded: bool = False
+) -> Decision:
+    """What came of the member's gradient at this step, in a form that brings it up to date."""
+    ledger, is_latest = state.ledger, member.latest and step == member.latest.step
+    if is_latest and member.in_round:
+        return _close_round(state, command, now)
+    receipt = member.receipt if is_latest and member.receipt else Receipt(ledger.step, False)
+    if superseded:
+        receipt = replace(receipt, applied=False, reason=_FIRST_STANDS)
+    if receipt.step == ledger.step and state.setup.policy.gives_deltas:
+        if receipt.gives == "zeros":
+            everything = state.setup.layout.everything
+            zeros = command.zeros() if command.zeros else arithmetic.lazy_zeros(everything, None)
+            return Reply(lambda: _result(state, receipt, "deltas", zeros))
+        if receipt.gives == "deltas" and (deltas := state.tensors.deltas):
+            return Reply(lambda: _result(state, receipt, "deltas", deltas))
+    return _with_params(state, receipt)
+
+
+def _close_round(state: State, command: Step, now: Now) -> Decision:
+    """Any step that waits in the round may close it. Only one such commit can win."""
+    due = state.setup.policy.round_closes_at(state.ledger, now.steady)
+    if isinstance(due, Blocked):
+        return _wait_for(state, command, due, now, needs_gradient=False)
+    if now.steady < due:
+        return _wait(state, command, Wait(due - now.steady), now)
+    arrivals, held = state.ledger.round_in_order(), state.tensors.round
+    vectors = [held[arrival.worker] for arrival in arrivals if not arrival.diverged]
+    outcome, prepared, arrays = preview.outcome_of(state, arrivals, vectors)
+    event = events.Closed(outcome, step=state.ledger.step + 1, time=now.wall)
+    event.prepared, event.arrays = prepared, arrays
+    return Commit(event, wake=True)
+
+
+def _wait_for(
+    state: State, command: Step, blocked: Blocked, now: Now, needs_gradient: bool
+) -> Decision:
+    workers = state.setup.settings.workers
+    assert workers
+    if (seconds := workers.timeout_seconds - command.waited) > 0:
+        return _wait(state, command, Wait(seconds, needs_gradient), now)
+    missing = blocked.missing()
+    names = [quoted(name) for name in missing[:20]] + ["others"] * (len(missing) > 20)
+    names += [f"{blocked.unseen} that never called or came back"] if blocked.unseen else []
+    raise WorkersMissing(
+        f"After {workers.timeout_seconds:g} s, this step still waits for "
+        f"{', '.join(names) or 'more workers'}. Send it again to wait on, "
+        "or DELETE the workers that are gone.",
+        missing=missing,
+    )
+
+
+def _wait(state: State, command: Step, wait: Wait, now: Now) -> Decision:
+    """A step that waits on an open connection shows a roll call that its worker is alive."""
+    answer = command.is_connected and team.answer_for(state, command.fields.worker or "", now)
+    return answer or wait
+
+
+def _with_params(state: State, receipt: Receipt) -> Reply:
+    ledger, layout = state.ledger, state.setup.layout
+    if not ledger.has_params:
+        raise StepConflict(
+            f"The session has moved on to step {ledger.step}, and holds no params to bring "
+            "this caller up to date. Go on from the parameters of that step.",
+            step=ledger.step,
+        )
+
+    def make() -> StepResult:
+        params = Packed(layout.everything, arithmetic.copy(state.tensors.optimizer.params))
+        return _result(state, receipt, "params", Vector(params))
+
+    return Reply(make, layout.nbytes)
+
+
+def _result(
+    state: State,
+    receipt: Receipt,
+    kind: Literal["deltas", "params"],
+    vector: Vector,
+    basis: str | None = None,
+) -> StepResult:
+    ledger, digest = state.ledger, state.setup.settings_digest
+    return StepResult(receipt, ledger.step, ledger.stamp, digest, kind, vector, basis)

@@ -1,0 +1,124 @@
+"""The first state of a session that is created, forked or imported, and who may join it."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from msgspec.structs import replace
+
+from gradwire.protocol.errors import Conflict, Invalid, quoted
+from gradwire_service.optim import Progress
+from gradwire_service.sessions.config.limits import Limits
+from gradwire_service.sessions.config.settings import OF_CREATION, Settings, sets_lr
+from gradwire_service.sessions.machine.apply import remember_key
+from gradwire_service.sessions.machine.checkpoints import Checkpoint, without_round
+from gradwire_service.sessions.machine.setup import Setup
+from gradwire_service.sessions.machine.state import State
+from gradwire_service.sessions.records.ledger import Ledger
+from gradwire_service.sessions.records.repeats import RequestKey
+from gradwire_service.sessions.records.team import Team
+
+_OF_ONE_SESSION = ("first_stamps", "keys", "repeats", "lineage", "team", "roll", "copied_settings")
+"""What a ledger knows of its own callers and commits. No copy takes it along."""
+_KEPT_BY_RESTORE = (
+    *_OF_ONE_SESSION,
+    *("epoch", "origin", "created_at", "updated_at", "step", "stamps", "lost_at"),
+    *("members", "round", "first_heard_at"),
+)
+
+
+def newborn(state: State, epoch: str, now: float, key: RequestKey | None = None) -> State:
+    """A new session that starts from `state`. A copy keeps the `origin` that it came with."""
+    setup, settings = state.setup, state.setup.stored_settings
+    ledger = _with_fields_of(Ledger(), state.ledger, (*_OF_ONE_SESSION, "skipped_reports"))
+    ledger.epoch, ledger.stamps, ledger.origin = epoch, [epoch], ledger.origin or settings
+    ledger.created_at = ledger.updated_at = now
+    ledger.copied_settings = None if ledger.origin == settings else settings
+    if setup.mode:
+        ledger = replace(_without_workers(ledger), team=Team(ledger.step))
+    state = State(setup, ledger, state.loaded, epoch)
+    if key:
+        remember_key(state, key.text)
+    return state
+
+
+def changed(state: State, changes: Mapping[str, Any], limits: Limits) -> tuple[Setup, Progress]:
+    """The setup and the schedule's progress that these changes lead to."""
+    for name in OF_CREATION:
+        if name in changes:
+            raise Invalid(f"{name} is not a setting that can be changed.")
+    old = state.setup.settings
+    setup = state.setup.with_settings(new := old.changed(changes))
+    setup.check(limits)
+    setup.check_effects(state.setup)
+    if state.ledger.window.count and setup.keeps_each_gradient != state.setup.keeps_each_gradient:
+        raise Conflict(
+            f"reduce cannot change from {old.reduce.name} to {new.reduce.name} while gradients are "
+            "accumulating, since only one of them keeps each gradient. Change it after an update."
+        )
+    has_new_lr = new.optimizer.lr != old.optimizer.lr or sets_lr(changes)
+    return setup, new.schedule.carried_over(old.schedule, state.ledger.progress, has_new_lr)
+
+
+def forked(source: State, changes: Mapping[str, Any], limits: Limits) -> State:
+    setup, progress = changed(source, changes, limits)
+    (tensors := source.tensors.copy(source.setup)).reconfigure(setup)
+    ledger = without_round(source.ledger)
+    ledger = _without_workers(ledger) if source.setup.mode else ledger
+    # The fork's origin is the source's with the same changes, so the source's script can join it.
+    origin = {}
+    with suppress(Invalid):  # The changes may fit only the settings of today.
+        origin = setup.with_settings(Settings.read(ledger.origin).changed(changes)).stored_settings
+    return State(setup, replace(ledger, progress=progress, origin=origin), tensors)
+
+
+def imported(checkpoint: Checkpoint) -> State:
+    state = checkpoint.state(checkpoint.setup)
+    return checkpoint.resumed(state, state.ledger.step, state.ledger)
+
+
+def restored_over(live: Ledger, checkpoint: Checkpoint, setup: Setup) -> tuple[State, int]:
+    """The checkpoint's state, with the identity and workers of `live`; and the step to go on at."""
+    state = checkpoint.state(setup)
+    step = max(live.step, state.ledger.step) + 1
+    ledger = checkpoint.resumed(state, step, live).ledger
+    return state._replace(ledger=_with_fields_of(live, ledger, _KEPT_BY_RESTORE)), step
+
+
+def check_joins(state: State, wanted: Setup) -> None:
+    advice = "The id is taken: to join that session, repeat its creation; or use another id."
+    state.setup.require_same_tensors(wanted, advice)
+    if state.setup.ordered and wanted.ordered and state.setup.layout.names != wanted.layout.names:
+        raise Conflict(f"shapes lists the tensors in another order than the session's. {advice}")
+    earlier = filter(None, (state.ledger.origin, state.ledger.copied_settings))
+    setups = [*(state.setup.with_settings(Settings.read(each)) for each in earlier), state.setup]
+    for name, theirs in wanted.shown_settings.items():
+        if difference := _difference(name, theirs, [each.shown_settings[name] for each in setups]):
+            raise Conflict(f"{difference}. {advice}")
+
+
+def _difference(name: str, theirs: Any, ours: list[Any]) -> str | None:
+    """A joiner may give each option as any of `ours` has it: from the creation to now."""
+    if theirs in ours:
+        return None
+    objects = [each for each in ours if isinstance(each, dict)] if isinstance(theirs, dict) else []
+    alike = [
+        each for each in objects if all(each.get(k) == theirs.get(k) for k in ("name", "mode"))
+    ]
+    if alike := alike or objects[:1]:
+        found = (
+            _difference(f"{name}.{key}", theirs.get(key), [each.get(key) for each in alike])
+            for key in alike[0] | theirs
+        )
+        return next(filter(None, found), None)
+    changed = f" and is {quoted(ours[-1])} now" * (ours[-1] != ours[0])
+    return f"{name} was {quoted(ours[0])} at creation{changed}, not {quoted(theirs)}"
+
+
+def _with_fields_of(source: Ledger, ledger: Ledger, names: tuple[str, ...]) -> Ledger:
+    return replace(ledger, **{name: getattr(source, name) for name in names})
+
+
+def _without_workers(ledger: Ledger) -> Ledger:
+    """Their resends could not be told from new gradients, so they count as late."""
+    return replace(ledger, members={}, first_heard_at=None, replaced_at=ledger.step)

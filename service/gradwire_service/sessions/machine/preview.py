@@ -1,0 +1,262 @@
+"""What some gradients would do, worked out without changing anything.
+
+An update that would make the state overflow is found here, so it never enters the journal.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from xxhash import xxh3_64_hexdigest
+
+from gradwire.protocol import buffers
+from gradwire.protocol.errors import Invalid, quoted
+from gradwire.protocol.layout import Array, Packed
+from gradwire_service.optim import sum_of_squares
+from gradwire_service.optim.schedule import finite
+from gradwire_service.optim.search import Trial
+from gradwire_service.sessions.arrays import arithmetic
+from gradwire_service.sessions.arrays.norms import clip_factor
+from gradwire_service.sessions.arrays.vectors import Vector
+from gradwire_service.sessions.config.fields import RawFields
+from gradwire_service.sessions.config.rules import options_by_rule
+from gradwire_service.sessions.machine import window
+from gradwire_service.sessions.machine.state import State
+from gradwire_service.sessions.machine.tensors import ROUNDING_ERROR, Tensors
+from gradwire_service.sessions.records.steps import Arrival, Hyperparameters, Outcome
+
+Options = list[dict[str, Any]]
+
+_SLAB = 1 << 18  # So many values are still in cache when their deltas are rounded and summed.
+_LARGEST_ROUNDED = 1e30  # Below this, rounding a delta cannot tip a parameter over to infinity.
+_SUSPICIOUS_SIZE = {4: 1e15, 8: 1e140}  # By the bytes in a value: past this, a square may overflow.
+
+
+class WorkedOut(NamedTuple):
+    """The parts of the event that takes some gradients into the window."""
+
+    outcome: Outcome | None
+    """None while the window is not full."""
+    prepared: "Preview | list[Vector] | None" = None
+    arrays: Mapping[str, Array] = {}
+
+
+def outcome_of(
+    state: State,
+    arrivals: Sequence[Arrival],
+    gradients: Sequence[Vector],
+    known_norm: float | None = None,
+    begun: "Preview | None" = None,
+) -> WorkedOut:
+    """`known_norm` is that of a lone gradient, and `begun` its preview so far."""
+    setup, ledger, search = state.setup, state.ledger, state.search
+    settings, totals = setup.settings, ledger.window.plus(arrivals)
+
+    def norm_of(vector: Vector) -> float:
+        norm = known_norm if vector is gradients[0] else None
+        if (norm := setup.norm(vector.packed).finish() if norm is None else norm) == math.inf:
+            culprit = quoted(vector.first_non_finite())
+            raise Invalid(f"The weighted gradient of {culprit} overflows.")
+        return norm
+
+    try:
+        if any(arrival.diverged for arrival in arrivals):
+            raise Invalid("A gradient or its loss is not finite.")
+        if totals.count < settings.accumulate:
+            norm_of((held := window.gather(state, arrivals, gradients))[-1])
+            return WorkedOut(None, held)
+        if not totals.weight:
+            return WorkedOut(Outcome("dropped", ledger.progress, reason="The weights add up to 0."))
+        combined, arrays = window.combine(state, arrivals, gradients)
+        norm, loss = norm_of(combined), totals.loss
+        progress = settings.schedule.after_update(ledger.progress, loss, settings.optimizer.lr)
+        if search:
+            progress, restart = search.judge(progress, Trial(loss, combined.packed.values))
+            if restart:
+                reason = search.restart_reason
+                return WorkedOut(Outcome("restarted", progress, loss=loss, reason=reason))
+        lossy = any(each.coded for each in gradients) and not combined.packed.selection.rows
+        preview = _whole(state, combined, ledger.roll.options_for(arrivals), norm, lossy, begun)
+    except Invalid as error:
+        if search:
+            progress = search.judge(ledger.progress, Trial(totals.loss, None)).progress
+            reason = f"{error.detail} {search.restart_reason}"
+            return WorkedOut(Outcome("restarted", progress, reason=reason))
+        if not (setup.policy.holds_rounds or ledger.window.count):
+            raise  # The fault is this gradient's alone.
+        reason = f"{error.detail} The gradients gathered for this update were dropped."
+        return WorkedOut(Outcome("dropped", ledger.progress, reason=reason))
+    measures = loss, norm, preview.norm, preview.damping
+    outcome = Outcome("updated", progress, preview.hyperparameters, *measures)
+    return WorkedOut(outcome, preview, {**arrays, **preview.recorded})
+
+
+def begin(state: State, gradient: Vector, fields: RawFields) -> "Preview | None":
+    """A preview for a gradient that is still arriving, if its later parts cannot change it."""
+    setup, ledger = state.setup, state.ledger
+    is_next = fields.step in (None, ledger.step) and not ledger.window.count
+    knows_clip = setup.clip_norm is None or fields.clip_norm is not None
+    if setup.previews and is_next and knows_clip and window.lone_factor(setup, fields.weight) == 1:
+        with suppress(Invalid):  # The commit will say why.
+            options = options_by_rule(fields, setup.settings.groups, setup.rules)
+            norm, lossy = fields.clip_norm or 0.0, gradient.coded is not None
+            return Preview(state, gradient, hyperparameters_for(state, options, norm, lossy))
+    return None
+
+
+def try_alone(state: State, arrival: Arrival, gradient: Vector, norm: float) -> None:
+    """Try this gradient alone, so that a bad one is refused before it spoils a combined update."""
+    setup, options = state.setup, arrival.options
+    if options or (gradient.packed.selection.rows and not setup.elementwise):
+        # This refuses options or rows that a rule cannot take.
+        Preview(state, gradient, hyperparameters_for(state, options, 0.0, False))
+    factor = window.lone_factor(setup, arrival.weight)
+    numbers = [abs(v) for own in options for v in own.values() if isinstance(v, float | int)]
+    size = max(1.0, norm * factor) * max([1.0, *numbers])
+    if size > _SUSPICIOUS_SIZE[setup.layout.dtype.itemsize] and not state.search:
+        weighted = arithmetic.weighted_sum([arithmetic.Term(gradient, factor)])
+        _whole(state, weighted, options, norm * factor, False)
+
+
+def hyperparameters_for(
+    state: State, options: Options, norm: float, lossy: bool
+) -> Hyperparameters:
+    """`norm` is the gradient's, after any clip by value."""
+    setup, ledger = state.setup, state.ledger
+    schedule, lr = setup.settings.schedule, setup.settings.optimizer.lr
+    rates = [state.lr]
+    if len(setup.rules) > 1:
+        factor = schedule.factor(lr, ledger.updates, ledger.progress)
+        rates = [rates[0] if rule.lr == lr else finite(rule.lr * factor) for rule in setup.rules]
+    if len(options) not in (0, len(rates)):
+        raise Invalid("The groups changed after a gradient came with options for each.")
+    if options:
+        rates = [own.get("lr", rate) for own, rate in zip(options, rates, strict=True)]
+    clipping = clip_factor(norm, setup.clip_norm, setup.layout.dtype.itemsize)
+    lossy = lossy and setup.policy.gives_deltas and setup.codec is not None
+    return Hyperparameters(rates, clipping, options, lossy)
+
+
+def _whole(
+    state: State,
+    gradient: Vector,
+    options: Options,
+    norm: float,
+    lossy: bool,
+    begun: "Preview | None" = None,
+) -> "Preview":
+    """The finished preview. Raises `Invalid` if the update would not be finite."""
+    setup = state.setup
+    for name in setup.extras.keys() - gradient.extras.keys():
+        user = next(rule.name for rule in setup.used_rules if setup.extras[name] in rule.extras)
+        raise Invalid(f"The optimizer changed to {user} after a gradient came with no {name}.")
+    if setup.clip_norm is not None and setup.clip_value is not None:
+        norm = setup.norm(gradient.packed, setup.clip_value).finish()
+    hyperparameters = hyperparameters_for(state, options, norm, lossy)
+    goes_on = begun and begun.gradient is gradient and begun.hyperparameters == hyperparameters
+    preview = begun if begun and goes_on else Preview(state, gradient, hyperparameters)
+    preview.solve()
+    preview.finish()
+    if not preview.is_finite:
+        place = int(np.argmax(abs(gradient.packed.values)))
+        culprit = preview.deltas.first_non_finite() or gradient.packed.selection.name_at(place)
+        narrowest = "the wire" if hyperparameters.lossy else setup.dtype_name
+        raise Invalid(
+            f"This update would make the state or parameters of {quoted(culprit)} overflow "
+            f"{narrowest}. Scale the gradient down, clip it, or lower lr."
+        )
+    return preview
+
+
+class Preview:
+    """One update's deltas. The session's tensors stay as they are until `make_change`.
+
+    With elementwise rules, it can be worked out a stretch at a time, as the gradient arrives.
+    """
+
+    def __init__(self, state: State, gradient: Vector, hyperparameters: Hyperparameters) -> None:
+        setup, selection = state.setup, gradient.packed.selection
+        self.gradient, self.hyperparameters = gradient, hyperparameters
+        self.deltas = Vector.blank(selection, setup.codec if hyperparameters.lossy else None)
+        self.recorded: Mapping[str, Array] = {}
+        self.damping: float | None = None
+        self.is_finite = True
+        self._optimizer = state.tensors.optimizer
+        self._plan = self._optimizer.plan(
+            selection,
+            rules=setup.rules_with(hyperparameters.options),
+            rates=hyperparameters.rates,
+            clip_value=setup.clip_value,
+            clip_factor=hyperparameters.clip_factor,
+        )
+        self._done: dict[int, int] = {}
+        self._squares = 0.0
+        if hyperparameters.lossy:
+            self._error = error = state.tensors.named.get(ROUNDING_ERROR)
+            if error is not None and not selection.is_everything:
+                whole = Packed(setup.layout.everything, error)
+                self._error = arithmetic.gather(whole, selection).values
+            self._new_error = Packed(selection, buffers.empty(selection.size, setup.layout.dtype))
+
+    @property
+    def norm(self) -> float | None:
+        return math.sqrt(self._squares) if math.isfinite(self._squares) else None
+
+    @property
+    def is_finished(self) -> bool:
+        done = sum(stop - start for start, stop in self._done.items())
+        return done == len(self.deltas.packed.values)
+
+    def basis(self, state: State) -> str:
+        """Names all that the deltas depend on, besides the gradient."""
+        text = msgspec.json.encode((state.commit, self.hyperparameters), order="sorted")
+        return xxh3_64_hexdigest(text)
+
+    def solve(self) -> None:
+        """Do the part that another CPU might round differently. Replay sets `recorded` instead."""
+        values, extras = self.gradient.packed.values, self.gradient.extras
+        self.recorded, self.damping = self._optimizer.solve(self._plan, values, extras)
+
+    def work_out(self, start: int, stop: int) -> None:
+        if start in self._done:
+            return
+        self._done[start] = stop
+        gradient, deltas = self.gradient.packed.values, self.deltas.packed.values
+        slab, coded = _SLAB if self._plan.elementwise else stop or 1, self.deltas.coded
+        for first in range(start, stop, slab):
+            last = min(first + slab, stop)
+            self.is_finite &= self._optimizer.preview(
+                self._plan, gradient, deltas, first, last, self.recorded
+            )
+            if coded:
+                coded.codec.encode_with_feedback(
+                    deltas[first:last],
+                    coded.span(first, last),
+                    error=None if self._error is None else self._error[first:last],
+                    new_error=self._new_error.values[first:last],
+                    rounded=deltas[first:last],
+                )
+            self._squares += sum_of_squares(deltas, first, last)
+        if coded:
+            self.is_finite &= self._squares < _LARGEST_ROUNDED**2
+
+    def finish(self) -> None:
+        """Work out the stretches that are left."""
+        done, size = 0, len(self.deltas.packed.values)
+        for start, stop in [*sorted(self._done.items()), (size, size)]:
+            if done < start:
+                self.work_out(done, start)
+            done = stop
+
+    def make_change(self, tensors: Tensors) -> None:
+        (selection, deltas), named = self.deltas.packed, tensors.named
+        self._optimizer.apply(self._plan, self.gradient.packed.values, self.recorded, deltas)
+        if self.deltas.coded and selection.is_everything:
+            named[ROUNDING_ERROR] = self._new_error.values
+        elif self.deltas.coded:
+            layout = selection.layout
+            error = named.setdefault(ROUNDING_ERROR, np.zeros(layout.size, layout.dtype))
+            arithmetic.scatter(self._new_error, Packed(layout.everything, error))

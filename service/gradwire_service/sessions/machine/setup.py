@@ -1,0 +1,213 @@
+"""A session's layout and settings, resolved into the parts that do its work."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import msgspec
+import numpy as np
+from xxhash import xxh3_64_hexdigest
+
+from gradwire.protocol.codecs import CODECS
+from gradwire.protocol.errors import Conflict, Invalid, quoted
+from gradwire.protocol.layout import Layout, Packed
+from gradwire.protocol.safetensors import INDICES, METADATA, extra_entry
+from gradwire_service.optim import EXTRAS, Average, Rule, Search, Sizes, optimizer_bytes
+from gradwire_service.optim.aggregator import BatchAggregator
+from gradwire_service.sessions.arrays.norms import Norm
+from gradwire_service.sessions.config.creation import read_creation
+from gradwire_service.sessions.config.grouping import Grouping
+from gradwire_service.sessions.config.limits import Limits
+from gradwire_service.sessions.config.rules import rules_of, with_options
+from gradwire_service.sessions.config.settings import Settings
+from gradwire_service.sessions.machine.workers import POLICIES
+from gradwire_service.sessions.records import formats
+
+_TENSOR_BYTES = 1024
+
+
+class Setup:
+    """The rules, worker policy, aggregator, search and codec that some settings select.
+
+    `rules` has one rule for each group, then the optimizer's own for the other tensors. A setup
+    never changes: new settings make a new one.
+    """
+
+    def __init__(
+        self, layout: Layout, ordered: bool, settings: Settings, earlier: "Setup | None" = None
+    ) -> None:
+        """What still holds of `earlier`, which has the same layout, is not worked out again."""
+        self.layout, self.dtype_name, self.settings = layout, layout.dtype.name, settings
+        self.ordered = ordered or len(layout) == 1
+        self.mode = settings.workers.mode if settings.workers else None
+        self.policy = POLICIES[self.mode](settings)
+        self.aggregator = settings.reduce
+        self.keeps_each_gradient = isinstance(self.aggregator, BatchAggregator)
+        self.search = settings.schedule if isinstance(settings.schedule, Search) else None
+        self.codec = CODECS[settings.wire] if settings.wire else None
+        self.clip_value = settings.clip.value if settings.clip else None
+        self.clip_norm = settings.clip.norm if settings.clip else None
+        self.rules: list[Rule] = rules_of(
+            settings, (earlier.settings, earlier.rules) if earlier else None
+        )
+        matches = [group.match for group in settings.groups]
+        self.grouping: Grouping = (
+            earlier.grouping
+            if earlier and earlier.grouping.matches == matches
+            else Grouping(layout, matches)
+        )
+        self.group_of = self.grouping.group_of
+        self.used_groups: list[int] = np.unique(self.group_of).tolist()
+        self.used_rules = [self.rules[group] for group in self.used_groups]
+        self.extras = {extra.name: extra for rule in self.used_rules for extra in rule.extras}
+        self.elementwise = all(rule.elementwise for rule in self.used_rules)
+        averaged = np.array([isinstance(rule, Average) for rule in self.rules])[self.group_of]
+        self.averaged = averaged if averaged.any() else None
+        """Marks the tensors that are averaged and not trained, if there are any."""
+        self._last_overridden: tuple[list[dict[str, Any]], list[Rule]] = [], self.rules
+
+    def with_settings(self, settings: Settings) -> "Setup":
+        return Setup(self.layout, self.ordered, settings, self)
+
+    def has_same_protocol(self, other: "Setup") -> bool:
+        return (self.mode, self.codec) == (other.mode, other.codec)
+
+    def norm(self, packed: Packed, clip_value: float | None = None) -> Norm:
+        return Norm(packed, self.averaged, clip_value)
+
+    @property
+    def previews(self) -> bool:
+        """Whether a stretch of the deltas follows from the same stretch of one gradient."""
+        is_alone = self.mode is None and self.settings.accumulate == 1
+        return is_alone and self.elementwise and not self.keeps_each_gradient
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        settings, layout, workers = self.settings, self.layout, self.settings.workers
+        return Sizes(
+            model=layout.nbytes,
+            optimizer=optimizer_bytes(layout, self.rules, self.group_of, settings.ema),
+            gradient=layout.nbytes + sum(e.nbytes(layout.size) for e in self.extras.values()),
+            coded=self.codec.nbytes(layout.size) if self.codec else 0,
+            per_round=(self.policy.holds_rounds and workers and workers.count) or 1,
+            rounds=settings.accumulate,
+        )
+
+    @cached_property
+    def state_bytes(self) -> int:
+        """About what a fork or a checkpoint copies."""
+        sizes = self.sizes
+        held = sum(part.held_bytes(sizes) for part in (self.aggregator, self.search) if part)
+        held += sizes.model * (2 if self.codec else 1)  # The last deltas, and their rounding error.
+        return sizes.optimizer + held + _TENSOR_BYTES * len(self.layout)
+
+    @cached_property
+    def nbytes(self) -> int:
+        """About what a hot copy takes."""
+        return self.state_bytes + self.policy.held_bytes(self.sizes)
+
+    @cached_property
+    def stored_settings(self) -> dict[str, Any]:
+        return formats.stored_settings(self.settings.model_dump(mode="json"))
+
+    @cached_property
+    def settings_digest(self) -> str:
+        return xxh3_64_hexdigest(msgspec.json.encode(self.shown_settings, order="sorted"))
+
+    @cached_property
+    def shown_settings(self) -> dict[str, Any]:
+        """With defaults filled in. A group has only its own options, so it can be sent back."""
+        workers = self.settings.workers
+        return (
+            dict.fromkeys(Settings.model_fields)
+            | self.stored_settings
+            | {
+                "groups": [
+                    group.model_dump()
+                    | rule.model_dump(mode="json", include=set(group.model_extra or ()))
+                    for group, rule in zip(self.settings.groups, self.rules, strict=False)
+                ],
+                "workers": workers and workers.with_defaults().model_dump(mode="json"),
+            }
+        )
+
+    def rules_with(self, options: Sequence[Mapping[str, Any]]) -> list[Rule]:
+        """The rules with one step's own options, apart from `lr`, which is given as a rate."""
+        if not options:
+            return self.rules
+        changes = [{key: value for key, value in own.items() if key != "lr"} for own in options]
+        if not any(changes):
+            return self.rules
+        known, rules = self._last_overridden
+        if changes != known:
+            rules = with_options(self.rules, changes)
+            self._last_overridden = changes, rules
+        return rules
+
+    def check(self, limits: Limits) -> None:
+        """Refuse what cannot be served, before memory is taken for it."""
+        layout, workers = self.layout, self.settings.workers
+        if workers and workers.count:
+            limits.check("max_workers", workers.count, "workers.count")
+        reserved = {METADATA, *map(extra_entry, EXTRAS)}
+        for name in layout.names:
+            if not name or name in reserved or name.startswith(INDICES):
+                raise Invalid(f"{quoted(name)} cannot name a tensor; choose another name.")
+        shapes = dict(zip(layout.names, layout.shapes, strict=True))
+        for rule in self.used_rules:
+            rule.check(shapes)
+        for name in self.extras:
+            self.require_order(name)
+            if self.keeps_each_gradient:
+                raise Invalid(
+                    f"reduce: {self.aggregator.name} cannot combine the {name} that comes with "
+                    "each gradient. Use mean or sum."
+                )
+        limits.check("max_cache_bytes", self.nbytes, "The memory that this session needs")
+
+    def check_effects(self, before: "Setup | None" = None) -> None:
+        """Refuse settings that would do nothing, unless the session had them `before`.
+
+        A stored session or a checkpoint may hold such settings, and must go on working.
+        """
+        self.grouping.check(before.grouping if before else None)
+        if self._ignores_scaling and not (before and before._ignores_scaling):
+            raise Invalid(
+                f"staleness_scaling would do nothing, since {self.used_rules[0].name} reads "
+                "only the signs of a gradient. Use max_staleness instead."
+            )
+
+    @property
+    def _ignores_scaling(self) -> bool:
+        workers = self.settings.workers
+        scales = workers is not None and workers.staleness_scaling not in (None, "none")
+        is_alone = self.settings.accumulate == 1
+        return scales and is_alone and all(rule.reads_only_signs for rule in self.used_rules)
+
+    def require_order(self, what: str) -> None:
+        if not self.ordered:
+            raise Invalid(
+                f"{what} depends on the order of the tensors, which a JSON object does not fix. "
+                'Create the session with shapes as a list: [{"name":"w","shape":[2,3]}, ...].'
+            )
+
+    def require_same_tensors(self, other: "Setup", advice: str) -> None:
+        ours, theirs = self.layout, other.layout
+        held, given = (dict(zip(x.names, x.shapes, strict=True)) for x in (ours, theirs))
+        for name in held | given:
+            if held.get(name) != given.get(name):
+                there, here = (list(s[name]) if name in s else "absent" for s in (held, given))
+                raise Conflict(
+                    f"{quoted(name)} is {there} in the session and {here} here. {advice}"
+                )
+        if ours.dtype != theirs.dtype:
+            raise Conflict(
+                f"dtype is {ours.dtype} in the session and {theirs.dtype} here. {advice}"
+            )
+
+
+def read_setup(given: Mapping[str, Any], limits: Limits) -> Setup:
+    """`given` holds `shapes`, and may hold `dtype` and any settings."""
+    setup = Setup(*read_creation(given, limits))
+    setup.check(limits)
+    return setup

@@ -1,0 +1,69 @@
+"""A session at one commit."""
+
+from typing import NamedTuple
+
+import msgspec
+
+from gradwire.protocol.layout import Layout
+from gradwire_service.optim import Search
+from gradwire_service.sessions.config.settings import Settings
+from gradwire_service.sessions.machine.setup import Setup
+from gradwire_service.sessions.machine.tensors import Tensors
+from gradwire_service.sessions.records import formats
+from gradwire_service.sessions.records.base import Image
+from gradwire_service.sessions.records.ledger import Ledger
+
+LARGE = 4 << 20
+"""Work on this many bytes takes longer than a trip to another thread."""
+
+
+class State(NamedTuple):
+    """Settings, counters and arrays. `apply` makes the next state, and leaves this one as it is.
+
+    Only the tensors are shared with the next state, and change in place once that is committed.
+    """
+
+    setup: Setup
+    ledger: Ledger
+    loaded: Tensors | None = None
+    """None where the session is only watched. All but the arrays can be followed without them."""
+    commit: str = ""
+
+    @classmethod
+    def of(cls, image: Image, commit: str = "") -> "State":
+        layout = Layout(dict(image.shapes), image.dtype)
+        setup = Setup(layout, image.ordered, Settings.read(image.settings))
+        return cls(setup, formats.read_ledger(image.ledger), None, commit)
+
+    def image(self) -> Image:
+        """All but the arrays."""
+        setup, layout = self.setup, self.setup.layout
+        shapes = list(zip(layout.names, layout.shapes, strict=True))
+        ledger = msgspec.Raw(formats.write_ledger(self.ledger))
+        return Image(shapes, layout.dtype.name, setup.ordered, setup.stored_settings, ledger)
+
+    @property
+    def tensors(self) -> Tensors:
+        assert self.loaded, "only a transaction that asks for the tensors may use them"
+        return self.loaded
+
+    @property
+    def search(self) -> Search | None:
+        """The session's search, while that is active."""
+        search = self.setup.search
+        return search if search and search.is_active(self.ledger.progress) else None
+
+    @property
+    def lr(self) -> float:
+        """The learning rate of the next update."""
+        settings, ledger = self.setup.settings, self.ledger
+        return settings.schedule.rate(settings.optimizer.lr, ledger.updates, ledger.progress)
+
+    def effort(self, gradient_bytes: int) -> int:
+        """About how many bytes an update goes through, with a new gradient of this size."""
+        if not self.setup.elementwise:
+            return LARGE
+        if self.setup.nbytes < LARGE or self.search or not self.loaded:
+            return self.setup.nbytes
+        pending = [*self.loaded.round.values(), *self.loaded.window]
+        return gradient_bytes + sum(vector.packed.values.nbytes for vector in pending)

@@ -1,0 +1,106 @@
+"""A session's arrays. Only the work that `apply` returns may change them."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
+from gradwire.protocol.layout import Array
+from gradwire_service.optim import Optimizer
+from gradwire_service.sessions.arrays import arithmetic
+from gradwire_service.sessions.arrays.vectors import VALUES, Vector
+from gradwire_service.sessions.machine.setup import Setup
+
+if TYPE_CHECKING:
+    from gradwire_service.sessions.machine.preview import Preview
+
+PARAMS, START = "params", "start/"
+ROUNDING_ERROR = "carry"
+NAMED = (ROUNDING_ERROR,)
+"""The names that `Tensors.named` may have."""
+_ROUND = "round/"
+
+
+class Tensors:
+    def __init__(self, setup: Setup) -> None:
+        self.optimizer = new_optimizer(setup)
+        self.start: Optimizer | None = None
+        """The parameters and state that a search returns to."""
+        self.named: dict[str, Array] = {}
+        """Flat arrays with a value for each parameter. They go when the parameters are replaced."""
+        self.window: list[Vector] = []
+        """The gradients that await an update: each of them, or just their weighted sum."""
+        self.round: dict[str, Vector] = {}
+        self.deltas: Vector | None = None
+        """The deltas that led to the current step, kept to answer a resend."""
+        self.previews: WeakKeyDictionary[object, Preview] = WeakKeyDictionary()
+        """A cache of work on gradients that are still arriving. Any event empties it."""
+
+    def reconfigure(self, setup: Setup) -> None:
+        for optimizer in filter(None, (self.optimizer, self.start)):
+            optimizer.reconfigure(setup.rules, setup.group_of, setup.settings.ema)
+
+    def return_to_start(self) -> None:
+        if self.start:
+            _assign(self.optimizer, _arrays_of(self.start))
+            self.named = {}
+
+    def copy(self, setup: Setup) -> "Tensors":
+        """Without the open round, and sharing nothing that changes in place."""
+        copy = Tensors(setup)
+        _assign(copy.optimizer, _arrays_of(self.optimizer))
+        copy.start = self.start and new_optimizer(setup, _arrays_of(self.start))
+        copy.named = {name: arithmetic.copy(array) for name, array in self.named.items()}
+        copy.window = self.window
+        return copy
+
+    def places(self) -> dict[str, Array]:
+        """The arrays that change in place, by their names in a snapshot."""
+        return _arrays_of(self.optimizer)
+
+    def stored_arrays(self) -> dict[str, Array]:
+        arrays = self.places() | self.named
+        if self.start:
+            arrays |= {START + name: array for name, array in _arrays_of(self.start).items()}
+        vectors = {folder_of("window", place): each for place, each in enumerate(self.window)}
+        vectors |= {"deltas/": self.deltas} if self.deltas else {}
+        vectors |= {f"{_ROUND}{worker}/": gradient for worker, gradient in self.round.items()}
+        for prefix, vector in vectors.items():
+            arrays |= vector.stored_arrays(prefix)
+        return arrays
+
+    def load(self, setup: Setup, arrays: Mapping[str, Array]) -> None:
+        """Take a snapshot's arrays, as bytes. Those among `places` are there already."""
+        layout = setup.layout
+        self.named = {name: arrays[name].view(layout.dtype) for name in NAMED if name in arrays}
+        if START + PARAMS in arrays:
+            self.start = new_optimizer(setup, {n: arrays[START + n] for n in self.places()})
+        while held := Vector.stored_in(arrays, layout, folder_of("window", len(self.window))):
+            self.window.append(held)
+        self.deltas = Vector.stored_in(arrays, layout, "deltas/")
+        for name in arrays:
+            if name.startswith(_ROUND) and (prefix := name.removesuffix(VALUES)) != name:
+                gradient = Vector.stored_in(arrays, layout, prefix)
+                assert gradient
+                self.round[prefix[len(_ROUND) : -1]] = gradient
+
+
+def folder_of(name: str, place: int) -> str:
+    """Where one of a list of vectors is stored: "window/", then "window.1/" and so on."""
+    return f"{name}.{place}/" if place else f"{name}/"
+
+
+def new_optimizer(setup: Setup, arrays: Mapping[str, Array] = {}) -> Optimizer:
+    optimizer = Optimizer(setup.layout, setup.rules, setup.group_of, setup.settings.ema)
+    _assign(optimizer, arrays)
+    return optimizer
+
+
+def _arrays_of(optimizer: Optimizer) -> dict[str, Array]:
+    state = {f"state/{name}": array for name, array in optimizer.arrays().items()}
+    return {PARAMS: optimizer.params, **state}
+
+
+def _assign(optimizer: Optimizer, arrays: Mapping[str, Array]) -> None:
+    places = _arrays_of(optimizer)
+    for name, array in arrays.items():
+        places[name][...] = array.view(places[name].dtype)

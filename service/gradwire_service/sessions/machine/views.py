@@ -1,0 +1,70 @@
+"""How a session is shown to its callers. None of it needs the tensors."""
+
+from typing import Any
+
+from gradwire_service.sessions.machine.state import State
+from gradwire_service.sessions.machine.workers.roster import Roster
+from gradwire_service.sessions.records import history
+from gradwire_service.sessions.records.repeats import FirstReply
+
+Document = dict[str, Any]
+
+
+def summary(state: State) -> Document:
+    setup, ledger = state.setup, state.ledger
+    return {
+        "optimizer": setup.settings.optimizer.name,
+        "mode": setup.mode,
+        "dtype": setup.dtype_name,
+        "parameters": setup.layout.size,
+        "step": ledger.step,
+        "loss": ledger.history.latest and ledger.history.latest.loss,
+        "steps_per_second": 1 / ledger.seconds_per_step if ledger.seconds_per_step else None,
+        "created_at": ledger.created_at,
+        "updated_at": ledger.updated_at,
+    }
+
+
+def describe(state: State, now: float, first: FirstReply | None = None) -> Document:
+    """For a resend, `first` says where the session stood when the request first acted."""
+    setup, ledger, workers = state.setup, state.ledger, state.setup.settings.workers
+    layout = setup.layout
+    tensors = zip(layout.names, layout.shapes, layout.offsets.tolist(), strict=True)
+    return {
+        **summary(state),
+        **setup.shown_settings,
+        "layout": [{"name": n, "shape": shape, "offset": offset} for n, shape, offset in tensors],
+        "ordered": setup.ordered,
+        "has_params": ledger.has_params,
+        "stamp": ledger.stamp,
+        "updates": ledger.updates,
+        "accumulated": ledger.window.count,
+        "history_step": ledger.history_step,
+        "settings_digest": setup.settings_digest,
+        "lr": state.lr,
+        "previews": setup.previews,
+        "roster": workers and _roster(state, Roster(ledger, workers, now)),
+        **(first.fields if first else {}),
+    }
+
+
+def points(state: State) -> list[Document]:
+    merged = history.merge(state.ledger.history, state.ledger.metrics)
+    shown = [name for name in history.Point.__struct_fields__ if name != "updates"]
+    return [{name: getattr(point, name) for name in shown} for point in merged]
+
+
+def _roster(state: State, roster: Roster) -> Document:
+    ahead, awaited = state.setup.policy.awaited(roster)
+    members = [
+        {
+            "name": name,
+            "step": member.latest and member.latest.step,
+            "gradients": member.gradients,
+            "staleness": member.latest and member.latest.staleness,
+            "heard_at": member.heard_at,
+            "state": "ahead" if name in ahead else roster.state(member),
+        }
+        for name, member in sorted(state.ledger.members.items())
+    ]
+    return {"members": members, "waiting_for": awaited, "unseen": roster.unseen}

@@ -1,0 +1,71 @@
+"""The gradients that are gathered for an update, and the one that an aggregator makes of them."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from gradwire.protocol.layout import Array, Packed
+from gradwire_service.optim.aggregator import BatchAggregator, RunningAggregator
+from gradwire_service.sessions.arrays import arithmetic
+from gradwire_service.sessions.arrays.arithmetic import Term
+from gradwire_service.sessions.arrays.vectors import Vector
+from gradwire_service.sessions.machine.setup import Setup
+from gradwire_service.sessions.machine.state import State
+from gradwire_service.sessions.records.steps import Arrival
+
+_COMBINED = "combined"
+
+
+def gather(state: State, arrivals: Sequence[Arrival], gradients: Sequence[Vector]) -> list[Vector]:
+    """What the window holds once these gradients have joined it."""
+    if not state.setup.keeps_each_gradient:
+        return [_sum(state, arrivals, gradients, 1.0)]
+    terms = [Term(g, 1.0, a.scale) for a, g in zip(arrivals, gradients, strict=True)]
+    return [*state.tensors.window, *(arithmetic.weighted_sum([term]) for term in terms)]
+
+
+def combine(
+    state: State,
+    arrivals: Sequence[Arrival],
+    gradients: Sequence[Vector],
+    recorded: Mapping[str, Array] = {},
+) -> tuple[Vector, Mapping[str, Array]]:
+    """The gradient to update on, when these fill the window; and any arrays that replay needs."""
+    aggregator, averaged = state.setup.aggregator, state.setup.averaged
+    window = state.ledger.window.plus(arrivals, state.setup.keeps_each_gradient)
+    if isinstance(aggregator, BatchAggregator):
+        held = gather(state, arrivals, gradients)
+        selection = arithmetic.union(held)
+        if (values := recorded.get(_COMBINED)) is None:
+            counted = [vector for vector, w in zip(held, window.weights, strict=True) if w]
+            weights = np.array([weight for weight in window.weights if weight])
+            with np.errstate(all="ignore"):  # The caller looks for what is not finite.
+                values = aggregator.combine(arithmetic.as_matrix(counted, selection), weights)
+                values = np.array(values, selection.layout.dtype).reshape(selection.size)
+        return Vector(Packed(selection, values)), {_COMBINED: values}
+    assert isinstance(aggregator, RunningAggregator)
+    divisor = aggregator.divisor(window.weight)
+    combined = _sum(state, arrivals, gradients, divisor)
+    if averaged is not None and divisor != window.weight:  # Averaged tensors always get the mean.
+        if combined is gradients[0]:  # It may still be on its way to the store.
+            values = arithmetic.copy(combined.packed.values)
+            combined = Vector(combined.packed._replace(values=values), combined.extras)
+        for tensor, view in combined.packed.selection.split(combined.packed.values):
+            if averaged[tensor]:
+                view /= window.weight / divisor
+    return combined, {}
+
+
+def lone_factor(setup: Setup, weight: float) -> float:
+    """What a gradient of this weight is multiplied by, if it makes an update alone."""
+    if isinstance(aggregator := setup.aggregator, RunningAggregator):
+        return weight and weight / aggregator.divisor(weight)
+    return 1.0
+
+
+def _sum(
+    state: State, arrivals: Sequence[Arrival], gradients: Sequence[Vector], divisor: float
+) -> Vector:
+    terms = [Term(earlier, 1.0) for earlier in state.tensors.window]
+    terms += [Term(g, a.weight, a.scale) for a, g in zip(arrivals, gradients, strict=True)]
+    return arithmetic.weighted_sum(terms, divisor)

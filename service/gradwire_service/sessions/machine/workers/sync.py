@@ -1,0 +1,50 @@
+from functools import partial
+
+from gradwire_service.sessions.machine.workers.policy import Blocked, Hold, TeamPolicy
+from gradwire_service.sessions.machine.workers.roster import Roster
+from gradwire_service.sessions.records.ledger import Ledger
+from gradwire_service.sessions.records.steps import Arrival
+
+
+class Sync(TeamPolicy):
+    """Gradients wait in a round, which closes with all the workers or, later, with a quorum."""
+
+    holds_rounds = True
+
+    def too_late(self, ledger: Ledger, arrival: Arrival) -> str | None:
+        if arrival.step < ledger.step:
+            return f"The round of step {arrival.step} closed before this gradient came."
+        return None
+
+    def accept(self, ledger: Ledger, arrival: Arrival, now: float) -> Hold:
+        return Hold(arrival)
+
+    def round_closes_at(self, ledger: Ledger, now: float) -> float | Blocked:
+        workers, arrivals, team = self.workers, ledger.round, ledger.team
+        roster, since = Roster(ledger, workers, now), team.regrouping_since
+        if len(arrivals) < roster.quorum:
+            return Blocked(partial(_missing, roster), roster.unseen)
+        # Workers that start again, or that leave after each round, come back one by one.
+        is_short = roster.count < (workers.count or 0)
+        if is_short and since is not None and not roster.timed_out(since):
+            return since + workers.timeout_seconds
+        is_first_round = not ledger.updates or ledger.step == team.formed_at
+        awaits_unseen = roster.awaits_unseen() or (roster.unseen and is_first_round)
+        if len(arrivals) >= roster.count or not (awaits_unseen or _missing(roster)):
+            return now
+        graced = arrivals[roster.quorum - 1].time + workers.grace
+        return min(graced, arrivals[0].time + workers.timeout_seconds)
+
+    def awaited(self, roster: Roster) -> tuple[set[str], list[str]]:
+        return set(), _missing(roster) if roster.ledger.round else []
+
+
+def _missing(roster: Roster) -> list[str]:
+    """The known workers that the open round lacks and still waits for."""
+    is_short = len(roster.ledger.round) < roster.quorum
+    return sorted(
+        name
+        for name, member in roster.ledger.members.items()
+        if (state := roster.state(member)) == "active"
+        or (state == "silent" and is_short and name not in roster.surplus)
+    )

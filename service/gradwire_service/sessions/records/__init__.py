@@ -1,0 +1,1 @@
+"""All that is stored. A field's stored name and its default never change."""

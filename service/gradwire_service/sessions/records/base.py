@@ -1,0 +1,74 @@
+"""The two sorts of record in a journal: events, and images of a whole session."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, cast
+
+import msgspec
+
+from gradwire.protocol.layout import Array, Layout
+from gradwire_service.sessions.arrays.vectors import FORM, VALUES, Vector
+
+Natural = Annotated[int, msgspec.Meta(ge=0)]
+Amount = Annotated[float, msgspec.Meta(ge=0)]
+
+
+class Stored(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+    pass
+
+
+class Frozen(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, frozen=True):
+    pass
+
+
+class Section(msgspec.Struct, frozen=True, array_like=True):
+    """Where one named array is: in the record's next `chunks`, or with none in its inline bytes."""
+
+    name: str
+    size: int
+    digest: str
+    chunks: int
+
+
+class Image(Stored):
+    """A whole session, with its arrays in the payload. Also the header of a snapshot."""
+
+    shapes: list[tuple[str, tuple[int, ...]]]
+    dtype: str
+    ordered: bool
+    settings: dict[str, Any]
+    ledger: msgspec.Raw
+    sections: list[Section] = []
+
+
+class Event(Stored, tag_field="kind", tag=str.lower, kw_only=True, dict=True):
+    """A fact about a session. `events.py` lists the kinds.
+
+    It holds all that depends on a clock or that another CPU could round differently, so applying
+    it gives the same bits anywhere. The fields are its header, and the rest is stored beside that.
+    """
+
+    step: int
+    """The session's step once this is applied."""
+    time: float
+    key: str | None = None
+    """The text of the caller's `RequestKey`."""
+    sections: list[Section] = []
+
+    commit = ""
+    """The id of the commit that holds it."""
+    vector = cast(Vector | None, None)
+    """A gradient, or new parameters."""
+    arrays = cast(Mapping[str, Array], {})
+    """Results that replay must take as they are, such as those from BLAS."""
+    prepared = cast(object, None)
+    """What `decide` has worked out already, so that `apply` need not. It is never stored."""
+
+    def attach(self, stored: Mapping[str, Array], layout: Layout) -> None:
+        """Take the bytes of each of its sections, as read from the store."""
+        self.vector = Vector.stored_in(stored, layout)
+        self.arrays = {
+            n: a.view(layout.dtype) for n, a in stored.items() if n not in (VALUES, FORM)
+        }
+
+    def list_sections(self, sections: list[Section]) -> None:
+        self.sections = sections

@@ -1,0 +1,163 @@
+"""How records are written and read, and the lowest format that each one needs.
+
+Format 1 is what release 0.1.0 reads. A record that uses nothing newer is written in it, so that
+both releases can serve one store. Facts that format 1 has no field for go where 0.1.0 keeps text
+without reading it: among the ledger's `keys`, and in the names of empty sections.
+"""
+
+from collections.abc import Mapping
+from functools import reduce
+from operator import or_
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec.json import Decoder, decode, encode
+from msgspec.structs import replace
+from xxhash import xxh3_64_hexdigest
+
+from gradwire.protocol.errors import Conflict
+from gradwire_service.sessions.records import events
+from gradwire_service.sessions.records.base import Event, Image, Section
+from gradwire_service.sessions.records.ledger import Ledger
+from gradwire_service.sessions.records.repeats import BEFORE_DIGEST, FirstReply, RequestKey
+from gradwire_service.sessions.records.team import RollAction
+
+FORMAT = 2
+Record = TypeVar("Record", Event, Image)
+
+# All that format 1 can name. Anything else needs format 2, so these lists never grow.
+_CHOICES = {
+    "optimizer": "adadelta adafactor adagrad adam adamax adamw asgd lamb lion momentum muon nadam "
+    "nesterov newton radam rmsprop rprop schedule_free_adamw sgd yogi",
+    "schedule": "constant cosine cyclic exponential hunt linear one_cycle piecewise plateau power "
+    "wsd",
+    "reduce": "mean sum",
+    "wire": "bfloat16 int8",
+}
+_SETTINGS = {*_CHOICES, "groups", "clip", "accumulate", "ema", "workers", "ttl_seconds"}
+_EVENT_ARRAYS = {"values", "form", "solved"}
+
+_FIELDS = Ledger.__struct_fields__
+_NOT_IN_FORMAT_1 = _FIELDS[_FIELDS.index("repeats") :]
+_JOINED, _DIGEST, _ROLL = "joined:", "request:", "roll:"
+_ENVELOPES, _OBJECTS = Decoder(tuple[int, msgspec.Raw]), Decoder(dict[str, msgspec.Raw])
+IMAGES = Decoder(Image)
+EVENTS: Decoder[Event] = Decoder(reduce(or_, Event.__subclasses__()))
+
+
+def write(record: Event | Image) -> bytes:
+    return encode((_lowest_format(record), record if isinstance(record, Image) else _spell(record)))
+
+
+def read(header: bytes, decoder: Decoder[Record]) -> Record:
+    version, body = _ENVELOPES.decode(header)
+    check_format(version, FORMAT)
+    record = decoder.decode(body)
+    record = record if isinstance(record, Image) else _unspell(record)
+    if version > 1:
+        check_format(version, _lowest_format(record))
+    return record
+
+
+def check_format(version: int, known: int) -> None:
+    """`known` is the format of all that this release can see in a record or a file.
+
+    Writers stamp the lowest format that will do. A higher stamp means that there is more in it.
+    """
+    if version > known:
+        raise Conflict(
+            f"This was stored in format {version}, with something that this release of Gradwire "
+            "cannot read. Nothing was changed; use a newer release."
+        )
+
+
+def format_of(*settings: Mapping[str, Any]) -> int:
+    """The lowest format that can hold all of these stored settings."""
+    for each in settings:
+        groups = [("optimizer", group) for group in each.get("groups", ())]
+        for key, choice in [*each.items(), *groups]:
+            name = choice.get("name") if isinstance(choice, dict) else choice
+            if key not in _SETTINGS or (
+                key in _CHOICES and name and name not in _CHOICES[key].split()
+            ):
+                return 2
+    return 1
+
+
+def stored_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """A setting that format 1 lacks is left out while it is null, since 0.1.0 would refuse it."""
+    return {key: value for key, value in settings.items() if key in _SETTINGS or value is not None}
+
+
+def write_ledger(ledger: Ledger, for_checkpoint: bool = False) -> bytes:
+    fields = _OBJECTS.decode(encode(ledger))
+    added = {name: fields.pop(name) for name in _NOT_IN_FORMAT_1 if name in fields}
+    if for_checkpoint:
+        return encode(fields)
+    return encode(fields | {"keys": [encode(added).decode(), *ledger.keys]})
+
+
+def read_ledger(text: bytes | msgspec.Raw) -> Ledger:
+    fields = _OBJECTS.decode(text)
+    keys = decode(fields.pop("keys", b"[]"), type=list[str])
+    if keys and keys[0].startswith("{"):  # Real keys start with a route's name.
+        fields |= _OBJECTS.decode(keys.pop(0))
+    ledger = replace(decode(encode(fields), type=Ledger), keys=keys)
+    for key in map(RequestKey.read, keys):
+        if not ledger.repeats.knows(key):  # Release 0.1.0 stored it, without its first reply.
+            first = FirstReply("", ledger.step, ledger.stamp, ledger.updates, None)
+            ledger.repeats = ledger.repeats.plus(key, first)
+    return ledger
+
+
+def read_checkpoint_ledger(given: dict[str, Any]) -> Ledger:
+    fields = {name: value for name, value in given.items() if name not in _NOT_IN_FORMAT_1}
+    return msgspec.convert(fields | {"origin": {}, "keys": []}, Ledger)
+
+
+def _lowest_format(record: Event | Image) -> int:
+    if isinstance(record, events.Restored):
+        record = record.image
+    if isinstance(record, Image):
+        origin = _OBJECTS.decode(record.ledger).get("origin", b"{}")
+        return format_of(record.settings, decode(origin))
+    if isinstance(record, events.Changed | events.RollActed):
+        return format_of(record.settings)
+    return 1 if _EVENT_ARRAYS.issuperset([section.name for section in record.sections]) else 2
+
+
+def _spell(event: Event) -> Event:
+    """To release 0.1.0, a roll action changes nothing, and a worker that joined is still away."""
+    if isinstance(event, events.RollActed):
+        sections = [_empty_section(_ROLL + encode(event.action).decode())]
+        return events.Changed(
+            event.settings, event.progress, step=event.step, time=event.time, sections=sections
+        )
+    if not (event.key or isinstance(event, events.Joined)):
+        return event
+    key, _, digest = (event.key or "").partition(BEFORE_DIGEST)
+    sections = [*event.sections, _empty_section(_DIGEST + digest)]
+    if isinstance(event, events.Joined):
+        event, key = events.Left(event.worker, step=event.step, time=event.time), _JOINED + key
+    return replace(event, key=key, sections=sections)
+
+
+def _unspell(event: Event) -> Event:
+    last = event.sections[-1].name if event.sections else ""
+    if isinstance(event, events.Changed) and last.startswith(_ROLL):
+        action = decode(last.removeprefix(_ROLL), type=RollAction)
+        return events.RollActed(
+            action, event.settings, event.progress, step=event.step, time=event.time
+        )
+    if not (key := event.key):
+        return event
+    digest = event.sections.pop().name.removeprefix(_DIGEST) if last.startswith(_DIGEST) else ""
+    if isinstance(event, events.Left) and key.startswith(_JOINED):
+        event = events.Joined(event.worker, step=event.step, time=event.time)
+        key = key.removeprefix(_JOINED)
+    event.key = key + BEFORE_DIGEST + digest if key else None
+    return event
+
+
+def _empty_section(name: str) -> Section:
+    return Section(name, 0, xxh3_64_hexdigest(b""), 0)

@@ -1,0 +1,138 @@
+"""Writes one session's records and snapshots, each once the store has room for it."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from gradwire.protocol.errors import GradwireError, StoreFull, Unavailable
+from gradwire.protocol.layout import Array
+from gradwire_service.sessions.machine import views
+from gradwire_service.sessions.machine.state import State
+from gradwire_service.sessions.records import formats
+from gradwire_service.sessions.records.base import Image
+from gradwire_service.sessions.replica.hot_copy import HotCopy
+from gradwire_service.sessions.replica.payloads import Payload
+from gradwire_service.sessions.replica.room.footprints import Need, in_store, size_of
+from gradwire_service.sessions.replica.room.promises import Promises
+from gradwire_service.sessions.replica.room.space import Room
+from gradwire_service.store import ChunkMissing, Journal, Listing, Record, SessionKey
+
+logger = logging.getLogger("gradwire")
+
+
+class Outdated(Exception):
+    """Another replica has committed."""
+
+
+class Write(NamedTuple):
+    record: Record
+    payloads: Sequence[Payload]
+    listing: Listing
+    wake: bool
+
+    @property
+    def unstaged_bytes(self) -> int:
+        staged = sum(payload.staged_bytes for payload in self.payloads)
+        return max(0, size_of(self.record) - staged)
+
+
+def listing_of(state: State) -> Listing:
+    return Listing(msgspec.json.encode(views.summary(state)), state.setup.settings.ttl_seconds)
+
+
+class Appender:
+    """Its caller holds the session's lock, and the copy has applied all that was committed."""
+
+    def __init__(self, journal: Journal, room: Room, promises: Promises, key: SessionKey) -> None:
+        self._journal, self._room, self._promises, self._key = journal, room, promises, key
+        self.snapshotting: asyncio.Task[None] | None = None
+
+    async def append(self, copy: HotCopy, write: Write, need: Need | None) -> None:
+        """`need` is given if the record may change it. Raises `Outdated` or `StoreFull`."""
+        for payload in write.payloads if write.record.chunks else ():
+            await payload.staged()
+        needs_no_more = need is None or need == copy.need
+        try:
+            if needs_no_more and self._room.take_credit(self._key, in_store(write.unstaged_bytes)):
+                await self._append(write)
+            else:
+                await self._append_in_room(copy, write, need)
+        except StoreFull:  # Others may have taken the room since it was measured.
+            self._room.forget_credit(self._key)
+            await self._append_in_room(copy, write, need)
+
+    async def make_room(self, copy: HotCopy, nbytes: int, unstaged: int) -> None:
+        """Take a snapshot first, unless the journal can grow by `nbytes` as it is."""
+        while copy.backlog_bytes and in_store(copy.backlog_bytes + nbytes) > copy.need.journal:
+            if await self._room.take(self._key, in_store(unstaged)) or not copy.state.loaded:
+                return
+            if self.snapshotting:
+                await self.snapshot_written()
+                continue
+            tail = await self._journal.read(self._key, copy.number)
+            if tail is None or tail.head_commit != copy.state.commit:
+                raise Outdated
+            copy.compacted(tail.snapshot_number)
+            await self.snapshot_now(copy)
+
+    def start_snapshot(self, copy: HotCopy) -> None:
+        """The tensors are written from where they lie, so their next change waits for this."""
+        if copy.state.loaded and copy.backlog_bytes and not self.snapshotting:
+            image, arrays = copy.state.image(), copy.state.tensors.stored_arrays()
+            writing = self._write_snapshot(copy, copy.number, copy.state.commit, image, arrays)
+            self.snapshotting = asyncio.create_task(writing)
+            self.snapshotting.add_done_callback(self._snapshot_ended)
+
+    async def snapshot_written(self) -> None:
+        if self.snapshotting:
+            await asyncio.wait([self.snapshotting])
+
+    async def snapshot_now(self, copy: HotCopy) -> None:
+        await self.snapshot_written()
+        self.start_snapshot(copy)
+        if self.snapshotting:
+            try:
+                await asyncio.shield(self.snapshotting)
+            except ChunkMissing:
+                raise Unavailable("The store dropped a snapshot's data. Try again.") from None
+
+    async def _append_in_room(self, copy: HotCopy, write: Write, need: Need | None) -> None:
+        size, old = size_of(write.record), copy.need
+        new = need or old
+        await self.make_room(copy, size, unstaged := write.unstaged_bytes)
+        growth = max(0, new.snapshot - old.snapshot) + max(0, new.journal - old.journal)
+        excess = max(0, in_store(unstaged) - old.journal)  # Such as a restored checkpoint.
+        if not growth and (not excess or await self._room.take(self._key, excess)):
+            await self._append(write)
+            return
+        await self.snapshot_written()  # A snapshot ends by storing the old promise.
+        async with self._promises.growing(self._key, growth + excess, new.snapshot):
+            await self._append(write)
+            await self._room.promise(self._key, copy.promise_for(new))
+
+    async def _append(self, write: Write) -> None:
+        for payload in write.payloads if write.record.chunks else ():
+            await payload.send_held()
+        if not await self._journal.append(self._key, write.record, write.listing, write.wake):
+            raise Outdated
+
+    async def _write_snapshot(
+        self, copy: HotCopy, number: int, commit: str, image: Image, arrays: dict[str, Array]
+    ) -> None:
+        key = self._key
+        nbytes = len(formats.write(image)) + sum(in_store(each.nbytes) for each in arrays.values())
+        async with self._room.for_snapshot(key, nbytes), Payload(self._journal, key) as payload:
+            record = await payload.snapshot(number, commit, image, arrays)
+            if await self._journal.compact(key, record):
+                payload.close()
+                copy.rebase(record)
+                await self._room.promise(key, copy.promise_for(copy.need))
+
+    def _snapshot_ended(self, task: asyncio.Task[None]) -> None:
+        self.snapshotting = None
+        if not task.cancelled() and (error := task.exception()):
+            expected = isinstance(error, GradwireError | ChunkMissing)
+            logger.warning("A snapshot failed: %s", error, exc_info=None if expected else error)

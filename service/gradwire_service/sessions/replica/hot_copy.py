@@ -1,0 +1,251 @@
+"""A process's copy of a session, built from the store's snapshot and the events after it."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gradwire.protocol.errors import NotFound, quoted
+from gradwire_service.sessions.arrays.vectors import FORM
+from gradwire_service.sessions.machine.apply import Transition, apply, image_in, replay_cost
+from gradwire_service.sessions.machine.state import State
+from gradwire_service.sessions.machine.tensors import PARAMS, Tensors
+from gradwire_service.sessions.records import formats
+from gradwire_service.sessions.records.base import Event, Image, Section
+from gradwire_service.sessions.replica.payloads import read_sections
+from gradwire_service.sessions.replica.room.footprints import (
+    Lists,
+    Need,
+    extra_bytes,
+    most_sparse_bytes,
+    size_of,
+)
+from gradwire_service.sessions.replica.threads import load_kernels, offload
+from gradwire_service.store import Journal, Promise, Record, SessionKey, Tail
+
+Admit = Callable[[int, int], None]
+"""Makes room in memory for this many bytes of tensors, and this many besides."""
+
+# A snapshot is due once the journal holds this much. With AdamW's snapshot, four models in size,
+# and the one that replaces it, the store then stays under twenty.
+_MODELS, _FEWEST_BYTES = 8, 16 << 20
+_FEWEST_EVENTS, _MODEL_BYTES_PER_EVENT = 1000, 16 << 10
+_RETRIES_PER_JOURNAL = 4
+"""If a snapshot fails, the next is due after a quarter as much again."""
+_EVENTS_PER_LOAD = 16
+"""Replaying this many small events costs about as much as loading or writing a small snapshot."""
+
+# What a copy takes besides its tensors, measured with tracemalloc.
+_COPY_BYTES, _TENSOR_BYTES, _GROUP_BYTES, _EVENT_BYTES = 32 << 10, 256, 2 << 10, 640
+_BYTES_PER_STORED_BYTE = 6
+
+
+class _Cost(NamedTuple):
+    nbytes: int
+    events: int
+    """The work of replaying a record, apart from its bytes, in small steps."""
+
+
+class HotCopy:
+    """A state, its place in the journal, and how much of the journal a snapshot would replace."""
+
+    def __init__(
+        self, journal: Journal, key: SessionKey, state: State, snapshot: Record, admit: Admit
+    ) -> None:
+        self._journal, self._key, self._admit = journal, key, admit
+        self.state, self.number, self.changed_at = state, snapshot.number, time.monotonic()
+        self.backlog_bytes = 0
+        self.snapshot_due = False
+        self._backlog: deque[_Cost] = deque()
+        self._backlog_events = self._level = self._form_bytes = 0
+        self._header_bytes = len(snapshot.header)
+        self._base = size_of(snapshot), snapshot.commit
+        self._lists = Lists.of(state)
+
+    @classmethod
+    async def load(
+        cls, journal: Journal, key: SessionKey, admit: Admit, tensors: bool
+    ) -> "HotCopy":
+        """Raises `ChunkMissing`."""
+        while True:
+            tail = await _read(journal, key, None)
+            snapshot = tail.snapshot
+            assert snapshot
+            header = snapshot.header
+            image = await offload(16 * len(header), formats.read, header, formats.IMAGES)
+            state = await _state_in(journal, key, snapshot, image, admit, tensors)
+            copy = cls(journal, key, state, snapshot, admit)
+            copy._form_bytes = _form_bytes(image.sections)
+            del state  # Only the copy may hold the tensors, or `unload` would not free them.
+            if await copy.follow(tail._replace(snapshot=None)) is None:
+                return copy
+            copy.unload()
+
+    def unload(self) -> None:
+        self.state = self.state._replace(loaded=None)
+
+    @property
+    def tensor_bytes(self) -> int:
+        return self.state.setup.nbytes + extra_bytes(self.state) if self.state.loaded else 0
+
+    @property
+    def other_bytes(self) -> int:
+        """The memory of the layout, the settings and the ledger, which each event may add to."""
+        setup, grown = self.state.setup, _EVENT_BYTES * len(self._backlog)
+        return _ledger_bytes(len(setup.layout), len(setup.rules), self._header_bytes) + grown
+
+    @property
+    def need(self) -> Need:
+        """Row indices count only while the tensors are loaded."""
+        return Need.of(self.state.setup, self._lists, extra_bytes(self.state))
+
+    def needs_after(self, event: Event, transition: Transition) -> tuple[Lists, Need | None]:
+        """The need is None if the event cannot raise it, as with nearly all steps."""
+        after, vector = transition.state, event.vector
+        lists = self._lists.after(self.state, event, transition)
+        has_rows = vector and vector.packed.selection.rows and extra_bytes(after, vector)
+        if lists is self._lists and after.setup is self.state.setup and not has_rows:
+            return lists, None
+        return lists, Need.of(after.setup, lists, extra_bytes(after, vector))
+
+    def promise_for(self, need: Need) -> Promise:
+        return need.promise(*self._base)
+
+    def promise_without_tensors(self) -> Promise:
+        """Each stored row index may be held twice: in a waiting gradient, and in the sum."""
+        setup = self.state.setup
+        rows = min(2 * self._form_bytes, most_sparse_bytes(setup))
+        return self.promise_for(Need.of(setup, self._lists, extra_bytes(self.state) + rows))
+
+    @property
+    def is_slow_to_load(self) -> bool:
+        """Whether its journal costs much more to replay than a snapshot would to write."""
+        in_events = 2 * self.state.setup.nbytes // _MODEL_BYTES_PER_EVENT
+        return self._backlog_events >= max(_EVENTS_PER_LOAD, in_events)
+
+    async def follow(self, tail: Tail | None = None) -> Tail | None:
+        """Apply what was committed since. If the store has another history, return that instead."""
+        while True:
+            tail = tail or await _read(self._journal, self._key, self.number)
+            parent = tail.records[0].parent if tail.records else tail.head_commit
+            if tail.snapshot or parent != self.state.commit:
+                return tail
+            self.compacted(tail.snapshot_number)
+            for record in tail.records:
+                await self._replay(record)
+                await asyncio.sleep(0)  # A long replay must not hold up other sessions.
+            if self.number == tail.head_number:
+                return None
+            tail = None
+
+    def advance(self, record: Record, event: Event, transition: Transition, lists: Lists) -> None:
+        """Take a committed event's state. Its `change_tensors` must follow."""
+        before, after = self.state, transition.state
+        cost = _Cost(size_of(record), replay_cost(before, event))
+        if (old := before.setup) is not (new := after.setup):
+            self._header_bytes = max(self._header_bytes, len(record.header))
+            if [type(rule) for rule in old.rules] != [type(rule) for rule in new.rules]:
+                new_moments = old.layout.nbytes // _MODEL_BYTES_PER_EVENT // _MODELS
+                cost = cost._replace(events=cost.events + new_moments)
+        if before.loaded and before.loaded.previews:
+            before.loaded.previews.clear()
+        self.state, self.number, self.changed_at = after, record.number, time.monotonic()
+        self._lists, self.snapshot_due = lists, False
+        self._backlog.append(cost)
+        self.backlog_bytes += cost.nbytes
+        self._backlog_events += cost.events
+        # Only one event crosses each level, so only the replica that commits it takes the snapshot.
+        # While a round is filling, a snapshot would store each waiting gradient again.
+        if len(after.ledger.round) <= len(before.ledger.round):
+            level, self._level = self._level, self._fullness()
+            self.snapshot_due = self._level > level and self._level >= _RETRIES_PER_JOURNAL
+
+    def compacted(self, number: int) -> None:
+        while len(self._backlog) > max(0, self.number - number):
+            cost = self._backlog.popleft()
+            self.backlog_bytes -= cost.nbytes
+            self._backlog_events -= cost.events
+            self._level = 0
+
+    def rebase(self, snapshot: Record) -> None:
+        """The store has taken this snapshot of the copy."""
+        self.compacted(snapshot.number)
+        self._base = size_of(snapshot), snapshot.commit
+        self._header_bytes = len(snapshot.header)
+
+    def _fullness(self) -> int:
+        model = self.state.setup.layout.nbytes
+        by_bytes = self.backlog_bytes / max(_MODELS * model, _FEWEST_BYTES)
+        by_count = self._backlog_events / max(_FEWEST_EVENTS, model // _MODEL_BYTES_PER_EVENT)
+        return int(_RETRIES_PER_JOURNAL * max(by_bytes, by_count))
+
+    async def _replay(self, record: Record) -> None:
+        event = formats.read(record.header, formats.EVENTS)
+        event.commit, setup, is_loaded = record.commit, self.state.setup, bool(self.state.loaded)
+        self._form_bytes += _form_bytes((image_in(event) or event).sections)
+        if image := image_in(event):
+            self.unload()  # Never hold both sets of tensors at once.
+            journal, key = self._journal, self._key
+            event.prepared = await _state_in(journal, key, record, image, self._admit, is_loaded)
+        elif is_loaded and event.sections:
+            found = await read_sections(self._journal, self._key, record, event.sections)
+            await offload(event.sections[0].size, event.attach, found, setup.layout)
+        effort = 16 * _MODEL_BYTES_PER_EVENT * replay_cost(self.state, event)
+        transition = await offload(effort, apply, self.state, event)
+        if is_loaded and not image and (nbytes := transition.state.setup.nbytes) > setup.nbytes:
+            self._admit(nbytes, self.other_bytes + setup.layout.nbytes)
+        self.advance(record, event, transition, self._lists.after(self.state, event, transition))
+        await change_tensors(transition)
+
+
+async def change_tensors(transition: Transition) -> None:
+    if transition.work:
+        await load_kernels(transition.state.setup)
+        await offload(transition.effort, transition.work)
+
+
+def _form_bytes(sections: list[Section]) -> int:
+    return sum([section.size for section in sections if section.name.endswith(FORM)])
+
+
+def _ledger_bytes(tensors: int, groups: int, header_bytes: int) -> int:
+    layout = _TENSOR_BYTES * tensors + _GROUP_BYTES * groups
+    return _COPY_BYTES + layout + _BYTES_PER_STORED_BYTE * header_bytes
+
+
+async def _read(journal: Journal, key: SessionKey, after: int | None) -> Tail:
+    if tail := await journal.read(key, after):
+        return tail
+    raise NotFound(
+        f"There is no session {quoted(key.id)}. If there was, it was deleted, it expired, "
+        "or the store lost it."
+    )
+
+
+async def _state_in(
+    journal: Journal,
+    key: SessionKey,
+    record: Record,
+    image: Image,
+    admit: Admit,
+    with_tensors: bool,
+) -> State:
+    groups = len(image.settings.get("groups", ()))
+    admit(0, besides := _ledger_bytes(len(image.shapes), groups, len(record.header)))
+    effort = 1024 * len(image.shapes) * (1 + groups) + 65536 * groups
+    state = await offload(effort, State.of, image, record.commit)
+    if not with_tensors:
+        return state
+    setup = state.setup
+    admit(setup.nbytes, besides + setup.layout.nbytes)  # A replay reads one gradient at a time.
+    await load_kernels(setup)
+    tensors = await offload(setup.nbytes, Tensors, setup)
+    if [section.name for section in image.sections] == [PARAMS]:  # As a session is created.
+        found = await read_sections(journal, key, record, image.sections)
+        params = found[PARAMS].view(setup.layout.dtype)
+        await offload(setup.nbytes, tensors.optimizer.replace_params, params)
+    else:
+        found = await read_sections(journal, key, record, image.sections, tensors.places())
+        await offload(setup.nbytes, tensors.load, setup, found)
+    return state._replace(loaded=tensors)

@@ -1,0 +1,86 @@
+"""Steps in parts, between their requests."""
+
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from gradwire.protocol.layout import Selection
+from gradwire_service.sessions.config.fields import RawFields
+from gradwire_service.sessions.machine.state import State
+from gradwire_service.sessions.replica.payloads import Payload
+from gradwire_service.sessions.replica.session import HotSession
+from gradwire_service.sessions.replica.threads import load_kernels
+from gradwire_service.sessions.replica.uploads import Upload
+from gradwire_service.store import SessionKey
+
+
+class _OpenUpload:
+    """While no request is using it, others may take its memory: the store has its parts too."""
+
+    def __init__(self, tag: str, payload: Payload) -> None:
+        self.tag, self.payload = tag, payload
+        self.in_memory: Upload | None = None
+        self.used_at = time.monotonic()
+        self.users = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.users or self.payload.held_bytes)  # Held parts are not in the store yet.
+
+    def give_way(self) -> None:
+        if self.in_memory:
+            self.in_memory.release()
+        self.in_memory = None
+
+    async def abandon(self) -> None:
+        self.give_way()
+        await self.payload.withdraw()
+
+
+class OpenUploads:
+    """Each caller's latest step in parts."""
+
+    def __init__(self) -> None:
+        self._open: dict[tuple[SessionKey, str | None], _OpenUpload] = {}
+
+    def is_complete(self, key: SessionKey, worker: str | None, tag: str) -> bool:
+        own = self._open.get((key, worker))
+        return bool(own and own.tag == tag and own.in_memory and own.in_memory.is_complete)
+
+    def close(self, key: SessionKey, worker: str | None) -> None:
+        del self._open[key, worker]
+
+    @asynccontextmanager
+    async def use(
+        self, session: HotSession, state: State, fields: RawFields, selection: Selection, tag: str
+    ) -> AsyncIterator[Upload]:
+        """The upload with this tag, which takes the place of the caller's last one."""
+        caller = session.key, fields.worker
+        await load_kernels(state.setup)
+        while (own := self._open.get(caller)) and own.tag != tag:
+            await self._open.pop(caller).abandon()
+        own = own or _OpenUpload(tag, session.payload())
+        if own.in_memory is None:
+            part_size = fields.part_size or 0
+            own.in_memory = Upload(session, state, selection, part_size, tag, own.payload)
+            own.in_memory.reservation.holder = own
+        self._open[caller] = own
+        own.users += 1
+        try:
+            yield own.in_memory
+            # A commit at another replica waits only briefly for a part that has been answered.
+            await own.payload.keep_pace()
+        finally:
+            own.users, own.used_at = own.users - 1, time.monotonic()
+
+    async def drop_stalled(self, since: float) -> None:
+        """Their parts are left to expire, since the upload may go on at another replica."""
+        for caller, own in list(self._open.items()):
+            if not own.users and own.used_at < since:
+                self._open.pop(caller).give_way()
+                own.payload.close()
+
+    async def drop_session(self, key: SessionKey) -> None:
+        callers = [caller for caller in self._open if caller[0] == key]
+        for own in [self._open.pop(caller) for caller in callers]:
+            await own.abandon()

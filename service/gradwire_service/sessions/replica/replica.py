@@ -1,0 +1,170 @@
+"""All the sessions that one process serves, and what they share."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+from weakref import WeakValueDictionary
+
+from gradwire.protocol.errors import GradwireError, NotFound, StoreFull, Unavailable, quoted
+from gradwire.protocol.layout import Array
+from gradwire_service.sessions.config.limits import Limits
+from gradwire_service.sessions.machine.state import State
+from gradwire_service.sessions.replica.appending import listing_of
+from gradwire_service.sessions.replica.cache import Cache
+from gradwire_service.sessions.replica.hot_copy import HotCopy
+from gradwire_service.sessions.replica.memory import InFlight
+from gradwire_service.sessions.replica.open_uploads import OpenUploads
+from gradwire_service.sessions.replica.payloads import Payload
+from gradwire_service.sessions.replica.room.footprints import Lists, Need, extra_bytes, size_of
+from gradwire_service.sessions.replica.room.promises import Promises
+from gradwire_service.sessions.replica.room.space import Room
+from gradwire_service.sessions.replica.session import HotSession
+from gradwire_service.sessions.replica.transaction import current, read_once
+from gradwire_service.store import ChunkMissing, Journal, Promise, SessionKey, journal_at
+
+logger = logging.getLogger("gradwire")
+
+_FINISH_SECONDS = 2
+
+
+class Replica:
+    """Many replicas can serve one store. Each holds only caches, so any of them may die."""
+
+    def __init__(self, journal: Journal, limits: Limits) -> None:
+        self.journal, self.limits, self.in_flight = journal, limits, InFlight(limits)
+        self.draining = False
+        self.cache = Cache(limits)
+        self.room = Room(journal.accounts)
+        self.promises = Promises(self.room, self)
+        self.uploads = OpenUploads()
+        self._sessions: WeakValueDictionary[SessionKey, HotSession] = WeakValueDictionary()
+        self._creating = asyncio.Lock()
+
+    @classmethod
+    def at(cls, redis_url: str | None, data_dir: Path, limits: Limits) -> Self:
+        return cls(journal_at(redis_url, data_dir), limits)
+
+    async def open(self) -> None:
+        await self.journal.open(self.hear)
+
+    def session(self, key: SessionKey) -> HotSession:
+        if (session := self._sessions.get(key)) is None:
+            session = self._sessions[key] = HotSession(self, key)
+        return session
+
+    async def delete(self, key: SessionKey) -> None:
+        await self.uploads.drop_session(key)
+        deleted = await self.journal.delete(key)
+        self.hear(key)
+        self.cache.retire(self.session(key))
+        if not deleted:
+            raise NotFound(f"There is no session {quoted(key.id)}.")
+
+    def hear(self, key: SessionKey | None) -> None:
+        """The session has news in the store; or given None, any of them may have."""
+        for session in self._sessions.values() if key is None else [self._sessions.get(key)]:
+            if session:
+                session.hear_news()
+
+    def drain(self) -> None:
+        """Send waiting workers away, to resend elsewhere. Their gradients stay in the store."""
+        self.draining = True
+        self.hear(None)
+
+    async def close(self) -> None:
+        """Let snapshots finish, or withdraw them. Their claims would hold up other replicas."""
+        stopped = self.promises.stop()
+        for is_late in (False, True):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_FINISH_SECONDS):
+                    while tasks := [task for s in self._sessions.values() for task in s.tasks]:
+                        for task in tasks if is_late else ():
+                            task.cancel()
+                        await asyncio.wait(tasks)
+                    await asyncio.gather(*stopped, return_exceptions=True)
+        await self.journal.close()
+
+    async def shorten_journal(self, key: SessionKey) -> None:
+        """Take a snapshot for the sake of other sessions, unless a request is using this one.
+
+        That request might itself be waiting for room, so this must never wait for it.
+        """
+
+        async def snapshot(_: State) -> None:
+            assert session.copy
+            await session.appender.snapshot_now(session.copy)
+
+        if not (session := self.session(key)).users:
+            was_loaded = bool(session.copy and session.state.loaded)
+            await read_once(session, snapshot)
+            if not was_loaded:
+                self.cache.retire(session)
+
+    async def renew_promise(self, key: SessionKey) -> Promise:
+        """Work out from the store what a session needs. This takes no lock and no tensors."""
+        reservation = self.in_flight.count(0)
+
+        def admit(_: int, besides: int) -> None:
+            reservation.nbytes = besides
+
+        with reservation:
+            copy = await HotCopy.load(self.journal, key, admit, tensors=False)
+        await self.journal.accounts.promise(key, promise := copy.promise_without_tensors())
+        return promise
+
+    async def tidy(self) -> None:
+        await self.uploads.drop_stalled(time.monotonic() - 2 * self.limits.max_stall_seconds)
+        self.cache.tidy()
+        self.promises.tidy()
+        try:
+            await self.journal.sweep()
+        except GradwireError as error:
+            logger.debug("Expired sessions were not swept: %s", error)
+
+    async def existing(self, key: SessionKey) -> State | None:
+        """The session without its tensors, if there is one."""
+        with suppress(NotFound):
+            return await current(self.session(key))
+        return None
+
+    async def create(
+        self, key: SessionKey, state: State, arrays: Mapping[str, Array]
+    ) -> State | None:
+        """Start a journal with this state; or if the key has one, return its state instead."""
+        if other := await self.existing(key):  # Making `state` may have taken seconds.
+            return other
+        await self._check_count()
+        need = Need.of(state.setup, Lists.of(state), extra_bytes(state))
+        try:
+            async with self.promises.growing(key, sum(need), need.snapshot):
+                if await self._create(key, state, arrays, need):
+                    return None
+        except StoreFull:
+            if other := await self.existing(key):  # Another worker may have taken the last room.
+                return other
+            raise
+        if other := await self.existing(key):
+            return other
+        raise Unavailable("The session was deleted while it was being made. Try again.")
+
+    async def _create(
+        self, key: SessionKey, state: State, arrays: Mapping[str, Array], need: Need
+    ) -> bool:
+        async with Payload(self.journal, key) as payload:
+            snapshot = await payload.snapshot(0, state.ledger.epoch, state.image(), arrays)
+            async with self._creating:  # One at a time, so that a burst cannot pass the limit.
+                await self._check_count()
+                with suppress(ChunkMissing):
+                    if await self.journal.create(key, snapshot, listing_of(state)):
+                        payload.close()
+            if payload.is_open:
+                return False
+        await self.room.promise(key, need.promise(size_of(snapshot), snapshot.commit))
+        return True
+
+    async def _check_count(self) -> None:
+        self.limits.check("max_sessions", await self.journal.count() + 1, "The number of sessions")

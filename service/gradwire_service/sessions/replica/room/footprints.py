@@ -1,0 +1,181 @@
+"""How much of the store a session takes, and how much it may come to need.
+
+What any training takes is counted from the start. What only some sessions come to hold, such as
+many names or many row indices, is counted when it comes. The figures follow from the session's
+state alone, so all replicas agree on them.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from msgspec.json import encode
+
+from gradwire.protocol.layout import Indices, Layout
+from gradwire_service.sessions.arrays.vectors import Vector
+from gradwire_service.sessions.machine.apply import Transition
+from gradwire_service.sessions.machine.setup import Setup
+from gradwire_service.sessions.machine.state import State
+from gradwire_service.sessions.records.base import Event
+from gradwire_service.sessions.records.ledger import Ledger
+from gradwire_service.sessions.records.repeats import KEPT_FOR_EACH_ROUTE, RequestKey
+from gradwire_service.store import Promise, Record
+
+_LEDGER_BYTES = 152 << 10
+"""A ledger whose history, metrics, stamps and lineage have filled up."""
+_LISTS_STEP = 8 << 10
+"""Room for lists is granted in such steps, so that few events have to ask for it."""
+_WORKER_BYTES, _KEY_BYTES, _EVENT_BYTES, _RULE_BYTES = 768, 96, 2 << 10, 256
+_NAME_COPIES, _USUAL_NAME_BYTES = 7, 64
+"""A name is in the members, its last gradient, the team, the roll, the round and its sections."""
+_USUAL_KEYS_BYTES, _JOIN_AND_LEAVE_BYTES = 8 << 10, 512
+_INDEX_BYTES = 8
+_MOST_ROUNDED_BYTES = 128 << 10
+
+
+class Lists(NamedTuple):
+    """The bytes of the parts of a snapshot's header whose size the callers choose."""
+
+    settings: int
+    workers: int
+    keys: int
+
+    @classmethod
+    def of(cls, state: State) -> "Lists":
+        setup, ledger = state.setup, state.ledger
+        texts = setup.layout.names, setup.stored_settings, ledger.origin
+        routes = ledger.repeats.by_route.values()
+        return cls(
+            len(encode(texts)) + _quoted_bytes(ledger.copied_settings),
+            sum(_worker_bytes(ledger, name) for name in ledger.members),
+            sum(_key_bytes(key) for replies in routes for key in replies),
+        )
+
+    def after(self, before: State, event: Event, transition: Transition) -> "Lists":
+        """As `of` the next state, but quick. Returns this very object if nothing changes."""
+        after, name, settings, workers = transition.state, transition.worker, 0, 0
+        if after.setup is not before.setup:
+            old, new = (len(encode(state.setup.stored_settings)) for state in (before, after))
+            settings = new - old
+        if name is not None:
+            workers = _worker_bytes(after.ledger, name) - _worker_bytes(before.ledger, name)
+        keys = _key_growth(before.ledger, event.key) if event.key else 0
+        if not (settings or workers or keys):
+            return self
+        return Lists(self.settings + settings, self.workers + workers, self.keys + keys)
+
+
+class Need(NamedTuple):
+    """The least room in which a session can train on: it then takes a snapshot at every update."""
+
+    snapshot: int
+    """Its state at the largest. A new session stores far less, as its moments are still zero."""
+    journal: int
+    """The records of one update."""
+
+    @classmethod
+    def of(cls, setup: Setup, lists: Lists, extra_bytes: int) -> "Need":
+        layout, workers = setup.layout, setup.settings.workers
+        count = (workers and workers.count) or 1
+        options = _RULE_BYTES * len(setup.rules)
+        team = count * (_WORKER_BYTES + _NAME_COPIES * _USUAL_NAME_BYTES + 2 * options)
+        keys = _USUAL_KEYS_BYTES + count * _JOIN_AND_LEAVE_BYTES
+        listed = lists.settings + max(team, lists.workers) + max(keys, lists.keys)
+        ledger = _LEDGER_BYTES + _rounded_up(listed, _LISTS_STEP)
+        # An event may record what a matrix rule solved, and what an aggregator made of a batch.
+        recorded = layout.nbytes * ((not setup.elementwise) + setup.keeps_each_gradient)
+        event = _EVENT_BYTES + options
+        gradients = setup.sizes.per_round * in_store(setup.sizes.gradient + event)
+        snapshot = in_store(setup.nbytes + extra_bytes + recorded + ledger, arrays=4)
+        return cls(snapshot, gradients + in_store(recorded + event))
+
+    def promise(self, stored: int, commit: str) -> Promise:
+        """For a session whose present snapshot has this size and commit."""
+        return Promise(max(self.snapshot, in_store(stored)), self.journal, stored, commit)
+
+
+def extra_bytes(state: State, coming: Vector | None = None) -> int:
+    """What the session holds beyond `Setup.nbytes`, which counts each vector as a dense one.
+
+    For row indices, it covers the sum that the gathered gradients will make. So neither a dense
+    gradient nor the close of a round can raise it, and neither is ever refused for it.
+    """
+    setup, tensors, surplus = state.setup, state.loaded, 0
+    if held := len(state.ledger.window.weights):  # `accumulate` may have been lowered since.
+        as_planned = setup.aggregator.held_bytes(setup.sizes)
+        as_held = setup.aggregator.held_bytes(setup.sizes._replace(rounds=held, per_round=1))
+        surplus = max(0, as_held - as_planned)
+    if tensors is None:
+        return surplus
+    layout, waiting = setup.layout, _rows_in(*tensors.round.values())
+    gathered = waiting + _rows_in(*tensors.window, coming)
+    if setup.policy.holds_rounds:
+        waiting += _rows_in(coming)
+    # The deltas go when the next sum is made, so the two are never held at once.
+    combined = max(_overflow(layout, gathered), _overflow(layout, _rows_in(tensors.deltas)))
+    return surplus + combined + sum(_overflow(layout, [rows]) for rows in waiting)
+
+
+def most_sparse_bytes(setup: Setup) -> int:
+    """What row indices take, with every row of every tensor in each vector."""
+    workers, rows = setup.settings.workers, sum(shape[0] for shape in setup.layout.shapes if shape)
+    return _INDEX_BYTES * rows * (1 + ((workers and workers.count) or 0))
+
+
+def size_of(record: Record) -> int:
+    return len(record.header) + len(record.inline) + sum(chunk.size for chunk in record.chunks)
+
+
+def in_store(nbytes: int, arrays: int = 1) -> int:
+    """With the store's overhead. Redis rounds each array's last chunk up, by a quarter at most."""
+    return nbytes + nbytes // 64 + min(nbytes // 4, arrays * _MOST_ROUNDED_BYTES)
+
+
+def _rows_in(*vectors: Vector | None) -> list[Mapping[int, Indices]]:
+    return [rows for vector in vectors if vector and (rows := vector.packed.selection.rows)]
+
+
+def _overflow(layout: Layout, summed: list[Mapping[int, Indices]]) -> int:
+    """How many more bytes these rows can take, summed and with indices, than whole tensors."""
+    counts: dict[int, int] = {}
+    for rows in summed:
+        for tensor, indices in rows.items():
+            counts[tensor] = counts.get(tensor, 0) + len(indices)
+    overflow = 0
+    for tensor, count in counts.items():
+        height, *rest = layout.shapes[tensor]
+        row = math.prod(rest) * layout.dtype.itemsize
+        overflow += max(0, min(count, height) * (row + _INDEX_BYTES) - height * row)
+    return overflow
+
+
+def _worker_bytes(ledger: Ledger, name: str) -> int:
+    if (member := ledger.members.get(name)) is None:
+        return 0
+    # Options count twice, as a waiting gradient is also in the round. Rounded, as digits vary.
+    options = len(encode(member.latest.options)) if member.latest and member.latest.options else 0
+    return _WORKER_BYTES + _NAME_COPIES * len(encode(name)) + 2 * _rounded_up(options, _RULE_BYTES)
+
+
+def _key_growth(ledger: Ledger, text: str) -> int:
+    route, key, _ = RequestKey.read(text)
+    replies = ledger.repeats.by_route.get(route, {})
+    if key in replies:
+        return 0
+    if len(replies) < KEPT_FOR_EACH_ROUTE:
+        return _key_bytes(key)
+    return _key_bytes(key) - _key_bytes(next(iter(replies)))
+
+
+def _key_bytes(key: str) -> int:
+    """Twice, since the latest keys are also listed for release 0.1.0."""
+    return _KEY_BYTES + 2 * _quoted_bytes(key)
+
+
+def _rounded_up(nbytes: int, step: int) -> int:
+    return step * math.ceil(nbytes / step)
+
+
+def _quoted_bytes(value: Any) -> int:
+    """In a part of the ledger that is stored as JSON within a JSON string."""
+    return len(encode(encode(value).decode()))

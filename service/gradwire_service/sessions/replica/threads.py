@@ -1,0 +1,28 @@
+"""Large work leaves the event loop; small work is quicker than the trip to a thread."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar, TypeVarTuple
+from weakref import WeakSet
+
+from gradwire_service import optim
+from gradwire_service.sessions.machine.setup import Setup
+from gradwire_service.sessions.machine.state import LARGE
+
+Arguments = TypeVarTuple("Arguments")
+T = TypeVar("T")
+
+_with_kernels: WeakSet[Setup] = WeakSet()
+
+
+async def offload(nbytes: int, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+    """`nbytes` is how much memory the work goes through."""
+    return work(*arguments) if nbytes < LARGE else await asyncio.to_thread(work, *arguments)
+
+
+async def load_kernels(setup: Setup) -> None:
+    """Call this before the machine uses a setup's rules, or it might block on the compiler."""
+    if setup not in _with_kernels:
+        if not optim.kernels_loaded(setup.rules, setup.layout.dtype):
+            await asyncio.to_thread(optim.load_kernels, setup.rules, setup.layout.dtype)
+        _with_kernels.add(setup)

@@ -1,0 +1,159 @@
+"""The one place where a command meets the store: decide, append, and only then take effect.
+
+A hot copy is only a cache. So an event is appended on condition that the store's head is still the
+copy's. If it is not, the copy catches up and the command is decided again. There is no lock between
+replicas, and no leader.
+"""
+
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, TypeVar, cast
+
+from gradwire.protocol.errors import Overloaded, Refused, TooLarge, Unavailable
+from gradwire_service.sessions.machine.apply import apply
+from gradwire_service.sessions.machine.commands import Command, Commit, MarkLoss, Reply, Wait
+from gradwire_service.sessions.machine.decide import decide, effort
+from gradwire_service.sessions.machine.decide.edits import lost_data
+from gradwire_service.sessions.machine.state import State
+from gradwire_service.sessions.replica.appending import Outdated
+from gradwire_service.sessions.replica.payloads import Payload
+from gradwire_service.sessions.replica.session import MOST_ATTEMPTS, HotSession
+from gradwire_service.sessions.replica.threads import offload
+
+T = TypeVar("T")
+logger = logging.getLogger("gradwire")
+
+
+class Transaction:
+    """One request's dealings with a session. Whatever it answers holds at the store's head."""
+
+    def __init__(
+        self,
+        session: HotSession,
+        payload: Payload | None = None,
+        make_room: Callable[[int], None] | None = None,
+    ) -> None:
+        """`payload` is for the command's own vector, and `make_room` reserves a reply's memory."""
+        self._session, self.payload, self._make_room = session, payload, make_room
+        self.has_committed = False
+        self.commit_seconds = 0.0
+
+    async def run(self, command: Command[T], trust: bool = False) -> T | Wait:
+        """Carry out a command, up to its reply or until it must wait."""
+        return cast(T | Wait, await self.read(partial(self._carry_out, command), trust=trust))
+
+    async def read(
+        self, look: Callable[[State], Awaitable[T]], tensors: bool = True, trust: bool = False
+    ) -> T:
+        """Run `look` under the session's lock, again and again until it has seen the store's head.
+
+        With `trust`, a result that committed nothing is not checked against the store.
+        """
+        session = self._session
+        async with session:
+            is_fresh = await session.prepare(tensors)
+            for _ in range(MOST_ATTEMPTS):
+                if session.last_known:
+                    await self._report_any_loss(session.last_known)
+                head = session.head
+                try:
+                    result = await look(session.state)
+                except Outdated:
+                    is_fresh = False
+                except Refused:
+                    if is_fresh or not await session.catch_up(tensors):
+                        raise
+                    is_fresh = True
+                else:
+                    is_checked = trust or is_fresh or head != session.head
+                    if is_checked or not await session.catch_up(tensors):
+                        return result
+                    is_fresh = True
+                if not is_fresh:  # Not in the `except`, whose traceback holds the old tensors.
+                    await session.catch_up(tensors)
+                    is_fresh = True
+        raise Unavailable("Other replicas kept changing this session. Send the request again.")
+
+    @contextmanager
+    def replying(self) -> Iterator[None]:
+        """A 4xx says that nothing changed. So once something has, a lack of room is a 503."""
+        try:
+            yield
+        except (Overloaded, TooLarge) as refusal:
+            if not self.has_committed:
+                raise
+            detail = f"The step is stored, but its reply does not fit. {refusal.detail}"
+            raise Unavailable(detail, **refusal.facts) from None
+
+    async def _carry_out(self, command: Command[Any], state: State) -> Any:
+        session = self._session
+        while True:
+            decision = await offload(effort(state, command), decide, state, command, session.now())
+            if isinstance(decision, Wait):
+                return decision
+            if decision.reply_bytes and self._make_room:
+                with self.replying():
+                    self._make_room(decision.reply_bytes)
+            if isinstance(decision, Reply):
+                return await offload(decision.reply_bytes, decision.make)
+            state = await self._commit(state, decision)
+            if decision.reply:
+                return decision.reply(state)
+            await session.settled()
+            command = decision.then or command
+
+    async def _commit(self, state: State, decision: Commit) -> State:
+        """The next state, whose tensors catch up while the reply is on its way."""
+        session, event, began = self._session, decision.event, time.perf_counter()
+        event.commit = session.writer.next_commit()
+        transition, payloads = apply(state, event), []
+        if event.vector:
+            assert self.payload
+            if not self.payload.sections:
+                await self.payload.add(event.vector.stored_arrays())
+            payloads.append(self.payload)
+        if event.arrays:
+            async with session.payload() as recorded:
+                await recorded.add(event.arrays)
+                await session.append(event, transition, [*payloads, recorded], decision.wake)
+        else:
+            await session.append(event, transition, payloads, decision.wake)
+        self.has_committed = True
+        self.commit_seconds += time.perf_counter() - began
+        return transition.state
+
+    async def _report_any_loss(self, check: MarkLoss) -> None:
+        """After the session is loaded afresh: raise `LostData` if the store has gone back."""
+        session, is_lost = self._session, True
+        with suppress(Outdated):  # Then the next transaction tries again.
+            is_lost = await self._carry_out(check, session.state)
+            session.last_known = None
+        if is_lost:
+            logger.error("The store lost commits of a session.", extra={"session": session.key.id})
+            session.hear_news()
+            raise lost_data()
+
+
+async def run(session: HotSession, command: Command[T], payload: Payload | None = None) -> T:
+    """For the commands that never wait."""
+    return cast(T, await Transaction(session, payload).run(command))
+
+
+async def current(session: HotSession, trust: bool = False) -> State:
+    """The session without its tensors, so that holding on to it holds no memory."""
+    if trust and session.copy and not session.is_behind:
+        return State(session.state.setup, session.state.ledger)
+
+    async def look(state: State) -> State:
+        return State(state.setup, state.ledger)
+
+    return await Transaction(session).read(look, tensors=False)
+
+
+async def read_once(session: HotSession, look: Callable[[State], Awaitable[T]]) -> T:
+    """For a look that is costly: catch up first, instead of checking afterwards."""
+    session.is_behind = True
+    return await Transaction(session).read(look, trust=True)
