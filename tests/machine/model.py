@@ -1,0 +1,224 @@
+"""What a session should do, in plain NumPy and float64.
+
+It borrows only the schedules from the service, whose own tests check them against torch.
+"""
+
+from copy import deepcopy
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gradwire_service.optim import SCHEDULES, Progress
+from gradwire_service.optim.search import Search, Trial
+
+SHAPES = {"table": (4, 2), "bias": (3,), "buffer": (2,)}
+PLACES = {"table": slice(0, 8), "bias": slice(8, 11), "buffer": slice(11, 13)}
+SIZE = 13
+
+
+@dataclass
+class Gradient:
+    values: np.ndarray
+    covers: np.ndarray
+    """Which values it has. The others are 0."""
+    has_rows: bool
+    hessian: np.ndarray | None
+    weight: float
+    loss: float
+    lr: tuple[float, list] | None
+    """The step's own rate, and the groups that the session had when it came."""
+    is_coded: bool
+    scale: float = 1.0
+
+
+@dataclass
+class Point:
+    """The parameters, and for each tensor its rule's name, step count and two moments."""
+
+    params: np.ndarray
+    moments: dict = field(default_factory=dict)
+
+
+class Model:
+    def __init__(self, settings, params):
+        self.settings, self.point = settings, Point(params.astype(float))
+        self.step = self.updates = self.replaced_at = 0
+        self.progress, self.start = Progress(), None
+        self.error = np.zeros(SIZE)
+        """What rounding has taken from the deltas so far."""
+        self.window, self.round, self.update_steps = [], {}, []
+
+    @property
+    def params(self):
+        return self.point.params
+
+    @property
+    def schedule(self):
+        options = self.settings["schedule"]
+        return SCHEDULES[options["name"]](**options)
+
+    @property
+    def is_searching(self):
+        return isinstance(self.schedule, Search) and not self.progress.settled
+
+    @property
+    def needs_hessian(self):
+        return any(self.rule_of(tensor)["name"] == "newton" for tensor in SHAPES)
+
+    def rule_of(self, tensor):
+        for group in self.settings["groups"]:
+            if tensor in group["match"]:
+                if "average" in group:
+                    return {"name": "average", "lr": 0}
+                return group if "name" in group else self.settings["optimizer"] | group
+        return self.settings["optimizer"]
+
+    def change(self, changes):
+        old = self.schedule
+        self.settings = self.settings | changes
+        self.progress = self.schedule.carried_over(old, self.progress, "optimizer" in changes)
+        for point in [self.point, self.start[0]] if self.start else [self.point]:
+            kept = point.moments.items()
+            point.moments = {t: own for t, own in kept if own[0] == self.rule_of(t)["name"]}
+
+    def measure(self, value):
+        lr = self.settings["optimizer"]["lr"]
+        self.progress = self.schedule.after_metric(self.progress, value, lr)
+
+    def replace_params(self, params):
+        self.point.params, self.start, self.error = params.astype(float), None, np.zeros(SIZE)
+        self.start_over(self.step + bool(self.step or self.settings["workers"]))
+
+    def start_over(self, step):
+        self.step = self.replaced_at = step
+        self.round = {}
+
+    def staleness(self, step):
+        return sum(each > step for each in self.update_steps)
+
+    def end_window(self):
+        self.step, self.window = self.step + 1, []
+        if not self.is_searching:
+            self.start = None
+        elif self.start is None:
+            self.start = deepcopy(self.point), self.updates
+
+    def take(self, gradients, send):
+        """Put one round into the window, and say what came of it.
+
+        `send(exact)` gives the deltas that a lossy wire makes of the exact ones.
+        """
+        self.window.append(gradients)
+        is_bad = any(not np.isfinite([*g.values, g.loss]).all() for g in gradients)
+        if len(self.window) < self.settings["accumulate"] and not is_bad:
+            self.step += 1
+            return "gathered"
+        every = [g for each in self.window for g in each]
+        self.end_window()
+        weight = sum(g.weight for g in every)
+        if not weight and not is_bad:
+            return "dropped"
+        is_bad |= self.needs_hessian and any(g.hessian is None for g in every)
+        is_bad |= self.rule_of("table")["name"] == "newton" and _has_rows(every)
+        is_bad |= self._options_do_not_fit(gradients)
+        loss = None if is_bad else sum(g.weight * g.loss for g in every) / weight
+        schedule, lr = self.schedule, self.settings["optimizer"]["lr"]
+        factor = schedule.factor(lr, self.updates, self.progress)
+        if self.is_searching:
+            trial = Trial(loss, None if is_bad else np.ones(1))
+            self.progress, restart = schedule.judge(self.progress, trial)
+            if restart:
+                self.point, self.updates = deepcopy(self.start)
+                self.replaced_at, self.error = self.step, np.zeros(SIZE)
+                return "restarted"
+        elif is_bad:
+            return "dropped"
+        self.progress = schedule.after_update(self.progress, loss, lr)
+        own_lr = next((g.lr[0] for g in gradients if g.lr), None)
+        deltas, covers = self._deltas(every, factor, own_lr)
+        mode = self.settings["workers"] and self.settings["workers"]["mode"]
+        if mode in (None, "sync") and any(g.is_coded for g in gradients) and not _has_rows(every):
+            exact = np.where(covers, deltas + self.error, 0)
+            deltas = send(exact)
+            self.error = np.where(covers, exact - deltas, self.error)
+        self.point.params = self.params + deltas
+        self.updates += 1
+        self.update_steps += [self.step] * (mode in ("async", "ssp"))
+        return "updated"
+
+    def _options_do_not_fit(self, gradients):
+        """A step's own rate is kept for each group, so the groups must not have changed since."""
+        groups = next((g.lr[1] for g in gradients if g.lr), self.settings["groups"])
+        return len(groups) != len(self.settings["groups"])
+
+    def _deltas(self, every, factor, own_lr):
+        g, hessian = self._combined(every)
+        covers = np.any([each.covers for each in every], axis=0)
+        rules = {tensor: self.rule_of(tensor) for tensor in SHAPES}
+        trained = np.concatenate(
+            [np.full(SHAPES[t], rule["name"] != "average").ravel() for t, rule in rules.items()]
+        )
+        if clip := self.settings["clip"]:
+            clipped = g.clip(-clip["value"], clip["value"])
+            norm = np.linalg.norm(clipped[trained]) + 1e-6
+            g = np.where(trained, clipped * min(1, clip["norm"] / norm), g)
+        deltas, solved = np.zeros(SIZE), np.zeros(SIZE, bool)
+        for tensor, rule in rules.items():
+            if not covers[place := PLACES[tensor]].any():
+                continue
+            lr = own_lr if own_lr and self._takes_own_rate(tensor) else rule["lr"] * factor
+            at = np.arange(SIZE)[place][covers[place]]
+            if rule["name"] == "newton":
+                deltas[at], solved[at] = -lr, True
+            else:
+                is_sparse = tensor == "table" and _has_rows(every)
+                deltas[at] = self._update(tensor, rule, lr, at, g[at], is_sparse)
+        if solved.any():
+            deltas[solved] *= np.linalg.solve(hessian[np.ix_(solved, solved)], g[solved])
+        return deltas, covers
+
+    def _takes_own_rate(self, tensor):
+        return self.rule_of(tensor) is self.settings["optimizer"]
+
+    def _combined(self, every):
+        weights, reduce = np.array([g.weight for g in every]), self.settings["reduce"]
+        rows = np.array([g.values * g.scale for g in every])
+        if isinstance(reduce, dict):
+            rows = np.sort(rows[weights > 0], axis=0)
+            cut = int(reduce["fraction"] * len(rows))
+            return rows[cut : len(rows) - cut].mean(axis=0), None
+        shares = weights / weights.sum() if reduce == "mean" else weights
+        combined = shares @ rows
+        for tensor, place in PLACES.items():
+            if self.rule_of(tensor)["name"] == "average":
+                combined[place] = weights @ rows[:, place] / weights.sum()
+        if not self.needs_hessian:
+            return combined, None
+        return combined, np.tensordot(shares, [g.hessian for g in every], 1)
+
+    def _update(self, tensor, rule, lr, at, g, is_sparse):
+        name, w = rule["name"], self.params[at]
+        _, t, m, v = self.point.moments.get(tensor) or (name, 0, np.zeros(SIZE), np.zeros(SIZE))
+        self.point.moments[tensor] = name, (t := t + 1), m, v
+        if name == "average":
+            return -g
+        if name == "sgd":
+            m[at] = rule["momentum"] * m[at] + g
+            return -lr * m[at]
+        if name == "adagrad":
+            v[at] += g * g
+            return -lr * g / (np.sqrt(v[at]) + rule["eps"])
+        assert name == "adamw"
+        first, second = rule["betas"]
+        m[at] = first * m[at] + (1 - first) * g
+        v[at] = second * v[at] + (1 - second) * g * g
+        root = np.sqrt(1 - second**t)
+        eps = rule["eps"] / root if is_sparse else rule["eps"]  # As torch's SparseAdam.
+        direction = m[at] / (1 - first**t) / (np.sqrt(v[at]) / root + eps)
+        return -lr * (direction + rule["weight_decay"] * w)
+
+
+def _has_rows(gradients):
+    """Whether their sum has only rows of the table."""
+    with_table = [g for g in gradients if g.covers[PLACES["table"]].any()]
+    return bool(with_table) and all(g.has_rows for g in with_table)

@@ -1,0 +1,30 @@
+"""The state machine against a plain model, and its live state against its replayed one."""
+
+import os
+from collections import Counter
+
+import pytest
+
+from tests.machine.walk import Walk
+
+COMMANDS = int(os.environ.get("GRADWIRE_TEST_COMMANDS", 6000))
+FIRST_SEED = int(os.environ.get("GRADWIRE_TEST_SEED", 0))
+MUST_OCCUR = {
+    *("updated", "gathered", "dropped", "restarted", "declined", "held", "wait"),
+    *("resend gave deltas", "resend gave params", "restore", "fork", "reimport", "join", "leave"),
+}
+
+
+@pytest.mark.timeout(0 if "GRADWIRE_TEST_COMMANDS" in os.environ else 300)
+def test_random_commands_on_random_settings():
+    seen, seed, left = Counter(), FIRST_SEED, COMMANDS
+    while left:
+        count = min(left, 1000 if seed % 50 == 49 else 100)
+        try:
+            (walk := Walk(seed)).go(count)
+        except BaseException as error:
+            error.add_note(f"GRADWIRE_TEST_SEED={seed}")
+            raise
+        seen, seed, left = seen + walk.seen, seed + 1, left - count
+    print(dict(seen))
+    assert seen.keys() >= MUST_OCCUR
