@@ -1,4 +1,4 @@
-"""The runs that the fixtures hold. A release adds a folder; those of earlier ones never change."""
+"""The runs that the fixtures hold. Each release or format has a folder, which never changes."""
 
 from contextlib import suppress
 
@@ -16,7 +16,7 @@ RULES = [
 ]
 SYNC = {"mode": "sync", "count": 2, "timeout_seconds": 0.2}
 
-RUNS = {
+FORMAT_1 = {
     **{
         f"{rule}-{dtype}": {"optimizer": {"name": rule, "weight_decay": 0.1}, "dtype": dtype}
         for rule in RULES
@@ -32,6 +32,15 @@ RUNS = {
     "sync": {"workers": SYNC},
     "async": {"workers": {"mode": "async", "staleness_scaling": "inverse"}, "accumulate": 2},
 }
+NEW_RULES = ["fedadagrad", "fedadam", "fedyogi"]
+TRIMMED = {"name": "trimmed_mean", "fraction": 0.25}
+FORMAT_2 = {
+    **{rule: {"optimizer": rule} for rule in NEW_RULES},
+    "trimmed-window": {"reduce": TRIMMED, "accumulate": 7, "wire": "int8"},
+    "trimmed-updates": {"reduce": TRIMMED, "accumulate": 4},
+}
+RUNS = FORMAT_1 | FORMAT_2
+RUNS_IN = {"0.1.0": FORMAT_1, "format-2": FORMAT_2}
 USES_BLAS = ("muon", "newton")
 
 

@@ -11,23 +11,31 @@ from safetensors.numpy import load_file
 from gradwire import Client, Conflict
 from gradwire.protocol import safetensors
 from gradwire_service.optim import RULES as KNOWN_RULES
-from tests.stored.runs import LATER_STEPS, RULES, RUNS, STORED_STEPS, USES_BLAS, advance, send
+from tests.stored.runs import (
+    LATER_STEPS,
+    NEW_RULES,
+    RULES,
+    RUNS_IN,
+    STORED_STEPS,
+    USES_BLAS,
+    advance,
+    send,
+)
 from tests.stored.write import params_of
 from tests.support.redis_servers import RedisServer
 from tests.support.service import Service
 
 pytestmark = pytest.mark.slow
-RELEASES = sorted(Path(__file__).parent.glob("[0-9]*"))
-UNRELEASED_RULES = ["fedadagrad", "fedadam", "fedyogi"]  # The next release's fixtures add them.
+RELEASES = [Path(__file__).parent / name for name in RUNS_IN]
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
 
 def assert_goes_on(url, release):
     expected = load_file(release / "params.safetensors")
-    found = params_of(url, "stored")
-    for run in RUNS:
+    found = params_of(url, RUNS_IN[release.name], "stored")
+    for run in RUNS_IN[release.name]:
         advance(url, run, range(STORED_STEPS, STORED_STEPS + LATER_STEPS))
-    found |= params_of(url, "later")
+    found |= params_of(url, RUNS_IN[release.name], "later")
     assert found.keys() == expected.keys()
     for name, array in expected.items():
         moment, run, _ = name.split("/")
@@ -45,14 +53,15 @@ def redis_from(release):
 
 def test_the_fixtures_hold_every_rule():
     assert RELEASES
-    assert {*RULES, *UNRELEASED_RULES} == set(KNOWN_RULES)
+    assert {*RULES, *NEW_RULES} == set(KNOWN_RULES)
 
 
 @each_release
 def test_a_redis_dump_goes_on(release):
     with redis_from(release) as redis, Service(redis=redis.url) as service:
-        with Client(service.url) as client:
-            assert client.session("sync").info()["roster"]["waiting_for"] == ["b"]
+        if "sync" in RUNS_IN[release.name]:
+            with Client(service.url) as client:
+                assert client.session("sync").info()["roster"]["waiting_for"] == ["b"]
         assert_goes_on(service.url, release)
 
 
@@ -67,7 +76,7 @@ def test_a_sqlite_store_goes_on(release, tmp_path):
 def test_checkpoints_go_on(release):
     archive = zipfile.ZipFile(release / "checkpoints.zip")
     with Service() as service, Client(service.url) as client:
-        for run in RUNS:
+        for run in RUNS_IN[release.name]:
             client.restore(archive.read(f"{run}.safetensors"), id=run)
         assert_goes_on(service.url, release)
 

@@ -1,4 +1,4 @@
-"""Write a release's fixtures: python -m tests.stored.write FOLDER"""
+"""Write the fixtures of a release or a format: python -m tests.stored.write FOLDER"""
 
 import gzip
 import sys
@@ -8,15 +8,15 @@ from pathlib import Path
 from safetensors.numpy import save_file
 
 from gradwire import Client
-from tests.stored.runs import LATER_STEPS, RUNS, STORED_STEPS, advance, start_round, values
+from tests.stored.runs import LATER_STEPS, RUNS_IN, STORED_STEPS, advance, start_round, values
 from tests.support.redis_servers import RedisServer
 from tests.support.service import Service
 
 
-def fill(url):
+def fill(url, runs):
     """Each run gets a snapshot with state in it, then a journal with every kind of event."""
     with Client(url, patience=0, first_patience=0) as client:
-        for run, settings in RUNS.items():
+        for run, settings in runs.items():
             draft = client.create(values(run, 0), id="draft", **settings)
             advance(url, run, range(2), id="draft")
             session = draft.fork(run)
@@ -30,37 +30,39 @@ def fill(url):
             if run == "async":
                 session.leave("a")
             advance(url, run, range(3, STORED_STEPS))
-        start_round(client, STORED_STEPS)
+        if "sync" in runs:
+            start_round(client, STORED_STEPS)
 
 
-def params_of(url, moment):
+def params_of(url, runs, moment):
     with Client(url) as client:
         return {
             f"{moment}/{run}/{name}": array.copy()
-            for run in RUNS
+            for run in runs
             for name, array in client.session(run).params().items()
         }
 
 
 def write(folder):
+    runs = RUNS_IN[folder.name]
     folder.mkdir()
     with Service() as service:
-        fill(service.url)
+        fill(service.url, runs)
         service.terminate()
         with zipfile.ZipFile(folder / "sqlite.zip", "w", zipfile.ZIP_DEFLATED) as archive:
             for file in (service.folder / "data").iterdir():
                 archive.write(file, file.name)
     with RedisServer() as redis, Service(redis=redis.url) as service, Client(service.url) as client:
-        fill(service.url)
+        fill(service.url, runs)
         redis.client().save()
         (folder / "dump.rdb.gz").write_bytes(gzip.compress((redis.dir / "dump.rdb").read_bytes()))
         with zipfile.ZipFile(folder / "checkpoints.zip", "w", zipfile.ZIP_DEFLATED) as archive:
-            for run in RUNS:
+            for run in runs:
                 archive.writestr(f"{run}.safetensors", client.session(run).checkpoint())
-        expected = params_of(service.url, "stored")
-        for run in RUNS:
+        expected = params_of(service.url, runs, "stored")
+        for run in runs:
             advance(service.url, run, range(STORED_STEPS, STORED_STEPS + LATER_STEPS))
-        save_file(expected | params_of(service.url, "later"), folder / "params.safetensors")
+        save_file(expected | params_of(service.url, runs, "later"), folder / "params.safetensors")
 
 
 if __name__ == "__main__":
