@@ -78,13 +78,13 @@ def test_a_session_that_is_evicted_at_every_step_replays_little(client):
 async def test_a_replay_lets_others_in_after_each_event(client, redis, replica_on, kind, tensors):
     run = Run(client, 10)
     session = (await replica_on(redis.url)).session(SessionKey("", run.id))
-    await Transaction(session).read(nothing, tensors=tensors)
+    await Transaction(session).run_at_head(nothing, tensors=tensors)
     seen = {first := session.copy.number}
     for number in range(1, 21):
         run.session.metric(number) if kind == "metric" else run.session.patch(
             ttl_seconds=9 * number
         )
-    replaying = asyncio.create_task(Transaction(session).read(nothing, tensors=tensors))
+    replaying = asyncio.create_task(Transaction(session).run_at_head(nothing, tensors=tensors))
     while not replaying.done():
         seen.add(session.copy.number)
         await asyncio.sleep(0)

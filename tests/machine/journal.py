@@ -6,7 +6,7 @@ from gradwire.protocol.layout import Packed
 from gradwire_service.sessions import Limits, StepFields, Vector, read_setup
 from gradwire_service.sessions.machine import lifecycle
 from gradwire_service.sessions.machine.apply import apply, image_in
-from gradwire_service.sessions.machine.commands import Gradient, Now, Reply, Step, Wait
+from gradwire_service.sessions.machine.commands import Answer, Gradient, Now, Step, Wait
 from gradwire_service.sessions.machine.decide import decide
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.tensors import Tensors
@@ -73,7 +73,7 @@ class Journal:
                 decision = decide(state, command, Now(self.wall, self.steady))
                 if isinstance(decision, Wait):
                     return decision
-                if isinstance(decision, Reply):
+                if isinstance(decision, Answer):
                     return decision.make()
                 self.commits += 1
                 decision.event.commit = f"{state.ledger.epoch[:8]}{self.commits:08x}"

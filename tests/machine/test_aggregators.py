@@ -1,15 +1,22 @@
 """What must hold for every aggregator in the folder, so that a new one is tested by being there."""
 
+import json
+import tracemalloc
+from abc import abstractmethod
+from typing import Literal
+
 import numpy as np
 import pytest
 
 from gradwire.protocol.errors import Conflict, Invalid
 from gradwire_service.optim.aggregator import BatchAggregator
 from gradwire_service.optim.aggregators import AGGREGATORS
+from gradwire_service.optim.options import Named, members_of
 from gradwire_service.sessions import Checkpoint
 from gradwire_service.sessions.machine import checkpoints, commands, lifecycle
 from gradwire_service.sessions.replica.room.footprints import extra_bytes
 from tests.machine.journal import LIMITS, Journal, created, gradient_step
+from tests.service.calls import open_file
 from tests.service.test_checkpoints import rewritten
 
 BATCH = [name for name, kind in AGGREGATORS.items() if issubclass(kind, BatchAggregator)]
@@ -67,6 +74,59 @@ def test_the_memory_that_it_declares_covers_a_window(name):
     setup, held = journal.live.setup, journal.live.tensors.window
     declared = setup.aggregator.held_bytes(setup.sizes) + extra_bytes(journal.live)
     assert 0 < sum(vector.packed.values.nbytes for vector in held) <= declared
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", BATCH)
+def test_the_memory_that_it_declares_covers_its_work(name, dtype):
+    setup = created(shapes={"w": [20_000]}, dtype=dtype, reduce=name, accumulate=9).setup
+    matrix = np.random.default_rng(0).standard_normal((9, 20_000)).astype(dtype)
+    tracemalloc.start()
+    try:
+        setup.aggregator.combine(matrix, np.arange(1.0, 10))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    declared = setup.aggregator.working_bytes(setup.sizes)
+    assert matrix.nbytes + peak <= declared, "raise its working_copies"
+    assert setup.nbytes == setup.snapshot_bytes + declared
+
+
+@pytest.mark.parametrize(
+    ("result", "error"),
+    [(np.full(6, np.nan), Invalid), (np.zeros(2), TypeError), (None, TypeError)],
+)
+def test_a_bad_result_names_its_aggregator_and_changes_nothing(result, error, monkeypatch):
+    monkeypatch.setattr(AGGREGATORS["trimmed_mean"], "combine", lambda *_: result)
+    with pytest.raises(error, match="trimmed_mean"):
+        deltas(journal := session("trimmed_mean"), GRADIENTS)
+    assert journal.live.ledger.step == 0
+
+
+@pytest.mark.parametrize("name", ["taken", "Capital", None, "abstract"])
+def test_a_member_that_could_not_be_chosen_stops_the_start(name):
+    class Kind(Named):
+        @abstractmethod
+        def act(self): ...
+
+    class First(Kind):
+        name: Literal["taken"] = "taken"
+
+        def act(self): ...
+
+    body = {"name": name, "__annotations__": {"name": str}} if name else {}
+    body |= {"__module__": __name__} | ({} if name == "abstract" else {"act": First.act})
+    assert members_of(Kind) == {"taken": First}
+    second = type("Second", (Kind,), body)
+    with pytest.raises(TypeError, match=f"{second.__name__} (needs its own|must define act)"):
+        members_of(Kind)
+
+
+def test_a_running_window_cannot_be_given_weights_by_hand():
+    file = checkpoint(session("mean"))
+    ledger = json.loads(open_file(file)[1]["ledger"]) | {"window": {"weights": [0.0]}}
+    with pytest.raises(Invalid, match="disagree"):
+        imported(rewritten(file, {}, ledger=json.dumps(ledger)))
 
 
 @pytest.mark.parametrize("name", BATCH)

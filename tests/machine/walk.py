@@ -253,9 +253,9 @@ class Walk:
             self.follow_roster()
             del self.callers[name]
             return
-        self.follow_roster()
         if caller.gradient:
             self.place(name, caller, result)
+        self.follow_roster()
         self.follow_round(is_waiting=isinstance(result, Wait))
         if isinstance(result, Wait):
             self.seen["wait"] += 1
@@ -317,7 +317,7 @@ class Walk:
             if isinstance(event, events.Left) and event.forget:
                 if (step := self.latest.pop(event.worker, None)) is not None:
                     model = self.model
-                    model.replaced_at = max(model.replaced_at, min(step + 1, model.step))
+                    model.replaced_at = max(model.replaced_at, min(step + 1, event.step))
                 self.callers.pop(event.worker, None)
                 self.seen["forgotten"] += 1
 

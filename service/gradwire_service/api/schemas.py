@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, RootModel, WithJsonSchema
 
 from gradwire_service.sessions import (
-    Measure,
+    FloatOrNaN,
     Options,
     Role,
     RollActionKind,
@@ -106,7 +106,7 @@ class NewParams(Options):
 class Metric(Options):
     model_config = _example(value=0.31)
 
-    value: Measure
+    value: FloatOrNaN
     report: Whole | None = Field(
         None, description="Numbers the calls from 0; a repeat counts once."
     )

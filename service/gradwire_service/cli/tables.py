@@ -63,7 +63,9 @@ def description(session: Document) -> Group:
     ]
     settings = [(k, text.setting(session[k])) for k in _SETTINGS if session.get(k) is not None]
     settings += [(f"groups.{i}", text.setting(group)) for i, group in enumerate(session["groups"])]
-    settings.append(("accumulate", f"{session['accumulate']} reduce={session['reduce']}"))
+    settings.append(
+        ("accumulate", f"{session['accumulate']} reduce={text.setting(session['reduce'])}")
+    )
     return _stack(_pairs(facts), _pairs(settings), *_workers(session), _tensors(session["layout"]))
 
 

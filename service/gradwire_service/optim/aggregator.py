@@ -4,7 +4,7 @@ To add one, subclass `RunningAggregator` or `BatchAggregator` in a new file unde
 """
 
 from abc import abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import SerializerFunctionWrapHandler, model_serializer
 
@@ -19,7 +19,12 @@ class Aggregator(Named):
     """A choice for the setting `reduce`. Its fields are its options."""
 
     @abstractmethod
-    def held_bytes(self, sizes: Sizes) -> int: ...
+    def held_bytes(self, sizes: Sizes) -> int:
+        """What it keeps between steps, and so in snapshots."""
+
+    def working_bytes(self, sizes: Sizes) -> int:
+        """What it takes besides, while it makes an update's gradient."""
+        return 0
 
     @model_serializer(mode="wrap")
     def _as_bare_name(self, dump: SerializerFunctionWrapHandler) -> Any:
@@ -41,6 +46,9 @@ class RunningAggregator(Aggregator):
 class BatchAggregator(Aggregator):
     """Needs all the gradients at once, so the session holds each one until the update."""
 
+    working_copies: ClassVar[int] = 5
+    """The memory that `combine` takes at most, as a multiple of its matrix."""
+
     @abstractmethod
     def combine(self, gradients: Array, weights: Array) -> Array:
         """One flat gradient, from a matrix with a row for each. It may overwrite the matrix.
@@ -50,6 +58,9 @@ class BatchAggregator(Aggregator):
         """
 
     def held_bytes(self, sizes: Sizes) -> int:
-        """Each gradient, its row of the matrix, and one working copy of that."""
-        each = 3 * sizes.gradient + sizes.coded + _BYTES_PER_HELD_GRADIENT
-        return sizes.rounds * sizes.per_round * each
+        each = sizes.gradient + sizes.coded + _BYTES_PER_HELD_GRADIENT
+        return (sizes.rounds - 1) * sizes.per_round * each
+
+    def working_bytes(self, sizes: Sizes) -> int:
+        """The matrix, its working copies, and a result in float64."""
+        return (sizes.rounds * sizes.per_round * (1 + self.working_copies) + 3) * sizes.model

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 import operator
 import pkgutil
 import re
@@ -128,15 +129,6 @@ class Named(Options):
 
     name: str
 
-    @classmethod
-    def alternatives(cls) -> dict[str, Any]:
-        """Every subclass that has a name of its own."""
-        name = cls.model_fields["name"]
-        found = {} if name.is_required() else {name.default: cls}
-        for subclass in cls.__subclasses__():
-            found |= subclass.alternatives()
-        return found
-
 
 Kind = TypeVar("Kind", bound=Named)
 
@@ -146,7 +138,21 @@ def members_of(kind: Callable[..., Kind], *packages: str) -> dict[str, type[Kind
     for package in packages:
         for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
             importlib.import_module(f"{package}.{module.name}")
-    return dict(sorted(cast(Named, kind).alternatives().items()))
+    members: dict[str, type[Kind]] = {}
+    classes = [cast(type[Kind], kind)]
+    for member in classes:
+        classes += [each for each in member.__subclasses__() if each not in classes]
+        name, where = member.model_fields["name"].default, f"{member.__module__}.{member.__name__}"
+        if not isinstance(name, str) and member.__subclasses__():
+            continue  # A base class.
+        if not (isinstance(name, str) and name.islower()) or name in members:
+            raise TypeError(
+                f'{where} needs its own lower-case name, as in name: Literal["x"] = "x".'
+            )
+        if inspect.isabstract(member):
+            raise TypeError(f"{where} must define {', '.join(member.__abstractmethods__)}.")
+        members[name] = member
+    return dict(sorted(members.items()))
 
 
 def any_of(kind: str, classes: Mapping[str, type[Named]]) -> Any:

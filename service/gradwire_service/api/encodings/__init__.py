@@ -20,7 +20,7 @@ class Encoding(Protocol):
         It comes before a step, since a refusal must change nothing.
         """
 
-    def hold(self, call: Call, vector: Vector, refusable: bool) -> None:
+    def hold_reply(self, call: Call, vector: Vector, refusable: bool) -> None:
         """From here on, count this reply's memory in place of the request's."""
 
     async def write(

@@ -52,7 +52,7 @@ def make_room(call: Call, setup: Setup, selection: Selection, or_params: bool) -
     call.reserve(_memory_for(call, setup.layout.everything if or_params else selection, True))
 
 
-def hold(call: Call, vector: Vector, refusable: bool) -> None:
+def hold_reply(call: Call, vector: Vector, refusable: bool) -> None:
     call.hold_reply(_memory_for(call, vector.packed.selection, refusable), refusable=refusable)
 
 

@@ -31,7 +31,7 @@ def make_room(call: Call, setup: Setup, selection: Selection, or_params: bool) -
         call.reserve(_with_whole_tensors(selection).size * setup.layout.dtype.itemsize)
 
 
-def hold(call: Call, vector: Vector, refusable: bool) -> None:
+def hold_reply(call: Call, vector: Vector, refusable: bool) -> None:
     selection, values = vector.packed
     size, coded = (
         _with_whole_tensors(selection).size,

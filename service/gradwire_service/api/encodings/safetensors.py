@@ -33,7 +33,7 @@ def make_room(call: Call, setup: Setup, selection: Selection, or_params: bool) -
     """The file is sent from the tensors' own memory."""
 
 
-def hold(call: Call, vector: Vector, refusable: bool) -> None:
+def hold_reply(call: Call, vector: Vector, refusable: bool) -> None:
     values, coded = vector.packed.values, vector.coded.data.nbytes if vector.coded else 0
     call.hold_reply(values.nbytes + coded, values, refusable)
 

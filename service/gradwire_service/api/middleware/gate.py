@@ -29,10 +29,10 @@ class Gate:
     """Checks each request before a route sees it, and frees its memory however it ends."""
 
     def __init__(self, app: ASGIApp, replica: Replica, access: Access, metrics: Metrics) -> None:
-        self._app, self._registry, self._access, self._metrics = app, replica, access, metrics
+        self._app, self._replica, self._access, self._metrics = app, replica, access, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        call = scope["gradwire.call"] = Call(scope, self._registry)
+        call = scope["gradwire.call"] = Call(scope, self._replica)
         given_id = call.headers.get(b"x-request-id", b"")
         request_id = given_id if given_id and _REQUEST_ID(given_id) else unique_name().encode()
         began, status, bytes_sent, replying_at = time.perf_counter(), 0, 0, 0.0

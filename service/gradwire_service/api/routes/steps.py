@@ -46,7 +46,7 @@ async def step(call: ThisCall, id: SessionId) -> Reply:
     headers. With `upload` and no body, this commits a step in parts.
     """
     began, session = time.perf_counter(), call.session(id)
-    state, query = await current(session, trust=True), call.query(RawFields)
+    state, query = await current(session, allow_stale=True), call.query(RawFields)
     sent_as = media.RAW if query.upload else call.encoding(*ENCODINGS)
     encoding, stepping = ENCODINGS[call.accepted(sent_as)], Stepping(session, state, call)
     flat: Collection[str] = ()
@@ -56,7 +56,7 @@ async def step(call: ThisCall, id: SessionId) -> Reply:
         else:
             flat = await _take_named(call, stepping, query, encoding, sent_as == media.JSON)
     except Invalid:
-        await describe.check_epoch(session, state)
+        await describe.raise_if_recreated(session, state)
         raise
     result = await stepping.result()
     call.note_step(stepping.seconds, time.perf_counter() - began)
@@ -67,7 +67,7 @@ async def step(call: ThisCall, id: SessionId) -> Reply:
         fields = {"body": "previews", "basis": result.basis, **fields}
         return Reply(200, media.RAW, (), media.to_headers(fields))
     with stepping.transaction.replying():
-        encoding.hold(call, result.vector, stepping.can_be_resent)
+        encoding.hold_reply(call, result.vector, stepping.can_be_resent)
     return await encoding.write(result.kind, result.vector, fields, flat)
 
 
@@ -80,7 +80,7 @@ async def put_part(
 ) -> Reply:
     """Send one part of a raw gradient, and get a preview of its deltas. This changes nothing."""
     session = call.session(id)
-    state, fields = await current(session, trust=True), call.query(RawFields)
+    state, fields = await current(session, allow_stale=True), call.query(RawFields)
     fields.upload, setup = upload, state.setup
     try:
         selection = raw.selection_of(setup, fields.skip)
@@ -93,7 +93,7 @@ async def put_part(
             deltas = await parts.preview(index, fields)
             return raw.write_part(deltas, parts.basis, start, stop) if deltas else Reply(204)
     except Invalid:
-        await describe.check_epoch(session, state)
+        await describe.raise_if_recreated(session, state)
         raise
 
 

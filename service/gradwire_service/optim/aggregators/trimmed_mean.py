@@ -17,6 +17,8 @@ class TrimmedMean(BatchAggregator):
         0.2, ge=0, lt=0.5, description="The share to leave out at each end, rounded down."
     )
 
+    working_copies = 0  # It sorts in place.
+
     def combine(self, gradients: Array, weights: Array) -> Array:
         cut = int(self.fraction * len(gradients))
         gradients.sort(axis=0)

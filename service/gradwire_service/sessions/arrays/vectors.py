@@ -37,6 +37,10 @@ class Vector(NamedTuple):
         coded = Coded(codec, buffers.empty(codec.nbytes(selection.size))) if codec else None
         return cls(packed, {}, coded)
 
+    @property
+    def nbytes(self) -> int:
+        return self.packed.values.nbytes + sum([extra.nbytes for extra in self.extras.values()])
+
     def raw(self, start: int = 0, stop: int | None = None) -> memoryview:
         """The bytes of a raw body: all, or those that hold these values."""
         values = self.packed.values

@@ -37,7 +37,7 @@ async def history(session: HotSession) -> list[Document]:
     return views.points(await current(session))
 
 
-async def check_epoch(session: HotSession, state: State) -> None:
+async def raise_if_recreated(session: HotSession, state: State) -> None:
     """A request that does not fit `state` may fit a later session of the same id."""
     require_epoch(await current(session), state.ledger.epoch)
 
@@ -78,5 +78,5 @@ async def show_roll(session: HotSession, worker: str, token: str, wait: bool) ->
         # This polls, since waking every listener at every commit would slow each round down.
         await asyncio.sleep(_POLL_SECONDS)
         await session.wait(0)
-        state = await current(session, trust=True)
+        state = await current(session, allow_stale=True)
     return team.show_roll(state, worker, token, session.replica.limits, session.now())

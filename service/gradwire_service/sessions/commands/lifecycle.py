@@ -43,14 +43,14 @@ async def restore(
     session: HotSession, checkpoint: Checkpoint, replace: bool, key: RequestKey | None
 ) -> tuple[Document, bool]:
     """The session, and whether this request made it."""
-    replica, setup = session.replica, checkpoint.setup
+    replica = session.replica
     over_it = Restore(checkpoint, limits=replica.limits, key=key)
-    with replica.in_flight.reserve(setup.state_bytes):
-        await load_kernels(setup)
+    with replica.in_flight.reserve(checkpoint.nbytes):
+        await load_kernels(checkpoint.setup)
         if replace:
             with suppress(NotFound):
                 return await run(session, over_it)
-        make = partial(offload, setup.nbytes, lifecycle.imported, checkpoint)
+        make = partial(offload, checkpoint.nbytes, lifecycle.imported, checkpoint)
         shown, existing = await _start(session, make, key)
         if existing and replace:  # Another request made it while this one read the checkpoint.
             return await run(session, over_it)

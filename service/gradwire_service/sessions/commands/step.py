@@ -23,7 +23,7 @@ from gradwire_service.sessions.replica.transaction import Transaction
 from gradwire_service.sessions.replica.uploads import Upload
 from gradwire_service.store import CHUNK_BYTES, INLINE_BYTES
 
-_asked_in = attrgetter(*StepFields.model_fields)
+_field_values = attrgetter(*StepFields.model_fields)
 
 
 class Request(Protocol):
@@ -107,7 +107,7 @@ class Stepping:
         payload: Payload | None,
         upload: str | None,
     ) -> None:
-        """Go on until the gradient is no longer needed. Without one, ask what came of `upload`."""
+        """Run until the gradient is stored or refused. Without one, ask what came of `upload`."""
         session, request = self.session, self._request
         fingerprint, zeros = None, None
         if gradient:
@@ -115,7 +115,7 @@ class Stepping:
             zeros = partial(lazy_zeros, packed.selection, coded and coded.codec)
         # A step in parts that is sent again has a new upload id, and its commit has no body.
         content = None if getattr(fields, "upload", None) else fingerprint
-        key = request.request_key([content, *_asked_in(fields)])
+        key = request.request_key([content, *_field_values(fields)])
         limits, epoch = session.replica.limits, self.state.ledger.epoch
         step = Step(
             fields, gradient, fingerprint, zeros, upload, limits=limits, key=key, epoch=epoch
@@ -150,4 +150,4 @@ class Stepping:
         self._wait_seconds += (ended := time.monotonic()) - began
         waited, is_connected = ended - self._first_wait_at, self._request.is_connected
         step = replace(step, waited=waited, is_connected=is_connected)
-        return await self.transaction.run(step, trust=True)
+        return await self.transaction.run(step, allow_stale=True)

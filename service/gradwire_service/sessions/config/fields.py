@@ -17,7 +17,7 @@ def _nan_for_na(given: Any) -> Any:
 
 
 Whole = Annotated[int, Field(ge=0, le=2**53), BeforeValidator(with_exponent_read)]
-Measure = Annotated[float, Field(allow_inf_nan=True), BeforeValidator(_nan_for_na)]
+FloatOrNaN = Annotated[float, Field(allow_inf_nan=True), BeforeValidator(_nan_for_na)]
 PartSize = Annotated[
     int, Field(gt=0, le=2**40, multiple_of=BLOCK), BeforeValidator(with_exponent_read)
 ]
@@ -43,7 +43,7 @@ class StepFields(BaseModel):
     weight: float = Field(
         1.0, ge=0, le=1e15, allow_inf_nan=False, description="Such as the size of the batch."
     )
-    loss: Measure | None = Field(None, description='For history and schedules. May be "NaN".')
+    loss: FloatOrNaN | None = Field(None, description='For history and schedules. May be "NaN".')
 
 
 class RawFields(StepFields):

@@ -48,12 +48,12 @@ def apply(state: State, event: Event) -> Transition:
         membership.set_clock_back(ledger, event.time)
     match event:
         case events.Stepped(arrival, outcome):
-            membership.hear(ledger, arrival, clock=arrival.clock + 1)
+            membership.record_arrival(ledger, arrival, clock=arrival.clock + 1)
             _count_gradients(ledger, state, event, [arrival], outcome)
             work, worker = partial(_use_gradients, state, event, [arrival], outcome), arrival.worker
-            effort = state.effort(event.vector.packed.values.nbytes if event.vector else 0)
+            effort = state.effort(event.vector.nbytes if event.vector else 0)
         case events.Contributed(arrival):
-            membership.hear(ledger, arrival)
+            membership.record_arrival(ledger, arrival)
             ledger.round = [*ledger.round, arrival]
             work, worker = partial(_hold_gradient, arrival.worker, event.vector), arrival.worker
         case events.Closed(outcome):
@@ -62,7 +62,7 @@ def apply(state: State, event: Event) -> Transition:
             work, effort = partial(_use_gradients, state, event, arrivals, outcome), state.effort(0)
         case events.Declined(arrival, reason):
             receipt = Receipt(ledger.step, False, staleness=arrival.staleness, reason=reason)
-            membership.hear(ledger, arrival, receipt)
+            membership.record_arrival(ledger, arrival, receipt)
             worker = arrival.worker
         case events.Joined(worker):
             membership.join(ledger, _team_policy(setup), worker, event.time)
@@ -180,9 +180,9 @@ def _use_gradients(
         tensors.window = prepared
         return
     if not before.search:
-        tensors.start = None
-    elif tensors.start is None:
-        tensors.start = new_optimizer(before.setup, tensors.places())
+        tensors.search_start = None
+    elif tensors.search_start is None:
+        tensors.search_start = new_optimizer(before.setup, tensors.places())
     if outcome.hyperparameters:
         if not isinstance(prepared, Preview):
             combined, _ = window.combine(before, arrivals, vectors, event.arrays)
@@ -204,7 +204,7 @@ def _hold_gradient(worker: str, gradient: Vector | None, tensors: Tensors) -> No
 def _replace_params(params: Vector | None, tensors: Tensors) -> None:
     assert params
     tensors.optimizer.replace_params(params.packed.values)
-    tensors.start, tensors.named = None, {}
+    tensors.search_start, tensors.named = None, {}
     _drop_round(tensors)
 
 
@@ -221,6 +221,7 @@ def _start_over(ledger: Ledger, step: int, reason: str) -> None:
 
 
 def _count_report(ledger: Ledger, report: int) -> None:
+    """Track which report numbers were skipped, so that each still counts once if it comes late."""
     ranges = [*ledger.skipped_reports, (ledger.reports, report)]
     around = [r for a, b in ranges for r in ((a, min(b, report)), (max(a, report + 1), b))]
     ledger.skipped_reports = [(a, b) for a, b in around if a < b][-_SKIPS_KEPT:]

@@ -1,10 +1,10 @@
 """A whole session as one safetensors file, with its tensors by name."""
 
 import json
-import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from math import isclose
 from typing import Any
 
 import msgspec
@@ -46,7 +46,7 @@ def write(state: State) -> list[memoryview]:
     folders: dict[str, Mapping[str, Array | Rows]] = {"params/": params}
     folders["state/"] = tensors.optimizer.named_arrays()
     folders |= {f"{name}/": layout.split(array) for name, array in tensors.named.items()}
-    if start := tensors.start:
+    if start := tensors.search_start:
         folders[f"{START}params/"] = layout.split(start.params)
         folders[f"{START}state/"] = start.named_arrays()
     for place, held in enumerate(tensors.window):
@@ -95,8 +95,12 @@ class Checkpoint:
         self._origin: dict[str, Any] = {}
         if origin := self._ledger.get("origin"):
             self._origin = self.setup.with_settings(Settings.read(origin)).stored_settings
-        needed = formats.format_of(self.setup.stored_settings, self._origin)
-        formats.check_format(int(version), needed)
+        if self._has_ledger:  # Someone who took the ledger out may have left its stamp behind.
+            needed = formats.format_of(self.setup.stored_settings, self._origin)
+            formats.check_format(int(version), needed)
+        pending = sum(array.size for name, array in arrays.items() if name.startswith("pending"))
+        self.nbytes = self.setup.state_bytes + 8 * pending
+        """About what its `state` takes."""
         self._folders: dict[str, dict[str, Array | Rows]] = defaultdict(dict)
         for entry, tensor in safetensors.with_rows(arrays).items():
             folder = _FOLDER.match(entry)
@@ -109,8 +113,8 @@ class Checkpoint:
         layout, tensors = setup.layout, Tensors(setup)
         self._load(setup, tensors.optimizer, "")
         if self._folders[f"{START}params/"]:
-            tensors.start = new_optimizer(setup)
-            self._load(setup, tensors.start, START)
+            tensors.search_start = new_optimizer(setup)
+            self._load(setup, tensors.search_start, START)
         flat = {name: self._flat(layout, name) for name in NAMED}
         tensors.named = {name: array for name, array in flat.items() if array is not None}
         ledger = _read_ledger(self._ledger)
@@ -159,7 +163,7 @@ class Checkpoint:
         if (
             set(folders) != {folder for folder in self._folders if folder.startswith("pending")}
             or bool(count) != bool(window.count)
-            or not math.isclose(sum(window.weights), window.weight if keeps_each else 0)
+            or (window.weights and not (keeps_each and isclose(sum(window.weights), window.weight)))
         ):
             raise Invalid("The checkpoint's ledger and its pending gradients disagree.")
         return folders

@@ -70,6 +70,8 @@ class Step(Command[StepResult], frozen=True):
     zeros: Callable[[], Vector] | None
     """Makes deltas of zero, in the gradient's own form."""
     upload: str | None = None
+    replaced_at: int | None = None
+    """The ledger's, from before another worker was forgotten to make room for this one."""
     waited: float = 0.0
     """The seconds since its first `Wait`."""
     is_connected: bool = False
@@ -138,7 +140,7 @@ class Wait(NamedTuple):
     """In ssp, the gradient waits in memory. In sync, it is in the session's round already."""
 
 
-class Reply(NamedTuple):
+class Answer(NamedTuple):
     """Commit nothing more, and answer."""
 
     make: Callable[[], Any]
@@ -146,4 +148,4 @@ class Reply(NamedTuple):
     """The memory that `make` takes."""
 
 
-Decision = Commit | Wait | Reply
+Decision = Commit | Wait | Answer

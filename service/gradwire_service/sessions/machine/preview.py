@@ -28,14 +28,14 @@ from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.tensors import ROUNDING_ERROR, Tensors
 from gradwire_service.sessions.records.steps import Arrival, Hyperparameters, Outcome
 
-Options = list[dict[str, Any]]
+OptionsByRule = list[dict[str, Any]]
 
 _SLAB = 1 << 18  # So many values are still in cache when their deltas are rounded and summed.
 _LARGEST_ROUNDED = 1e30  # Below this, rounding a delta cannot tip a parameter over to infinity.
 _SUSPICIOUS_SIZE = {4: 1e15, 8: 1e140}  # By the bytes in a value: past this, a square may overflow.
 
 
-class WorkedOut(NamedTuple):
+class UpdatePlan(NamedTuple):
     """The parts of the event that takes some gradients into the window."""
 
     outcome: Outcome | None
@@ -50,7 +50,7 @@ def outcome_of(
     gradients: Sequence[Vector],
     known_norm: float | None = None,
     begun: "Preview | None" = None,
-) -> WorkedOut:
+) -> UpdatePlan:
     """`known_norm` is that of a lone gradient, and `begun` its preview so far."""
     setup, ledger, search = state.setup, state.ledger, state.search
     settings, totals = setup.settings, ledger.window.plus(arrivals)
@@ -67,9 +67,11 @@ def outcome_of(
             raise Invalid("A gradient or its loss is not finite.")
         if totals.count < settings.accumulate:
             norm_of((held := window.gather(state, arrivals, gradients))[-1])
-            return WorkedOut(None, held)
+            return UpdatePlan(None, held)
         if not totals.weight:
-            return WorkedOut(Outcome("dropped", ledger.progress, reason="The weights add up to 0."))
+            return UpdatePlan(
+                Outcome("dropped", ledger.progress, reason="The weights add up to 0.")
+            )
         combined, arrays = window.combine(state, arrivals, gradients)
         norm, loss = norm_of(combined), totals.loss
         progress = settings.schedule.after_update(ledger.progress, loss, settings.optimizer.lr)
@@ -77,21 +79,23 @@ def outcome_of(
             progress, restart = search.judge(progress, Trial(loss, combined.packed.values))
             if restart:
                 reason = search.restart_reason
-                return WorkedOut(Outcome("restarted", progress, loss=loss, reason=reason))
+                return UpdatePlan(Outcome("restarted", progress, loss=loss, reason=reason))
         lossy = any(each.coded for each in gradients) and not combined.packed.selection.rows
-        preview = _whole(state, combined, ledger.roll.options_for(arrivals), norm, lossy, begun)
+        preview = _finished_preview(
+            state, combined, ledger.roll.options_for(arrivals), norm, lossy, begun
+        )
     except Invalid as error:
         if search:
             progress = search.judge(ledger.progress, Trial(totals.loss, None)).progress
             reason = f"{error.detail} {search.restart_reason}"
-            return WorkedOut(Outcome("restarted", progress, reason=reason))
+            return UpdatePlan(Outcome("restarted", progress, reason=reason))
         if not (setup.policy.holds_rounds or ledger.window.count):
             raise  # The fault is this gradient's alone.
         reason = f"{error.detail} The gradients gathered for this update were dropped."
-        return WorkedOut(Outcome("dropped", ledger.progress, reason=reason))
+        return UpdatePlan(Outcome("dropped", ledger.progress, reason=reason))
     measures = loss, norm, preview.norm, preview.damping
     outcome = Outcome("updated", progress, preview.hyperparameters, *measures)
-    return WorkedOut(outcome, preview, {**arrays, **preview.recorded})
+    return UpdatePlan(outcome, preview, {**arrays, **preview.recorded})
 
 
 def begin(state: State, gradient: Vector, fields: RawFields) -> "Preview | None":
@@ -118,11 +122,11 @@ def try_alone(state: State, arrival: Arrival, gradient: Vector, norm: float) -> 
     size = max(1.0, norm * factor) * max([1.0, *numbers])
     if size > _SUSPICIOUS_SIZE[setup.layout.dtype.itemsize] and not state.search:
         weighted = arithmetic.weighted_sum([arithmetic.Term(gradient, factor)])
-        _whole(state, weighted, options, norm * factor, False)
+        _finished_preview(state, weighted, options, norm * factor, False)
 
 
 def hyperparameters_for(
-    state: State, options: Options, norm: float, lossy: bool
+    state: State, options: OptionsByRule, norm: float, lossy: bool
 ) -> Hyperparameters:
     """`norm` is the gradient's, after any clip by value."""
     setup, ledger = state.setup, state.ledger
@@ -140,15 +144,15 @@ def hyperparameters_for(
     return Hyperparameters(rates, clipping, options, lossy)
 
 
-def _whole(
+def _finished_preview(
     state: State,
     gradient: Vector,
-    options: Options,
+    options: OptionsByRule,
     norm: float,
     lossy: bool,
     begun: "Preview | None" = None,
 ) -> "Preview":
-    """The finished preview. Raises `Invalid` if the update would not be finite."""
+    """Raises `Invalid` if the update would not be finite."""
     setup = state.setup
     for name in setup.extras.keys() - gradient.extras.keys():
         user = next(rule.name for rule in setup.used_rules if setup.extras[name] in rule.extras)

@@ -95,16 +95,23 @@ class Setup:
 
     @cached_property
     def state_bytes(self) -> int:
-        """About what a fork or a checkpoint copies."""
+        """About what a fork copies. It shares the window's gradients, which never change."""
         sizes = self.sizes
-        held = sum(part.held_bytes(sizes) for part in (self.aggregator, self.search) if part)
+        held = self.search.held_bytes(sizes) if self.search else 0
         held += sizes.model * (2 if self.codec else 1)  # The last deltas, and their rounding error.
         return sizes.optimizer + held + _TENSOR_BYTES * len(self.layout)
 
     @cached_property
+    def snapshot_bytes(self) -> int:
+        """About what a snapshot takes at most."""
+        return self.state_bytes + sum(
+            p.held_bytes(self.sizes) for p in (self.policy, self.aggregator)
+        )
+
+    @cached_property
     def nbytes(self) -> int:
         """About what a hot copy takes."""
-        return self.state_bytes + self.policy.held_bytes(self.sizes)
+        return self.snapshot_bytes + self.aggregator.working_bytes(self.sizes)
 
     @cached_property
     def stored_settings(self) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from gradwire_service.sessions.records.ledger import Ledger
 
 LARGE = 4 << 20
 """Work on this many bytes takes longer than a trip to another thread."""
+_SORTING_PASSES = 16  # An aggregator that takes each gradient may well sort them.
 
 
 class State(NamedTuple):
@@ -63,7 +64,8 @@ class State(NamedTuple):
         """About how many bytes an update goes through, with a new gradient of this size."""
         if not self.setup.elementwise:
             return LARGE
-        if self.setup.nbytes < LARGE or self.search or not self.loaded:
-            return self.setup.nbytes
+        passes = _SORTING_PASSES if self.setup.keeps_each_gradient else 1
+        if passes * self.setup.nbytes < LARGE or self.search or not self.loaded:
+            return passes * self.setup.nbytes
         pending = [*self.loaded.round.values(), *self.loaded.window]
-        return gradient_bytes + sum(vector.packed.values.nbytes for vector in pending)
+        return passes * (gradient_bytes + sum(vector.nbytes for vector in pending))

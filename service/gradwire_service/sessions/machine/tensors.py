@@ -23,7 +23,7 @@ _ROUND = "round/"
 class Tensors:
     def __init__(self, setup: Setup) -> None:
         self.optimizer = new_optimizer(setup)
-        self.start: Optimizer | None = None
+        self.search_start: Optimizer | None = None
         """The parameters and state that a search returns to."""
         self.named: dict[str, Array] = {}
         """Flat arrays with a value for each parameter. They go when the parameters are replaced."""
@@ -36,19 +36,21 @@ class Tensors:
         """A cache of work on gradients that are still arriving. Any event empties it."""
 
     def reconfigure(self, setup: Setup) -> None:
-        for optimizer in filter(None, (self.optimizer, self.start)):
+        for optimizer in filter(None, (self.optimizer, self.search_start)):
             optimizer.reconfigure(setup.rules, setup.group_of, setup.settings.ema)
 
     def return_to_start(self) -> None:
-        if self.start:
-            _assign(self.optimizer, _arrays_of(self.start))
+        if self.search_start:
+            _assign(self.optimizer, _arrays_of(self.search_start))
             self.named = {}
 
     def copy(self, setup: Setup) -> "Tensors":
         """Without the open round, and sharing nothing that changes in place."""
         copy = Tensors(setup)
         _assign(copy.optimizer, _arrays_of(self.optimizer))
-        copy.start = self.start and new_optimizer(setup, _arrays_of(self.start))
+        copy.search_start = self.search_start and new_optimizer(
+            setup, _arrays_of(self.search_start)
+        )
         copy.named = {name: arithmetic.copy(array) for name, array in self.named.items()}
         copy.window = self.window
         return copy
@@ -59,8 +61,8 @@ class Tensors:
 
     def stored_arrays(self) -> dict[str, Array]:
         arrays = self.places() | self.named
-        if self.start:
-            arrays |= {START + name: array for name, array in _arrays_of(self.start).items()}
+        if self.search_start:
+            arrays |= {START + name: array for name, array in _arrays_of(self.search_start).items()}
         vectors = {folder_of("window", place): each for place, each in enumerate(self.window)}
         vectors |= {"deltas/": self.deltas} if self.deltas else {}
         vectors |= {f"{_ROUND}{worker}/": gradient for worker, gradient in self.round.items()}
@@ -73,7 +75,7 @@ class Tensors:
         layout = setup.layout
         self.named = {name: arrays[name].view(layout.dtype) for name in NAMED if name in arrays}
         if START + PARAMS in arrays:
-            self.start = new_optimizer(setup, {n: arrays[START + n] for n in self.places()})
+            self.search_start = new_optimizer(setup, {n: arrays[START + n] for n in self.places()})
         while held := Vector.stored_in(arrays, layout, folder_of("window", len(self.window))):
             self.window.append(held)
         self.deltas = Vector.stored_in(arrays, layout, "deltas/")

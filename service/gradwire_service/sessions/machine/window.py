@@ -1,10 +1,12 @@
 """The gradients that are gathered for an update, and the one that an aggregator makes of them."""
 
 from collections.abc import Mapping, Sequence
+from itertools import compress
 
 import numpy as np
 
-from gradwire.protocol.layout import Array, Packed
+from gradwire.protocol.errors import Invalid
+from gradwire.protocol.layout import Array, Packed, Selection
 from gradwire_service.optim.aggregator import BatchAggregator, RunningAggregator
 from gradwire_service.sessions.arrays import arithmetic
 from gradwire_service.sessions.arrays.arithmetic import Term
@@ -37,11 +39,7 @@ def combine(
         held = gather(state, arrivals, gradients)
         selection = arithmetic.union(held)
         if (values := recorded.get(_COMBINED)) is None:
-            counted = [vector for vector, w in zip(held, window.weights, strict=True) if w]
-            weights = np.array([weight for weight in window.weights if weight])
-            with np.errstate(all="ignore"):  # The caller looks for what is not finite.
-                values = aggregator.combine(arithmetic.as_matrix(counted, selection), weights)
-                values = np.array(values, selection.layout.dtype).reshape(selection.size)
+            values = _combine_each(aggregator, held, window.weights, selection)
         return Vector(Packed(selection, values)), {_COMBINED: values}
     assert isinstance(aggregator, RunningAggregator)
     divisor = aggregator.divisor(window.weight)
@@ -61,6 +59,20 @@ def lone_factor(setup: Setup, weight: float) -> float:
     if isinstance(aggregator := setup.aggregator, RunningAggregator):
         return weight and weight / aggregator.divisor(weight)
     return 1.0
+
+
+def _combine_each(
+    aggregator: BatchAggregator, held: list[Vector], weights: Sequence[float], selection: Selection
+) -> Array:
+    matrix = arithmetic.as_matrix(list(compress(held, weights)), selection)
+    with np.errstate(all="ignore"):
+        combined = aggregator.combine(matrix, np.array([weight for weight in weights if weight]))
+        if (shape := np.shape(combined)) != (selection.size,):
+            raise TypeError(f"{aggregator.name} gave the shape {shape}, not ({selection.size},)")
+        values = np.array(combined, matrix.dtype)
+    if not np.isfinite(values).all():
+        raise Invalid(f"What {aggregator.name} made of these gradients is not finite.")
+    return values
 
 
 def _sum(

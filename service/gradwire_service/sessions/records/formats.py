@@ -23,7 +23,7 @@ from gradwire_service.sessions.records.repeats import BEFORE_DIGEST, FirstReply,
 from gradwire_service.sessions.records.team import RollAction
 
 FORMAT = 2
-Record = TypeVar("Record", Event, Image)
+Body = TypeVar("Body", Event, Image)
 
 # All that format 1 can name. Anything else needs format 2, so these lists never grow.
 _CHOICES = {
@@ -49,7 +49,7 @@ def write(record: Event | Image) -> bytes:
     return encode((_lowest_format(record), record if isinstance(record, Image) else _spell(record)))
 
 
-def read(header: bytes, decoder: Decoder[Record]) -> Record:
+def read(header: bytes, decoder: Decoder[Body]) -> Body:
     version, body = _ENVELOPES.decode(header)
     check_format(version, FORMAT)
     record = decoder.decode(body)

@@ -115,7 +115,7 @@ class HotCopy:
     def promise_without_tensors(self) -> Promise:
         """Each stored row index may be held twice: in a waiting gradient, and in the sum."""
         setup = self.state.setup
-        rows = min(2 * self._form_bytes, most_sparse_bytes(setup))
+        rows = min(2 * self._form_bytes, most_sparse_bytes(self.state))
         return self.promise_for(Need.of(setup, self._lists, extra_bytes(self.state) + rows))
 
     @property
@@ -156,8 +156,9 @@ class HotCopy:
         self.backlog_bytes += cost.nbytes
         self._backlog_events += cost.events
         # Only one event crosses each level, so only the replica that commits it takes the snapshot.
-        # While a round is filling, a snapshot would store each waiting gradient again.
-        if len(after.ledger.round) <= len(before.ledger.round):
+        # While gradients pile up in a round or a window, a snapshot would store each one again.
+        was, now = before.ledger, after.ledger
+        if len(now.round) <= len(was.round) and len(now.window.weights) <= len(was.window.weights):
             level, self._level = self._level, self._fullness()
             self.snapshot_due = self._level > level and self._level >= _RETRIES_PER_JOURNAL
 

@@ -14,7 +14,7 @@ from typing import Any, TypeVar, cast
 
 from gradwire.protocol.errors import Overloaded, Refused, TooLarge, Unavailable
 from gradwire_service.sessions.machine.apply import apply
-from gradwire_service.sessions.machine.commands import Command, Commit, MarkLoss, Reply, Wait
+from gradwire_service.sessions.machine.commands import Answer, Command, Commit, MarkLoss, Wait
 from gradwire_service.sessions.machine.decide import decide, effort
 from gradwire_service.sessions.machine.decide.edits import lost_data
 from gradwire_service.sessions.machine.state import State
@@ -28,7 +28,7 @@ logger = logging.getLogger("gradwire")
 
 
 class Transaction:
-    """One request's dealings with a session. Whatever it answers holds at the store's head."""
+    """One request's dealings with a session. Its answers reflect the latest commit in the store."""
 
     def __init__(
         self,
@@ -41,16 +41,22 @@ class Transaction:
         self.has_committed = False
         self.commit_seconds = 0.0
 
-    async def run(self, command: Command[T], trust: bool = False) -> T | Wait:
+    async def run(self, command: Command[T], allow_stale: bool = False) -> T | Wait:
         """Carry out a command, up to its reply or until it must wait."""
-        return cast(T | Wait, await self.read(partial(self._carry_out, command), trust=trust))
+        return cast(
+            T | Wait,
+            await self.run_at_head(partial(self._carry_out, command), allow_stale=allow_stale),
+        )
 
-    async def read(
-        self, look: Callable[[State], Awaitable[T]], tensors: bool = True, trust: bool = False
+    async def run_at_head(
+        self,
+        action: Callable[[State], Awaitable[T]],
+        tensors: bool = True,
+        allow_stale: bool = False,
     ) -> T:
-        """Run `look` under the session's lock, again and again until it has seen the store's head.
+        """Run `action` under the session's lock, and again if the store has newer commits.
 
-        With `trust`, a result that committed nothing is not checked against the store.
+        With `allow_stale`, a result that committed nothing is not checked against the store.
         """
         session = self._session
         async with session:
@@ -58,23 +64,19 @@ class Transaction:
             for _ in range(MOST_ATTEMPTS):
                 if session.last_known:
                     await self._report_any_loss(session.last_known)
-                head = session.head
+                head, refusal, is_outdated = session.head, None, False
                 try:
-                    result = await look(session.state)
+                    result = await action(session.state)
+                    is_fresh |= allow_stale or head != session.head
+                except Refused as error:
+                    refusal = error.with_traceback(None)  # Its frames hold the old tensors.
                 except Outdated:
-                    is_fresh = False
-                except Refused:
-                    if is_fresh or not await session.catch_up(tensors):
-                        raise
-                    is_fresh = True
-                else:
-                    is_checked = trust or is_fresh or head != session.head
-                    if is_checked or not await session.catch_up(tensors):
-                        return result
-                    is_fresh = True
-                if not is_fresh:  # Not in the `except`, whose traceback holds the old tensors.
-                    await session.catch_up(tensors)
-                    is_fresh = True
+                    is_fresh, is_outdated = False, True
+                if is_fresh or not (await session.catch_up(tensors) or is_outdated):
+                    if refusal:
+                        raise refusal
+                    return result
+                is_fresh = True
         raise Unavailable("Other replicas kept changing this session. Send the request again.")
 
     @contextmanager
@@ -85,19 +87,20 @@ class Transaction:
         except (Overloaded, TooLarge) as refusal:
             if not self.has_committed:
                 raise
-            detail = f"The step is stored, but its reply does not fit. {refusal.detail}"
+            detail = f"The step may be stored, but its reply does not fit. {refusal.detail}"
             raise Unavailable(detail, **refusal.facts) from None
 
     async def _carry_out(self, command: Command[Any], state: State) -> Any:
         session = self._session
         while True:
-            decision = await offload(effort(state, command), decide, state, command, session.now())
+            now = session.now()
+            decision = await offload(effort(state, command, now), decide, state, command, now)
             if isinstance(decision, Wait):
                 return decision
             if decision.reply_bytes and self._make_room:
                 with self.replying():
                     self._make_room(decision.reply_bytes)
-            if isinstance(decision, Reply):
+            if isinstance(decision, Answer):
                 return await offload(decision.reply_bytes, decision.make)
             state = await self._commit(state, decision)
             if decision.reply:
@@ -142,18 +145,18 @@ async def run(session: HotSession, command: Command[T], payload: Payload | None 
     return cast(T, await Transaction(session, payload).run(command))
 
 
-async def current(session: HotSession, trust: bool = False) -> State:
+async def current(session: HotSession, allow_stale: bool = False) -> State:
     """The session without its tensors, so that holding on to it holds no memory."""
-    if trust and session.copy and not session.is_behind:
+    if allow_stale and session.copy and not session.is_behind:
         return State(session.state.setup, session.state.ledger)
 
-    async def look(state: State) -> State:
+    async def action(state: State) -> State:
         return State(state.setup, state.ledger)
 
-    return await Transaction(session).read(look, tensors=False)
+    return await Transaction(session).run_at_head(action, tensors=False)
 
 
-async def read_once(session: HotSession, look: Callable[[State], Awaitable[T]]) -> T:
-    """For a look that is costly: catch up first, instead of checking afterwards."""
+async def read_once(session: HotSession, action: Callable[[State], Awaitable[T]]) -> T:
+    """For an action that is costly: catch up first, instead of checking afterwards."""
     session.is_behind = True
-    return await Transaction(session).read(look, trust=True)
+    return await Transaction(session).run_at_head(action, allow_stale=True)

@@ -103,9 +103,9 @@ class Upload:
             await offload(4 * (stop - start), begun.work_out, start, stop)
             return begun.deltas if begun.is_finite else None
 
-        if (fields.step or 0) > (await current(self._session, trust=True)).ledger.step:
+        if (fields.step or 0) > (await current(self._session, allow_stale=True)).ledger.step:
             self._session.hear_news()
-        return await Transaction(self._session).read(look, trust=True)
+        return await Transaction(self._session).run_at_head(look, allow_stale=True)
 
     async def finish(self) -> Gradient:
         """Fetch the parts that went to other replicas."""
@@ -181,7 +181,9 @@ async def _send_held(session: HotSession, payload: Payload) -> None:
 
     try:
         with suppress(GradwireError, ChunkMissing):  # The commit tries again, and says why.
-            while payload.held_bytes and await Transaction(session).read(send, trust=True):
+            while payload.held_bytes and await Transaction(session).run_at_head(
+                send, allow_stale=True
+            ):
                 pass
     finally:
         del session.sending[payload]

@@ -7,8 +7,8 @@ from gradwire.protocol.errors import Unavailable
 from gradwire_service.sessions.machine import commands
 from gradwire_service.sessions.machine.commands import Command, Decision, Now
 from gradwire_service.sessions.machine.decide import edits, step, team
-from gradwire_service.sessions.machine.preview import Preview
-from gradwire_service.sessions.machine.state import State
+from gradwire_service.sessions.machine.state import LARGE, State
+from gradwire_service.sessions.machine.workers.policy import Blocked
 
 _DECIDERS: dict[type, Callable[[State, Any, Now], Decision]] = {
     commands.Step: step.decide,
@@ -33,19 +33,22 @@ def decide(state: State, command: Command[Any], now: Now) -> Decision:
     return _DECIDERS[type(command)](state, command, now)
 
 
-def effort(state: State, command: Command[Any]) -> int:
+def effort(state: State, command: Command[Any], now: Now) -> int:
     """About how many bytes deciding goes through."""
     match command:
-        case commands.Step(gradient=None):
-            return state.effort(0) if state.ledger.round else 0
+        case commands.Step(gradient=gradient) if state.setup.policy.holds_rounds:
+            if state.ledger.round and (of_update := state.effort(0)) >= LARGE:
+                due = state.setup.policy.round_closes_at(state.ledger, now.steady)
+                if not isinstance(due, Blocked) and due <= now.steady:
+                    return of_update
+            return gradient.vector.nbytes if gradient else 0
         case commands.Step(gradient=gradient) if gradient:
-            begun = gradient.source and state.tensors.previews.get(gradient.source)
-            is_done = isinstance(begun, Preview) and begun.is_finished
-            return state.effort(0 if is_done else gradient.vector.packed.values.nbytes)
+            begun = state.tensors.previews.get(gradient.source) if gradient.source else None
+            return state.effort(0 if begun and begun.is_finished else gradient.vector.nbytes)
         case commands.Patch():
             return 1024 * len(state.setup.layout)
         case commands.Restore(checkpoint=checkpoint):
-            return checkpoint.setup.nbytes
+            return checkpoint.nbytes
     return 0
 
 

@@ -7,6 +7,7 @@ from gradwire.protocol.errors import Conflict, Invalid, LostData, StepConflict
 from gradwire_service.sessions.arrays.vectors import Vector
 from gradwire_service.sessions.machine import lifecycle, views
 from gradwire_service.sessions.machine.commands import (
+    Answer,
     Commit,
     Decision,
     MarkLoss,
@@ -14,7 +15,6 @@ from gradwire_service.sessions.machine.commands import (
     Now,
     Patch,
     ReplaceParams,
-    Reply,
     Restore,
 )
 from gradwire_service.sessions.machine.state import State
@@ -27,7 +27,7 @@ _FIXED = "A session's wire and its workers' mode are fixed, as its callers rely 
 
 def patch(state: State, command: Patch, now: Now) -> Decision:
     if first := state.ledger.repeats.first_reply(command.key):
-        return Reply(lambda: views.describe(state, now.steady, first))
+        return Answer(lambda: views.describe(state, now.steady, first))
     setup, progress = lifecycle.changed(state, command.changes, command.limits)
     if not setup.has_same_protocol(state.setup):
         raise Invalid(f"{_FIXED} Fork the session to change them.")
@@ -43,9 +43,11 @@ def measure(state: State, command: Measure, now: Now) -> Decision:
         return {"step": after.ledger.step, "lr": after.lr}
 
     if first := ledger.repeats.first_reply(command.key):
-        return Reply(lambda: {"step": first.step, "lr": state.lr if first.lr is None else first.lr})
+        return Answer(
+            lambda: {"step": first.step, "lr": state.lr if first.lr is None else first.lr}
+        )
     if command.report is not None and ledger.has_report(command.report):
-        return Reply(lambda: reply(state))
+        return Answer(lambda: reply(state))
     progress = settings.schedule.after_metric(ledger.progress, value, settings.optimizer.lr)
     stored = value if math.isfinite(value) else None
     event = events.Measured(stored, progress, command.report, **at(state, now, command.key))
@@ -59,9 +61,9 @@ def replace_params(state: State, command: ReplaceParams, now: Now) -> Decision:
         return {"step": after.ledger.step, "stamp": after.ledger.stamp, "applied": applied}
 
     if first := ledger.repeats.first_reply(command.key):
-        return Reply(lambda: {"step": first.step, "stamp": first.stamp, "applied": True})
+        return Answer(lambda: {"step": first.step, "stamp": first.stamp, "applied": True})
     if command.initial and ledger.has_params:
-        return Reply(lambda: reply(state, applied=False))
+        return Answer(lambda: reply(state, applied=False))
     event = events.Replaced(**at(state, now, command.key))
     # A new step sends callers to the new parameters. None can hold others before the first step.
     event.step += bool(ledger.step or (state.setup.mode and ledger.has_params))
@@ -72,7 +74,9 @@ def replace_params(state: State, command: ReplaceParams, now: Now) -> Decision:
 def restore(live: State, command: Restore, now: Now) -> Decision:
     checkpoint, ledger = command.checkpoint, live.ledger
     if first := ledger.repeats.first_reply(command.key):
-        return Reply(lambda: (views.describe(live, now.steady, first), first.stamp == ledger.epoch))
+        return Answer(
+            lambda: (views.describe(live, now.steady, first), first.stamp == ledger.epoch)
+        )
     if checkpoint.only_at_step not in (None, ledger.step):
         detail = f"The checkpoint's only_at_step has passed: the session is at step {ledger.step}."
         raise StepConflict(detail, step=ledger.step)
@@ -95,7 +99,7 @@ def mark_loss(state: State, command: MarkLoss, now: Now) -> Decision:
     ledger, known = state.ledger, command.known
     is_lost = command.is_lost or ledger.contradicts(known.step, known.stamp)
     if not (is_lost and ledger.epoch == known.epoch and ledger.lost_at <= known.step):
-        return Reply(lambda: False)
+        return Answer(lambda: False)
     event = events.Rewound(step=max(ledger.step, known.step) + 1, time=now.wall)
     return Commit(event, wake=True, reply=lambda _: True)
 

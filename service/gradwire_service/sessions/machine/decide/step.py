@@ -22,11 +22,11 @@ from gradwire_service.sessions.arrays.vectors import Vector
 from gradwire_service.sessions.config.rules import options_by_rule
 from gradwire_service.sessions.machine import preview
 from gradwire_service.sessions.machine.commands import (
+    Answer,
     Commit,
     Decision,
     Gradient,
     Now,
-    Reply,
     Step,
     StepResult,
     Wait,
@@ -49,14 +49,16 @@ _LEFT = "This worker left while its gradient waited."
 
 def decide(state: State, command: Step, now: Now) -> Decision:
     ledger, policy, stamp = state.ledger, state.setup.policy, command.fields.stamp
-    first = ledger.repeats.first_reply(command.key)
-    worker, step = _position(state, command, first.step - 1 if first else ledger.step)
+    earlier_reply = ledger.repeats.first_reply(command.key)
+    worker, step = _position(
+        state, command, earlier_reply.step - 1 if earlier_reply else ledger.step
+    )
     member = ledger.members.get(worker)
     if member and member.latest and _is_resend(command, step, member.latest):
         return _answer(state, command, member, member.latest.step, now)
     if command.fingerprint is None:
         raise PartsMissing("This upload is gone. Send the step again, with a new upload id.")
-    if receipt := policy.bring_up_to_date(ledger, step, stamp, is_resend=bool(first)):
+    if receipt := policy.bring_up_to_date(ledger, step, stamp, is_resend=bool(earlier_reply)):
         return _with_params(state, receipt)
     if worker and member and member.latest and step <= member.latest.step:
         return _answer(state, command, member, step, now, superseded=True)
@@ -66,15 +68,18 @@ def decide(state: State, command: Step, now: Now) -> Decision:
         raise Unavailable("The round no longer holds this gradient. Send it again.")
 
     arrival = _checked_arrival(state, command, gradient, worker, step, now)
+    if command.replaced_at is not None:
+        ledger = replace(ledger, replaced_at=command.replaced_at)
     placement = policy.place(ledger, arrival, stamp, now.steady)
     gets_params = isinstance(placement, Decline) or not policy.gives_deltas
     reply_bytes = state.setup.layout.nbytes if gets_params else 0
-    if worker and (joining := team.take_place(state, worker, command.limits, now)):
-        return joining._replace(reply_bytes=reply_bytes)
+    if worker and (joining := team.admit_worker(state, worker, command.limits, now)):
+        then = replace(command, replaced_at=ledger.replaced_at)
+        return joining._replace(then=then, reply_bytes=reply_bytes)
     event: Event
     match placement:
         case Apply():
-            return _apply(state, command, gradient, placement)
+            return _commit_update(state, command, gradient, placement)
         case Blocked():
             return _wait_for(state, command, placement, now, needs_gradient=True)
         case Hold(arrival):
@@ -83,7 +88,7 @@ def decide(state: State, command: Step, now: Now) -> Decision:
         case Decline(arrival, reason):
             event = events.Declined(arrival, reason, step=ledger.step, time=now.wall)
     event.key = command.key and command.key.text
-    return Commit(event, then=replace(command, gradient=None), reply_bytes=reply_bytes)
+    return Commit(event, then=_once_stored(command, arrival), reply_bytes=reply_bytes)
 
 
 def _position(state: State, command: Step, default_step: int) -> tuple[str, int]:
@@ -178,7 +183,7 @@ def _refuse_rounded_variances(setup: Setup, selection: Selection) -> None:
             )
 
 
-def _apply(state: State, command: Step, gradient: Gradient, placement: Apply) -> Commit:
+def _commit_update(state: State, command: Step, gradient: Gradient, placement: Apply) -> Commit:
     (arrival, wake), setup = placement, state.setup
     begun = state.tensors.previews.get(gradient.source) if gradient.source else None
     norm = gradient.norm if gradient.setup is setup else None
@@ -189,7 +194,7 @@ def _apply(state: State, command: Step, gradient: Gradient, placement: Apply) ->
     event.prepared, event.arrays = prepared, arrays
     reply_bytes = setup.layout.nbytes if state.search or not setup.policy.gives_deltas else 0
     if not (isinstance(prepared, preview.Preview) and setup.policy.gives_deltas):
-        return Commit(event, wake, then=replace(command, gradient=None), reply_bytes=reply_bytes)
+        return Commit(event, wake, then=_once_stored(command, arrival), reply_bytes=reply_bytes)
     is_in_parts = getattr(command.fields, "upload", None) and prepared.gradient is gradient.vector
     basis = prepared.basis(state) if is_in_parts else None
 
@@ -199,6 +204,13 @@ def _apply(state: State, command: Step, gradient: Gradient, placement: Apply) ->
         return _result(after, receipt, "deltas", prepared.deltas, basis)
 
     return Commit(event, wake, reply, reply_bytes=reply_bytes)
+
+
+def _once_stored(command: Step, arrival: Arrival) -> Step:
+    """It names its step, since its own commit may push its stamp out of the ledger."""
+    if (fields := command.fields).step is None:
+        fields = fields.model_copy(update={"step": arrival.step})
+    return replace(command, fields=fields, gradient=None)
 
 
 def _answer(
@@ -215,9 +227,9 @@ def _answer(
         if receipt.gives == "zeros":
             everything = state.setup.layout.everything
             zeros = command.zeros() if command.zeros else arithmetic.lazy_zeros(everything, None)
-            return Reply(lambda: _result(state, receipt, "deltas", zeros))
+            return Answer(lambda: _result(state, receipt, "deltas", zeros))
         if receipt.gives == "deltas" and (deltas := state.tensors.deltas):
-            return Reply(lambda: _result(state, receipt, "deltas", deltas))
+            return Answer(lambda: _result(state, receipt, "deltas", deltas))
     return _with_params(state, receipt)
 
 
@@ -260,7 +272,7 @@ def _wait(state: State, command: Step, wait: Wait, now: Now) -> Decision:
     return answer or wait
 
 
-def _with_params(state: State, receipt: Receipt) -> Reply:
+def _with_params(state: State, receipt: Receipt) -> Answer:
     ledger, layout = state.ledger, state.setup.layout
     if not ledger.has_params:
         raise StepConflict(
@@ -273,7 +285,7 @@ def _with_params(state: State, receipt: Receipt) -> Reply:
         params = Packed(layout.everything, arithmetic.copy(state.tensors.optimizer.params))
         return _result(state, receipt, "params", Vector(params))
 
-    return Reply(make, layout.nbytes)
+    return Answer(make, layout.nbytes)
 
 
 def _result(

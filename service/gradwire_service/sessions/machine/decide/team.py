@@ -5,12 +5,12 @@ from gradwire_service.sessions.config.limits import Limits
 from gradwire_service.sessions.config.settings import Workers
 from gradwire_service.sessions.machine.commands import (
     ActInRoll,
+    Answer,
     Commit,
     Decision,
     Join,
     Leave,
     Now,
-    Reply,
 )
 from gradwire_service.sessions.machine.decide.edits import at
 from gradwire_service.sessions.machine.state import State
@@ -24,7 +24,7 @@ from gradwire_service.sessions.records.steps import Outcome
 from gradwire_service.sessions.records.team import RollAction
 
 _ABANDONED = "The workers of this round gave it up and left, so its gradients were dropped."
-_DONE = Reply(lambda: None)
+_DONE = Answer(lambda: None)
 
 
 def join(state: State, command: Join, now: Now) -> Decision:
@@ -56,7 +56,7 @@ def leave(state: State, command: Leave, now: Now) -> Decision:
     return _drop_round(state, now) if roster.is_round_abandoned() else _DONE
 
 
-def take_place(state: State, worker: str, limits: Limits, now: Now) -> Commit | None:
+def admit_worker(state: State, worker: str, limits: Limits, now: Now) -> Commit | None:
     """A step from a worker that is new, or that had left, is its joining too."""
     member = state.ledger.members.get(worker)
     if member and not member.left:
@@ -85,7 +85,7 @@ def act_in_roll(state: State, command: ActInRoll, now: Now) -> Decision:
         "regroup": may_act and seen["team"] == "restarted",
     } | {kind: may_act and seen["role"] != role for kind, role in ROLE_AFTER.items()}
     if not is_news[action.kind]:
-        return Reply(lambda: seen)
+        return Answer(lambda: seen)
     # Without a `count` to size the roll by, each start takes one of `max_workers` places.
     workers = _workers(state, worker, limits)
     if not workers.count and worker not in state.ledger.members:

@@ -12,7 +12,9 @@ from gradwire_service.sessions.records.steps import Arrival, Receipt
 from gradwire_service.sessions.records.team import Member, Team
 
 
-def hear(ledger: Ledger, arrival: Arrival, receipt: Receipt | None = None, **changes: Any) -> None:
+def record_arrival(
+    ledger: Ledger, arrival: Arrival, receipt: Receipt | None = None, **changes: Any
+) -> None:
     _welcome(ledger, arrival.worker, arrival.time, latest=arrival, receipt=receipt, **changes)
     roll_call.note_sent(ledger.roll, arrival.worker)
 

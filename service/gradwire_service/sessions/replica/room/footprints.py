@@ -86,7 +86,7 @@ class Need(NamedTuple):
         recorded = layout.nbytes * ((not setup.elementwise) + setup.keeps_each_gradient)
         event = _EVENT_BYTES + options
         gradients = setup.sizes.per_round * in_store(setup.sizes.gradient + event)
-        snapshot = in_store(setup.nbytes + extra_bytes + recorded + ledger, arrays=4)
+        snapshot = in_store(setup.snapshot_bytes + extra_bytes + recorded + ledger, arrays=4)
         return cls(snapshot, gradients + in_store(recorded + event))
 
     def promise(self, stored: int, commit: str) -> Promise:
@@ -103,23 +103,26 @@ def extra_bytes(state: State, coming: Vector | None = None) -> int:
     setup, tensors, surplus = state.setup, state.loaded, 0
     if held := len(state.ledger.window.weights):  # `accumulate` may have been lowered since.
         as_planned = setup.aggregator.held_bytes(setup.sizes)
-        as_held = setup.aggregator.held_bytes(setup.sizes._replace(rounds=held, per_round=1))
+        as_held = setup.aggregator.held_bytes(setup.sizes._replace(rounds=held + 1, per_round=1))
         surplus = max(0, as_held - as_planned)
     if tensors is None:
         return surplus
     layout, waiting = setup.layout, _rows_in(*tensors.round.values())
     gathered = waiting + _rows_in(*tensors.window, coming)
-    if setup.policy.holds_rounds:
+    if setup.keeps_each_gradient:
+        waiting = gathered
+    elif setup.policy.holds_rounds:
         waiting += _rows_in(coming)
     # The deltas go when the next sum is made, so the two are never held at once.
     combined = max(_overflow(layout, gathered), _overflow(layout, _rows_in(tensors.deltas)))
     return surplus + combined + sum(_overflow(layout, [rows]) for rows in waiting)
 
 
-def most_sparse_bytes(setup: Setup) -> int:
+def most_sparse_bytes(state: State) -> int:
     """What row indices take, with every row of every tensor in each vector."""
-    workers, rows = setup.settings.workers, sum(shape[0] for shape in setup.layout.shapes if shape)
-    return _INDEX_BYTES * rows * (1 + ((workers and workers.count) or 0))
+    workers, shapes = state.setup.settings.workers, state.setup.layout.shapes
+    vectors = 1 + ((workers and workers.count) or 0) + len(state.ledger.window.weights)
+    return _INDEX_BYTES * vectors * sum(shape[0] for shape in shapes if shape)
 
 
 def size_of(record: Record) -> int:

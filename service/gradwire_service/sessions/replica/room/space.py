@@ -77,7 +77,7 @@ class Claim:
 
 
 @dataclass
-class Node:
+class NodeRoom:
     """What this process knows of one node of the store."""
 
     key: SessionKey
@@ -94,11 +94,11 @@ class Node:
 class Room:
     def __init__(self, accounts: Accounts) -> None:
         self.accounts = accounts
-        self.nodes: dict[object, Node] = {}
+        self.nodes: dict[object, NodeRoom] = {}
 
-    def node(self, key: SessionKey) -> Node:
+    def node(self, key: SessionKey) -> NodeRoom:
         if (node := self.nodes.get(name := self.accounts.node_of(key))) is None:
-            node = self.nodes[name] = Node(key)
+            node = self.nodes[name] = NodeRoom(key)
         return node
 
     async def measure(self, key: SessionKey) -> Space | None:

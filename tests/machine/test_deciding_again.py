@@ -1,0 +1,41 @@
+"""A step is decided again after its own commits. Those must not change what it is told."""
+
+import pytest
+from msgspec.structs import replace
+
+from gradwire_service.sessions.machine.commands import Leave, Now
+from gradwire_service.sessions.machine.decide import effort
+from gradwire_service.sessions.machine.state import LARGE
+from tests.machine.journal import LIMITS, Journal, created, gradient_step
+
+
+@pytest.mark.parametrize("limit", [{}, {"max_staleness": 0}])
+def test_the_oldest_stamp_that_names_a_step_is_answered(limit):
+    journal = Journal(created(workers={"mode": "async", **limit}))
+    late = gradient_step(journal.live, [1.0], worker="b", stamp=journal.live.ledger.stamp)
+    for number in range(255):
+        journal.run(gradient_step(journal.live, [number], worker="a"))
+    result = journal.run(replace(late, fields=late.fields.model_copy(update={"step": None})))
+    assert result.receipt.applied == (not limit)
+
+
+def test_a_newcomer_is_not_late_because_another_was_forgotten_for_it():
+    journal = Journal(created(workers={"mode": "async"}))
+    newcomer, second = (gradient_step(journal.live, [1.0], worker=name) for name in "xy")
+    for name in "abcde":
+        journal.run(gradient_step(journal.live, [1.0], worker=name))
+        journal.run(Leave(name, limits=LIMITS))
+    assert journal.run(newcomer).receipt.applied
+    assert "a" not in journal.live.ledger.members
+    assert not journal.run(second).receipt.applied
+
+
+def test_only_the_step_that_closes_a_round_counts_as_large_work():
+    journal = Journal(created(optimizer="lamb", workers={"mode": "sync", "count": 3, "quorum": 2}))
+    steps = [gradient_step(journal.live, [1.0], worker=name) for name in "ab"]
+    for step in steps:
+        assert effort(journal.live, step, Now(0, 0)) < LARGE
+        journal.run(step)
+    waiting = replace(steps[0], gradient=None)
+    assert effort(journal.live, waiting, Now(0, 0)) < LARGE
+    assert effort(journal.live, waiting, Now(5, 5)) >= LARGE
