@@ -23,7 +23,7 @@ from gradwire_service.sessions import (
     Vector,
     vector_of,
 )
-from gradwire_service.sessions.arrays.arithmetic import lazy_zeros, scatter, zeros
+from gradwire_service.sessions.arrays.arithmetic import scatter, zeros
 from gradwire_service.sessions.machine import checkpoints, commands, lifecycle
 from gradwire_service.sessions.machine.commands import Wait
 from gradwire_service.sessions.records import events
@@ -223,14 +223,10 @@ class Walk:
         )
         fingerprint, (packed, _, coded) = f"{self.random.getrandbits(64):x}", vector
         gradient = commands.Gradient(vector, fingerprint, setup.norm(packed).finish(), setup)
-
-        def no_deltas():
-            return lazy_zeros(packed.selection, coded and coded.codec)
-
         values = scatter(packed, zeros(setup.layout.everything)).values.astype(float)
         own = lr and (lr, model.settings["groups"])
         return (
-            commands.Step(fields, gradient, fingerprint, no_deltas, limits=LIMITS),
+            commands.Step(fields, gradient, fingerprint, vector.maker_of_zeros(), limits=LIMITS),
             Gradient(values, covers, has_rows, hessian, weight, loss, own, bool(coded)),
         )
 

@@ -12,7 +12,6 @@ from starlette.types import Scope
 from xxhash import xxh3_64_hexdigest
 
 from gradwire.protocol import buffers, media
-from gradwire.protocol.codecs import Codec
 from gradwire.protocol.errors import Invalid, UnsupportedMediaType, quoted
 from gradwire_service.api import json_text, openapi
 from gradwire_service.api.body import BODY, RequestBody
@@ -169,10 +168,9 @@ class Call:
         text = await self.whole_body("max_json_bytes", JSON_GROWTH, "Send tensors in binary")
         return await offload(8 * len(text), json_text.read_object, bytes(text))
 
-    def expect(self, size: int, dtype: str, wire: Codec | None = None) -> None:
+    def expect(self, size: int, nbytes: int, form: str) -> None:
         """Require a body of `size` values. Without Content-Length, `read` does the check."""
-        nbytes, length = wire.nbytes(size) if wire else size * _WIDTHS[dtype], self.body.length
-        self._expected = nbytes, size, wire.name if wire else dtype
+        self._expected, length = (nbytes, size, form), self.body.length
         self.limits.check("max_body_bytes", max(nbytes, length or 0), "The body")
         if length is not None and length != nbytes:
             raise self._wrong_length(length)

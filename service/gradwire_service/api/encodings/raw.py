@@ -19,7 +19,7 @@ def selection_of(setup: Setup, skip: str) -> Selection:
 
 async def read_params(call: Call, setup: Setup) -> Packed:
     vector = Vector.blank(selection_of(setup, ""))
-    call.expect(setup.layout.size, setup.dtype_name)
+    call.expect(setup.layout.size, setup.layout.nbytes, setup.dtype_name)
     await call.read(vector.raw())
     await offload(setup.layout.nbytes, require_finite, vector.packed, "params")
     return vector.packed

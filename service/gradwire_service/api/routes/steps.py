@@ -88,7 +88,7 @@ async def put_part(
             if index >= parts.count:
                 raise Invalid(f"There is no part {index}: they count from 0 to {parts.count - 1}.")
             start, stop = parts.span(index)
-            call.expect(stop - start, setup.dtype_name, setup.codec)
+            call.expect(stop - start, *setup.raw_form(stop - start))
             await parts.receive(index, call.read)
             deltas = await parts.preview(index, fields)
             return raw.write_part(deltas, parts.basis, start, stop) if deltas else Reply(204)
@@ -102,7 +102,7 @@ async def _take_raw(call: Call, stepping: Stepping, fields: RawFields, reply_in:
     selection = raw.selection_of(setup, fields.skip)
     reply_in.make_room(call, setup, selection, stepping.may_get_params)
     if not fields.upload:
-        call.expect(selection.size, setup.dtype_name, setup.codec)
+        call.expect(selection.size, *setup.raw_form(selection.size))
         await stepping.take_raw(fields, selection)
     elif await call.body.read(memoryview(bytearray(1))):
         raise Invalid("With upload, a step commits parts that were PUT before, and has no body.")

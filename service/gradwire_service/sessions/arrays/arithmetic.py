@@ -8,9 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gradwire.protocol import buffers
-from gradwire.protocol.codecs import Codec
 from gradwire.protocol.layout import Array, Indices, Packed, Selection
-from gradwire_service.sessions.arrays.vectors import Coded, Vector
+from gradwire_service.sessions.arrays.vectors import Vector
 
 
 class Term(NamedTuple):
@@ -53,12 +52,6 @@ def zeros(selection: Selection) -> Packed:
     values = buffers.empty(selection.size, selection.layout.dtype)
     values.fill(0)
     return Packed(selection, values)
-
-
-def lazy_zeros(selection: Selection, codec: Codec | None) -> Vector:
-    """Zeros that will only be read, and so take no memory."""
-    coded = Coded(codec, np.zeros(codec.nbytes(selection.size), np.uint8)) if codec else None
-    return Vector(Packed(selection, np.zeros(selection.size, selection.layout.dtype)), {}, coded)
 
 
 def copy(array: Array) -> Array:

@@ -1,6 +1,7 @@
 """A gradient, a delta or a sum of gradients, and the named arrays that store it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +37,16 @@ class Vector(NamedTuple):
         packed = Packed(selection, buffers.empty(selection.size, selection.layout.dtype))
         coded = Coded(codec, buffers.empty(codec.nbytes(selection.size))) if codec else None
         return cls(packed, {}, coded)
+
+    @classmethod
+    def zeros(cls, selection: Selection, codec: Codec | None = None) -> "Vector":
+        """Zeros that will only be read, and so take no memory."""
+        coded = Coded(codec, np.zeros(codec.nbytes(selection.size), np.uint8)) if codec else None
+        return cls(Packed(selection, np.zeros(selection.size, selection.layout.dtype)), {}, coded)
+
+    def maker_of_zeros(self) -> Callable[[], "Vector"]:
+        """Makes zeros of this vector's form, without keeping its values in memory."""
+        return partial(Vector.zeros, self.packed.selection, self.coded and self.coded.codec)
 
     @property
     def nbytes(self) -> int:

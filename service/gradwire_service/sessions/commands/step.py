@@ -1,14 +1,12 @@
 """Steps: take the gradient in, run the command, and wait for other workers if need be."""
 
 import time
-from functools import partial
 from operator import attrgetter
 from typing import Protocol
 
 from msgspec.structs import replace
 
 from gradwire.protocol.layout import Selection
-from gradwire_service.sessions.arrays.arithmetic import lazy_zeros
 from gradwire_service.sessions.arrays.vectors import Vector
 from gradwire_service.sessions.config.fields import RawFields, StepFields
 from gradwire_service.sessions.machine.commands import Gradient, Step, StepResult, Wait
@@ -85,7 +83,7 @@ class Stepping:
         setup, request = self.state.setup, self._request
         itemsize = setup.layout.dtype.itemsize
         if selection.size * itemsize <= INLINE_BYTES:
-            vector = Vector.blank(selection, setup.codec)
+            vector = setup.blank_gradient(selection)
             await request.read(vector.raw())
             vector.decode(0, selection.size)
             await self.take_whole(fields, vector)
@@ -109,10 +107,8 @@ class Stepping:
     ) -> None:
         """Run until the gradient is stored or refused. Without one, ask what came of `upload`."""
         session, request = self.session, self._request
-        fingerprint, zeros = None, None
-        if gradient:
-            fingerprint, (packed, _, coded) = gradient.fingerprint, gradient.vector
-            zeros = partial(lazy_zeros, packed.selection, coded and coded.codec)
+        fingerprint = gradient and gradient.fingerprint
+        zeros = gradient.vector.maker_of_zeros() if gradient else None
         # A step in parts that is sent again has a new upload id, and its commit has no body.
         content = None if getattr(fields, "upload", None) else fingerprint
         key = request.request_key([content, *_field_values(fields)])

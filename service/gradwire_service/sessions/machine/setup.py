@@ -10,11 +10,12 @@ from xxhash import xxh3_64_hexdigest
 
 from gradwire.protocol.codecs import CODECS
 from gradwire.protocol.errors import Conflict, Invalid, quoted
-from gradwire.protocol.layout import Layout, Packed
+from gradwire.protocol.layout import Layout, Packed, Selection
 from gradwire.protocol.safetensors import INDICES, METADATA, extra_entry
 from gradwire_service.optim import EXTRAS, Average, Rule, Search, Sizes, optimizer_bytes
 from gradwire_service.optim.aggregator import BatchAggregator
 from gradwire_service.sessions.arrays.norms import Norm
+from gradwire_service.sessions.arrays.vectors import Vector
 from gradwire_service.sessions.config.creation import read_creation
 from gradwire_service.sessions.config.grouping import Grouping
 from gradwire_service.sessions.config.limits import Limits
@@ -71,6 +72,19 @@ class Setup:
 
     def has_same_protocol(self, other: "Setup") -> bool:
         return (self.mode, self.codec) == (other.mode, other.codec)
+
+    def raw_form(self, size: int) -> tuple[int, str]:
+        """The bytes of so many values in a gradient's raw body, and the name of their form."""
+        if self.codec:
+            return self.codec.nbytes(size), self.codec.name
+        return size * self.layout.dtype.itemsize, self.dtype_name
+
+    def blank_gradient(self, selection: Selection) -> Vector:
+        return Vector.blank(selection, self.codec)
+
+    def step_bytes(self, selection: Selection) -> int:
+        """A gradient and its reply; if lossy, their coded forms and the rounding error too."""
+        return (4 if self.codec else 2) * selection.size * self.layout.dtype.itemsize
 
     def norm(self, packed: Packed, clip_value: float | None = None) -> Norm:
         return Norm(packed, self.averaged, clip_value)

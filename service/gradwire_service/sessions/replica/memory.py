@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from typing import Protocol
 
 from gradwire.protocol.errors import Overloaded
-from gradwire.protocol.layout import Selection
 from gradwire_service.sessions.config.limits import Limits
 
 SMALL_BYTES = 64 << 10
@@ -55,10 +54,8 @@ class InFlight:
         self._held[reservation := Reservation(nbytes, shared)] = None
         return reservation
 
-    def reserve_step(self, selection: Selection, lossy: bool) -> "Reservation":
-        """A gradient and its reply; if lossy, their coded forms and the rounding error too."""
-        nbytes = (4 if lossy else 2) * selection.size * selection.layout.dtype.itemsize
-        # A step in parts holds its memory between requests, so even a small one is counted.
+    def reserve_upload(self, nbytes: int) -> "Reservation":
+        """A step in parts holds its memory between requests, so even a small one is counted."""
         return self.reserve(nbytes) if nbytes > SMALL_BYTES else self.count(nbytes)
 
     @contextmanager

@@ -43,12 +43,14 @@ class Upload:
         payload: Payload,
     ) -> None:
         """`tag` names the upload in the store, and tells it from every other."""
-        self.tag, codec = tag, state.setup.codec
+        self.tag = tag
         self.epoch = state.ledger.epoch
         self.count = math.ceil(selection.size / part_size)
         self.basis: str | None = None
-        self.reservation = session.replica.in_flight.reserve_step(selection, bool(codec))
-        self.vector = Vector.blank(selection, codec)
+        self.reservation = session.replica.in_flight.reserve_upload(
+            state.setup.step_bytes(selection)
+        )
+        self.vector = state.setup.blank_gradient(selection)
         self.payload = payload
         self._session, self._setup, self._part_size = session, state.setup, part_size
         self._claimed: set[int] = set()

@@ -226,7 +226,7 @@ def _answer(
     if receipt.step == ledger.step and state.setup.policy.gives_deltas:
         if receipt.gives == "zeros":
             everything = state.setup.layout.everything
-            zeros = command.zeros() if command.zeros else arithmetic.lazy_zeros(everything, None)
+            zeros = command.zeros() if command.zeros else Vector.zeros(everything)
             return Answer(lambda: _result(state, receipt, "deltas", zeros))
         if receipt.gives == "deltas" and (deltas := state.tensors.deltas):
             return Answer(lambda: _result(state, receipt, "deltas", deltas))
