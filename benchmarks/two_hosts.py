@@ -22,6 +22,8 @@ from typing import Any
 
 LOOPBACK = "loopback"
 ROOT = Path(__file__).resolve().parents[1]
+# As PYTHONPATH, this has the checkout measured even if the environment has another installed.
+SOURCES = os.pathsep.join(map(str, [ROOT, ROOT / "client", ROOT / "service"]))
 _VARIABLE = "BENCHMARK_NETWORK"
 _UNWIRED = "{}"  # Its value in namespaces that are new and have no addresses yet.
 
@@ -119,7 +121,7 @@ def _enter_namespaces() -> None:
     user = [] if os.geteuid() == 0 else ["--map-root-user"]
     unshare = ["unshare", *user, "--net", "--pid", "--mount-proc", "--kill-child"]
     os.environ["PATH"] += f"{os.pathsep}/usr/sbin"
-    os.environ["PYTHONPATH"] = str(ROOT)
+    os.environ["PYTHONPATH"] = SOURCES
     os.environ[_VARIABLE] = _UNWIRED
     os.execvp("unshare", [*unshare, *in_private_network(sys.argv[1], sys.argv[2:])])
 
