@@ -30,12 +30,16 @@ def write(name: str, table: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"of {', '.join(TABLES)}")
-    names = parser.parse_args().tables or TABLES
+    parser.add_argument("--no-write", action="store_true", help="only print the tables")
+    flags = parser.parse_args()
+    names = flags.tables or TABLES
     if unknown := set(names) - TABLES.keys():
         parser.error(f"there is no table {min(unknown)}")
     for name in names:
         rows = measure(name)
         print(table := markdown(rows), end="\n\n", flush=True)
+        if flags.no_write:
+            continue
         write(name, table)
         if name == "link":
             chart.draw(rows, PAGE.parent / "images" / "speed.png")

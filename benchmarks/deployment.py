@@ -5,6 +5,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import yaml
 
@@ -19,19 +20,26 @@ STORES = {
 }
 
 
-@contextmanager
-def local(store: str = "memory", *flags: str) -> Iterator[tuple[Service, RedisServer | None]]:
-    """On this process's own host, where the processes can be watched and killed."""
+def redis_server(store: str = "memory") -> RedisServer:
+    """With compose's configuration and allocator options."""
     compose = yaml.safe_load((ROOT / "docker-compose.yml").read_text())
     allocator = compose["services"]["redis"]["environment"]["JE_MALLOC_CONF"]
     os.environ["MALLOC_CONF"] = os.environ["JE_MALLOC_CONF"] = allocator
-    config = (ROOT / "deploy" / "redis.conf").read_text()
+    volatile = ("--appendonly", "no") * (store == "memory")
+    return RedisServer(*volatile, config=(ROOT / "deploy" / "redis.conf").read_text())
+
+
+@contextmanager
+def local(
+    store: str = "memory", *flags: str, **options: Any
+) -> Iterator[tuple[Service, RedisServer | None]]:
+    """On this process's own host, where the processes can be watched and killed.
+
+    `options` are those of `Service`.
+    """
     with ExitStack() as stack:
-        redis = None
-        if store != "sqlite":
-            volatile = ("--appendonly", "no") * (store == "memory")
-            redis = stack.enter_context(RedisServer(*volatile, config=config))
-        yield stack.enter_context(Service(*flags, redis=redis and redis.url)), redis
+        redis = None if store == "sqlite" else stack.enter_context(redis_server(store))
+        yield stack.enter_context(Service(*flags, redis=redis and redis.url, **options)), redis
 
 
 @contextmanager

@@ -1,11 +1,12 @@
 """The clocks that every contender is timed by."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter
 
 SECONDS = 1.5
 WARM_UP_CALLS = 3
+WARM_UP_TURNS = 2
 FEWEST_CALLS = 7
 
 
@@ -28,6 +29,26 @@ def median_ms(
     step: Callable[[], object], seconds: float = SECONDS, fewest: int = FEWEST_CALLS
 ) -> float:
     return statistics.median(samples_ms(step, seconds, fewest))
+
+
+def interleaved_means_ms(
+    contenders: Sequence[Callable[[], object]], calls: int, turns: int
+) -> list[float]:
+    """Each contender's mean time for a call, over `turns` turns of `calls` calls after a warm-up.
+
+    They take turns in an order that reverses each time, so that a drift in the machine's speed
+    falls on all alike.
+    """
+    seconds, order = [0.0] * len(contenders), list(enumerate(contenders))
+    for turn in range(-WARM_UP_TURNS, turns):
+        for place, contender in order:
+            before = perf_counter()
+            for _ in range(calls):
+                contender()
+            if turn >= 0:
+                seconds[place] += perf_counter() - before
+        order.reverse()
+    return [1000 * total / (calls * turns) for total in seconds]
 
 
 def per_second(repeat: Callable[[int], object], seconds: float = SECONDS) -> float:

@@ -25,6 +25,7 @@ TABLES = {
     "rules": Table("features:by_rule"),
     "calls": Table("features:other_calls"),
     "budgets": Table("budgets:budgets"),
+    "plumbing": Table("plumbing:plumbing"),
     "wire": Table("wire:final_losses"),
 }
 
