@@ -239,12 +239,9 @@ class Optimizer:
         if plan.memory is not self._memory or not 0 <= start <= stop <= plan.selection.size:
             raise ValueError("the plan is from before a reconfigure, or the range is outside it")
         dtype, writes = self.layout.dtype, mode in (abi.PREVIEW, abi.DRAFT)
-        arguments = (
-            *(plan.memory, plan.segments, plan.parts.options, plan.rates),
-            *(plan.clip_value, plan.clip_factor),
-            *(address(gradient, dtype, stop), address(deltas, dtype, stop, written=writes)),
-            *(start, stop, mode),
-        )
+        arrays = address(gradient, dtype, stop), address(deltas, dtype, stop, written=writes)
+        fixed = plan.memory, plan.segments, plan.parts.options, plan.rates
+        arguments = (*fixed, plan.clip_value, plan.clip_factor, *arrays, start, stop, mode)
         finite = True
         for number, variant in enumerate(self._variants):
             finite &= bool(kernel(variant, stop - start)(*arguments, number))

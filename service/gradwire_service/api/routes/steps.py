@@ -66,8 +66,7 @@ async def step(call: ThisCall, id: SessionId) -> Reply:
     if query.upload and query.previewed and result.basis:
         fields = {"body": "previews", "basis": result.basis, **fields}
         return Reply(200, media.RAW, (), media.to_headers(fields))
-    with stepping.transaction.replying():
-        encoding.hold_reply(call, result.vector, stepping.can_be_resent)
+    stepping.transaction.for_reply(encoding.hold_reply, call, result.vector, stepping.can_be_resent)
     return await encoding.write(result.kind, result.vector, fields, flat)
 
 

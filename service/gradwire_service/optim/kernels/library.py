@@ -91,7 +91,7 @@ def _link(variant: Variant, code: bytes, cpu: str) -> None:
 
 
 def _compile(variants: list[Variant], cpu: str) -> list[bytes]:
-    """Compiles in a child process, because numba holds the GIL for seconds."""
+    """Compiles in a child process, so that numba's memory and pauses stay out of this one."""
     if not variants:
         return []
     child = subprocess.run(

@@ -50,7 +50,8 @@ class Vector(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.packed.values.nbytes + sum([extra.nbytes for extra in self.extras.values()])
+        extras = sum(extra.nbytes for extra in self.extras.values()) if self.extras else 0
+        return self.packed.values.nbytes + extras
 
     def raw(self, start: int = 0, stop: int | None = None) -> memoryview:
         """The bytes of a raw body: all, or those that hold these values."""

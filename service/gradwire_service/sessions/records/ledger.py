@@ -1,7 +1,6 @@
 """All that a session knows apart from its settings and its tensors."""
 
 from bisect import bisect_right
-from copy import copy
 from typing import Any
 
 from msgspec import field
@@ -75,9 +74,8 @@ class Ledger(Stored):
 
     def editable_copy(self) -> "Ledger":
         """Its `members`, `team` and `roll` may be edited in place. All else must be replaced."""
-        team, roll = copy(self.team), copy(self.roll)
-        team.former, team.newcomers = team.former.copy(), team.newcomers.copy()
-        roll.starts = roll.starts.copy()
+        team, roll = self.team, replace(self.roll, starts=self.roll.starts.copy())
+        team = replace(team, former=team.former.copy(), newcomers=team.newcomers.copy())
         return replace(self, members=self.members.copy(), team=team, roll=roll)
 
     @property

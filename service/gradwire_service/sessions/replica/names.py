@@ -25,4 +25,4 @@ class Writer:
         self._name = unique_name()[:WRITER_DIGITS]
 
     def next_commit(self) -> str:
-        return self._name + unique_name()[WRITER_DIGITS:]
+        return f"{self._name}{_generator.getrandbits(32):08x}"

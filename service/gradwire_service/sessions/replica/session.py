@@ -10,7 +10,7 @@ from weakref import WeakSet, ref
 from gradwire.protocol.errors import LostData, NotFound, StoreFull, Unavailable
 from gradwire_service.sessions.machine.apply import Transition
 from gradwire_service.sessions.machine.commands import MarkLoss, Now
-from gradwire_service.sessions.machine.state import State
+from gradwire_service.sessions.machine.state import LARGE, State
 from gradwire_service.sessions.records import formats
 from gradwire_service.sessions.records.base import Event
 from gradwire_service.sessions.replica.appending import Appender, Write, listing_of
@@ -46,6 +46,7 @@ class HotSession:
         self.sent_early: WeakSet[Payload] = WeakSet()
         self._lock = asyncio.Lock()
         self._changing: asyncio.Task[None] | None = None
+        self._small_change: tuple[HotCopy, Transition] | None = None
         self._heard_at = 0.0
         self._waiters: set[asyncio.Event] = set()
 
@@ -63,7 +64,8 @@ class HotSession:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.users or self._waiters or self._changing or self.appender.snapshotting)
+        in_background = self._changing or self._small_change or self.appender.snapshotting
+        return bool(self.users or self._waiters or in_background)
 
     @property
     def tasks(self) -> list[asyncio.Task[None]]:
@@ -123,14 +125,18 @@ class HotSession:
         for payload in payloads:
             payload.close()
         self._heard_at = time.monotonic()
-        must_recount = need or not record.number % _RECOUNT_EVENTS
         copy.advance(record, event, transition, lists)
-        self._changing = asyncio.create_task(self._change(copy, transition, bool(must_recount)))
+        if need or transition.effort >= LARGE or self.appender.snapshotting:
+            self._changing = asyncio.create_task(self._change(copy, transition))
+        else:  # It is too small to be worth a task, but the reply should still go first.
+            self._small_change = copy, transition
+            asyncio.get_running_loop().call_soon(self._make_small_change)
         if wake:
             self._wake_waiters()
 
     async def settled(self) -> None:
         """Wait until the tensors have caught up with the ledger."""
+        self._make_small_change()
         if self._changing:
             await asyncio.shield(self._changing)
 
@@ -192,7 +198,7 @@ class HotSession:
         if self.copy:
             self.appender.start_snapshot(self.copy)
 
-    async def _change(self, copy: HotCopy, transition: Transition, must_recount: bool) -> None:
+    async def _change(self, copy: HotCopy, transition: Transition) -> None:
         try:
             await self.appender.snapshot_written()
             await change_tensors(transition)
@@ -201,6 +207,20 @@ class HotSession:
             raise
         finally:
             self._changing = None
+        self._after_change(copy, must_recount=True)
+
+    def _make_small_change(self) -> None:
+        if self._small_change:
+            (copy, transition), self._small_change = self._small_change, None
+            try:
+                if transition.work:
+                    transition.work()
+            except BaseException:
+                self.drop_copy()
+                raise
+            self._after_change(copy, must_recount=not copy.number % _RECOUNT_EVENTS)
+
+    def _after_change(self, copy: HotCopy, must_recount: bool) -> None:
         if copy.snapshot_due:
             self.start_snapshot()
         if must_recount:

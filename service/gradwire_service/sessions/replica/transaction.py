@@ -7,8 +7,8 @@ replicas, and no leader.
 
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -21,7 +21,7 @@ from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.replica.appending import Outdated
 from gradwire_service.sessions.replica.payloads import Payload
 from gradwire_service.sessions.replica.session import MOST_ATTEMPTS, HotSession
-from gradwire_service.sessions.replica.threads import offload
+from gradwire_service.sessions.replica.threads import Arguments, offload
 
 T = TypeVar("T")
 logger = logging.getLogger("gradwire")
@@ -43,10 +43,9 @@ class Transaction:
 
     async def run(self, command: Command[T], allow_stale: bool = False) -> T | Wait:
         """Carry out a command, up to its reply or until it must wait."""
-        return cast(
-            T | Wait,
-            await self.run_at_head(partial(self._carry_out, command), allow_stale=allow_stale),
-        )
+        action = partial(self._carry_out, command)
+        result: T | Wait = await self.run_at_head(action, allow_stale=allow_stale)
+        return result
 
     async def run_at_head(
         self,
@@ -79,11 +78,10 @@ class Transaction:
                 is_fresh = True
         raise Unavailable("Other replicas kept changing this session. Send the request again.")
 
-    @contextmanager
-    def replying(self) -> Iterator[None]:
+    def for_reply(self, reserve: Callable[[*Arguments], None], *arguments: *Arguments) -> None:
         """A 4xx says that nothing changed. So once something has, a lack of room is a 503."""
         try:
-            yield
+            reserve(*arguments)
         except (Overloaded, TooLarge) as refusal:
             if not self.has_committed:
                 raise
@@ -98,8 +96,7 @@ class Transaction:
             if isinstance(decision, Wait):
                 return decision
             if decision.reply_bytes and self._make_room:
-                with self.replying():
-                    self._make_room(decision.reply_bytes)
+                self.for_reply(self._make_room, decision.reply_bytes)
             if isinstance(decision, Answer):
                 return await offload(decision.reply_bytes, decision.make)
             state = await self._commit(state, decision)

@@ -57,7 +57,7 @@ class Lists(NamedTuple):
         if after.setup is not before.setup:
             old, new = (len(encode(state.setup.stored_settings)) for state in (before, after))
             settings = new - old
-        if name is not None:
+        if name is not None and _options_of(before.ledger, name) != _options_of(after.ledger, name):
             workers = _worker_bytes(after.ledger, name) - _worker_bytes(before.ledger, name)
         keys = _key_growth(before.ledger, event.key) if event.key else 0
         if not (settings or workers or keys):
@@ -152,12 +152,19 @@ def _overflow(layout: Layout, summed: list[Mapping[int, Indices]]) -> int:
     return overflow
 
 
-def _worker_bytes(ledger: Ledger, name: str) -> int:
+def _options_of(ledger: Ledger, name: str) -> list[dict[str, Any]] | None:
+    """None if there is no such member."""
     if (member := ledger.members.get(name)) is None:
+        return None
+    return member.latest.options if member.latest else []
+
+
+def _worker_bytes(ledger: Ledger, name: str) -> int:
+    if (options := _options_of(ledger, name)) is None:
         return 0
     # Options count twice, as a waiting gradient is also in the round. Rounded, as digits vary.
-    options = len(encode(member.latest.options)) if member.latest and member.latest.options else 0
-    return _WORKER_BYTES + _NAME_COPIES * len(encode(name)) + 2 * _rounded_up(options, _RULE_BYTES)
+    options_bytes = 2 * _rounded_up(len(encode(options)), _RULE_BYTES) if options else 0
+    return _WORKER_BYTES + _NAME_COPIES * len(encode(name)) + options_bytes
 
 
 def _key_growth(ledger: Ledger, text: str) -> int:
