@@ -107,7 +107,7 @@ class Stepping:
     ) -> None:
         """Run until the gradient is stored or refused. Without one, ask what came of `upload`."""
         session, request = self.session, self._request
-        fingerprint = gradient and gradient.fingerprint
+        fingerprint = gradient.fingerprint if gradient else None
         zeros = gradient.vector.maker_of_zeros() if gradient else None
         # A step in parts that is sent again has a new upload id, and its commit has no body.
         content = None if getattr(fields, "upload", None) else fingerprint

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from gradwire_service.sessions.arrays.vectors import Vector
@@ -26,7 +26,7 @@ _KEYS_KEPT, _SKIPS_KEPT, _STAMPS_KEPT = 32, 256, 256
 _GIVES: dict[str, Gives] = {"updated": "deltas", "dropped": "zeros", "restarted": "params"}
 
 
-class Transition(NamedTuple):
+class Transition(msgspec.Struct, frozen=True):
     state: State
     work: Callable[[], None] | None = None
     """Brings the tensors up to this state. It runs once, after the commit and before the next."""
@@ -117,7 +117,7 @@ def image_in(event: Event) -> Image | None:
 
 def replay_cost(state: State, event: Event) -> int:
     """The work of applying an event, apart from its bytes, counted in small steps."""
-    if not isinstance(event, events.Changed | events.RollActed | events.Restored):
+    if not isinstance(event, (events.Changed, events.RollActed, events.Restored)):
         return 1
     # New settings are parsed group by group, and matched with every tensor.
     groups = 0 if isinstance(event, events.Restored) else len(event.settings.get("groups", ()))

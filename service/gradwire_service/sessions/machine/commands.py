@@ -1,7 +1,7 @@
 """What can be asked of a session, and the three things that `decide` can answer."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 
@@ -22,14 +22,14 @@ from gradwire_service.sessions.records.team import RollAction
 Result = TypeVar("Result")
 
 
-class Now(NamedTuple):
+class Now(msgspec.Struct, frozen=True):
     wall: float
     """The time that events record."""
     steady: float
     """The time that waits are measured by. It runs on from the last event if `wall` steps back."""
 
 
-class Gradient(NamedTuple):
+class Gradient(msgspec.Struct, frozen=True):
     """A gradient that has arrived whole."""
 
     vector: Vector
@@ -42,7 +42,7 @@ class Gradient(NamedTuple):
     """Its key in `Tensors.previews`, if it was previewed as it arrived."""
 
 
-class StepResult(NamedTuple):
+class StepResult(msgspec.Struct, frozen=True):
     receipt: Receipt
     step: int
     stamp: str
@@ -118,7 +118,7 @@ class MarkLoss(Command[bool], frozen=True):
     """Whether the journal has shown that already."""
 
 
-class Commit(NamedTuple):
+class Commit(msgspec.Struct, frozen=True):
     """Append this event. Unless `reply` is given, decide again on the next state."""
 
     event: Event
@@ -132,7 +132,7 @@ class Commit(NamedTuple):
     """Memory to reserve first, since a refusal must come before any change."""
 
 
-class Wait(NamedTuple):
+class Wait(msgspec.Struct, frozen=True):
     """Decide again after this long, or sooner if the session changes."""
 
     seconds: float
@@ -140,7 +140,7 @@ class Wait(NamedTuple):
     """In ssp, the gradient waits in memory. In sync, it is in the session's round already."""
 
 
-class Answer(NamedTuple):
+class Answer(msgspec.Struct, frozen=True):
     """Commit nothing more, and answer."""
 
     make: Callable[[], Any]

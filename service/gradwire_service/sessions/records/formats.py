@@ -121,7 +121,7 @@ def _lowest_format(record: Event | Image) -> int:
     if isinstance(record, Image):
         origin = _OBJECTS.decode(record.ledger).get("origin", b"{}")
         return format_of(record.settings, decode(origin))
-    if isinstance(record, events.Changed | events.RollActed):
+    if isinstance(record, (events.Changed, events.RollActed)):
         return format_of(record.settings)
     return 1 if _EVENT_ARRAYS.issuperset([section.name for section in record.sections]) else 2
 

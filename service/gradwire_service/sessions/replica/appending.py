@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import msgspec
 
@@ -27,7 +26,7 @@ class Outdated(Exception):
     """Another replica has committed."""
 
 
-class Write(NamedTuple):
+class Write(msgspec.Struct, frozen=True):
     record: Record
     payloads: Sequence[Payload]
     listing: Listing

@@ -4,7 +4,8 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+
+import msgspec
 
 from gradwire.protocol.errors import NotFound, quoted
 from gradwire_service.sessions.arrays.vectors import FORM
@@ -41,7 +42,7 @@ _COPY_BYTES, _TENSOR_BYTES, _GROUP_BYTES, _EVENT_BYTES = 32 << 10, 256, 2 << 10,
 _BYTES_PER_STORED_BYTE = 6
 
 
-class _Cost(NamedTuple):
+class _Cost(msgspec.Struct, frozen=True):
     nbytes: int
     events: int
     """The work of replaying a record, apart from its bytes, in small steps."""
@@ -56,7 +57,7 @@ class HotCopy:
         self._journal, self._key, self._admit = journal, key, admit
         self.state, self.number, self.changed_at = state, snapshot.number, time.monotonic()
         self.backlog_bytes = 0
-        self.snapshot_due = False
+        self._is_piling_up = False
         self._backlog: deque[_Cost] = deque()
         self._backlog_events = self._level = self._form_bytes = 0
         self._header_bytes = len(snapshot.header)
@@ -142,25 +143,29 @@ class HotCopy:
     def advance(self, record: Record, event: Event, transition: Transition, lists: Lists) -> None:
         """Take a committed event's state. Its `change_tensors` must follow."""
         before, after = self.state, transition.state
-        cost = _Cost(size_of(record), replay_cost(before, event))
+        nbytes, events = size_of(record), replay_cost(before, event)
         if (old := before.setup) is not (new := after.setup):
             self._header_bytes = max(self._header_bytes, len(record.header))
             if [type(rule) for rule in old.rules] != [type(rule) for rule in new.rules]:
-                new_moments = old.layout.nbytes // _MODEL_BYTES_PER_EVENT // _MODELS
-                cost = cost._replace(events=cost.events + new_moments)
+                events += old.layout.nbytes // _MODEL_BYTES_PER_EVENT // _MODELS  # New moments.
         if before.loaded and before.loaded.previews:
             before.loaded.previews.clear()
         self.state, self.number, self.changed_at = after, record.number, time.monotonic()
-        self._lists, self.snapshot_due = lists, False
-        self._backlog.append(cost)
-        self.backlog_bytes += cost.nbytes
-        self._backlog_events += cost.events
-        # Only one event crosses each level, so only the replica that commits it takes the snapshot.
+        self._lists = lists
+        self._backlog.append(_Cost(nbytes, events))
+        self.backlog_bytes += nbytes
+        self._backlog_events += events
         # While gradients pile up in a round or a window, a snapshot would store each one again.
         was, now = before.ledger, after.ledger
-        if len(now.round) <= len(was.round) and len(now.window.weights) <= len(was.window.weights):
-            level, self._level = self._level, self._fullness()
-            self.snapshot_due = self._level > level and self._level >= _RETRIES_PER_JOURNAL
+        is_piling_up = len(now.round) > len(was.round)
+        self._is_piling_up = is_piling_up or len(now.window.weights) > len(was.window.weights)
+
+    def has_just_filled_up(self) -> bool:
+        """Whether the last event made a snapshot due. Ask once after each event."""
+        if self._is_piling_up:
+            return False
+        level, self._level = self._level, self._fullness()
+        return self._level > level and self._level >= _RETRIES_PER_JOURNAL
 
     def compacted(self, number: int) -> None:
         while len(self._backlog) > max(0, self.number - number):
@@ -198,6 +203,7 @@ class HotCopy:
             self._admit(nbytes, self.other_bytes + setup.layout.nbytes)
         self.advance(record, event, transition, self._lists.after(self.state, event, transition))
         await change_tensors(transition)
+        self.has_just_filled_up()  # If so, the replica that committed it takes the snapshot.
 
 
 async def change_tensors(transition: Transition) -> None:

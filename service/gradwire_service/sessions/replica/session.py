@@ -221,7 +221,7 @@ class HotSession:
             self._after_change(copy, must_recount=not copy.number % _RECOUNT_EVENTS)
 
     def _after_change(self, copy: HotCopy, must_recount: bool) -> None:
-        if copy.snapshot_due:
+        if copy.has_just_filled_up():
             self.start_snapshot()
         if must_recount:
             self._recount()

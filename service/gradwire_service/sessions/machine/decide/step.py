@@ -75,7 +75,7 @@ def decide(state: State, command: Step, now: Now) -> Decision:
     reply_bytes = state.setup.layout.nbytes if gets_params else 0
     if worker and (joining := team.admit_worker(state, worker, command.limits, now)):
         then = replace(command, replaced_at=ledger.replaced_at)
-        return joining._replace(then=then, reply_bytes=reply_bytes)
+        return replace(joining, then=then, reply_bytes=reply_bytes)
     event: Event
     match placement:
         case Apply():
@@ -184,7 +184,7 @@ def _refuse_rounded_variances(setup: Setup, selection: Selection) -> None:
 
 
 def _commit_update(state: State, command: Step, gradient: Gradient, placement: Apply) -> Commit:
-    (arrival, wake), setup = placement, state.setup
+    arrival, wake, setup = placement.arrival, placement.wake, state.setup
     begun = state.tensors.previews.get(gradient.source) if gradient.source else None
     norm = gradient.norm if gradient.setup is setup else None
     outcome, prepared, arrays = preview.outcome_of(state, [arrival], [gradient.vector], norm, begun)

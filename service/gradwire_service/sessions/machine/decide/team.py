@@ -1,5 +1,7 @@
 """Workers that join, leave or act in the roll call."""
 
+from msgspec.structs import replace
+
 from gradwire.protocol.errors import NotFound, quoted, suggestion
 from gradwire_service.sessions.config.limits import Limits
 from gradwire_service.sessions.config.settings import Workers
@@ -92,7 +94,7 @@ def act_in_roll(state: State, command: ActInRoll, now: Now) -> Decision:
         joined = Commit(events.Joined(worker, **at(state, now)), wake=True)
         roster = Roster(state.ledger, workers, now.steady)
         return _make_room(state, roster, worker, limits, now) or joined
-    return _acted(state, action, now)._replace(reply=reply)
+    return replace(_acted(state, action, now), reply=reply)
 
 
 def answer_for(state: State, worker: str, now: Now) -> Commit | None:

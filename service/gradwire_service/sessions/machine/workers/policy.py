@@ -2,7 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
+
+import msgspec
 
 from gradwire.protocol.errors import Invalid
 from gradwire_service.optim import Sizes
@@ -12,7 +14,7 @@ from gradwire_service.sessions.records.ledger import Ledger
 from gradwire_service.sessions.records.steps import Arrival, Receipt
 
 
-class Apply(NamedTuple):
+class Apply(msgspec.Struct, frozen=True):
     """Put the gradient into the window now."""
 
     arrival: Arrival
@@ -20,18 +22,18 @@ class Apply(NamedTuple):
     """Whether others may be waiting for it."""
 
 
-class Hold(NamedTuple):
+class Hold(msgspec.Struct, frozen=True):
     """Keep the gradient in the open round."""
 
     arrival: Arrival
 
 
-class Decline(NamedTuple):
+class Decline(msgspec.Struct, frozen=True):
     arrival: Arrival
     reason: str
 
 
-class Blocked(NamedTuple):
+class Blocked(msgspec.Struct, frozen=True):
     """Nothing can happen until other workers act."""
 
     missing: Callable[[], list[str]]
