@@ -23,7 +23,7 @@ def created(params=None, **creation):
     (tensors := Tensors(setup)).optimizer.replace_params(
         np.zeros(setup.layout.size) if params is None else params
     )
-    return lifecycle.newborn(State(setup, Ledger(has_params=True), tensors), "e" * 16, 0.0)
+    return lifecycle.as_new_session(State(setup, Ledger(has_params=True), tensors), "e" * 16, 0.0)
 
 
 def gradient_step(state, values, **fields):

@@ -40,7 +40,7 @@ def checkpoint(journal):
 
 def imported(file):
     state = lifecycle.imported(Checkpoint(memoryview(file), LIMITS))
-    return Journal(lifecycle.newborn(state, "f" * 16, 0))
+    return Journal(lifecycle.as_new_session(state, "f" * 16, 0))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

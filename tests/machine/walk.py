@@ -423,7 +423,7 @@ class Walk:
         now, self.model.round = self.journal.wall, {}
         if self.workers:
             self.model.replaced_at = self.model.step
-        self.begin(lifecycle.newborn(state, f"{self.random.getrandbits(64):016x}", now), now)
+        self.begin(lifecycle.as_new_session(state, f"{self.random.getrandbits(64):016x}", now), now)
 
     def snapshot(self):
         self.journal.load_snapshot()

@@ -90,7 +90,7 @@ async def _start(
     """
     replica = session.replica
     if (existing := await replica.existing(session.key)) is None:
-        state = lifecycle.newborn(await make(), unique_name(), now := time.time(), key)
+        state = lifecycle.as_new_session(await make(), unique_name(), now := time.time(), key)
         arrays = state.loaded.stored_arrays() if state.loaded else {}
         arrays |= {PARAMS: params.values} if params else {}
         if (existing := await replica.create(session.key, state, arrays)) is None:

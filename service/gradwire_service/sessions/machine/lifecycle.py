@@ -27,7 +27,7 @@ _KEPT_BY_RESTORE = (
 )
 
 
-def newborn(state: State, epoch: str, now: float, key: RequestKey | None = None) -> State:
+def as_new_session(state: State, epoch: str, now: float, key: RequestKey | None = None) -> State:
     """A new session that starts from `state`. A copy keeps the `origin` that it came with."""
     setup, settings = state.setup, state.setup.stored_settings
     ledger = _with_fields_of(Ledger(), state.ledger, (*_OF_ONE_SESSION, "skipped_reports"))
