@@ -189,8 +189,9 @@ class HotCopy:
     async def _replay(self, record: Record) -> None:
         event = formats.read(record.header, formats.EVENTS)
         event.commit, setup, is_loaded = record.commit, self.state.setup, bool(self.state.loaded)
-        self._form_bytes += _form_bytes((image_in(event) or event).sections)
-        if image := image_in(event):
+        image = image_in(event)
+        self._form_bytes += _form_bytes((image or event).sections)
+        if image:
             self.unload()  # Never hold both sets of tensors at once.
             journal, key = self._journal, self._key
             event.prepared = await _state_in(journal, key, record, image, self._admit, is_loaded)
