@@ -1,0 +1,40 @@
+"""The settings that the random walks choose from."""
+
+TIMEOUT = 10
+CHOICES = {
+    "optimizer": [
+        {"name": "sgd", "lr": 0.05, "momentum": 0.9},
+        {"name": "sgd", "lr": 0.02, "momentum": 0.5},
+        {"name": "adamw", "lr": 0.03, "betas": [0.8, 0.9], "eps": 0.1, "weight_decay": 0.2},
+        {"name": "adagrad", "lr": 0.1, "eps": 0.1},
+        {"name": "newton", "lr": 0.5},
+    ],
+    "schedule": [
+        {"name": "constant", "warmup_steps": 3},
+        {"name": "cosine", "total_steps": 40},
+        {"name": "plateau", "patience": 0, "factor": 0.9, "every": None},
+        {"name": "plateau", "patience": 0, "factor": 0.9, "every": 2},
+        {"name": "hunt", "probe_steps": 4, "max_probes": 3},
+    ],
+    "groups": [
+        [],
+        [{"match": ["buffer"], "average": True}],
+        [
+            {"match": ["bias"], "lr": 0.003},
+            {"match": ["table"], "name": "adagrad", "lr": 0.2, "eps": 0.3},
+        ],
+    ],
+    "clip": [None, {"value": 1, "norm": 2}],
+    "accumulate": [1, 1, 2, 3],
+    "reduce": ["mean", "sum", {"name": "trimmed_mean", "fraction": 0.3}],
+    "ema": [None, 0.9],
+}
+STALE = {"max_staleness": 3, "staleness_scaling": "inverse"}
+WORKERS = [
+    None,
+    {"mode": "sync", "count": 2},
+    {"mode": "sync", "count": 3, "quorum": 2, "grace_seconds": 2},
+    {"mode": "async"},
+    {"mode": "async", **STALE},
+    {"mode": "ssp", "count": 3, "max_lead": 2, **STALE},
+]
