@@ -43,9 +43,9 @@ async def replica(server):
 @pytest.mark.parametrize("rate", [8e6, 1e6], ids=["finished", "withdrawn"])
 def test_a_graceful_stop_leaves_no_claim_and_no_staged_chunk(server, rate):
     with Relay(server) as relay, Service(redis=relay.url) as service, impatient(service) as caller:
-        admin, run = server.client(), Run(caller, 250_000).step(16)
+        admin, run = server.client(), Run(caller, 250_000).step(15)
         relay.rate = rate
-        run.step()  # The journal is now long enough for a snapshot.
+        run.step()  # With the first parameters, the journal now has 17 MB, and a snapshot is due.
         wait_until(lambda: admin.exists(CLAIMS), "a snapshot is under way", 5)
         service.terminate()
         assert not admin.exists(CLAIMS)
