@@ -40,7 +40,7 @@ def apply(state: State, event: Event) -> Transition:
     """It changes nothing, so the next state can be looked at before the event is committed."""
     before, setup, tensors = state.ledger, state.setup, state.loaded
     if isinstance(restored := event.prepared, State):
-        setup, before, tensors, _ = restored
+        before, setup, tensors = restored.ledger, restored.setup, restored.loaded
     ledger, effort = before.editable_copy(), 0
     work: Callable[[Tensors], None] | None = None
     worker: str | None = None
@@ -98,6 +98,8 @@ def apply(state: State, event: Event) -> Transition:
         case events.Rewound():
             ledger.lost_at, work = event.step, _drop_round
             _start_over(ledger, event.step, "The store lost data.")
+        case _:
+            raise TypeError(f"apply has no case for {type(event).__name__}")
     old, new = state.setup.settings, setup.settings
     if old is not new and (old.optimizer, old.groups) != (new.optimizer, new.groups):
         ledger.roll.options = []  # The new settings take their place.
@@ -173,7 +175,7 @@ def _use_gradients(
     """The tensors' side of `_count_gradients`."""
     gradients = [event.vector or tensors.round.get(arrival.worker) for arrival in arrivals]
     vectors, prepared = [vector for vector in gradients if vector], event.prepared
-    tensors.round, tensors.deltas = {}, None
+    _drop_round(tensors)
     if outcome is None:
         if not isinstance(prepared, list):
             prepared = window.gather(before, arrivals, vectors)
