@@ -228,3 +228,17 @@ async def test_a_crash_at_any_command_neither_hides_a_session_nor_leaves_keys(
     assert not live or await journal.summaries("ann", "", 1) == [("demo", b"summary")]
     await journal.sweep()
     assert server.client().dbsize() == (3 if live else 0)
+
+
+async def test_a_new_cap_closes_the_connections_whose_buffers_would_fill_it(server, connect):
+    journal, admin = await connect(server.url), server.client()
+    await start(journal)
+    await asyncio.gather(*(stage(journal, **{f"n{n}": noise(1 << 20)}) for n in range(12)))
+
+    def writers():
+        return sum(client["cmd"] == "set" for client in admin.client_list())
+
+    assert writers() >= 12
+    admin.config_set("maxmemory", 48 << 20)
+    await free_bytes(journal)
+    await asyncio.to_thread(wait_until, lambda: writers() == 2, "two are left", 5)

@@ -37,6 +37,7 @@ class Node:
         count = max(2, min(cap // _CAP_BYTES_PER_SOCKET, BULK_SOCKETS)) if cap else BULK_SOCKETS
         if count != self._pool_size:
             self._pool_size, self._pool_slots = count, asyncio.Semaphore(count)
+            self._close_surplus()
 
     async def call(self, command: Command, asking: bool) -> Any:
         """Commands of all sessions are pipelined, so that one fsync serves many."""
@@ -59,6 +60,7 @@ class Node:
             finally:
                 self._traffic.transfers -= 1
                 self._idle.append(socket)
+                self._close_surplus()
 
     def close(self, failure: OSError) -> None:
         """Fail every command in flight or in the queue, so that they do not time out one by one."""
@@ -73,6 +75,11 @@ class Node:
     async def _ping(self) -> None:
         with suppress(OSError, ReplyError):  # Each waiting command reports its own failure.
             await self.call(("PING",), asking=False)
+
+    def _close_surplus(self) -> None:
+        """Redis keeps an idle connection's buffers for seconds, and they count towards its cap."""
+        while self._idle and len(self._idle) + self._traffic.transfers > self._pool_size:
+            self._idle.pop(0).close()
 
     def _take_idle(self) -> RedisSocket | None:
         while self._idle:
