@@ -114,3 +114,16 @@ async def test_one_survey_serves_several_growths_near_the_cap(
     assert scripts_run(server) - before < len(sessions)
     with pytest.raises(StoreFull):
         await grow(replica, 1 << 20)
+
+
+async def test_no_room_is_lent_until_sessions_from_before_the_cap_have_promises(server, replica):
+    with server.client() as admin, Service(redis=server.url) as service:
+        admin.config_set("maxmemory", 0)
+        with impatient(service) as caller:
+            Run(caller)
+    server.client().config_set("maxmemory", "48mb")
+    assert not await replica.room.take(KEY, 1)
+    await replica.tidy()
+    await asyncio.to_thread(wait_until, lambda: replica.room.is_surveyed, "it has a promise")
+    assert await replica.room.take(KEY, 1)
+    assert (await replica.room.measure(KEY)).unpromised == 0

@@ -62,7 +62,6 @@ class Promises:
         self._granting, self._surveying = asyncio.Lock(), asyncio.Lock()
         self._journals: list[_Journal] = []
         self._survey_after = 0.0
-        self._has_checked_all = False
         self._granted_unchecked = 0
         self._found: dict[object, _Found] = {}
         self._audited: SessionKey | None = None
@@ -105,7 +104,7 @@ class Promises:
         A growth of `nbytes` that is slight beside the spare room leaves that to the background.
         """
         space = await self._room.measure(key)
-        if space and space.unpromised > 0 and not self._has_checked_all:
+        if space and self._room.lacks_promises(space):
             if nbytes and self._granted_unchecked + nbytes <= spare(space) // _SHARES_BEFORE_SURVEY:
                 self._granted_unchecked += nbytes
                 return space
@@ -113,7 +112,7 @@ class Promises:
             if (space := await self._room.measure(key)) and space.unpromised > 0:
                 await self._survey(may_be_old=False)  # The last survey missed these sessions.
                 space = await self._room.measure(key)
-        self._has_checked_all, self._granted_unchecked = space is not None, 0
+        self._room.is_surveyed, self._granted_unchecked = space is not None, 0
         return space
 
     async def _make_room(self, key: SessionKey, claim: str, nbytes: int) -> None:
@@ -192,10 +191,12 @@ class Promises:
     async def _tidy(self) -> None:
         room = self._room
         try:
-            if not room.nodes or self._granted_unchecked:
+            if not room.nodes:
                 await self._measure(_NO_SESSION)
             await room.refresh()
             for node in list(room.nodes.values()):
+                if room.lacks_promises(node.space):
+                    await self._measure(node.key)
                 if node.was_short and time.monotonic() > self._survey_after:
                     node.was_short = False
                     await self._relieve(node.key)

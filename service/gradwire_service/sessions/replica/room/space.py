@@ -6,6 +6,7 @@ one is whole. What is left is spare, and lets journals grow longer. So:
 
 - A session may always write within its promise.
 - It may write more while there is spare room. Otherwise it takes a snapshot first.
+- Nothing is spare until sessions from before the cap have their promises.
 - Snapshots take turns, unless there is spare room for them.
 - A session is made, or grows, only from spare room. See `promises.py`.
 """
@@ -95,16 +96,22 @@ class Room:
     def __init__(self, accounts: Accounts) -> None:
         self.accounts = accounts
         self.nodes: dict[object, NodeRoom] = {}
+        self.is_surveyed = False
+        """Whether each session that can have a promise got one, since the store has had a cap."""
 
     def node(self, key: SessionKey) -> NodeRoom:
         if (node := self.nodes.get(name := self.accounts.node_of(key))) is None:
             node = self.nodes[name] = NodeRoom(key)
         return node
 
+    def lacks_promises(self, space: Space | None) -> bool:
+        """If so, `spare` counts room that some sessions need."""
+        return bool(space and space.unpromised > 0 and not self.is_surveyed)
+
     async def measure(self, key: SessionKey) -> Space | None:
         node, space = self.node(key), await self.accounts.space(key)
         node.space, node.measured_at, node.was_used = space, time.monotonic(), False
-        node.credit = spare(space) // _SHARES if space else _UNLIMITED
+        node.credit = self._lendable(space) // _SHARES if space else _UNLIMITED
         return space
 
     async def take(self, key: SessionKey, nbytes: int) -> bool:
@@ -112,7 +119,7 @@ class Room:
         if self.take_credit(key, nbytes):
             return True
         node, space = self.node(key), await self.measure(key)
-        if space and nbytes > spare(space):
+        if space and nbytes > self._lendable(space):
             node.was_short = True
             return False
         node.credit, node.was_used = node.credit - nbytes, True
@@ -173,3 +180,6 @@ class Room:
                 del self.nodes[name]
             elif node.was_used or time.monotonic() - node.measured_at > _IDLE_MEASURE_SECONDS:
                 await self.measure(node.key)
+
+    def _lendable(self, space: Space) -> int:
+        return min(0, spare(space)) if self.lacks_promises(space) else spare(space)
