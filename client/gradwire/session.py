@@ -14,7 +14,7 @@ import numpy as np
 
 from gradwire.protocol import buffers, media
 from gradwire.protocol.errors import Conflict, Invalid, NotFound, quoted
-from gradwire.protocol.layout import Layout
+from gradwire.protocol.layout import Array, Layout
 from gradwire.stepping.bodies import named_body
 from gradwire.stepping.gathering import Gathered, Gatherer
 from gradwire.stepping.held_params import ATTACHED, TRUSTED, HeldParams, handed_over
@@ -103,6 +103,30 @@ class BaseSession:
         """False while an interrupted step awaits the next `update`, `step` or `settle`."""
         status = self.stepper.status
         return not (status.unanswered or status.unreported)
+
+    @property
+    def rounding_error(self) -> Array | None:
+        """What a lossy `wire` has left out of this caller's gradients, to be added to the next.
+
+        It is flat, in the layout's order, and read-only; None if there is none. Set it after
+        whatever replaces the session's parameters, since that drops it.
+        """
+        if (error := self.stepper.status.position.carry) is not None:
+            error = error.view()
+            error.flags.writeable = False
+        return error
+
+    @rounding_error.setter
+    def rounding_error(self, error: Array | None) -> None:
+        if error is not None:
+            with np.errstate(over="ignore"):
+                error = np.array(error, self.layout.dtype)
+            if error.shape != (self.layout.size,) or not np.isfinite(error).all():
+                raise Invalid(
+                    f"A rounding error must be a flat array of {self.layout.size} finite values, "
+                    "one for each of the session's parameters."
+                )
+        self.stepper.set_carry(error)
 
     def _step(self, grads: Tree, **options: Unpack[StepOptions]) -> Operation[Tree]:
         """Send a gradient and return new arrays of deltas, to be added to the parameters.

@@ -191,6 +191,11 @@ class Stepper:
         """Go on from another position, and forget any interrupted step."""
         self.status = CallerStatus(position, self.status.last, held)
 
+    def set_carry(self, carry: Array | None) -> None:
+        """Replace the rounding error that the next new step adds to its gradient."""
+        self._require_idle()
+        self.status = self.status._replace(position=self.status.position._replace(carry=carry))
+
     def require_check(self) -> None:
         """Have the next `update` compare its arrays with the service's."""
         self._require_idle()
