@@ -145,6 +145,25 @@ class Federated(Oracle):
         return {"exp_avg": -self.m, "exp_avg_sq": self.v}
 
 
+class Delayed(Oracle):
+    """Algorithm 3 of Liu et al., which buffers the sum of the gradients and counts from 0."""
+
+    m = total = t = 0
+
+    def update(self, g):
+        beta, n, c = self.rule.momentum, self.rule.period, self.rule.momentum_share
+        self.total = self.total + g
+        if (self.t + 1) % n == 0:
+            self.m, self.total = beta * self.m + self.total / n, 0 * g
+            self.w -= self.rule.lr * ((1 - c * n + c) * beta * self.m + g / n)
+        else:
+            self.w -= self.rule.lr * (c * beta * self.m + g / n)
+        self.t += 1
+
+    def state(self):
+        return {"momentum_buffer": self.m, "gradient_buffer": self.total / self.rule.period}
+
+
 def torch_class(name):
     import torch
     from schedulefree import AdamWScheduleFree
@@ -162,6 +181,8 @@ def oracle_for(rule, w):
         rule = RULES["adamw"](lr=lr, betas=rule.adamw_betas, eps=rule.adamw_eps, **shared)
     if rule.name in ("lion", "lamb", "yogi"):
         return Optax(rule, w)
+    if rule.name == "delayed_nesterov":
+        return Delayed(rule, w)
     if rule.name.startswith("fed"):
         return Federated(rule, w)
     if any(getattr(rule, flag, False) for flag in NOT_IN_TORCH) or rule.name in (

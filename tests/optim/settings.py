@@ -26,6 +26,8 @@ RULE_SETTINGS = [
     {"name": "sgd", "lr": 0.02, "momentum": 0.8, "dampening": 0.8, "dampen_first_step": True},
     {"name": "momentum", "lr": 0.02, "momentum": 0.8, **_DECOUPLED},
     {"name": "nesterov", "lr": 0.02, "momentum": 0.8, **_DECOUPLED},
+    {"name": "delayed_nesterov", "lr": 0.02, "momentum": 0.8, "period": 3, "momentum_share": 0.2}
+    | _DECOUPLED,
     {"name": "adagrad", "lr": 0.1, "lr_decay": 0.02, "initial_accumulator_value": 0.5, "eps": 0.1},
     {"name": "adagrad", "lr": 0.1, "eps": 0.5, "eps_inside_sqrt": True, **_DECOUPLED},
     {"name": "rmsprop", "lr": 0.02, "alpha": 0.9, "eps": 0.05, "momentum": 0.5, "centered": True},
