@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from gradwire.protocol.codecs._base import Codec
+from gradwire.protocol.codecs._base import BlockCodec
 from gradwire.protocol.dtypes import dtype_named
 from gradwire.protocol.layout import Array
 
 
-class BFloat16(Codec):
+class BFloat16(BlockCodec):
     name = "bfloat16"
 
     def nbytes(self, size: int) -> int:

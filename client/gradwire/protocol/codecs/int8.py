@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gradwire.protocol.codecs._base import Codec
+from gradwire.protocol.codecs._base import BlockCodec
 from gradwire.protocol.layout import Array
 
 _WIDTH = 256  # Values that share a scale. It must divide BLOCK.
@@ -10,7 +10,7 @@ _RECORD = np.dtype([("scale", "<f4", (1,)), ("levels", "i1", (_WIDTH,))])
 _SMALLEST_SCALE = np.finfo(np.float32).smallest_normal
 
 
-class Int8(Codec):
+class Int8(BlockCodec):
     """A block's largest magnitude becomes 127. The last block is padded with zeros."""
 
     name = "int8"
