@@ -88,31 +88,49 @@ def require_no_way_out() -> None:
         raise RuntimeError("Run this under `python -m benchmarks.two_hosts`, which has no way out.")
 
 
-def _join_second_host(rate: str) -> Network:
-    # A namespace lasts as long as a process is in it. This one says when it has arrived.
-    keeper = subprocess.Popen(
-        ["unshare", "--net", "sh", "-c", "echo; exec sleep infinity"], stdout=subprocess.PIPE
-    )
-    keeper.stdout.readline()
-    # These addresses are reserved for documentation, so no real host has them.
-    network = Network(rate, "link0", "192.0.2.1", "192.0.2.2", f"/proc/{keeper.pid}/ns/net")
-    device = network.interface
+class Host:
+    """A new network namespace, which has only its own loopback until it is given a device."""
 
-    def plug_in(address: str) -> list[list[str]]:
-        return [
-            f"ip address add {address}/30 dev {device}".split(),
-            f"ip link set {device} up".split(),
-            # Each end limits what it sends, so the link is full duplex.
-            f"tc qdisc add dev {device} root tbf rate {rate} burst 128k latency 50ms".split(),
-        ]
+    def __init__(self) -> None:
+        # A namespace lasts as long as a process is in it. This one says when it has arrived.
+        self._keeper = subprocess.Popen(
+            ["unshare", "--net", "sh", "-c", "echo; exec sleep infinity"], stdout=subprocess.PIPE
+        )
+        self._keeper.stdout.readline()
+        self.pid = self._keeper.pid
+        self.namespace = f"/proc/{self.pid}/ns/net"
+        self.configure("ip link set lo up")
 
-    commands = [
-        f"ip link add name {device} type veth peer name {device} netns {keeper.pid}".split(),
-        *plug_in(network.caller_ip),
-        *map(network.on_server, [["ip", "link", "set", "lo", "up"], *plug_in(network.server_ip)]),
-    ]
+    def configure(self, *commands: str) -> None:
+        configure(*(f"nsenter --net={self.namespace} {command}" for command in commands))
+
+    def close(self) -> None:
+        with self._keeper:
+            self._keeper.kill()
+
+
+def configure(*commands: str) -> None:
     for command in commands:
-        subprocess.run(command, check=True)
+        subprocess.run(command.split(), check=True)
+
+
+def plugging_in(device: str, address: str) -> list[str]:
+    """The commands that bring a device up. Use 192.0.2.0/24, where no real host is."""
+    return [f"ip address add {address}/24 dev {device}", f"ip link set {device} up"]
+
+
+def limiting(device: str, rate: str, burst: str, queue: str) -> str:
+    """The command that limits what a device sends. With one at each end, a link is full duplex."""
+    return f"tc qdisc add dev {device} root tbf rate {rate} burst {burst} latency {queue}"
+
+
+def _join_second_host(rate: str) -> Network:
+    server, device = Host(), "link0"
+    network = Network(rate, device, "192.0.2.1", "192.0.2.2", server.namespace)
+    limit = limiting(device, rate, burst="128k", queue="50ms")
+    configure(f"ip link add name {device} type veth peer name {device} netns {server.pid}")
+    configure(*plugging_in(device, network.caller_ip), limit)
+    server.configure(*plugging_in(device, network.server_ip), limit)
     return network
 
 
@@ -132,7 +150,7 @@ def main() -> int:
     if os.environ.get(_VARIABLE) != _UNWIRED:
         _enter_namespaces()
     link, *command = sys.argv[1:]
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    configure("ip link set lo up")
     network = Network(link) if link == LOOPBACK else _join_second_host(link)
     os.environ[_VARIABLE] = json.dumps(asdict(network))
     return subprocess.call(command)
