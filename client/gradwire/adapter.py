@@ -194,9 +194,9 @@ class Adapter:
             return self._loaded
         if self.phase is not Phase.UNDECIDED:
             self.settle()
-            return Checkpoint.read(self.session.checkpoint())
+            return self._download()
         if not (self._starts_over or self.mismatch):
-            theirs = Checkpoint.read(self.session.checkpoint())
+            theirs = self._download()
             if self.resume or self.weights.match(theirs.params):
                 return theirs
         return Checkpoint(self.settings)
@@ -208,7 +208,7 @@ class Adapter:
         A worker whose team is still training joins it instead, unless told to `rewind` it.
         """
         if self._worker and not self._worker.may_load(self.session, checkpoint, rewind):
-            self.take()
+            self._take_instead_of(checkpoint)
             self.phase = Phase.JOINED
             return
         if self._set_aside and self.weights.are_intact():
@@ -233,7 +233,10 @@ class Adapter:
                 self._worker.checkpoint_for_edit(self.session, checkpoint), Phase.FOLLOWING
             )
         elif self.weights.are_intact():
+            feedback = self.session.feedback
             self.take()
+            if not self.weights.moved:  # Keep the rounding error, as the worker that uploaded did.
+                self.session.feedback = feedback
         else:
             self._send_changes()
             self.phase = Phase.FOLLOWING
@@ -250,6 +253,8 @@ class Adapter:
     def adopt(self, session: Session, params: Tensors) -> None:
         """Go on from `params`, which the user has downloaded through `session`, a `handle`."""
         session.bind()
+        if session.stamp == self.session.stamp:
+            session.feedback = self.session.feedback
         tensors = [params[name] for name in self.weights.layout.names]
         self.weights.replace(np.concatenate(tensors, axis=None))
         self.session, self.phase = session, Phase.FOLLOWING
@@ -316,7 +321,7 @@ class Adapter:
             return False
         if worker and self.phase is Phase.LOADED and self._loaded:
             if not worker.may_set_back(self.session, self._loaded):
-                self.take()
+                self._take_instead_of(self._loaded)
                 self.last = self._set_aside = None
                 return worker.must_send_zero_weight(self.session)
         elif worker and self.phase in (Phase.JOINED, Phase.FOLLOWING):
@@ -414,6 +419,14 @@ class Adapter:
         if updates:
             self.phase = Phase.JOINED
 
+    def _take_instead_of(self, checkpoint: Checkpoint) -> None:
+        """Join the team. If it is at the checkpoint's weights, the saved rounding error holds."""
+        self.take()
+        self.session.resume_feedback(checkpoint.entries_for(self.weights.flat))
+
+    def _download(self) -> Checkpoint:
+        return Checkpoint.read(self.session.checkpoint()).tied_to_params(self.session.layout)
+
     def _skip(self, warning: str) -> bool:
         _log.warning(warning, self.session.id)
         self.last = self._set_aside = None
@@ -454,7 +467,8 @@ class Adapter:
         weights = self.weights
         values = weights.refined(checkpoint.params)
         settings = checkpoint.settings | self._patched
-        whole = replace(checkpoint, params=weights.layout.split(values), settings=settings)
+        params, entries = weights.layout.split(values), checkpoint.entries_for(values)
+        whole = replace(checkpoint, params=params, entries=entries, settings=settings)
         id = self.session.id
         session = whole.restore(self.client, id, weights.layout, self.settings, self._worker_name)
         session.bind()

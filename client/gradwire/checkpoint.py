@@ -2,7 +2,7 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self
 
@@ -13,9 +13,14 @@ from gradwire.protocol import safetensors
 from gradwire.protocol.errors import Conflict, Invalid, NotFound
 from gradwire.protocol.layout import Array, Layout
 from gradwire.session import Document, Session
+from gradwire.stepping import saved_error
+from gradwire.stepping.held_params import checksum
 from gradwire.transport.link import to_json
 
 _PARAMS = "params/"
+_CHECKSUM = f"{saved_error.FOLDER}params_crc32"
+ROUNDING_ERRORS = ("carry/", saved_error.FOLDER)
+"""The folders of entries that hold the service's rounding error and the caller's."""
 
 
 @dataclass
@@ -96,6 +101,23 @@ class Checkpoint:
         draft.delete()
         return session
 
+    def tied_to_params(self, layout: Layout) -> Self:
+        """A copy that records which parameters its rounding errors belong to, if it has any.
+
+        An adapter may save the state apart from the parameters, and be given others with it.
+        """
+        if not (self.params and any(key.startswith(ROUNDING_ERRORS) for key in self.entries)):
+            return self
+        crc = checksum(self.params[name] for name in layout.names)
+        return replace(self, entries=self.entries | {_CHECKSUM: np.array(crc, np.int64)})
+
+    def entries_for(self, params: Array) -> dict[str, Array]:
+        """The entries to go on with from these flat parameters: no rounding errors of others."""
+        saved = self.entries.get(_CHECKSUM)
+        if saved is None or saved == checksum([params]):
+            return self.entries
+        return {key: a for key, a in self.entries.items() if not key.startswith(ROUNDING_ERRORS)}
+
     def has_state_of(self, other: "Checkpoint") -> bool:
         """Whether this looks like a copy of `other`.
 
@@ -107,9 +129,10 @@ class Checkpoint:
             and _parsed(self.ledger)["stamps"] == _parsed(other.ledger)["stamps"]
         ):
             return True
-        return bool(self.entries) and all(
+        shared = {k: a for k, a in self.entries.items() if not k.startswith(saved_error.FOLDER)}
+        return bool(shared) and all(
             key in other.entries and np.array_equal(array, other.entries[key])
-            for key, array in self.entries.items()
+            for key, array in shared.items()
         )
 
     @property

@@ -9,6 +9,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
+from gradwire import checkpoint_files
 from gradwire.protocol.errors import GradwireError, Invalid, MethodNotAllowed, Refused
 from gradwire.protocol.packing import check_shape
 from gradwire.session import (
@@ -126,7 +127,10 @@ class BaseClient(Generic[S]):
         """
         path = session_path(new_id() if id is None else id) + "/checkpoint"
         path += "?replace=true" * replace
-        return self._attach((yield from files.upload_file(self._link, path, checkpoint)), worker)
+        info, entries = yield from checkpoint_files.upload(self._link, path, checkpoint)
+        session = self._attach(info, worker)
+        session.resume_feedback(entries)
+        return session
 
     def _sessions(self) -> Operation[list[Document]]:
         """A summary of every session, in order of id."""

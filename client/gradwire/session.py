@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import io
+import json
 import math
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, Self, SupportsFloat, Unpack
 
 import numpy as np
 
+from gradwire import checkpoint_files
 from gradwire.protocol import buffers, media
 from gradwire.protocol.errors import Conflict, Invalid, NotFound, quoted
 from gradwire.protocol.layout import Array, Layout
@@ -21,8 +22,9 @@ from gradwire.stepping.held_params import ATTACHED, TRUSTED, HeldParams, handed_
 from gradwire.stepping.options import StepOptions, escape, number, to_extras, to_query
 from gradwire.stepping.receivers import InPlace, NewArrays
 from gradwire.stepping.replies import StepReply
+from gradwire.stepping.saved_error import Feedback
 from gradwire.stepping.sender import Position, Sender
-from gradwire.stepping.stepper import Stepper
+from gradwire.stepping.stepper import Stepper, were_replaced
 from gradwire.transport import files
 from gradwire.transport.effects import Operation, awaitable, blocking
 from gradwire.transport.link import Link, idempotent_headers
@@ -126,7 +128,17 @@ class BaseSession:
                     f"A rounding error must be a flat array of {self.layout.size} finite values, "
                     "one for each of the session's parameters."
                 )
-        self.stepper.set_carry(error)
+        norm = self.last.grad_norm if self.last else None
+        self.feedback = None if error is None else Feedback(error, norm)
+
+    @property
+    def feedback(self) -> Feedback | None:
+        """For an `Adapter`: `rounding_error`, and what else the next lossy step depends on."""
+        return self.stepper.feedback
+
+    @feedback.setter
+    def feedback(self, feedback: Feedback | None) -> None:
+        self.stepper.feedback = feedback
 
     def _step(self, grads: Tree, **options: Unpack[StepOptions]) -> Operation[Tree]:
         """Send a gradient and return new arrays of deltas, to be added to the parameters.
@@ -206,19 +218,18 @@ class BaseSession:
 
     def _checkpoint(self) -> Operation[bytes]:
         """The whole session, as the bytes of a safetensors file."""
-        file = io.BytesIO()
-        yield from files.download(self._link, f"{self._path}/checkpoint", file)
-        return file.getvalue()
+        return checkpoint_files.download(self._link, f"{self._path}/checkpoint", self._to_save())
 
     def _save(self, path: files.FilePath) -> Operation[None]:
         """Write a checkpoint to `path`, which keeps its old content unless all goes well."""
-        return files.download_file(self._link, f"{self._path}/checkpoint", path)
+        return checkpoint_files.save(self._link, f"{self._path}/checkpoint", path, self._to_save())
 
     def _restore(self, checkpoint: files.Source) -> Operation[None]:
         """Put this session back to a checkpoint: a path, a file or bytes. Then call `load`."""
         path = f"{self._path}/checkpoint?replace=true"
-        info = self._note_settings((yield from files.upload_file(self._link, path, checkpoint)))
-        self.stepper.move(*_position_and_held(info))
+        info, entries = yield from checkpoint_files.upload(self._link, path, checkpoint)
+        self.stepper.move(*_position_and_held(self._note_settings(info)))
+        self.resume_feedback(entries)
 
     def _fork(
         self, id: str | None = None, *, worker: str | int | None = None, **settings: Any
@@ -231,8 +242,8 @@ class BaseSession:
         copy = type(self)(self._link, info, worker, self._parts)
         copy._structure.skeleton = self._structure.skeleton
         copy._structure.untrained = dict(self._structure.untrained)
-        start, held = _position_and_held(info)
-        copy.stepper.move(self.stepper.status.position.moved_to(start.step, start.stamp), held)
+        if (copy.next_step, copy.worker) == (self.next_step, self.worker):
+            copy.feedback = self.feedback
         return copy
 
     def _leave(self, worker: str | int | None = None) -> Operation[None]:
@@ -277,6 +288,11 @@ class BaseSession:
         """Stop checking the caller's arrays. An `Adapter` keeps them equal to the session's."""
         self._is_bound = True
         self.stepper.move(self.stepper.status.position)
+
+    def resume_feedback(self, entries: Mapping[str, Array]) -> None:
+        """For an `Adapter`: take this caller's rounding error from a checkpoint's entries."""
+        if feedback := Feedback.found_in(entries, self.layout, self.worker):
+            self.feedback = feedback
 
     @property
     def settings_digest(self) -> str | None:
@@ -343,9 +359,25 @@ class BaseSession:
         reply = yield from files.upload_pieces(self._link, path, kind, pieces)
         self._has_params = True
         if reply["applied"] or not initial:
-            position = self.stepper.status.position.moved_to(reply["step"], reply["stamp"])
-            self.stepper.move(position, held)
+            self.stepper.move(Position(reply["step"], reply["stamp"]), held)
         return bool(reply["applied"])
+
+    def _to_save(self) -> checkpoint_files.EntriesFor | None:
+        """What this caller adds to a checkpoint: its rounding error, if it has one."""
+        if (feedback := self.feedback) is None:
+            return None
+        position, _, _, unanswered, _ = self.stepper.status
+
+        def entries_for(metadata: Mapping[str, str]) -> checkpoint_files.Entries:
+            ledger = json.loads(metadata["ledger"])
+            now = {**ledger, "step": ledger.get("step", 0), "stamp": ledger["stamps"][-1]}
+            # An interrupted step that was applied has already delivered this error.
+            is_spent = unanswered is not None and now["step"] > position.step
+            if is_spent or were_replaced(position, now):
+                return {}
+            return feedback.entries(self.layout, self.worker)
+
+        return entries_for
 
     def _is_updating(self, leaves: Sequence[Any]) -> bool:
         """Whether these are the arrays that the latest `update` changed."""

@@ -235,6 +235,7 @@ class Worker:
         computed_at = zlib.crc32(weights.memory) if must_take_part else None
         zero_weight: StepOptions = {**options, "weight": 0}
         sent = zero_weight if self._has_wrong_weights else options
+        feedback = session.feedback
         reply = session.advance(weights, gradient, **sent)
         # A worker that loads its state before its model uploads twice.
         for _ in range(2 * (workers.get("count") or 1)):
@@ -245,6 +246,8 @@ class Worker:
             elif weights.moved:
                 break
             session.report()
+            if sent is options:  # The upload left the weights as they were, so the error holds.
+                session.feedback = feedback
             reply = session.advance(weights, gradient, **sent)
         if sent is zero_weight and not self._has_wrong_weights:
             _log.warning(_NO_WEIGHT, self._id)

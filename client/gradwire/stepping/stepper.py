@@ -23,6 +23,7 @@ from gradwire.stepping.held_params import TRUSTED, UNCHECKED, HeldParams, handed
 from gradwire.stepping.options import escape
 from gradwire.stepping.receivers import InPlace, NewArrays, Receiver
 from gradwire.stepping.replies import ParamsReplaced, StepReply
+from gradwire.stepping.saved_error import Feedback
 from gradwire.stepping.sender import Position, PreparedStep, Sender
 from gradwire.transport.effects import Operation
 from gradwire.transport.link import Link
@@ -83,6 +84,24 @@ class Stepper:
         self._sender = sender
         self.status = CallerStatus(position, None, held)
         self._busy = False
+        self._resumed_norm: tuple[StepReply | None, float | None] = None, None
+        """A saved gradient norm, which stands in for that of the given reply until the next."""
+
+    @property
+    def feedback(self) -> Feedback | None:
+        """What the next new step takes from the earlier ones, if they left a rounding error."""
+        position, last, _, _, _ = self.status
+        if position.carry is None:
+            return None
+        stands_in_for, norm = self._resumed_norm
+        return Feedback(position.carry, norm if stands_in_for is last else last and last.grad_norm)
+
+    @feedback.setter
+    def feedback(self, feedback: Feedback | None) -> None:
+        self._require_idle()
+        carry, norm = feedback or (None, None)
+        after = self.status._replace(position=self.status.position._replace(carry=carry))
+        self.status, self._resumed_norm = after, (after.last, norm)
 
     def advance(
         self,
@@ -191,11 +210,6 @@ class Stepper:
         """Go on from another position, and forget any interrupted step."""
         self.status = CallerStatus(position, self.status.last, held)
 
-    def set_carry(self, carry: Array | None) -> None:
-        """Replace the rounding error that the next new step adds to its gradient."""
-        self._require_idle()
-        self.status = self.status._replace(position=self.status.position._replace(carry=carry))
-
     def require_check(self) -> None:
         """Have the next `update` compare its arrays with the service's."""
         self._require_idle()
@@ -292,19 +306,38 @@ class Stepper:
             raise
         fields = media.from_headers(answer.headers)
         reply = StepReply.of(fields)
-        position = self._sender.position_after(step, reply, fields["stamp"], self.status.last)
+        earlier = None
+        if step.position.carry is not None and (feedback := self.feedback):
+            earlier = reply._replace(grad_norm=feedback.grad_norm)
+        position = self._sender.position_after(step, reply, fields["stamp"], earlier)
+        if reply.replaced and were_replaced(step.position, fields):
+            position = Position(position.step, position.stamp)
         if not step.needs_params:
             return _Result(reply, position, tensors)
-        latest, tensors = yield from self._fetch(None)
-        reply = reply._replace(step=latest.step, replaced=True)
-        return _Result(reply, position.moved_to(latest.step, latest.stamp), tensors)
+        latest, tensors = yield from self._fetch(None, position)
+        return _Result(reply._replace(step=latest.step, replaced=True), latest, tensors)
 
-    def _fetch(self, view: str | None) -> Operation[tuple[Position, Packed]]:
+    def _fetch(
+        self, view: str | None, before: Position | None = None
+    ) -> Operation[tuple[Position, Packed]]:
+        """The parameters, and the position of a caller that goes on from them."""
         path = f"{self._path}/params" + ("" if view is None else f"?view={escape(view)}")
         accept = media.RAW if self._sender.ordered else media.SAFETENSORS
         reply = yield from self._link.fetch(Request("GET", path, {"Accept": accept}))
         tensors, fields = read_tensors(self._layout, reply), media.from_headers(reply.headers)
-        return self.status.position.moved_to(fields["step"], fields["stamp"]), tensors
+        before = before or self.status.position
+        carry = None if were_replaced(before, fields) else before.carry
+        return Position(fields["step"], fields["stamp"], carry), tensors
+
+
+def were_replaced(since: Position, now: Mapping[str, Any]) -> bool:
+    """Whether the session's parameters were replaced after a caller was at this position.
+
+    `now` has the session's `step`, `stamp` and `replaced_at`, which a 0.1.0 service leaves out.
+    """
+    # New parameters at step 0 change the stamp, and leave the step at 0.
+    is_new_start = since.step == now["step"] == 0 and since.stamp != now["stamp"]
+    return is_new_start or since.step < int(now.get("replaced_at", 0))
 
 
 def _has_moved_on(step: PreparedStep, reply: StepReply) -> bool:

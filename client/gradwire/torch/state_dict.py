@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import StateDict
 
-from gradwire.checkpoint import Checkpoint, updates_in
+from gradwire.checkpoint import ROUNDING_ERRORS, Checkpoint, updates_in
 from gradwire.protocol import safetensors
 from gradwire.protocol.errors import Invalid, quoted
 from gradwire.protocol.layout import Array
@@ -72,7 +72,7 @@ class RunProgress:
 
     def for_another_layout(self) -> Self:
         """A copy without the arrays that must cover every tensor of the layout."""
-        whole = ("carry", "start/")
+        whole = (*ROUNDING_ERRORS, "start/")
         return type(self)(
             self.ledger, {k: a for k, a in self.arrays.items() if not k.startswith(whole)}
         )
