@@ -1,25 +1,44 @@
-"""The aggregator in the docs works as one new file, with nothing else changed."""
+"""The aggregator and the codec in the docs each work as one new file, with nothing else changed."""
 
+import re
 import shutil
+import subprocess
 import sys
 
 import numpy as np
 import pytest
 
 from gradwire import Client
-from tests.docs.test_pages import ROOT, snippets
+from tests.docs.test_pages import ROOT
 from tests.support.service import Service
 
 pytestmark = pytest.mark.slow
 
+AGGREGATOR, CODEC = re.findall(
+    r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL
+)
+
+CALLER = """
+import sys
+import numpy as np
+from gradwire import Client
+
+settings = {"optimizer": {"name": "sgd", "lr": 1}, "wire": {"name": "signs", "gain": 0.5}}
+with Client(sys.argv[1]) as client:
+    session = client.create(np.zeros(4), **settings)
+    print(*session.step([9.0, -1.0, 4.0, -2.0]), *session.params())
+"""
+
+
+def launcher_from(folder):
+    launch = f"import sys; sys.path.insert(0, {str(folder)!r})\n"
+    return sys.executable, "-c", launch + "from gradwire_service.cli import main; main()"
+
 
 def test_an_aggregator_is_one_new_file(tmp_path):
     package = shutil.copytree(ROOT / "service/gradwire_service", tmp_path / "gradwire_service")
-    example = snippets(ROOT / "docs/extending.md", "python")
-    (package / "optim/aggregators/sign_vote.py").write_text(example)
-    launch = f"import sys; sys.path.insert(0, {str(tmp_path)!r})\n"
-    launch += "from gradwire_service.cli import main; main()"
-    with Service(launcher=(sys.executable, "-c", launch)) as service, Client(service.url) as client:
+    (package / "optim/aggregators/sign_vote.py").write_text(AGGREGATOR)
+    with Service(launcher=launcher_from(tmp_path)) as service, Client(service.url) as client:
         settings = {"optimizer": {"name": "sgd", "lr": 1}, "accumulate": 3}
         session = client.create(np.zeros(2), reduce={"name": "sign_vote", "size": 0.5}, **settings)
         session.step([9.0, -1.0])
@@ -28,3 +47,13 @@ def test_an_aggregator_is_one_new_file(tmp_path):
         service.start()
         assert session.step([-1.0, 7.0]).tolist() == [0.5, 0.5]
         assert session.info()["reduce"] == {"name": "sign_vote", "size": 0.5}
+
+
+def test_a_codec_is_one_new_file(tmp_path):
+    package = shutil.copytree(ROOT / "client/gradwire", tmp_path / "gradwire")
+    (package / "protocol/codecs/signs.py").write_text(CODEC)
+    with Service(launcher=launcher_from(tmp_path)) as service:
+        command = [sys.executable, "-c", CALLER, service.url]
+        printed = subprocess.check_output(command, cwd=tmp_path, text=True)
+    # The mean magnitude is 4, and each direction halves it.
+    assert printed.split() == ["-1.0", "1.0"] * 4

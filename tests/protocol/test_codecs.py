@@ -10,12 +10,20 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as st_numpy
 
 import gradwire
-from gradwire.protocol.codecs import BLOCK, CODECS
+from gradwire.protocol.codecs import BLOCK, CODECS, BlockCodec
 
-each_codec = pytest.mark.parametrize("codec", CODECS.values(), ids=CODECS)
+BLOCK_CODECS = {name: codec for name, codec in CODECS.items() if isinstance(codec, BlockCodec)}
+each_codec = pytest.mark.parametrize("codec", BLOCK_CODECS.values(), ids=BLOCK_CODECS)
 vectors = st_numpy.arrays(
     np.float32, st.integers(1, 3 * BLOCK), elements=st.floats(-(2.0**100), 2.0**100, width=32)
 )
+
+
+@pytest.fixture(autouse=True, scope="module")
+def loaded_kernels():
+    """Hypothesis would count the time to compile against its first example."""
+    for codec in BLOCK_CODECS.values():
+        codec.load()
 
 
 def encoded(codec, values, dtype=np.float32):
@@ -66,7 +74,8 @@ def test_int8_reads_each_block_with_its_own_scale():
 def test_rounding_loses_nothing_and_little_is_left_over(codec, values):
     rounded, error = rounded_and_error(codec, values)
     assert np.array_equal(rounded + error, values)
-    assert np.abs(error).max() <= np.abs(values).max() / 250 + 1e-37
+    steps = 13.9 if codec.name == "int4" else 250
+    assert np.abs(error).max() <= np.abs(values).max() / steps + 1e-37
 
 
 @each_codec

@@ -40,11 +40,16 @@ class _Places(NamedTuple):
         return as_strided(flat, (len(flat) - self.length + 1, self.length), flat.strides * 2)
 
 
+class _Group(NamedTuple):
+    is_exact: bool
+    shape: Shape
+
+
 class _Stack(NamedTuple):
     """Tensors that are coded in one call."""
 
     shape: Shape | None
-    """The shape of each. It is None for tensors that travel plain, which share only a size."""
+    """The shape of each, or None if they travel plain."""
     values: _Places
     coded: _Places
 
@@ -56,18 +61,17 @@ class Tensors:
         self._codec = codec
         self._dtype = selection.layout.dtype
         self._size = selection.size
-        groups = _by_shape(selection, exact)
+        groups = _grouped(selection, exact)
         lengths = selection.sizes * self._dtype.itemsize
-        is_coded = {}
-        for shape, places in groups.items():
-            nbytes = None if shape[0] else codec.tensor_nbytes(shape[1])
-            is_coded[shape] = nbytes is not None and nbytes < lengths[places[0]]
-            if is_coded[shape]:
-                lengths[places] = nbytes
+        is_coded = dict.fromkeys(groups, False)
+        for group, places in groups.items():
+            nbytes = None if group.is_exact else codec.tensor_nbytes(group.shape)
+            if nbytes is not None and nbytes < lengths[places[0]]:
+                is_coded[group], lengths[places] = True, nbytes
         offsets = np.cumsum(lengths) - lengths
         self._nbytes = int(lengths.sum())
         self._stacks = []
-        for shape, places in groups.items():
+        for group, places in groups.items():
             size, length = int(selection.sizes[places[0]]), int(lengths[places[0]])
             if size == 0:
                 continue
@@ -78,7 +82,7 @@ class Tensors:
                     _Places(selection.starts[some], size),
                     _Places(offsets[some], length),
                 )
-                self._stacks.append(_Stack(shape[1] if is_coded[shape] else None, values, coded))
+                self._stacks.append(_Stack(group.shape if is_coded[group] else None, values, coded))
 
     def offset(self, position: int) -> int:
         if position not in (0, self._size):
@@ -122,8 +126,8 @@ class Tensors:
             raise ValueError(f"A body in {self._codec.name} can only be coded whole.")
 
 
-def _by_shape(selection: Selection, exact: Array | None) -> dict[tuple[bool, Shape], list[int]]:
-    """The places in the selection of its tensors, by whether they are exact and by shape."""
+def _grouped(selection: Selection, exact: Array | None) -> dict[_Group, list[int]]:
+    """The places in the selection of the tensors of each group."""
     shapes, tensors = selection.layout.shapes, selection.tensors
     are_exact = [False] * len(tensors) if exact is None else exact[tensors].tolist()
     groups = defaultdict(list)
@@ -132,7 +136,7 @@ def _by_shape(selection: Selection, exact: Array | None) -> dict[tuple[bool, Sha
         if tensor in selection.rows:
             shape = (len(selection.rows[tensor]), *shape[1:])
         groups[is_exact, shape].append(place)
-    return groups
+    return {_Group(*key): places for key, places in groups.items()}
 
 
 _forms: WeakKeyDictionary[Selection, dict[tuple[TensorCodec, bytes | None], Tensors]]

@@ -22,7 +22,8 @@ class BFloat16(BlockCodec):
             bits[...] = coded.view(np.uint16)
             bits <<= 16
         else:
-            np.copyto(values, coded.view(dtype_named("bfloat16")), casting="unsafe")
+            with np.errstate(invalid="ignore"):  # The bytes may be a signalling NaN.
+                np.copyto(values, coded.view(dtype_named("bfloat16")), casting="unsafe")
 
 
 CODEC = BFloat16()
