@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from gradwire.protocol.coding import Coding
 from gradwire.protocol.errors import Invalid, TooLarge, WorkersMissing
 from gradwire.protocol.layout import Rows
 from gradwire_service.sessions import (
@@ -117,10 +118,19 @@ class Callers:
         if model.needs_hessian:
             hessian = (root := self.normal((SIZE, SIZE))) @ root.T / SIZE + np.eye(SIZE)
         vector = vector_of(setup.layout, named, {} if hessian is None else {"hessian": hessian})
-        if setup.codec and not (has_rows or vector.extras or is_bad) and self.random.random() < 0.7:
-            exact, vector = vector, Vector.blank(vector.packed.selection, setup.codec)
-            setup.codec.encode(exact.packed.values, vector.coded.data)
-            vector.decode(0, len(exact.packed.values))
+        if (
+            setup.wiring.up
+            and not (has_rows or vector.extras or is_bad)
+            and self.random.random() < 0.7
+        ):
+            values, selection = vector.packed.values, vector.packed.selection
+            is_marked = self.random.random() < 0.3
+            exact = np.array([self.random.random() < 0.5 for _ in setup.layout.names])
+            coding = Coding(setup.wiring.up, selection, exact if is_marked else None)
+            vector = Vector.blank(selection, coding)
+            scratch = {"new_error": np.empty_like(values), "rounded": np.empty_like(values)}
+            coding.encode_with_feedback(values, vector.coded.data, error=None, **scratch)
+            vector.decode(0, len(values))
         weight, loss = self.pick([1, 1, 1, 0.5, 3, 0]), self.random.uniform(1, 5)
         lr = self.pick([None, None, None, 0.004])
         fields = StepFields(
@@ -131,7 +141,9 @@ class Callers:
         values = scatter(packed, zeros(setup.layout.everything)).values.astype(float)
         own = lr and (lr, model.settings["groups"])
         return (
-            commands.Step(fields, gradient, fingerprint, vector.maker_of_zeros(), limits=LIMITS),
+            commands.Step(
+                fields, gradient, fingerprint, setup.wiring.maker_of_zeros(vector), limits=LIMITS
+            ),
             Gradient(values, covers, has_rows, hessian, weight, loss, own, bool(coded)),
         )
 

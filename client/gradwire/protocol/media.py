@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote
 import numpy as np
 
 from gradwire.protocol.errors import Invalid, quoted
-from gradwire.protocol.layout import Layout, Selection
+from gradwire.protocol.layout import Array, Layout, Selection
 
 JSON = "application/json"
 RAW = "application/octet-stream"
@@ -19,7 +19,7 @@ CURL_HINT = "With curl, send binary data by --data-binary, since -d drops bytes.
 _PREFIX = "gradwire-"
 _FLAGS = {"applied", "restarted"}
 _FLAG_TEXTS = {True: b"true", False: b"false"}
-_COUNTS = {"step", "staleness"}
+_COUNTS = {"step", "staleness", "replaced_at"}
 _NUMBERS = {"lr", "grad_norm", "damping"}
 
 
@@ -62,24 +62,37 @@ def to_skip(selection: Selection) -> str:
     """The tensors that a selection leaves out, by place in the layout: `0,4-7`."""
     if len(selection.tensors) == len(selection.layout):
         return ""
-    fences = np.concatenate([[-1], selection.tensors, [len(selection.layout)]])
-    gaps = np.flatnonzero(np.diff(fences) > 1)
-    spans = zip((fences[gaps] + 1).tolist(), (fences[gaps + 1] - 1).tolist(), strict=True)
-    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in spans)
+    skipped = np.ones(len(selection.layout), bool)
+    skipped[selection.tensors] = False
+    return to_places(skipped)
 
 
 def from_skip(layout: Layout, skip: str) -> Selection:
     """The inverse of `to_skip`."""
-    if not skip:
-        return layout.everything
-    kept = np.ones(len(layout), bool)
-    for span in skip.split(","):
+    skipped = from_places(layout, skip, "skip")
+    return layout.everything if skipped is None else Selection(layout, np.flatnonzero(~skipped))
+
+
+def to_places(marked: Array | None) -> str:
+    """A mask over a layout's tensors, as places and ranges of places: `0,4-7`."""
+    if marked is None:
+        return ""
+    runs = np.flatnonzero(np.diff(marked, prepend=False, append=False)).reshape(-1, 2).tolist()
+    return ",".join(str(first) if first + 1 == end else f"{first}-{end - 1}" for first, end in runs)
+
+
+def from_places(layout: Layout, places: str, field: str) -> Array | None:
+    """The inverse of `to_places`, for the text of the field with this name."""
+    if not places:
+        return None
+    marked = np.zeros(len(layout), bool)
+    for span in places.split(","):
         match = re.fullmatch(r"\s*([0-9]{1,9})(?:-([0-9]{1,9}))?\s*", span)
         first, last = (int(match[1]), int(match[2] or match[1])) if match else (1, 0)
         if not first <= last < len(layout):
             raise Invalid(
-                f"skip: {quoted(span)} is not a place in the layout, or a range of places, "
-                f"from 0 to {len(layout) - 1}. Write it as in skip=0,4-7."
+                f"{field}: {quoted(span)} is not a place in the layout, or a range of places, "
+                f"from 0 to {len(layout) - 1}. Write it as in {field}=0,4-7."
             )
-        kept[first : last + 1] = False
-    return Selection(layout, np.flatnonzero(kept))
+        marked[first : last + 1] = True
+    return marked

@@ -9,15 +9,19 @@ from typing import Any
 import numpy as np
 
 from gradwire.protocol import buffers, media, packing, safetensors
-from gradwire.protocol.codecs import BLOCK, CODECS, Codec
+from gradwire.protocol.codecs import BLOCK, codec_of
+from gradwire.protocol.coding import Coding
 from gradwire.protocol.errors import GradwireError
 from gradwire.protocol.layout import Array, Layout, Packed, Selection
+from gradwire.protocol.spans import Spans
+from gradwire.protocol.wire import Wire
 from gradwire.stepping.gathering import Gathered
 from gradwire.stepping.replies import StepReply
 from gradwire.transport.messages import Batches, Reply
 
 _SCRATCH = 256 * BLOCK  # Values joined and rounded at a time, few enough to stay in cache.
 _BATCH = 4 * _SCRATCH  # Values encoded before each write to the socket.
+_LONGEST_FIELDS = 2006  # Proxies limit the length of a URL.
 _SPIKE = 4  # A gradient whose norm is this many times the usual one is a spike.
 
 
@@ -27,8 +31,8 @@ class RawBody:
     def __init__(self, gradient: Gathered) -> None:
         self.gradient = gradient
 
-    def nbytes(self, size: int) -> int:
-        return size * self.gradient.selection.layout.dtype.itemsize
+    def nbytes(self, start: int, stop: int) -> int:
+        return (stop - start) * self.gradient.selection.layout.dtype.itemsize
 
     def batches(self, start: int, stop: int) -> Batches:
         return [[piece.view(np.uint8).data for piece in self.gradient.span(start, stop)]]
@@ -45,38 +49,40 @@ class LossyBody(RawBody):
     they are first sent, so that encoding overlaps the upload. A resend repeats the same bytes.
     """
 
-    def __init__(self, gradient: Gathered, codec: Codec, carry: Array | None) -> None:
+    def __init__(self, gradient: Gathered, coding: Coding, carry: Array | None) -> None:
         super().__init__(gradient)
-        self._codec = codec
+        self._coding = coding
         self._selection = selection = gradient.selection
         if carry is None:  # Adding -0.0 changes no bit, where +0.0 would flip a negative zero.
             self._carried = np.broadcast_to(np.array(-0.0, selection.layout.dtype), selection.size)
         else:
             self._carried = carry if selection.is_everything else carry[self._covered()]
         self._error = buffers.empty(selection.size, selection.layout.dtype)
-        self._coded = buffers.empty(codec.nbytes(selection.size))
-        self._rounded = np.empty(min(_SCRATCH, selection.size), selection.layout.dtype)
-        self._done = 0
+        self._coded = buffers.empty(coding.nbytes)
+        whole = not coding.codec.is_divisible
+        self._at_once, self._batch = (selection.size,) * 2 if whole else (_SCRATCH, _BATCH)
+        self._rounded = buffers.empty(min(self._at_once, selection.size), selection.layout.dtype)
+        self._done = Spans()
 
-    def nbytes(self, size: int) -> int:
-        return self._codec.nbytes(size)
+    def nbytes(self, start: int, stop: int) -> int:
+        return self._coding.offset(stop) - self._coding.offset(start)
 
     def batches(self, start: int, stop: int) -> Batches:
-        for first in range(start, stop, _BATCH):
-            last = min(first + _BATCH, stop)
-            self._code_until(last)
+        for first in range(start, stop, self._batch):
+            last = min(first + self._batch, stop)
+            self._encode(first, last)
             yield [self._coded_span(first, last).data]
 
     def as_received(self) -> Gathered:
         size = self._selection.size
-        self._code_until(size)
+        self._encode(0, size)
         values = buffers.empty(size, self._error.dtype)
-        self._codec.decode(self._coded, values)
+        self._coding.decode(self._coded, values)
         return Gathered(self._selection, [values])
 
     def carry(self, before: Array | None) -> Array:
         """The new carry of the whole layout. Skipped tensors keep their old one."""
-        self._code_until(self._selection.size)
+        self._encode(0, self._selection.size)
         if self._selection.is_everything:
             return self._error
         layout = self._selection.layout
@@ -84,21 +90,23 @@ class LossyBody(RawBody):
         carry[self._covered()] = self._error
         return carry
 
-    def _code_until(self, stop: int) -> None:
-        while (start := self._done) < stop:
-            end = min(start + _SCRATCH, stop)
-            pieces, rounded = self.gradient.span(start, end), self._rounded[: end - start]
-            self._codec.encode_with_feedback(
-                pieces[0] if len(pieces) == 1 else np.concatenate(pieces, out=rounded),
-                self._coded_span(start, end),
-                error=self._carried[start:end],
-                new_error=self._error[start:end],
-                rounded=rounded,
-            )
-            self._done = end
+    def _encode(self, first: int, last: int) -> None:
+        for begin, end in self._done.missing(first, last):
+            for start in range(begin, end, self._at_once):
+                stop = min(start + self._at_once, end)
+                pieces, rounded = self.gradient.span(start, stop), self._rounded[: stop - start]
+                self._coding.encode_with_feedback(
+                    pieces[0] if len(pieces) == 1 else np.concatenate(pieces, out=rounded),
+                    self._coded_span(start, stop),
+                    start,
+                    error=self._carried[start:stop],
+                    new_error=self._error[start:stop],
+                    rounded=rounded,
+                )
+                self._done.add(start, stop)
 
     def _coded_span(self, start: int, stop: int) -> Array:
-        return self._coded[self.nbytes(start) : self.nbytes(stop)]
+        return self._coded[self._coding.offset(start) : self._coding.offset(stop)]
 
     def _covered(self) -> Array:
         """A mask over the layout of the values that this gradient has."""
@@ -107,24 +115,34 @@ class LossyBody(RawBody):
 
 
 class RawFormat:
-    """How one session's raw bodies are written: exactly, or with the codec of its `wire`."""
+    """How one session's raw bodies are written: exactly, or with the codecs of its `wire`."""
 
-    def __init__(self, info: Mapping[str, Any]) -> None:
-        """`info` is the session's description."""
-        self._codec = CODECS.get(info.get("wire") or "")
-        self.is_lossy = self._codec is not None
+    def __init__(self, info: Mapping[str, Any], averaged: Array | None) -> None:
+        """`info` is the session's description, and `averaged` marks its averaged tensors."""
+        self._up, self._down = wire = Wire.read(info.get("wire"))
+        self.is_lossy = self._up is not None
+        self.is_divisible = self._up is None or self._up.is_divisible
         self._clip = info.get("clip") or {}
         # A rounded change to an averaged buffer, such as a variance, could make it negative.
-        has_buffers = any(group.get("average") for group in info["groups"])
-        self.is_usable: bool = info["ordered"] and not (self._codec and has_buffers)
-        """False if every step must be sent as safetensors."""
+        self._exact = averaged if any(wire) else None
+        exact = media.to_places(self._exact)
+        self._exact_query = exact and f"&exact={exact}"
+        self._is_ordered: bool = info["ordered"]
+
+    def query(self, selection: Selection, skip: str) -> str | None:
+        """The fields that give the form of a raw body, or None if safetensors must be used."""
+        fields = f"&skip={skip}{self._exact_query}" if skip else self._exact_query
+        fits = selection.size and not selection.rows and len(fields) <= _LONGEST_FIELDS
+        return fields if fits and self._is_ordered else None
 
     def body(self, gradient: Gathered, carry: Array | None) -> RawBody:
-        return LossyBody(gradient, self._codec, carry) if self._codec else RawBody(gradient)
+        if self._up is None:
+            return RawBody(gradient)
+        return LossyBody(gradient, Coding(self._up, gradient.selection, self._exact), carry)
 
     def read_into(self, deltas: Array) -> memoryview | None:
         """The memory that a reply can be received straight into, or None if it needs decoding."""
-        return None if self._codec else deltas.view(np.uint8).data
+        return None if self._down else deltas.view(np.uint8).data
 
     def next_carry(
         self, body: RawBody, before: Array | None, reply: StepReply, earlier: StepReply | None
@@ -153,7 +171,7 @@ def read_tensors(layout: Layout, reply: Reply) -> Packed:
         _check_length(reply, selection.size * layout.dtype.itemsize)
         return Packed(selection, np.frombuffer(reply.body, layout.dtype))
     values = buffers.empty(selection.size, layout.dtype)
-    read_values(reply, values)
+    ValueReader(selection).read(reply, values)
     return Packed(selection, values)
 
 
@@ -161,14 +179,28 @@ def selection_of(layout: Layout, reply: Reply) -> Selection:
     return media.from_skip(layout, reply.headers.get("gradwire-skip", ""))
 
 
-def read_values(reply: Reply, values: Array) -> None:
-    """Copy or decode the raw body of `reply` into `values`."""
-    if codec := CODECS.get(reply.headers.get("gradwire-wire", "")):
-        _check_length(reply, codec.nbytes(len(values)))
-        codec.decode(np.frombuffer(reply.body, np.uint8), values)
-    else:
-        _check_length(reply, values.nbytes)
-        values[:] = np.frombuffer(reply.body, values.dtype)
+class ValueReader:
+    """Reads the raw replies that hold a selection's values, or stretches of them."""
+
+    def __init__(self, selection: Selection) -> None:
+        self._selection = selection
+        self._codings: dict[tuple[str, str], Coding] = {}
+
+    def read(self, reply: Reply, values: Array, start: int = 0) -> None:
+        """Copy or decode the body into `values`, which are those from `start` on."""
+        if label := reply.headers.get("gradwire-wire"):
+            coding = self._coding(label, reply.headers.get("gradwire-exact", ""))
+            _check_length(reply, coding.offset(start + len(values)) - coding.offset(start))
+            coding.decode(np.frombuffer(reply.body, np.uint8), values, start)
+        else:
+            _check_length(reply, values.nbytes)
+            values[:] = np.frombuffer(reply.body, values.dtype)
+
+    def _coding(self, label: str, exact: str) -> Coding:
+        if (label, exact) not in self._codings:
+            marked = media.from_places(self._selection.layout, exact, "exact")
+            self._codings[label, exact] = Coding(codec_of(label), self._selection, marked)
+        return self._codings[label, exact]
 
 
 def _check_length(reply: Reply, expected: int) -> None:

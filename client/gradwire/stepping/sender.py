@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 from gradwire.protocol import media
 from gradwire.protocol.errors import PartsMissing, TooLarge, Unavailable
 from gradwire.protocol.layout import Array, Layout, Packed
-from gradwire.stepping.bodies import RawBody, RawFormat, named_body, read_tensors, read_values
+from gradwire.stepping.bodies import RawBody, RawFormat, ValueReader, named_body, read_tensors
 from gradwire.stepping.chooser import PartsChooser, in_whole_blocks
 from gradwire.stepping.clipping import NormClip
 from gradwire.stepping.gathering import Gathered
+from gradwire.stepping.groups import AveragedTensors
 from gradwire.stepping.options import escape, number
 from gradwire.stepping.receivers import Receiver
 from gradwire.stepping.replies import StepReply
@@ -23,7 +24,6 @@ from gradwire.transport.messages import Batches, Reply, Request
 
 _RAW = {"Content-Type": media.RAW}
 _NAMED = {"Content-Type": media.SAFETENSORS}
-_LONGEST_SKIP = 2000  # Proxies limit the length of a URL.
 _LONGEST_WAIT = 86_400.0
 
 ReplyAndTensors = tuple[Reply, Packed]
@@ -90,7 +90,7 @@ class Sender:
         self._layout = layout
         self._worker = "" if worker is None else f"&worker={escape(worker)}"
         self._chooser = PartsChooser(parts, link.endpoint.is_local)
-        self._clip: NormClip | None = None
+        self._averaged = AveragedTensors(layout)
         self.settings_digest: str | None = None
         """The digest in the latest step's reply or description. A 0.1.0 service sends none."""
 
@@ -99,11 +99,11 @@ class Sender:
         self.ordered: bool = info["ordered"]
         self.settings_digest = info.get("settings_digest")
         self._previews: bool = info["previews"]
-        self._format = RawFormat(info)
-        if not (info.get("clip") or {}).get("norm"):
-            self._clip = None
-        elif self._clip is None or not self._clip.fits(info):
-            self._clip = NormClip(self._layout, info)
+        averaged, clip = self._averaged.under(info), info.get("clip") or {}
+        self._format = RawFormat(info, averaged)
+        self._clip = (
+            NormClip(clip["norm"], clip.get("value"), averaged) if clip.get("norm") else None
+        )
         self._timeout = self._link.timeout
         if workers := info.get("workers"):  # A reply may have to wait for the other workers.
             self._timeout += workers.get("timeout_seconds") or _LONGEST_WAIT
@@ -114,14 +114,10 @@ class Sender:
         self, position: Position, gradient: Gathered, options: str, extras: Mapping[str, Array]
     ) -> PreparedStep:
         query = f"?step={position.step}&stamp={escape(position.stamp)}{self._worker}{options}"
-        selection, skip = gradient.selection, gradient.skip
-        fits_raw = selection.size and not selection.rows and len(skip) <= _LONGEST_SKIP
-        if extras or not (self._format.is_usable and fits_raw):
+        if extras or (form := self._format.query(gradient.selection, gradient.skip)) is None:
             return PreparedStep(position, gradient, query, extras, None)
         raw = self._format.body(gradient, position.carry)
-        return PreparedStep(
-            position, gradient, f"{query}&skip={skip}" if skip else query, extras, raw
-        )
+        return PreparedStep(position, gradient, query + form, extras, raw)
 
     def send(
         self, step: PreparedStep, receiver: Receiver, timeout_scale: float
@@ -130,11 +126,11 @@ class Sender:
         if (body := step.raw) is None:
             return self._note_digest((yield from self._send_named(step, timeout_scale)))
         size, chooser = step.gradient.selection.size, self._chooser
-        nbytes = body.nbytes(size)
+        nbytes = body.nbytes(0, size)
         deltas = receiver.delta_buffer(step.gradient.selection)
         while True:
             started = time.perf_counter()
-            has_choice = nbytes >= chooser.smallest_choice
+            has_choice = nbytes >= chooser.smallest_choice and self._format.is_divisible
             in_parts = has_choice and chooser.in_parts(
                 nbytes, self._previews and self._link.pipelines
             )
@@ -151,7 +147,7 @@ class Sender:
                     reply = yield from self._link.pipeline((request,), timeout_scale, self._timeout)
                     answer = reply, self._tensors(reply, request, body, deltas)
             except TooLarge as error:
-                if not ("from_proxy" in error.facts and chooser.refused(body.nbytes(part_size))):
+                if not ("from_proxy" in error.facts and chooser.refused(body.nbytes(0, part_size))):
                     raise
             except PartsMissing as error:
                 raise Unavailable(error.detail) from error  # `Link.resend` retries this.
@@ -200,13 +196,17 @@ class Sender:
             path = f"{self._path}/parts/{upload}/{index}{query}"
             batches = partial(body.batches, start, start + len(part))
             into = self._format.read_into(part)
-            requests.append(Request("PUT", path, _RAW, body.nbytes(len(part)), batches, into))
+            requests.append(
+                Request("PUT", path, _RAW, body.nbytes(start, start + len(part)), batches, into)
+            )
 
         def on_reply(index: int, reply: Reply) -> None:
             if index < len(part_deltas):
                 bases.add(reply.headers.get("gradwire-basis"))
                 if reply.status == 200 and reply.body is not requests[index].into:
-                    read_values(reply, part_deltas[index])
+                    ValueReader(body.gradient.selection).read(
+                        reply, part_deltas[index], index * part_size
+                    )
 
         path, into = f"{self._path}/step{query}&upload={upload}", self._format.read_into(deltas)
         previewed = "&previewed=true" * self._previews
@@ -230,5 +230,5 @@ class Sender:
         ):
             return read_tensors(self._layout, reply)
         if reply.body is not request.into:
-            read_values(reply, deltas)
+            ValueReader(gradient.selection).read(reply, deltas)
         return Packed(gradient.selection, deltas)

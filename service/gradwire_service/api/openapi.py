@@ -31,6 +31,7 @@ _BINARY_FIELDS = {
     "Settings": "In a step's reply, the session's `settings_digest`.",
     "Skip": "The tensors that a raw body leaves out.",
     "Wire": "The lossy form of a raw body, if it has one.",
+    "Exact": "The tensors that a lossy body holds without loss.",
     "Basis": "Previews with the same basis as their commit are the deltas.",
 }
 _HEADERS = {

@@ -140,6 +140,9 @@ class Roll(BaseModel):
     restored_at_step: int = Field(description="The step that the latest restore led to, or 0.")
 
 
+_REPLACED_AT = "The step at which the parameters were last replaced, or 0."
+
+
 class Position(BaseModel):
     step: int = Field(description="Send it with the next gradient.")
     stamp: str = Field(description="Send it too.")
@@ -159,10 +162,12 @@ class StepReply(Position):
     staleness: int | None = Field(None, description="Updates since the gradient's step.")
     damping: float | None = Field(None, description="What `newton` added to the diagonal.")
     restarted: bool | None = Field(None, description="The hunt went back to the start.")
+    replaced_at: int | None = Field(None, description=f"With `params`. {_REPLACED_AT}")
 
 
 class Params(Position):
     params: Tensors
+    replaced_at: int = Field(description=_REPLACED_AT)
 
 
 class Replaced(Position):

@@ -20,6 +20,7 @@ from gradwire_service.sessions.config.settings import Settings, advice_on_option
 from gradwire_service.sessions.machine.checkpoints import Checkpoint
 from gradwire_service.sessions.machine.commands import StepResult
 from gradwire_service.sessions.machine.setup import Setup, read_setup
+from gradwire_service.sessions.machine.wiring import RawForm
 from gradwire_service.sessions.records.repeats import RequestKey
 from gradwire_service.sessions.records.team import Role, RollAction, RollActionKind
 from gradwire_service.sessions.replica.memory import SMALL_BYTES, Reservation
@@ -43,6 +44,7 @@ __all__ = [
     "Limits",
     "Options",
     "RawFields",
+    "RawForm",
     "Replica",
     "RequestKey",
     "Reservation",

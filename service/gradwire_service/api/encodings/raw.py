@@ -9,16 +9,22 @@ from gradwire.protocol import media
 from gradwire.protocol.layout import Packed, Selection
 from gradwire_service.api.call import Call
 from gradwire_service.api.replies import Headers, Reply
-from gradwire_service.sessions import Setup, Vector, arithmetic, offload, require_finite
+from gradwire_service.sessions import RawForm, Setup, Vector, arithmetic, offload, require_finite
 
 
-def selection_of(setup: Setup, skip: str) -> Selection:
+def form_of(setup: Setup, skip: str, exact: str) -> RawForm:
     setup.require_order("A raw body")
-    return media.from_skip(setup.layout, skip)
+    return setup.wiring.raw_form(skip, exact)
+
+
+def as_asked(deltas: Vector, exact: str) -> Vector:
+    """A caller that lists nothing as `exact` may not know that form, so it gets plain values."""
+    return deltas if exact or deltas.exact is None else Vector(deltas.packed)
 
 
 async def read_params(call: Call, setup: Setup) -> Packed:
-    vector = Vector.blank(selection_of(setup, ""))
+    setup.require_order("A raw body")
+    vector = Vector.blank(setup.layout.everything)
     call.expect(setup.layout.size, setup.layout.nbytes, setup.dtype_name)
     await call.read(vector.raw())
     await offload(setup.layout.nbytes, require_finite, vector.packed, "params")
@@ -66,5 +72,7 @@ def _headers(vector: Vector, fields: dict[str, Any]) -> Headers:
     if not (selection := vector.packed.selection).is_everything:
         fields["skip"] = media.to_skip(selection)
     if vector.coded:
-        fields["wire"] = vector.coded.codec.name
+        fields["wire"] = vector.coded.coding.codec.label
+    if vector.exact is not None:
+        fields["exact"] = media.to_places(vector.exact)
     return media.to_headers(fields)

@@ -66,8 +66,9 @@ async def step(call: ThisCall, id: SessionId) -> Reply:
     if query.upload and query.previewed and result.basis:
         fields = {"body": "previews", "basis": result.basis, **fields}
         return Reply(200, media.RAW, (), media.to_headers(fields))
-    stepping.transaction.for_reply(encoding.hold_reply, call, result.vector, stepping.can_be_resent)
-    return await encoding.write(result.kind, result.vector, fields, flat)
+    vector = raw.as_asked(result.vector, query.exact)
+    stepping.transaction.for_reply(encoding.hold_reply, call, vector, stepping.can_be_resent)
+    return await encoding.write(result.kind, vector, fields, flat)
 
 
 @router.put("/sessions/{id}/parts/{upload}/{index}", **openapi.part_route(RawFields))
@@ -82,15 +83,17 @@ async def put_part(
     state, fields = await current(session, allow_stale=True), call.query(RawFields)
     fields.upload, setup = upload, state.setup
     try:
-        selection = raw.selection_of(setup, fields.skip)
-        async with uploads.open_upload(session, state, fields, selection) as parts:
+        form = raw.form_of(setup, fields.skip, fields.exact)
+        async with uploads.open_upload(session, state, fields, form) as parts:
             if index >= parts.count:
                 raise Invalid(f"There is no part {index}: they count from 0 to {parts.count - 1}.")
             start, stop = parts.span(index)
-            call.expect(stop - start, *setup.raw_form(stop - start))
+            call.expect(*form.expected(start, stop))
             await parts.receive(index, call.read)
             deltas = await parts.preview(index, fields)
-            return raw.write_part(deltas, parts.basis, start, stop) if deltas else Reply(204)
+            if deltas is None:
+                return Reply(204)
+            return raw.write_part(raw.as_asked(deltas, fields.exact), parts.basis, start, stop)
     except Invalid:
         await describe.raise_if_recreated(session, state)
         raise
@@ -98,15 +101,15 @@ async def put_part(
 
 async def _take_raw(call: Call, stepping: Stepping, fields: RawFields, reply_in: Encoding) -> None:
     setup = stepping.state.setup
-    selection = raw.selection_of(setup, fields.skip)
-    reply_in.make_room(call, setup, selection, stepping.may_get_params)
+    form = raw.form_of(setup, fields.skip, fields.exact)
+    reply_in.make_room(call, setup, form.selection, stepping.may_get_params)
     if not fields.upload:
-        call.expect(selection.size, *setup.raw_form(selection.size))
-        await stepping.take_raw(fields, selection)
+        call.expect(*form.expected(0, form.selection.size))
+        await stepping.take_raw(fields, form)
     elif await call.body.read(memoryview(bytearray(1))):
         raise Invalid("With upload, a step commits parts that were PUT before, and has no body.")
     else:
-        await uploads.commit_parts(stepping, fields, selection, call)
+        await uploads.commit_parts(stepping, fields, form, call)
 
 
 async def _take_named(
@@ -121,6 +124,8 @@ async def _take_named(
         )
     if query.skip:
         raise Invalid("skip is for raw bodies. Leave the tensors out of the file instead.")
+    if query.exact:
+        raise Invalid("exact is for raw bodies. A safetensors file is never lossy.")
     fields, named, extras = (
         await json.read_step(call) if is_json else (query, *await safetensors.read_step(call))
     )
@@ -138,6 +143,8 @@ async def _take_named(
 
 def _fields(result: StepResult) -> dict[str, Any]:
     fields = {"step": result.step, "stamp": result.stamp}
+    if result.kind == "params":
+        fields["replaced_at"] = result.replaced_at
     for name in _RECEIPT_FIELDS:
         if (value := getattr(result.receipt, name)) is not None:
             fields[name] = value

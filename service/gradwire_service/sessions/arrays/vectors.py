@@ -1,26 +1,28 @@
 """A gradient, a delta or a sum of gradients, and the named arrays that store it."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradwire.protocol import buffers, media, packing, safetensors
-from gradwire.protocol.codecs import CODECS, Codec
+from gradwire.protocol.codecs import codec_of
+from gradwire.protocol.coding import Coding
 from gradwire.protocol.layout import Array, Layout, Packed, Rows, Selection
 from gradwire.protocol.safetensors import extra_entry
 from gradwire_service.optim import EXTRAS
 
-VALUES, FORM = "values", "form"
+VALUES, FORM, EXACT = "values", "form", "exact"
+CODED_DELTAS = "coded"
+"""An event's array of bytes, for a codec whose encoding another CPU might not repeat."""
 
 
 class Coded(NamedTuple):
-    codec: Codec
+    coding: Coding
     data: Array
 
     def span(self, start: int, stop: int) -> Array:
-        return self.data[self.codec.nbytes(start) : self.codec.nbytes(stop)]
+        return self.data[self.coding.offset(start) : self.coding.offset(stop)]
 
 
 class Vector(NamedTuple):
@@ -33,20 +35,21 @@ class Vector(NamedTuple):
     """The same values, in the lossy form in which they travel."""
 
     @classmethod
-    def blank(cls, selection: Selection, codec: Codec | None = None) -> "Vector":
+    def blank(cls, selection: Selection, coding: Coding | None = None) -> "Vector":
         packed = Packed(selection, buffers.empty(selection.size, selection.layout.dtype))
-        coded = Coded(codec, buffers.empty(codec.nbytes(selection.size))) if codec else None
+        coded = Coded(coding, buffers.empty(coding.nbytes)) if coding else None
         return cls(packed, {}, coded)
 
     @classmethod
-    def zeros(cls, selection: Selection, codec: Codec | None = None) -> "Vector":
+    def zeros(cls, selection: Selection, coding: Coding | None = None) -> "Vector":
         """Zeros that will only be read, and so take no memory."""
-        coded = Coded(codec, np.zeros(codec.nbytes(selection.size), np.uint8)) if codec else None
+        coded = Coded(coding, np.zeros(coding.nbytes, np.uint8)) if coding else None
         return cls(Packed(selection, np.zeros(selection.size, selection.layout.dtype)), {}, coded)
 
-    def maker_of_zeros(self) -> Callable[[], "Vector"]:
-        """Makes zeros of this vector's form, without keeping its values in memory."""
-        return partial(Vector.zeros, self.packed.selection, self.coded and self.coded.codec)
+    @property
+    def exact(self) -> Array | None:
+        """Marks the layout's tensors that its lossy form holds without loss, if there are any."""
+        return self.coded.coding.exact if self.coded else None
 
     @property
     def nbytes(self) -> int:
@@ -63,7 +66,7 @@ class Vector(NamedTuple):
     def decode(self, start: int, stop: int) -> None:
         """Bring the values in line with what was written to `raw`."""
         if coded := self.coded:
-            coded.codec.decode(coded.span(start, stop), self.packed.values[start:stop])
+            coded.coding.decode(coded.span(start, stop), self.packed.values[start:stop], start)
 
     def stored_arrays(self, prefix: str = "") -> dict[str, Array]:
         """`values` is the raw body. Unless that says it all, `form` is a safetensors file."""
@@ -72,9 +75,14 @@ class Vector(NamedTuple):
             return {prefix + VALUES: values}
         arrays = {str(tensor): rows for tensor, rows in sorted(selection.rows.items())}
         arrays |= {extra_entry(name): extra for name, extra in self.extras.items()}
-        codec, data = (self.coded.codec.name, self.coded.data) if self.coded else ("", values)
-        form = b"".join(safetensors.dump(arrays, {"skip": media.to_skip(selection), "wire": codec}))
-        return {prefix + VALUES: data, prefix + FORM: np.frombuffer(form, np.uint8)}
+        wire, data = (
+            (self.coded.coding.codec.label, self.coded.data) if self.coded else ("", values)
+        )
+        form = b"".join(safetensors.dump(arrays, {"skip": media.to_skip(selection), "wire": wire}))
+        stored = {prefix + VALUES: data, prefix + FORM: np.frombuffer(form, np.uint8)}
+        if self.exact is not None:
+            stored[prefix + EXACT] = np.packbits(self.exact)
+        return stored
 
     @classmethod
     def stored_in(
@@ -90,7 +98,10 @@ class Vector(NamedTuple):
         selection = Selection(layout, media.from_skip(layout, notes["skip"]).tensors, rows)
         if not notes["wire"]:
             return cls(Packed(selection, data.view(layout.dtype)), extras)
-        vector = cls(cls.blank(selection).packed, extras, Coded(CODECS[notes["wire"]], data))
+        if (exact := arrays.get(prefix + EXACT)) is not None:
+            exact = np.unpackbits(exact, count=len(layout)).view(bool)
+        coding = Coding(codec_of(notes["wire"]), selection, exact)
+        vector = cls(cls.blank(selection).packed, extras, Coded(coding, data))
         vector.decode(0, selection.size)
         return vector
 

@@ -6,11 +6,11 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from gradwire.protocol.layout import Selection
 from gradwire_service.sessions.arrays.vectors import Vector
 from gradwire_service.sessions.config.fields import RawFields, StepFields
 from gradwire_service.sessions.machine.commands import Gradient, Step, StepResult, Wait
 from gradwire_service.sessions.machine.state import State
+from gradwire_service.sessions.machine.wiring import RawForm
 from gradwire_service.sessions.records.repeats import RequestKey
 from gradwire_service.sessions.replica.memory import Reservation
 from gradwire_service.sessions.replica.names import unique_name
@@ -78,20 +78,20 @@ class Stepping:
                 fields, Gradient(vector, payload.fingerprint, norm, setup), payload, name
             )
 
-    async def take_raw(self, fields: RawFields, selection: Selection) -> None:
+    async def take_raw(self, fields: RawFields, form: RawForm) -> None:
         """A raw body. A long one is stored and previewed while the rest of it arrives."""
-        setup, request = self.state.setup, self._request
+        setup, request, selection = self.state.setup, self._request, form.selection
         itemsize = setup.layout.dtype.itemsize
+        await load_kernels(setup)
         if selection.size * itemsize <= INLINE_BYTES:
-            vector = setup.blank_gradient(selection)
+            vector = form.blank()
             await request.read(vector.raw())
             vector.decode(0, selection.size)
             await self.take_whole(fields, vector)
             return
-        await load_kernels(setup)
         async with self.session.payload() as payload:
-            part_size = CHUNK_BYTES // itemsize
-            upload = Upload(self.session, self.state, selection, part_size, unique_name(), payload)
+            part_size = CHUNK_BYTES // itemsize if form.is_divisible else selection.size
+            upload = Upload(self.session, self.state, form, part_size, unique_name(), payload)
             request.hold(upload.reservation)
             for index in range(upload.count):
                 await upload.receive(index, request.read)
@@ -108,7 +108,7 @@ class Stepping:
         """Run until the gradient is stored or refused. Without one, ask what came of `upload`."""
         session, request = self.session, self._request
         fingerprint = gradient.fingerprint if gradient else None
-        zeros = gradient.vector.maker_of_zeros() if gradient else None
+        zeros = self.state.setup.wiring.maker_of_zeros(gradient.vector) if gradient else None
         # A step in parts that is sent again has a new upload id, and its commit has no body.
         content = None if getattr(fields, "upload", None) else fingerprint
         key = request.request_key([content, *_field_values(fields)])

@@ -50,6 +50,7 @@ class RawFields(StepFields):
     """The query string beside a binary body."""
 
     skip: str = Field("", description="Places in `layout` that a raw body leaves out: `0,4-7`.")
+    exact: str = Field("", description="Places in `layout` that a lossy body holds without loss.")
     upload: str | None = Field(None, pattern=UPLOAD_PATTERN, description="Commits these parts.")
     part_size: PartSize | None = Field(None, description="The values in each part.")
     clip_norm: float | None = Field(

@@ -1,7 +1,7 @@
 """What a caller can set on a session, and how a change merges in."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -13,20 +13,16 @@ from pydantic import (
     model_validator,
 )
 
-from gradwire.protocol.codecs import CODECS
 from gradwire.protocol.errors import Invalid, quoted, suggestion
 from gradwire_service.optim import RULES, SCHEDULES, AnyRule, AnySchedule, Options, Search
 from gradwire_service.optim.aggregators import AGGREGATORS, AnyAggregator
+from gradwire_service.sessions.config.wire import WireSetting
 
 Model = TypeVar("Model", bound=BaseModel)
 Count = Annotated[int, Field(ge=1, le=2**31)]
 Seconds = Annotated[float, Field(ge=0, le=1e9)]
 IN_ANY_CASE = BeforeValidator(lambda given: given.lower() if isinstance(given, str) else given)
 
-if TYPE_CHECKING:
-    CodecName = str
-else:
-    CodecName = Literal[tuple(CODECS)]
 
 OF_CREATION = ("id", "params", "shapes", "dtype")
 """What a creation gives besides the settings, and nothing changes afterwards."""
@@ -129,7 +125,7 @@ class Settings(Options):
     reduce: AnyAggregator = Field(default_factory=AGGREGATORS["mean"])
     ema: float | None = Field(None, ge=0, lt=1, description="Decay of the average for view=eval.")
     workers: Workers | None = Field(None, description="Absent means one caller.")
-    wire: CodecName | None = Field(None, description="The lossy form of raw gradients and deltas.")
+    wire: WireSetting = Field(None, description="The lossy form of raw gradients and deltas.")
     ttl_seconds: Seconds | None = Field(None, gt=0, description="Idle time before deletion.")
 
     @classmethod
@@ -159,7 +155,7 @@ class Settings(Options):
             same_kind = _kind(change, tag) in ("", _kind(old, tag))
             if same_kind and isinstance(old, dict) and isinstance(change, dict):
                 change = old | change
-            merged[key] = change
+            merged[key] = changes[key] if key == "wire" else change  # A wire is replaced whole.
         new = Settings.read(merged)
         # If the caller never gave a rate, a new schedule brings its own default. A search's default
         # is far too large for any other schedule, so it goes when the search does.

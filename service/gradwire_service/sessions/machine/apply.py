@@ -188,7 +188,7 @@ def _use_gradients(
     if outcome.hyperparameters:
         if not isinstance(prepared, Preview):
             combined, _ = window.combine(before, arrivals, vectors, event.arrays)
-            prepared = Preview(before, combined, outcome.hyperparameters)
+            prepared = Preview(before, combined, outcome.hyperparameters, vectors)
             prepared.recorded = event.arrays
             prepared.finish()
         prepared.make_change(tensors)

@@ -49,6 +49,7 @@ class StepResult(msgspec.Struct, frozen=True):
     settings_digest: str
     kind: Literal["deltas", "params"]
     vector: Vector
+    replaced_at: int
     basis: str | None = None
     """Previews with this basis are these deltas."""
 

@@ -12,9 +12,9 @@ import msgspec
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
-from gradwire.protocol import buffers
 from gradwire.protocol.errors import Invalid, quoted
-from gradwire.protocol.layout import Array, Packed
+from gradwire.protocol.layout import Array
+from gradwire.protocol.spans import Spans
 from gradwire_service.optim import sum_of_squares
 from gradwire_service.optim.schedule import finite
 from gradwire_service.optim.search import Trial
@@ -24,8 +24,9 @@ from gradwire_service.sessions.arrays.vectors import Vector
 from gradwire_service.sessions.config.fields import RawFields
 from gradwire_service.sessions.config.rules import options_by_rule
 from gradwire_service.sessions.machine import window
+from gradwire_service.sessions.machine.rounding import Rounding
 from gradwire_service.sessions.machine.state import State
-from gradwire_service.sessions.machine.tensors import ROUNDING_ERROR, Tensors
+from gradwire_service.sessions.machine.tensors import Tensors
 from gradwire_service.sessions.records.steps import Arrival, Hyperparameters, Outcome
 
 OptionsByRule = list[dict[str, Any]]
@@ -80,10 +81,8 @@ def outcome_of(
             if restart:
                 reason = search.restart_reason
                 return UpdatePlan(Outcome("restarted", progress, loss=loss, reason=reason))
-        lossy = any(each.coded for each in gradients) and not combined.packed.selection.rows
-        preview = _finished_preview(
-            state, combined, ledger.roll.options_for(arrivals), norm, lossy, begun
-        )
+        options = ledger.roll.options_for(arrivals)
+        preview = _finished_preview(state, combined, options, norm, gradients, begun)
     except Invalid as error:
         if search:
             progress = search.judge(ledger.progress, Trial(totals.loss, None)).progress
@@ -95,7 +94,7 @@ def outcome_of(
         return UpdatePlan(Outcome("dropped", ledger.progress, reason=reason))
     measures = loss, norm, preview.norm, preview.damping
     outcome = Outcome("updated", progress, preview.hyperparameters, *measures)
-    return UpdatePlan(outcome, preview, {**arrays, **preview.recorded})
+    return UpdatePlan(outcome, preview, {**arrays, **preview.to_record})
 
 
 def begin(state: State, gradient: Vector, fields: RawFields) -> "Preview | None":
@@ -106,8 +105,9 @@ def begin(state: State, gradient: Vector, fields: RawFields) -> "Preview | None"
     if setup.previews and is_next and knows_clip and window.lone_factor(setup, fields.weight) == 1:
         with suppress(Invalid):  # The commit will say why.
             options = options_by_rule(fields, setup.settings.groups, setup.rules)
-            norm, lossy = fields.clip_norm or 0.0, gradient.coded is not None
-            return Preview(state, gradient, hyperparameters_for(state, options, norm, lossy))
+            norm, sources = fields.clip_norm or 0.0, [gradient]
+            hyperparameters = hyperparameters_for(state, options, norm, sources)
+            return Preview(state, gradient, hyperparameters, sources)
     return None
 
 
@@ -116,19 +116,19 @@ def try_alone(state: State, arrival: Arrival, gradient: Vector, norm: float) -> 
     setup, options = state.setup, arrival.options
     if options or (gradient.packed.selection.rows and not setup.elementwise):
         # This refuses options or rows that a rule cannot take.
-        Preview(state, gradient, hyperparameters_for(state, options, 0.0, False))
+        Preview(state, gradient, hyperparameters_for(state, options, 0.0))
     factor = window.lone_factor(setup, arrival.weight)
     numbers = [abs(v) for own in options for v in own.values() if isinstance(v, float | int)]
     size = max(1.0, norm * factor) * max([1.0, *numbers])
     if size > _SUSPICIOUS_SIZE[setup.layout.dtype.itemsize] and not state.search:
         weighted = arithmetic.weighted_sum([arithmetic.Term(gradient, factor)])
-        _finished_preview(state, weighted, options, norm * factor, False)
+        _finished_preview(state, weighted, options, norm * factor)
 
 
 def hyperparameters_for(
-    state: State, options: OptionsByRule, norm: float, lossy: bool
+    state: State, options: OptionsByRule, norm: float, sources: Sequence[Vector] = ()
 ) -> Hyperparameters:
-    """`norm` is the gradient's, after any clip by value."""
+    """`norm` is the gradient's, after any clip by value. `sources` are those that it combines."""
     setup, ledger = state.setup, state.ledger
     schedule, lr = setup.settings.schedule, setup.settings.optimizer.lr
     rates = [state.lr]
@@ -140,7 +140,7 @@ def hyperparameters_for(
     if options:
         rates = [own.get("lr", rate) for own, rate in zip(options, rates, strict=True)]
     clipping = clip_factor(norm, setup.clip_norm, setup.layout.dtype.itemsize)
-    lossy = lossy and setup.policy.gives_deltas and setup.codec is not None
+    lossy = bool(sources) and setup.policy.gives_deltas and setup.wiring.rounds(sources)
     return Hyperparameters(rates, clipping, options, lossy)
 
 
@@ -149,7 +149,7 @@ def _finished_preview(
     gradient: Vector,
     options: OptionsByRule,
     norm: float,
-    lossy: bool,
+    sources: Sequence[Vector] = (),
     begun: "Preview | None" = None,
 ) -> "Preview":
     """Raises `Invalid` if the update would not be finite."""
@@ -159,9 +159,10 @@ def _finished_preview(
         raise Invalid(f"The optimizer changed to {user} after a gradient came with no {name}.")
     if setup.clip_norm is not None and setup.clip_value is not None:
         norm = setup.norm(gradient.packed, setup.clip_value).finish()
-    hyperparameters = hyperparameters_for(state, options, norm, lossy)
+    sources = () if gradient.packed.selection.rows else sources  # A lossy body cannot hold rows.
+    hyperparameters = hyperparameters_for(state, options, norm, sources)
     goes_on = begun and begun.gradient is gradient and begun.hyperparameters == hyperparameters
-    preview = begun if begun and goes_on else Preview(state, gradient, hyperparameters)
+    preview = begun if begun and goes_on else Preview(state, gradient, hyperparameters, sources)
     preview.solve()
     preview.finish()
     if not preview.is_finite:
@@ -181,10 +182,19 @@ class Preview:
     With elementwise rules, it can be worked out a stretch at a time, as the gradient arrives.
     """
 
-    def __init__(self, state: State, gradient: Vector, hyperparameters: Hyperparameters) -> None:
+    def __init__(
+        self,
+        state: State,
+        gradient: Vector,
+        hyperparameters: Hyperparameters,
+        sources: Sequence[Vector] = (),
+    ) -> None:
+        """`sources` are the gradients that `gradient` combines, whose form lossy deltas follow."""
         setup, selection = state.setup, gradient.packed.selection
         self.gradient, self.hyperparameters = gradient, hyperparameters
-        self.deltas = Vector.blank(selection, setup.codec if hyperparameters.lossy else None)
+        coding = setup.wiring.delta_coding(selection, sources) if hyperparameters.lossy else None
+        self.deltas = Vector.blank(selection, coding)
+        self._rounding = self.deltas.coded and Rounding(state.tensors, self.deltas.coded)
         self.recorded: Mapping[str, Array] = {}
         self.damping: float | None = None
         self.is_finite = True
@@ -196,14 +206,9 @@ class Preview:
             clip_value=setup.clip_value,
             clip_factor=hyperparameters.clip_factor,
         )
-        self._done: dict[int, int] = {}
+        self._is_stretchwise = self._plan.elementwise and (not coding or coding.codec.is_divisible)
+        self._done = Spans()
         self._squares = 0.0
-        if hyperparameters.lossy:
-            self._error = error = state.tensors.named.get(ROUNDING_ERROR)
-            if error is not None and not selection.is_everything:
-                whole = Packed(setup.layout.everything, error)
-                self._error = arithmetic.gather(whole, selection).values
-            self._new_error = Packed(selection, buffers.empty(selection.size, setup.layout.dtype))
 
     @property
     def norm(self) -> float | None:
@@ -211,8 +216,12 @@ class Preview:
 
     @property
     def is_finished(self) -> bool:
-        done = sum(stop - start for start, stop in self._done.items())
-        return done == len(self.deltas.packed.values)
+        return not self._done.missing(0, len(self.deltas.packed.values))
+
+    @property
+    def to_record(self) -> Mapping[str, Array]:
+        """What replay must be given as `recorded`."""
+        return {**self.recorded, **self._rounding.to_record} if self._rounding else self.recorded
 
     def basis(self, state: State) -> str:
         """Names all that the deltas depend on, besides the gradient."""
@@ -225,42 +234,27 @@ class Preview:
         self.recorded, self.damping = self._optimizer.solve(self._plan, values, extras)
 
     def work_out(self, start: int, stop: int) -> None:
-        if start in self._done:
-            return
-        self._done[start] = stop
+        """Work out what is left of this stretch."""
         gradient, deltas = self.gradient.packed.values, self.deltas.packed.values
-        slab, coded = _SLAB if self._plan.elementwise else stop or 1, self.deltas.coded
-        for first in range(start, stop, slab):
-            last = min(first + slab, stop)
-            self.is_finite &= self._optimizer.preview(
-                self._plan, gradient, deltas, first, last, self.recorded
-            )
-            if coded:
-                coded.codec.encode_with_feedback(
-                    deltas[first:last],
-                    coded.span(first, last),
-                    error=None if self._error is None else self._error[first:last],
-                    new_error=self._new_error.values[first:last],
-                    rounded=deltas[first:last],
+        slab = _SLAB if self._is_stretchwise else stop
+        for begin, end in self._done.missing(start, stop):
+            for first in range(begin, end, slab):
+                last = min(first + slab, end)
+                self.is_finite &= self._optimizer.preview(
+                    self._plan, gradient, deltas, first, last, self.recorded
                 )
-            self._squares += sum_of_squares(deltas, first, last)
-        if coded:
+                if self._rounding:
+                    self._rounding.round(deltas, first, last, self.recorded)
+                self._squares += sum_of_squares(deltas, first, last)
+        self._done.add(start, stop)
+        if self._rounding:
             self.is_finite &= self._squares < _LARGEST_ROUNDED**2
 
     def finish(self) -> None:
-        """Work out the stretches that are left."""
-        done, size = 0, len(self.deltas.packed.values)
-        for start, stop in [*sorted(self._done.items()), (size, size)]:
-            if done < start:
-                self.work_out(done, start)
-            done = stop
+        self.work_out(0, len(self.deltas.packed.values))
 
     def make_change(self, tensors: Tensors) -> None:
-        (selection, deltas), named = self.deltas.packed, tensors.named
-        self._optimizer.apply(self._plan, self.gradient.packed.values, self.recorded, deltas)
-        if self.deltas.coded and selection.is_everything:
-            named[ROUNDING_ERROR] = self._new_error.values
-        elif self.deltas.coded:
-            layout = selection.layout
-            error = named.setdefault(ROUNDING_ERROR, np.zeros(layout.size, layout.dtype))
-            arithmetic.scatter(self._new_error, Packed(layout.everything, error))
+        gradient, deltas = self.gradient.packed.values, self.deltas.packed.values
+        self._optimizer.apply(self._plan, gradient, self.recorded, deltas)
+        if self._rounding:
+            self._rounding.keep_error(tensors)

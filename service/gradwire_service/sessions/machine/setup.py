@@ -8,19 +8,18 @@ import msgspec
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
-from gradwire.protocol.codecs import CODECS
 from gradwire.protocol.errors import Conflict, Invalid, quoted
-from gradwire.protocol.layout import Layout, Packed, Selection
+from gradwire.protocol.layout import Layout, Packed
 from gradwire.protocol.safetensors import INDICES, METADATA, extra_entry
 from gradwire_service.optim import EXTRAS, Average, Rule, Search, Sizes, optimizer_bytes
 from gradwire_service.optim.aggregator import BatchAggregator
 from gradwire_service.sessions.arrays.norms import Norm
-from gradwire_service.sessions.arrays.vectors import Vector
 from gradwire_service.sessions.config.creation import read_creation
 from gradwire_service.sessions.config.grouping import Grouping
 from gradwire_service.sessions.config.limits import Limits
 from gradwire_service.sessions.config.rules import rules_of, with_options
 from gradwire_service.sessions.config.settings import Settings
+from gradwire_service.sessions.machine.wiring import Wiring
 from gradwire_service.sessions.machine.workers import POLICIES
 from gradwire_service.sessions.records import formats
 
@@ -28,7 +27,7 @@ _TENSOR_BYTES = 1024
 
 
 class Setup:
-    """The rules, worker policy, aggregator, search and codec that some settings select.
+    """The rules, worker policy, aggregator, search and wire that some settings select.
 
     `rules` has one rule for each group, then the optimizer's own for the other tensors. A setup
     never changes: new settings make a new one.
@@ -45,7 +44,6 @@ class Setup:
         self.aggregator = settings.reduce
         self.keeps_each_gradient = isinstance(self.aggregator, BatchAggregator)
         self.search = settings.schedule if isinstance(settings.schedule, Search) else None
-        self.codec = CODECS[settings.wire] if settings.wire else None
         self.clip_value = settings.clip.value if settings.clip else None
         self.clip_norm = settings.clip.norm if settings.clip else None
         self.rules: list[Rule] = rules_of(
@@ -65,26 +63,14 @@ class Setup:
         averaged = np.array([isinstance(rule, Average) for rule in self.rules])[self.group_of]
         self.averaged = averaged if averaged.any() else None
         """Marks the tensors that are averaged and not trained, if there are any."""
+        self.wiring = Wiring(layout, settings.wire, self.averaged)
         self._last_overridden: tuple[list[dict[str, Any]], list[Rule]] = [], self.rules
 
     def with_settings(self, settings: Settings) -> "Setup":
         return Setup(self.layout, self.ordered, settings, self)
 
     def has_same_protocol(self, other: "Setup") -> bool:
-        return (self.mode, self.codec) == (other.mode, other.codec)
-
-    def raw_form(self, size: int) -> tuple[int, str]:
-        """The bytes of so many values in a gradient's raw body, and the name of their form."""
-        if self.codec:
-            return self.codec.nbytes(size), self.codec.name
-        return size * self.layout.dtype.itemsize, self.dtype_name
-
-    def blank_gradient(self, selection: Selection) -> Vector:
-        return Vector.blank(selection, self.codec)
-
-    def step_bytes(self, selection: Selection) -> int:
-        """A gradient and its reply; if lossy, their coded forms and the rounding error too."""
-        return (4 if self.codec else 2) * selection.size * self.layout.dtype.itemsize
+        return (self.mode, self.wiring.wire) == (other.mode, other.wiring.wire)
 
     def norm(self, packed: Packed, clip_value: float | None = None) -> Norm:
         return Norm(packed, self.averaged, clip_value)
@@ -93,7 +79,8 @@ class Setup:
     def previews(self) -> bool:
         """Whether a stretch of the deltas follows from the same stretch of one gradient."""
         is_alone = self.mode is None and self.settings.accumulate == 1
-        return is_alone and self.elementwise and not self.keeps_each_gradient
+        is_stretchwise = self.elementwise and self.wiring.is_divisible
+        return is_alone and is_stretchwise and not self.keeps_each_gradient
 
     @cached_property
     def sizes(self) -> Sizes:
@@ -102,7 +89,7 @@ class Setup:
             model=layout.nbytes,
             optimizer=optimizer_bytes(layout, self.rules, self.group_of, settings.ema),
             gradient=layout.nbytes + sum(e.nbytes(layout.size) for e in self.extras.values()),
-            coded=self.codec.nbytes(layout.size) if self.codec else 0,
+            coded=self.wiring.coded_bytes(),
             per_round=(self.policy.holds_rounds and workers and workers.count) or 1,
             rounds=settings.accumulate,
         )
@@ -112,7 +99,7 @@ class Setup:
         """About what a fork copies. It shares the window's gradients, which never change."""
         sizes = self.sizes
         held = self.search.held_bytes(sizes) if self.search else 0
-        held += sizes.model * (2 if self.codec else 1)  # The last deltas, and their rounding error.
+        held += sizes.model * (2 if self.wiring.down else 1)  # The last deltas, and their error.
         return sizes.optimizer + held + _TENSOR_BYTES * len(self.layout)
 
     @cached_property

@@ -6,7 +6,7 @@ from typing import Annotated, Any, cast
 import msgspec
 
 from gradwire.protocol.layout import Array, Layout
-from gradwire_service.sessions.arrays.vectors import FORM, VALUES, Vector
+from gradwire_service.sessions.arrays.vectors import CODED_DELTAS, EXACT, FORM, VALUES, Vector
 
 Natural = Annotated[int, msgspec.Meta(ge=0)]
 Amount = Annotated[float, msgspec.Meta(ge=0)]
@@ -67,7 +67,9 @@ class Event(Stored, tag_field="kind", tag=str.lower, kw_only=True, dict=True):
         """Take the bytes of each of its sections, as read from the store."""
         self.vector = Vector.stored_in(stored, layout)
         self.arrays = {
-            n: a.view(layout.dtype) for n, a in stored.items() if n not in (VALUES, FORM)
+            name: array if name == CODED_DELTAS else array.view(layout.dtype)
+            for name, array in stored.items()
+            if name not in (VALUES, FORM, EXACT)
         }
 
     def list_sections(self, sections: list[Section]) -> None:

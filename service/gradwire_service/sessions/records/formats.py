@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
 from gradwire.protocol.errors import Conflict
+from gradwire_service.sessions.arrays.vectors import EXACT
 from gradwire_service.sessions.records import events
 from gradwire_service.sessions.records.base import Event, Image, Section
 from gradwire_service.sessions.records.ledger import Ledger
@@ -77,6 +78,8 @@ def format_of(*settings: Mapping[str, Any]) -> int:
         groups = [("optimizer", group) for group in each.get("groups", ())]
         for key, choice in [*each.items(), *groups]:
             name = choice.get("name") if isinstance(choice, dict) else choice
+            if key == "wire" and isinstance(choice, dict):
+                return 2
             if key not in _SETTINGS or (
                 key in _CHOICES and name and name not in _CHOICES[key].split()
             ):
@@ -119,6 +122,8 @@ def _lowest_format(record: Event | Image) -> int:
     if isinstance(record, events.Restored):
         record = record.image
     if isinstance(record, Image):
+        if any(section.name.endswith("/" + EXACT) for section in record.sections):
+            return 2
         origin = _OBJECTS.decode(record.ledger).get("origin", b"{}")
         return format_of(record.settings, decode(origin))
     if isinstance(record, (events.Changed, events.RollActed)):

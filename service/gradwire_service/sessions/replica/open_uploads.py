@@ -4,9 +4,9 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from gradwire.protocol.layout import Selection
 from gradwire_service.sessions.config.fields import RawFields
 from gradwire_service.sessions.machine.state import State
+from gradwire_service.sessions.machine.wiring import RawForm
 from gradwire_service.sessions.replica.payloads import Payload
 from gradwire_service.sessions.replica.session import HotSession
 from gradwire_service.sessions.replica.threads import load_kernels
@@ -52,7 +52,7 @@ class OpenUploads:
 
     @asynccontextmanager
     async def use(
-        self, session: HotSession, state: State, fields: RawFields, selection: Selection, tag: str
+        self, session: HotSession, state: State, fields: RawFields, form: RawForm, tag: str
     ) -> AsyncIterator[Upload]:
         """The upload with this tag, which takes the place of the caller's last one."""
         caller = session.key, fields.worker
@@ -62,7 +62,7 @@ class OpenUploads:
         own = own or _OpenUpload(tag, session.payload())
         if own.in_memory is None:
             part_size = fields.part_size or 0
-            own.in_memory = Upload(session, state, selection, part_size, tag, own.payload)
+            own.in_memory = Upload(session, state, form, part_size, tag, own.payload)
             own.in_memory.reservation.holder = own
         self._open[caller] = own
         own.users += 1

@@ -21,8 +21,11 @@ async def offload(nbytes: int, work: Callable[[*Arguments], T], *arguments: *Arg
 
 
 async def load_kernels(setup: Setup) -> None:
-    """Call this before the machine uses a setup's rules, or it might block on the compiler."""
+    """Call this before the machine uses a setup, or it might block on the compiler."""
     if setup not in _with_kernels:
         if not optim.kernels_loaded(setup.rules, setup.layout.dtype):
             await asyncio.to_thread(optim.load_kernels, setup.rules, setup.layout.dtype)
+        for codec in setup.wiring.codecs:
+            if not codec.is_loaded:
+                await asyncio.to_thread(codec.load)
         _with_kernels.add(setup)

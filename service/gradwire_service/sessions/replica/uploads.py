@@ -13,12 +13,12 @@ from functools import partial
 from xxhash import xxh3_64
 
 from gradwire.protocol.errors import Conflict, GradwireError, PartsMissing, Unavailable
-from gradwire.protocol.layout import Selection
 from gradwire_service.sessions.arrays.vectors import VALUES, Vector
 from gradwire_service.sessions.config.fields import RawFields
 from gradwire_service.sessions.machine import preview
 from gradwire_service.sessions.machine.commands import Gradient
 from gradwire_service.sessions.machine.state import State
+from gradwire_service.sessions.machine.wiring import RawForm
 from gradwire_service.sessions.replica.payloads import Payload, Pieces, chunks_of, cut
 from gradwire_service.sessions.replica.session import HotSession
 from gradwire_service.sessions.replica.threads import offload
@@ -37,7 +37,7 @@ class Upload:
         self,
         session: HotSession,
         state: State,
-        selection: Selection,
+        form: RawForm,
         part_size: int,
         tag: str,
         payload: Payload,
@@ -45,12 +45,12 @@ class Upload:
         """`tag` names the upload in the store, and tells it from every other."""
         self.tag = tag
         self.epoch = state.ledger.epoch
-        self.count = math.ceil(selection.size / part_size)
+        self.count = math.ceil(form.selection.size / part_size)
         self.basis: str | None = None
         self.reservation = session.replica.in_flight.reserve_upload(
-            state.setup.step_bytes(selection)
+            state.setup.wiring.step_bytes(form.selection)
         )
-        self.vector = state.setup.blank_gradient(selection)
+        self.vector = form.blank()
         self.payload = payload
         self._session, self._setup, self._part_size = session, state.setup, part_size
         self._claimed: set[int] = set()

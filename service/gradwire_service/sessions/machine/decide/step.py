@@ -15,7 +15,7 @@ from gradwire.protocol.errors import (
     WorkersMissing,
     quoted,
 )
-from gradwire.protocol.layout import Packed, Selection
+from gradwire.protocol.layout import Packed
 from gradwire_service.optim import EXTRAS, RULES
 from gradwire_service.sessions.arrays import arithmetic
 from gradwire_service.sessions.arrays.vectors import Vector
@@ -33,7 +33,6 @@ from gradwire_service.sessions.machine.commands import (
 )
 from gradwire_service.sessions.machine.decide import team
 from gradwire_service.sessions.machine.decide.edits import lost_data
-from gradwire_service.sessions.machine.setup import Setup
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.workers.policy import Apply, Blocked, Decline, Hold
 from gradwire_service.sessions.records import events
@@ -42,7 +41,6 @@ from gradwire_service.sessions.records.steps import Arrival, Receipt
 from gradwire_service.sessions.records.team import Member
 
 _IS_STAMP = re.compile("[0-9a-f]{16}").fullmatch
-_VARIANCES = ("var", "variance")  # How torch, Keras and Flax end the names of BatchNorm's.
 _FIRST_STANDS = "This worker has already sent a gradient at this step or a later one."
 _LEFT = "This worker left while its gradient waited."
 
@@ -145,8 +143,7 @@ def _checked_arrival(
             users = " or ".join(n for n, rule in RULES.items() if EXTRAS[name] in rule.extras)
             unused = f"{setup.settings.optimizer.name} does not use a {name}"
             raise Invalid(f"{unused}. Leave it out, or use {users}.")
-    if vector.coded:
-        _refuse_rounded_variances(setup, selection)
+    setup.wiring.refuse_rounded_variances(vector)
     loss = fields.loss if fields.loss is not None and math.isfinite(fields.loss) else None
     is_empty = not len(selection.tensors)
     arrival = Arrival(
@@ -170,17 +167,6 @@ def _checked_arrival(
     if search or setup.policy.holds_rounds or setup.settings.accumulate > 1 or ledger.window.count:
         preview.try_alone(state, arrival, vector, gradient.norm)
     return arrival
-
-
-def _refuse_rounded_variances(setup: Setup, selection: Selection) -> None:
-    if setup.averaged is None:
-        return
-    for tensor in selection.tensors[setup.averaged[selection.tensors]].tolist():
-        if (name := setup.layout.names[tensor]).lower().endswith(_VARIANCES):
-            raise Invalid(
-                f"The wire's rounding could take the averaged variance {quoted(name)} below zero. "
-                "Send this step as safetensors or JSON, or skip that tensor."
-            )
 
 
 def _commit_update(state: State, command: Step, gradient: Gradient, placement: Apply) -> Commit:
@@ -296,4 +282,6 @@ def _result(
     basis: str | None = None,
 ) -> StepResult:
     ledger, digest = state.ledger, state.setup.settings_digest
-    return StepResult(receipt, ledger.step, ledger.stamp, digest, kind, vector, basis)
+    return StepResult(
+        receipt, ledger.step, ledger.stamp, digest, kind, vector, ledger.replaced_at, basis
+    )
