@@ -60,7 +60,7 @@ def compare_finetuning(client: Client) -> None:
         losses, *times = zip(*finetune(make_optimizer), strict=True)
         reference = reference or losses
         gap = max(abs(own - other) for own, other in zip(losses, reference, strict=True))
-        model_ms, step_ms = map(statistics.median, times)
+        model_ms, step_ms = (statistics.fmean(each[1:]) for each in times)  # The first warms up.
         print(
             f"| {name} | {losses[0]:.6f} | {losses[-1]:.6f} | {gap:.1e} "
             f"| {model_ms:.0f} | {step_ms:.0f} |"

@@ -1,18 +1,25 @@
 """Gradwire doing what the peers do: float32 AdamW steps through `session.update`."""
 
 import multiprocessing
+import re
+import statistics
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
+import httpx
+
+from benchmarks.layouts import parameter_count
 from benchmarks.peers.caller import random_arrays
-from benchmarks.timing import median_ms, per_second
+from benchmarks.timing import SECONDS, median_ms, per_second, samples_ms
 from gradwire import Client
 
-# Two snapshots of a large model, after which Redis takes no new memory. Then as many are timed.
-_STEPS_TO_SETTLE = 18
+_FEWEST_STEPS = 16
+# A smaller model's timing spans dozens of snapshots, or they cost next to nothing.
+_FEWEST_PARAMETERS_TO_ALIGN = 2_000_000
+_MOST_STEPS_TO_SETTLE = 1000
 
 
 @contextmanager
@@ -24,15 +31,50 @@ def stepping(client: Client, layout: str, **settings: Any) -> Iterator[Callable[
     session.delete()
 
 
+def snapshot_cycle(step: Callable[[], object], url: str) -> int:
+    """Step until the service has taken two snapshots, and return the steps from one to the next.
+
+    After two, Redis takes no new memory from the system.
+    """
+    snapshots, before = [], 0.0
+    with httpx.Client(base_url=url, trust_env=False, timeout=60) as http:
+        for number in range(_MOST_STEPS_TO_SETTLE):
+            step()
+            metrics = http.get("/metrics").raise_for_status().text
+            journal = float(re.search(r"^gradwire_journal_bytes\S* (\S+)", metrics, re.M)[1])
+            if journal < before:
+                snapshots.append(number)
+            if len(snapshots) == 2:
+                return snapshots[1] - snapshots[0]
+            before = journal
+    raise RuntimeError(f"{_MOST_STEPS_TO_SETTLE} steps did not lead to two snapshots.")
+
+
+def settled_samples_ms(
+    step: Callable[[], object], url: str, layout: str, seconds: float = SECONDS
+) -> list[float]:
+    """The time of each step, over whole snapshot cycles."""
+    is_large = parameter_count(layout) >= _FEWEST_PARAMETERS_TO_ALIGN
+    if not is_large:
+        samples_ms(step, seconds / 10, _FEWEST_STEPS)
+    return samples_ms(step, seconds, _FEWEST_STEPS, snapshot_cycle(step, url) if is_large else 1)
+
+
+def settled_mean_ms(
+    step: Callable[[], object], url: str, layout: str, seconds: float = SECONDS
+) -> float:
+    return statistics.fmean(settled_samples_ms(step, url, layout, seconds))
+
+
 def settled_median_ms(step: Callable[[], object]) -> float:
-    for _ in range(_STEPS_TO_SETTLE):
+    for _ in range(18):
         step()
-    return median_ms(step, fewest=_STEPS_TO_SETTLE)
+    return median_ms(step, fewest=18)
 
 
-def step_ms(url: str, layout: str, **settings: Any) -> float:
+def steps_ms(url: str, layout: str, **settings: Any) -> list[float]:
     with Client(url) as client, stepping(client, layout, **settings) as step:
-        return settled_median_ms(step)
+        return settled_samples_ms(step, url, layout)
 
 
 def steps_per_second(url: str, layout: str, count: int) -> float:

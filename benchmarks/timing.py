@@ -5,24 +5,33 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 
 SECONDS = 1.5
-WARM_UP_CALLS = 3
+WARM_UP_CALLS = 2
 WARM_UP_TURNS = 2
-FEWEST_CALLS = 7
+FEWEST_CALLS = 4
 
 
 def samples_ms(
-    step: Callable[[], object], seconds: float = SECONDS, fewest: int = FEWEST_CALLS
+    step: Callable[[], object], seconds: float = SECONDS, fewest: int = FEWEST_CALLS, cycle: int = 1
 ) -> list[float]:
-    """Warm `step` up, then time each call for `seconds`, or longer if the calls are slow."""
+    """Warm `step` up, then time each call for `seconds`, or longer if the calls are slow.
+
+    The number of calls is a multiple of `cycle`, so a pause that comes so often has its true share.
+    """
     for _ in range(WARM_UP_CALLS):
         step()
     samples: list[float] = []
     began = perf_counter()
-    while len(samples) < fewest or perf_counter() - began < seconds:
+    while len(samples) < fewest or len(samples) % cycle or perf_counter() - began < seconds:
         before = perf_counter()
         step()
         samples.append(1000 * (perf_counter() - before))
     return samples
+
+
+def mean_ms(
+    step: Callable[[], object], seconds: float = SECONDS, fewest: int = FEWEST_CALLS
+) -> float:
+    return statistics.fmean(samples_ms(step, seconds, fewest))
 
 
 def median_ms(

@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.layouts import LAYOUTS, Shape, parameter_count
 from benchmarks.peers.caller import Arrays, Caller
-from benchmarks.timing import median_ms
+from benchmarks.timing import mean_ms
 
 Tensors = list[torch.Tensor]
 
@@ -60,10 +60,10 @@ def best_step_ms(
     reset: Callable[[str, bool, int], object],
     exchange: Callable[[Arrays], Arrays],
 ) -> float:
-    """A remote AdamW's best median: packed or not, and on one thread or all."""
+    """A remote AdamW's best mean: packed or not, and on one thread or all."""
 
     def time_one(packed: bool, threads: int) -> float:
         reset(layout, packed, threads)
-        return median_ms(partial(Caller(layout, packed).step, exchange), seconds)
+        return mean_ms(partial(Caller(layout, packed).step, exchange), seconds / 2)
 
     return min(time_one(*way) for way in product((False, True), thread_counts()))

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable
 
 from benchmarks.layouts import parameter_count
-from benchmarks.timing import median_ms
+from benchmarks.timing import mean_ms
 from benchmarks.two_hosts import Network, python_module
 from tests.support.ports import free_port
 
@@ -39,7 +39,7 @@ def _time_bytes(size: int, seconds: float) -> float:
             if not _fill(connection, buffer):
                 raise ConnectionError("The reply was cut short.")
 
-        return median_ms(up_and_down, seconds)
+        return mean_ms(up_and_down, seconds)
 
 
 def round_trip_ms(layouts: Iterable[str], seconds: float) -> dict[str, float]:

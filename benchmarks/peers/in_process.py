@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.peers.adamw import thread_counts, to_tensors
 from benchmarks.peers.caller import random_arrays
-from benchmarks.timing import median_ms
+from benchmarks.timing import mean_ms
 
 
 def step_ms(layout: str, seconds: float, *, fused: bool | None, threads: int) -> float:
@@ -15,7 +15,7 @@ def step_ms(layout: str, seconds: float, *, fused: bool | None, threads: int) ->
     params, grads = to_tensors(random_arrays(layout)), to_tensors(random_arrays(layout))
     for param, grad in zip(params, grads, strict=True):
         param.grad = grad
-    return median_ms(torch.optim.AdamW(params, fused=fused).step, seconds)
+    return mean_ms(torch.optim.AdamW(params, fused=fused).step, seconds)
 
 
 def _best_ms(layouts: Iterable[str], seconds: float, *, fused: bool | None) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""The tables of docs/speed.md. Each is measured in one run, in a private network of its own."""
+"""The tables of docs/speed.md. Each is measured in one run, in a private network."""
 
 from typing import NamedTuple
 
@@ -10,13 +10,20 @@ Rows = list[list[Cell]]
 
 
 class Table(NamedTuple):
+    """`measure` names a function that returns rows, and `draw` one that is given them as text."""
+
     measure: str
     link: str = LOOPBACK
+    draw: str | None = None
 
 
 TABLES = {
-    "link": Table("against_peers:across_a_link", "1gbit"),
+    "training": Table("training:step_times"),
+    "codecs": Table("training:codecs"),
+    "time_to_loss": Table("training:time_to_loss", draw="training:draw_losses"),
+    "link": Table("against_peers:across_a_link", "1gbit", draw="against_peers:draw_link"),
     "loopback": Table("against_peers:on_loopback"),
+    "pauses": Table("against_peers:pauses"),
     "callers": Table("against_peers:many_callers"),
     "rounds": Table("against_peers:rounds"),
     "kernels": Table("against_peers:kernels"),
@@ -26,7 +33,6 @@ TABLES = {
     "calls": Table("features:other_calls"),
     "budgets": Table("budgets:budgets"),
     "plumbing": Table("plumbing:plumbing"),
-    "wire": Table("wire:final_losses"),
 }
 
 
@@ -35,3 +41,7 @@ def shown(cell: Cell) -> str:
     if cell is None or isinstance(cell, str):
         return cell or ""
     return f"{cell:,.0f}" if cell >= 100 else f"{cell:#.3g}"
+
+
+def with_ratio(figure: float, ratio: float) -> str:
+    return f"{shown(figure)} ({ratio:.2f}x)"

@@ -1,15 +1,24 @@
 """Gradwire beside what a user would pick instead."""
 
 from collections.abc import Sequence
+from statistics import fmean, median
 
 from benchmarks import peers, steps
 from benchmarks.deployment import STORES, deployed
 from benchmarks.layouts import LAYOUTS
-from benchmarks.tables import Cell, Rows, shown
+from benchmarks.tables import Cell, Rows, with_ratio
 from gradwire_service.optim import RULES, MatrixRule
 
 MODELS = ["linear", "mlp", "char-gpt", "resnet18", "gpt2"]
 _WORKERS = [2, 8, 32]
+_LAYOUTS_WITH_PAUSES = {
+    "memory": ["resnet18", "gpt2"],
+    "durable": ["resnet18"],
+    "sqlite": ["resnet18"],
+}
+
+_timed: dict[tuple[str, str, str | None], list[float]] = {}
+"""The steps of each store, layout and wire, which tables that are measured together share."""
 
 
 def across_a_link() -> Rows:
@@ -19,9 +28,15 @@ def across_a_link() -> Rows:
     rows: Rows = [["ms a step", *layouts]]
     rows += [["bare socket, up then down", *socket], ["torch RPC", *rpc], ["Ray actor", *ray]]
     rows.append(["**Gradwire**", *_beside(best, _ours("memory", layouts))])
-    for wire in ("bfloat16", "int8"):
-        rows.append([f"Gradwire, `{wire}`", *_beside(best, _ours("memory", layouts, wire=wire))])
+    for wire in ("bfloat16", "int8", "int4"):
+        rows.append([f"Gradwire, `{wire}`", *_beside(best, _ours("memory", layouts, wire))])
     return rows + _other_stores(best, layouts)
+
+
+def draw_link(rows: list[list[str]]) -> None:
+    from benchmarks import chart
+
+    chart.draw_bars(rows, "speed.png")
 
 
 def on_loopback() -> Rows:
@@ -38,13 +53,22 @@ def on_loopback() -> Rows:
     ]
 
 
+def pauses() -> Rows:
+    rows: Rows = [["ms a step", "median", "mean", "worst", "mean / median"]]
+    for store, layouts in _LAYOUTS_WITH_PAUSES.items():
+        for layout, times in zip(layouts, _our_steps(store, layouts), strict=True):
+            figures = median(times), fmean(times), max(times), f"{fmean(times) / median(times):.2f}"
+            rows.append([f"`{layout}`, {STORES[store]}", *figures])
+    return rows
+
+
 def many_callers() -> Rows:
     (ray,) = _peer("ray-callers", ["linear"], count=16)
     rows: Rows = [["16 callers, `linear`", "steps a second"], ["Ray, an actor each", ray]]
     for store, name in STORES.items():
         with deployed(store) as url:
             rate = steps.steps_per_second(url, "linear", 16)
-        rows.append([f"Gradwire, {name}", _with_ratio(rate, rate / ray)])
+        rows.append([f"Gradwire, {name}", with_ratio(rate, rate / ray)])
     return rows
 
 
@@ -61,7 +85,7 @@ def rounds() -> Rows:
             for mode in ("sync", "ssp", "async"):
                 ours = [steps.rounds_per_second(url, layout, count, mode) for count in _WORKERS]
                 ratios = [our / their for our, their in zip(ours, theirs, strict=True)]
-                cells = map(_with_ratio, ours, ratios) if mode == "sync" else ours
+                cells = map(with_ratio, ours, ratios) if mode == "sync" else ours
                 rows.append([f"`{layout}`, Gradwire {mode}", *cells])
     return rows
 
@@ -77,7 +101,7 @@ def kernels() -> Rows:
     for layout, (rule, preview, apply, one_pass, *torch) in timed:
         solves = issubclass(kind := RULES[rule], MatrixRule) and kind.solves()
         own = None if solves else one_pass  # Their one pass only replays a solution.
-        theirs = [time and _with_ratio(time, time / (own or preview + apply)) for time in torch]
+        theirs = [time and with_ratio(time, time / (own or preview + apply)) for time in torch]
         rows.append([f"`{rule}`, {layout}", own, preview + apply, *theirs])
     return rows
 
@@ -86,9 +110,16 @@ def _peer(name: str, layouts: Sequence[str], **options: int) -> list[float]:
     return list(peers.measure(name, layouts, **options).values())
 
 
-def _ours(store: str, layouts: Sequence[str], **settings: str) -> list[float]:
-    with deployed(store) as url:
-        return [steps.step_ms(url, layout, **settings) for layout in layouts]
+def _our_steps(store: str, layouts: Sequence[str], wire: str | None = None) -> list[list[float]]:
+    if missing := [layout for layout in layouts if (store, layout, wire) not in _timed]:
+        with deployed(store) as url:
+            for layout in missing:
+                _timed[store, layout, wire] = steps.steps_ms(url, layout, wire=wire)
+    return [_timed[store, layout, wire] for layout in layouts]
+
+
+def _ours(store: str, layouts: Sequence[str], wire: str | None = None) -> list[float]:
+    return [fmean(times) for times in _our_steps(store, layouts, wire)]
 
 
 def _other_stores(peer: Sequence[float], layouts: Sequence[str]) -> Rows:
@@ -99,8 +130,4 @@ def _other_stores(peer: Sequence[float], layouts: Sequence[str]) -> Rows:
 
 
 def _beside(theirs: Sequence[float], ours: Sequence[float]) -> list[Cell]:
-    return [_with_ratio(our, their / our) for their, our in zip(theirs, ours, strict=False)]
-
-
-def _with_ratio(figure: float, ratio: float) -> str:
-    return f"{shown(figure)} ({ratio:.2f}x)"
+    return [with_ratio(our, their / our) for their, our in zip(theirs, ours, strict=False)]

@@ -9,9 +9,9 @@ import numpy as np
 
 from benchmarks.deployment import deployed, local
 from benchmarks.peers.caller import random_arrays
-from benchmarks.steps import stepping
+from benchmarks.steps import settled_mean_ms, stepping
 from benchmarks.tables import Rows
-from benchmarks.timing import median_ms
+from benchmarks.timing import mean_ms
 from gradwire import Client
 
 _SECONDS = 0.7
@@ -26,6 +26,7 @@ _SETTINGS = {
     "`ema`": {"ema": 0.99},
     "`wire: bfloat16`": {"wire": "bfloat16"},
     "`wire: int8`": {"wire": "int8"},
+    "`wire: int4`": {"wire": "int4"},
     "one sync worker": {"workers": {"mode": "sync", "count": 1}, "worker": "a"},
     "one async worker": {"workers": {"mode": "async"}, "worker": "a"},
 }
@@ -50,7 +51,7 @@ def by_rule() -> Rows:
         (weights, bias), grads = random_arrays("linear"), random_arrays("linear")
         session, hessian = client.create([weights, bias], optimizer="newton"), np.eye(1001) + 0.1
         step = partial(session.update, [weights, bias], grads, hessian=hessian)
-        rows.append(["`newton`", median_ms(step, _SECONDS), None, None])
+        rows.append(["`newton`", mean_ms(step, _SECONDS), None, None])
     return rows
 
 
@@ -60,7 +61,7 @@ def other_calls() -> Rows:
     with deployed() as url, Client(url) as client:
         for _ in range(10_000):
             client.create(shapes={"w": (1000,)})
-        listing = ["list 10,000 sessions", median_ms(client.sessions, _SECONDS), None, None, None]
+        listing = ["list 10,000 sessions", mean_ms(client.sessions, _SECONDS), None, None, None]
     return [["ms a call", *_LAYOUTS], *rows, listing]
 
 
@@ -69,7 +70,7 @@ def _step_ms(client: Client, layout: str, **settings: object) -> float:
         names = [str(place) for place in range(len(random_arrays(layout)))]
         settings["groups"] = [{"match": names[n::groups], "lr": 1 / (n + 9)} for n in range(groups)]
     with stepping(client, layout, **settings) as step:
-        return median_ms(step, _SECONDS, fewest=16)
+        return settled_mean_ms(step, client.url, layout, _SECONDS)
 
 
 def _calls_ms(layout: str) -> dict[str, float]:
@@ -88,7 +89,7 @@ def _calls_ms(layout: str) -> dict[str, float]:
             "import, then delete": lambda: client.restore(io.BytesIO(file)).delete(),
             "fork, then delete": lambda: session.fork().delete(),
         }
-        times = {name: median_ms(call, _SECONDS) for name, call in calls.items()}
+        times = {name: mean_ms(call, _SECONDS) for name, call in calls.items()}
         service.restart()
         began = perf_counter()
         session.update(params, grads)

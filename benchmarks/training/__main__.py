@@ -21,7 +21,7 @@ def main() -> int:
     from benchmarks.deployment import STORES
     from benchmarks.training.methods import METHODS
     from benchmarks.training.switch import Links
-    from benchmarks.training.team import team_on, warm_up_steps
+    from benchmarks.training.team import Run, team_on, warm_up_steps
 
     parser = argparse.ArgumentParser("python -m benchmarks.training", description=__doc__)
     add = parser.add_argument
@@ -46,7 +46,7 @@ def main() -> int:
             marks = {steps} if flags.steps else set()
             if every := flags.evaluate_every:
                 marks.update(range(every, steps + 1, every))
-            result = team.run(method, steps, seed=flags.seed, evaluate_at=marks)._asdict()
+            result = team.run(Run(method, steps, None, flags.seed, frozenset(marks)))._asdict()
             times = {name: round(ms, 1) for name, ms in result.items() if name.endswith("_ms")}
             print(json.dumps({"method": text, **result, **times}), flush=True)
     return 0

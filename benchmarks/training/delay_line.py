@@ -8,11 +8,12 @@ it enters. So two workers are as far from each other as each is from a service o
 
 import fcntl
 import os
-import select
 import struct
 import sys
 from collections import deque
-from time import monotonic
+from collections.abc import Iterator
+from contextlib import suppress
+from time import monotonic, sleep
 from typing import NoReturn
 
 # From linux/if_tun.h. With offloads, one read carries many packets, which keeps this process cheap.
@@ -21,38 +22,46 @@ _TAP, _NO_PACKET_INFO, _OFFLOAD_HEADER = 0x2, 0x1000, 0x4000
 _CHECKSUMS, _TCP_SEGMENTS = 0x1, 0x2
 _SOURCE_MAC = slice(16, 22)  # After 10 bytes of offload header, and the destination.
 _LARGEST_FRAME = 1 << 17
+# Waking for each frame would take CPU time from the workers. On average a frame waits half a tick
+# to be read and half a tick to be written, so it is held for one tick less.
+_TICK_SECONDS = 0.002
 
 
 def _open_tap(name: str) -> int:
-    tap = os.open("/dev/net/tun", os.O_RDWR)
+    tap = os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK)
     request = struct.pack("16sH22x", name.encode(), _TAP | _NO_PACKET_INFO | _OFFLOAD_HEADER)
     fcntl.ioctl(tap, _SET_INTERFACE, request)
     fcntl.ioctl(tap, _SET_OFFLOADS, _CHECKSUMS | _TCP_SEGMENTS)
     return tap
 
 
+def _frames(tap: int) -> Iterator[bytes]:
+    with suppress(BlockingIOError):
+        while True:
+            yield os.read(tap, _LARGEST_FRAME)
+
+
 def _deliver(tap: int, frame: bytes) -> None:
-    try:  # noqa: SIM105 (this runs for every frame)
+    with suppress(OSError):  # That end is not up yet.
         os.write(tap, frame)
-    except OSError:  # That end is not up yet.
-        pass
 
 
 def _carry(delay_seconds: float, switch_mac: bytes, cables: list[tuple[int, int]]) -> NoReturn:
-    from_hosts = dict(cables)
-    other_end = from_hosts | {port: host for host, port in cables}
     held: deque[tuple[float, int, bytes]] = deque()
     while True:
-        timeout = max(held[0][0] - monotonic(), 0) if held else None
-        for tap in select.select(other_end, (), (), timeout)[0]:
-            frame = os.read(tap, _LARGEST_FRAME)
-            if tap in from_hosts or frame[_SOURCE_MAC] == switch_mac:
-                held.append((monotonic() + delay_seconds, other_end[tap], frame))
-            else:
-                _deliver(other_end[tap], frame)
-        while held and held[0][0] <= monotonic():
+        sleep(_TICK_SECONDS)
+        now = monotonic()
+        due = now + delay_seconds - _TICK_SECONDS
+        while held and held[0][0] <= now:
             _, tap, frame = held.popleft()
             _deliver(tap, frame)
+        for host, port in cables:
+            for frame in _frames(port):
+                if frame[_SOURCE_MAC] == switch_mac:
+                    held.append((due, host, frame))
+                else:
+                    _deliver(host, frame)
+            held.extend((due, port, frame) for frame in _frames(host))
 
 
 def main(one_way_ms: str, switch_mac: str, *names: str) -> NoReturn:

@@ -39,7 +39,7 @@ class Training(NamedTuple):
 
 class Method(ABC):
     period = 1
-    """The workers hold the same weights after every this many steps."""
+    """The steps after which every weight has been exchanged once."""
 
     @abstractmethod
     def join(self, model: nn.Module, seat: Seat) -> AbstractContextManager[Training]: ...
@@ -121,25 +121,25 @@ class Gradwire(Method):
 
 @dataclass(frozen=True)
 class GradwireRounds(Method):
-    """Each worker runs AdamW alone, and `LocalRounds` takes a DiLoCo step after each period."""
+    """Each worker runs AdamW alone, and `LocalRounds` takes a DiLoCo step for each period."""
 
-    period: int = 10
+    period: int = 8
     wire: str | None = None
     outer_lr: float = 0.7
     outer_momentum: float = 0.6
+    fragments: int = 1
+    delay: int = 0
 
     @contextmanager
     def join(self, model: nn.Module, seat: Seat) -> Iterator[Training]:
-        outer = {"lr": self.outer_lr, "momentum": self.outer_momentum}
-        with Client(seat.url) as client:
-            settings = _settings(seat, self.wire)
-            rounds = LocalRounds(client, model, "diloco", optimizer=outer, **settings)
-
-            def sync(steps: int) -> None:
-                if steps % self.period == 0:
-                    rounds.sync()
-
-            yield Training(model, _fused_adamw(model), sync)
+        options = _settings(seat, self.wire) | {
+            "optimizer": {"lr": self.outer_lr, "momentum": self.outer_momentum},
+            "local_steps": self.period,
+            "fragments": self.fragments,
+            "delay": self.delay,
+        }
+        with Client(seat.url) as client, LocalRounds(client, model, "diloco", **options) as rounds:
+            yield Training(model, _fused_adamw(model), lambda _: rounds.step())
 
 
 METHODS: dict[str, type[Method]] = {

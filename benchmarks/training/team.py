@@ -2,7 +2,7 @@
 
 import multiprocessing
 import statistics
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from multiprocessing.connection import Connection, wait
 from tempfile import TemporaryDirectory
@@ -15,10 +15,18 @@ from benchmarks.training.switch import SWITCH_IP, Links, switched_hosts
 from benchmarks.training.worker import Stretch, Worker, obey
 from gradwire import Client
 
-FULL_LENGTH = 600
-
 # DDP arranges its buckets in the second step, and PowerSGD begins in the third.
 _WARM_UP_STEPS = 3
+
+
+class Run(NamedTuple):
+    """A new model is trained for the first `steps` of a schedule of `length`, or else all of it."""
+
+    method: Method
+    steps: int
+    length: int | None = None
+    seed: int = 0
+    evaluate_at: frozenset[int] = frozenset()
 
 
 class Result(NamedTuple):
@@ -42,20 +50,10 @@ class Team:
     def __init__(self, workers: list[Connection], port: int) -> None:
         self._workers, self._url = workers, f"http://{SWITCH_IP}:{port}"
 
-    def run(
-        self,
-        method: Method,
-        steps: int,
-        *,
-        length: int | None = None,
-        seed: int = 0,
-        evaluate_at: Iterable[int] = (),
-    ) -> Result:
-        """Train a new model for the first `steps` of a schedule of `length`, by default all of it.
-
-        The warm-up and the evaluations are left out of the times and the bytes.
-        """
-        warm_up, evaluations = warm_up_steps(method), set(evaluate_at)
+    def run(self, run: Run) -> Result:
+        """The warm-up and the evaluations are left out of the times and the bytes."""
+        method, steps, length, seed, evaluations = run
+        warm_up = warm_up_steps(method)
         if steps <= warm_up:
             raise ValueError(f"{steps} steps leave none to time after a warm-up of {warm_up}.")
         done, timed, losses = 0, [], {}
