@@ -15,6 +15,7 @@ from uvicorn.config import STARTUP_FAILURE
 from uvicorn.supervisors import Multiprocess
 
 from gradwire.protocol.errors import GradwireError, Invalid
+from gradwire.protocol.loopback import skip_pacing
 from gradwire_service.api.config import Config
 from gradwire_service.api.middleware.access import is_loopback
 from gradwire_service.api.middleware.metrics import SHARED_FOLDER
@@ -114,6 +115,7 @@ def _listen(host: str, port: int, config: Config) -> socket.socket:
             f"Cannot listen on {host} port {port}: {cause}. Choose another with --host or --port."
         ) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    skip_pacing(listener, str(address[0]))
     return listener
 
 

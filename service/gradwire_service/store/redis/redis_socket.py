@@ -8,9 +8,14 @@ one command, so commands and chunks use this class instead: hiredis on an asynci
 import asyncio
 from collections import deque
 from collections.abc import Iterator
+from contextlib import ExitStack
+from socket import IPPROTO_TCP, SOCK_STREAM, TCP_NODELAY
+from socket import socket as Socket
 from typing import Any, Self, cast
 
 import hiredis
+
+from gradwire.protocol.loopback import skip_pacing
 
 from .url import Address, RedisUrl
 from .watchdog import TICKS_TO_TIME_OUT, Traffic, Watchdog
@@ -44,7 +49,11 @@ class RedisSocket(asyncio.BufferedProtocol):
         socket = cls(url.timeout, traffic)
         async with asyncio.timeout(url.timeout):
             if port:
-                await loop.create_connection(lambda: socket, host, port, ssl=url.ssl_context)
+                tls, tcp = url.ssl_context, await _connect_tcp(host, port)
+                name = host if tls else None
+                await loop.create_connection(
+                    lambda: socket, sock=tcp, ssl=tls, server_hostname=name
+                )
             else:
                 await loop.create_unix_connection(lambda: socket, host)
         try:
@@ -143,6 +152,24 @@ class RedisSocket(asyncio.BufferedProtocol):
         self._timer = self._loop.call_later(self._tick_seconds, self._watch)
         if self._watchdog.tick(self._transport, bool(self._replies)):
             self.close(TimeoutError())
+
+
+async def _connect_tcp(host: str, port: int) -> Socket:
+    """Tries the host's addresses in turn. asyncio would too, but sets no options beforehand."""
+    loop, failure = asyncio.get_running_loop(), OSError(f"{host} has no address")
+    for family, kind, protocol, _, address in await loop.getaddrinfo(host, port, type=SOCK_STREAM):
+        try:
+            with ExitStack() as unless_connected:
+                tcp = unless_connected.enter_context(Socket(family, kind, protocol))
+                tcp.setblocking(False)
+                tcp.setsockopt(IPPROTO_TCP, TCP_NODELAY, True)
+                skip_pacing(tcp, str(address[0]))
+                await loop.sock_connect(tcp, address)
+                unless_connected.pop_all()
+                return tcp
+        except OSError as error:
+            failure = error
+    raise failure
 
 
 def _frames(command: Command) -> Iterator[bytes | memoryview]:
