@@ -9,12 +9,14 @@ import struct
 import subprocess
 import sys
 from contextlib import closing
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from gradwire.protocol.errors import GradwireError, StoreFull, Unavailable
-from gradwire_service.store import SessionKey
+from gradwire_service.store import CHUNK_BYTES, ChunkMissing, SessionKey
+from gradwire_service.store.sqlite import chunks as chunk_table
 from gradwire_service.store.sqlite import disk
 from tests.store.records import (
     KEY,
@@ -133,6 +135,73 @@ async def test_space_is_used_again(connect, tmp_path):
         await journal.compact(KEY, snapshot(number - 1))
     await journal.close()
     assert sum(path.stat().st_size for path in tmp_path.glob("*.sqlite3*")) < 3 << 20
+
+
+def query(folder, statement):
+    with closing(sqlite3.connect(folder / "gradwire.sqlite3")) as db:
+        return db.execute(statement).fetchall()
+
+
+async def leave_spares(journal, count):
+    await start(journal)
+    chunks = await stage(journal, **{f"old{n}": noise(CHUNK_BYTES, n) for n in range(count)})
+    await journal.append(KEY, event(1, chunks=chunks), LISTING, wake=False)
+    await journal.compact(KEY, snapshot(1))
+    return chunks
+
+
+@pytest.mark.parametrize("size", [CHUNK_BYTES, CHUNK_BYTES // 3])
+async def test_new_chunks_of_any_session_take_the_place_of_spares(connect, tmp_path, size):
+    journal, other = await connect(), SessionKey("bob", "other")
+    old = await leave_spares(journal, 4)
+    pages = query(tmp_path, "PRAGMA page_count")
+    contents = {f"new{n}": noise(size, 9 + n) for n in range(4)}
+    new = await stage(journal, other, **contents)
+    await journal.create(other, snapshot(0, chunks=new), LISTING)
+    assert query(tmp_path, "PRAGMA page_count") == pages
+    for chunk in old:
+        with pytest.raises(ChunkMissing):
+            await fetch(journal, [chunk])
+    await journal.delete(KEY)
+    await journal.sweep()
+    assert await fetch(journal, new, other) == b"".join(contents.values())
+    assert query(tmp_path, "SELECT count(*) FROM contents") == [(4,)]
+
+
+async def test_a_spare_that_was_staged_again_can_be_discarded(connect, tmp_path):
+    journal = await connect()
+    await leave_spares(journal, 1)
+    await stage(journal, new=noise(CHUNK_BYTES))
+    await journal.discard(KEY, ["new"])
+    assert query(tmp_path, "SELECT * FROM contents") == []
+
+
+async def test_spares_count_as_room_and_go_when_nothing_takes_them(connect, tmp_path, monkeypatch):
+    monkeypatch.setattr(disk.shutil, "disk_usage", lambda _: usage_of(tmp_path, 1 << 30))
+    journal = await connect()
+    empty = await free_bytes(journal)
+    await leave_spares(journal, 4)
+    assert await free_bytes(journal) > empty - CHUNK_BYTES // 2
+    assert await journal.accounts.size(KEY) < 100
+    await journal.sweep()
+    assert query(tmp_path, "SELECT count(*) FROM contents") == [(4,)]
+    monkeypatch.setattr(chunk_table, "SPARE_SECONDS", 0)
+    await journal.sweep()
+    assert query(tmp_path, "SELECT * FROM contents") == []
+
+
+async def test_on_a_small_disk_records_get_the_pages_of_spares(connect, tmp_path, monkeypatch):
+    monkeypatch.setattr(disk.shutil, "disk_usage", lambda _: usage_of(tmp_path, 100 << 20))
+    journal = await connect()
+    await leave_spares(journal, 4)
+    pages = query(tmp_path, "PRAGMA page_count")
+    await journal.append(KEY, event(2, header=noise(3 << 20)), LISTING, wake=False)
+    assert query(tmp_path, "PRAGMA page_count") == pages
+
+
+def usage_of(folder, total):
+    """As if the folder were alone on a disk of this size."""
+    return SimpleNamespace(free=total - sum(path.stat().st_size for path in folder.iterdir()))
 
 
 async def test_a_nearly_full_disk_refuses_growth_but_can_be_emptied(connect, monkeypatch):

@@ -82,5 +82,5 @@ def _entries(db: Connection, after: SessionKey, limit: int) -> list[Entry]:
 
 def _size(db: Connection, key: SessionKey) -> int:
     records = "SELECT total(length(data)) FROM records WHERE owner = ? AND id = ?"
-    chunks = "SELECT total(size) FROM chunks WHERE owner = ? AND id = ? AND needed_by NOT NULL"
+    chunks = "SELECT total(size) FROM chunks WHERE owner = ? AND id = ? AND expires IS NULL"
     return int(db.execute(f"SELECT ({records}) + ({chunks})", (*key, *key)).fetchone()[0])

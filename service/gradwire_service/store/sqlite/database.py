@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 from gradwire.protocol.errors import StoreFull, Unavailable
 
 from ..stored import check_format
-from .disk import LOG_BYTES, PAGE_BYTES, Disk, used_and_freed_bytes, write_lock
+from .disk import LOG_BYTES, PAGE_BYTES, Disk, page_bytes, used_and_freed_bytes, write_lock
 
 T = TypeVar("T")
 
@@ -21,6 +21,7 @@ _BUSY_SECONDS = 10
 _NEARLY_EMPTY_BYTES = 8 << 20
 _TRANSACTION_BYTES = LOG_BYTES // 4
 """A whole transaction is written to the write-ahead log, so it must be well below LOG_BYTES."""
+_WRITTEN_AHEAD_BYTES = 512 << 10
 _SETTINGS = f"""
     PRAGMA page_size = {PAGE_BYTES};
     PRAGMA journal_mode = WAL;
@@ -104,6 +105,8 @@ class Database:
         else:
             for job, result in zip(jobs, results, strict=True):
                 job.outcome.set_result(result)
+            if sum(job.nbytes for job in jobs) >= _WRITTEN_AHEAD_BYTES:
+                self._disk.start_writing_log()
 
     def _transact(self, jobs: list[_Job]) -> list[Any]:
         folder = self._path.parent
@@ -187,6 +190,7 @@ def _configure(db: sqlite3.Connection) -> None:
     while True:
         try:
             db.executescript(_SETTINGS)
+            db.execute(f"PRAGMA wal_autocheckpoint = {LOG_BYTES // 2 // page_bytes(db)}").close()
             return
         except sqlite3.OperationalError as error:
             if not _is_busy(error) or time.monotonic() > deadline:

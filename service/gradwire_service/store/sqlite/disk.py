@@ -1,5 +1,6 @@
 """SQLite's folder: the free space on its disk, and the lock that its writers share."""
 
+import ctypes
 import os
 import shutil
 import sys
@@ -9,12 +10,17 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from sqlite3 import Connection
 
+from . import chunks
+
 if sys.platform != "win32":
     import fcntl
 
 _LOCK_POLL_SECONDS = 0.0005
+_SYNC_FILE_RANGE_WRITE = 2
+_sync_file_range = sys.platform == "linux" and getattr(ctypes.CDLL(None), "sync_file_range", None)
 
-PAGE_BYTES = 16 << 10
+PAGE_BYTES = 32 << 10
+"""For a new store. Larger pages make chunks quicker to write, and small records slower."""
 LOG_BYTES = 32 << 20
 """Kept for the log, which SQLite copies into the database once it passes half of this."""
 RESERVE_BYTES = 32 << 20
@@ -33,16 +39,22 @@ class Disk:
         self._reserve = database.with_suffix(".reserve")
 
     def room(self, db: Connection) -> int:
-        """How many more bytes the store may take. Freed pages are used before the file grows."""
-        used, _ = used_and_freed_bytes(db)
+        """How many more bytes the store may take. Spares and free pages are used first."""
+        used = used_and_freed_bytes(db)[0] - chunks.spare_bytes(db)
         held = sum(map(_size, (self._database, self._log, self._reserve)))
         whole = shutil.disk_usage(self._database).free + held
         return max(0, whole - LOG_BYTES - RESERVE_BYTES - used)
 
-    def has_room(self, db: Connection) -> bool:
-        """Every write calls this, so it takes only one system call while the disk has plenty."""
-        is_roomy = shutil.disk_usage(self._database).free > 4 * (LOG_BYTES + RESERVE_BYTES)
-        return is_roomy or self.room(db) > 0
+    def has_plenty(self) -> bool:
+        """Every write asks this, so it takes only one system call."""
+        return shutil.disk_usage(self._database).free > 4 * (LOG_BYTES + RESERVE_BYTES)
+
+    def start_writing_log(self) -> None:
+        """Have Linux write the log out in the background, so the next fsync has less to do."""
+        if _sync_file_range:
+            with suppress(OSError), self._log.open("rb", buffering=0) as log:
+                whole = ctypes.c_int64(0), ctypes.c_int64(0)
+                _sync_file_range(log.fileno(), *whole, _SYNC_FILE_RANGE_WRITE)
 
     def keep_reserve(self) -> bool:
         """Make the reserve file if that leaves room for the log. Returns whether it is there."""
@@ -75,7 +87,12 @@ def used_and_freed_bytes(db: Connection) -> tuple[int, int]:
     """The bytes of the database's pages that hold data, and of those that are free for reuse."""
     (pages,) = db.execute("PRAGMA page_count").fetchone()
     (freed,) = db.execute("PRAGMA freelist_count").fetchone()
-    return (pages - freed) * PAGE_BYTES, freed * PAGE_BYTES
+    return (pages - freed) * page_bytes(db), freed * page_bytes(db)
+
+
+def page_bytes(db: Connection) -> int:
+    """A store keeps the size that it was made with, which was 16 KiB in release 0.1.0."""
+    return int(db.execute("PRAGMA page_size").fetchone()[0])
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from ..journal import Chunk, Journal, Listing, Record, SessionKey, Tail
 from . import accounts, rescue, schema, sessions
 from . import chunks as chunk_table
 from .database import Database, disk_full
-from .disk import Disk
+from .disk import LOG_BYTES, Disk
 from .wakeups import Wakeups
 
 _BATCH_CHUNKS = 4
@@ -106,8 +106,10 @@ class SqliteJournal(Journal):
             await self._writer.shrink_if_empty()
 
     def _if_room(self, db: Connection, work: Callable[..., bool], *arguments: Any) -> bool:
-        if not self._disk.has_room(db):
-            raise disk_full(self._path)
+        if not self._disk.has_plenty():
+            if not self._disk.room(db):
+                raise disk_full(self._path)
+            chunk_table.drop_spares(db, LOG_BYTES)  # They count as room, but records need pages.
         return work(db, *arguments)
 
 

@@ -14,9 +14,9 @@ import sys
 from contextlib import closing, suppress
 from pathlib import Path
 
-from .disk import PAGE_BYTES
+from .disk import page_bytes
 
-_LOG_HEADER_BYTES, _FRAME_BYTES = 32, 24 + PAGE_BYTES
+_LOG_HEADER_BYTES, _FRAME_HEADER_BYTES = 32, 24
 _SHARED_LOCK = 510, 0x40000002
 """The length and start of the bytes that every open connection keeps locked."""
 
@@ -29,28 +29,28 @@ def lengthen_log(database: Path) -> None:
 
     with suppress(OSError, sqlite3.Error, struct.error):
         with closing(sqlite3.connect(database)) as db:  # This checks the log, and indexes it.
-            if db.execute("PRAGMA page_size").fetchone() != (PAGE_BYTES,):
-                return
             db.execute("PRAGMA user_version").fetchone()
+            page = page_bytes(db)
         with database.open("r+b") as file, Path(f"{database}-wal").open("r+b") as log:
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, *_SHARED_LOCK)
-            logged = _logged_pages(log.fileno(), Path(f"{database}-shm").read_bytes())
+            logged = _logged_pages(log.fileno(), Path(f"{database}-shm").read_bytes(), page)
             size = file.seek(0, os.SEEK_END)
-            pages = -(-size // PAGE_BYTES)
+            pages = -(-size // page)
             while pages > 1 and pages in logged:
                 pages -= 1
             os.fsync(log)
-            file.truncate(min(size, pages * PAGE_BYTES))
+            file.truncate(min(size, pages * page))
             os.fsync(file)
             # Allocate the space now, or SQLite's next checkpoint would take it back.
-            room = min(size - pages * PAGE_BYTES, shutil.disk_usage(database).free)
-            os.posix_fallocate(log.fileno(), log.seek(0, os.SEEK_END), room - PAGE_BYTES)
+            room = min(size - pages * page, shutil.disk_usage(database).free)
+            os.posix_fallocate(log.fileno(), log.seek(0, os.SEEK_END), room - page)
 
 
-def _logged_pages(log: int, index: bytes) -> set[int]:
+def _logged_pages(log: int, index: bytes, page: int) -> set[int]:
     """The numbers of the pages that have a committed frame."""
     (frames,) = struct.unpack_from("=I", index, 16)
     if index[:48] != index[48:96] or index[32:40] != os.pread(log, 8, 16):
         return set()  # The index is not whole, or is of another log.
-    starts = range(_LOG_HEADER_BYTES, _LOG_HEADER_BYTES + frames * _FRAME_BYTES, _FRAME_BYTES)
+    frame = _FRAME_HEADER_BYTES + page
+    starts = range(_LOG_HEADER_BYTES, _LOG_HEADER_BYTES + frames * frame, frame)
     return {int.from_bytes(os.pread(log, 4, start)) for start in starts}

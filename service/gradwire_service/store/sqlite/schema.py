@@ -20,7 +20,7 @@ _SCHEMA = (
     """CREATE TABLE chunks (
         serial INTEGER PRIMARY KEY,
         owner TEXT, id TEXT, name TEXT, size INTEGER NOT NULL,
-        expires REAL,  -- While it is staged.
+        expires REAL,  -- While it is staged, or once it is a spare.
         needed_by INTEGER,  -- Once it is committed: the last number that needs it.
         UNIQUE (owner, id, name)
     )""",

@@ -1,6 +1,5 @@
 """The SQL for sessions and their records. Each function runs inside a transaction."""
 
-import math
 import time
 from collections.abc import Iterator
 from contextlib import closing
@@ -66,7 +65,7 @@ def compact(db: Connection, key: SessionKey, snapshot: Record) -> bool:
         return _data(db, key, head.base) == stored.encode(snapshot)
     db.execute(f"DELETE FROM records WHERE {_KEY} AND number <= ?", (*key, snapshot.number))
     _put_snapshot(db, key, snapshot)
-    chunks.drop_up_to(db, key, snapshot.number)
+    chunks.retire_up_to(db, key, snapshot.number)
     db.execute(f"UPDATE sessions SET base = ? WHERE {_KEY}", (snapshot.number, *key))
     return True
 
@@ -75,7 +74,7 @@ def delete(db: Connection, key: SessionKey) -> bool:
     was_live = _head(db, key) is not None
     db.execute(f"DELETE FROM sessions WHERE {_KEY}", key)
     db.execute(f"DELETE FROM records WHERE {_KEY}", key)
-    chunks.drop_up_to(db, key, math.inf)
+    chunks.drop_committed(db, key)
     return was_live
 
 
