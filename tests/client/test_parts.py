@@ -7,7 +7,7 @@ import pytest
 
 import gradwire
 from gradwire import Client
-from gradwire.stepping import clipping
+from gradwire.stepping import groups as grouping
 from gradwire.stepping.chooser import PartsChooser
 from tests.client.models import HALVING, MIXED, bits, draw, run, start
 from tests.support.proxy import answer, close_after, relay
@@ -116,7 +116,7 @@ def test_a_bad_last_part_changes_nothing(client, in_parts):
 
 def test_the_clips_norm_does_not_match_the_groups_again_at_each_call(in_parts, monkeypatch):
     matched = []
-    monkeypatch.setattr(clipping, "fnmatchcase", lambda *pair: matched.append(pair))
+    monkeypatch.setattr(grouping, "fnmatchcase", lambda *pair: matched.append(pair))
     groups = [{"match": ["a"], "average": True}, {"match": ["b", "c", "d"], "lr": 1}]
     session, params = start(in_parts, MIXED, clip={"norm": 1}, groups=groups)
     for seed in 1, 2, 3:
@@ -202,10 +202,10 @@ def test_the_rounding_of_a_gradient_that_is_gone_does_not_come_back(client, wire
     assert session.update(params, np.zeros(3)).grad_norm <= {"norm": 0.01, "value": 2}.get(gone, 0)
 
 
-def test_rounding_error_is_carried_through_new_parameters(client):
+def test_rounding_error_goes_with_the_parameters_that_it_was_for(client):
     params = np.zeros(2)
     session = client.create(params, optimizer={"name": "sgd", "lr": 1}, wire="int8")
-    for _ in range(100):
-        session.update(params, [-1, 0.003])
-        session.set_params(params.clip(max=0.5, out=params))
-    assert params[1] == pytest.approx(-0.3, abs=0.01)
+    session.update(params, [-1, 0.003])
+    assert session.rounding_error[1] == pytest.approx(0.003)
+    session.set_params(params)
+    assert session.update(params, np.zeros(2)).grad_norm == 0

@@ -33,7 +33,7 @@ BAD_SETTINGS = [
     ({"accumulate": 2.5}, ["accumulate"]),
     ({"reduce": "median"}, ["reduce", "'mean'"]),
     ({"ema": 1}, ["ema"]),
-    ({"wire": "int4"}, ["wire", "'int8'"]),
+    ({"wire": "int3"}, ["wire", "'int8'"]),
     ({"ttl_seconds": 0}, ["ttl_seconds"]),
 ]
 

@@ -135,6 +135,11 @@ class RawFormat:
         fits = selection.size and not selection.rows and len(fields) <= _LONGEST_FIELDS
         return fields if fits and self._is_ordered else None
 
+    def nbytes(self, selection: Selection) -> int:
+        if self._up is None:
+            return selection.size * selection.layout.dtype.itemsize
+        return Coding(self._up, selection, self._exact).nbytes
+
     def body(self, gradient: Gathered, carry: Array | None) -> RawBody:
         if self._up is None:
             return RawBody(gradient)
@@ -185,6 +190,16 @@ class ValueReader:
     def __init__(self, selection: Selection) -> None:
         self._selection = selection
         self._codings: dict[tuple[str, str], Coding] = {}
+
+    def read_result(self, reply: Reply, into: memoryview | None, values: Array) -> Packed:
+        """A step's reply. It usually has the tensors that were sent, which then go in `values`."""
+        selection, headers = self._selection, reply.headers
+        is_alike = headers.get("gradwire-skip", "") == media.to_skip(selection)
+        if not is_alike or headers["content-type"] != media.RAW:
+            return read_tensors(selection.layout, reply)
+        if reply.body is not into:
+            self.read(reply, values)
+        return Packed(selection, values)
 
     def read(self, reply: Reply, values: Array, start: int = 0) -> None:
         """Copy or decode the body into `values`, which are those from `start` on."""

@@ -13,8 +13,13 @@ _MOST_PARTS = 4096
 # costs the service about as long as a network takes to send this many bytes. The best part size is
 # the geometric mean of this and the body's size.
 _PART_COST = 1 << 15
+# On a slow link, the same holds of a part's cost in time and the step's. Its headers count too.
+_PART_SECONDS, _SMALLEST_PART = 0.0005, 1 << 14
+_SLOW_PACE, _SLOW_SECONDS = 2e-8, 0.02  # Seconds a byte, which is 400 Mb/s, and seconds a step.
 
 _FIRST_TRIAL, _RAREST_TRIAL, _TRIAL_STEPS = 8, 512, 2
+_OBVIOUS_STEP = 1 / 32
+_PACES_KEPT = 8
 _SWITCH_BELOW = 0.93
 """The other way must take less than this share of the usual way's time to replace it."""
 
@@ -34,7 +39,9 @@ class PartsChooser:
         self._refused_bytes = math.inf
         self._usual: deque[float] = deque(maxlen=_TRIAL_STEPS + 1)
         self._trial: list[float] = []
-        self._interval = self._until_trial = _FIRST_TRIAL
+        self._paces: deque[float] = deque(maxlen=_PACES_KEPT)
+        self._interval = _FIRST_TRIAL
+        self._until_trial: float = _FIRST_TRIAL
 
     def in_parts(self, nbytes: int, overlaps: bool) -> bool:
         """Whether to send this body in parts.
@@ -46,15 +53,31 @@ class PartsChooser:
             return self._forced
         if nbytes >= self._refused_bytes:
             return True
-        return overlaps and nbytes >= _SMALLEST_IN_PARTS and self._parts != (self._until_trial == 0)
+        is_trial = self._until_trial == 0
+        return overlaps and nbytes >= _SMALLEST_IN_PARTS and self._parts != is_trial
 
-    def record(self, in_parts: bool, nbytes: int, seconds: float) -> None:
-        """Note how long a step took."""
+    def prefers_parts(self, nbytes: int) -> bool:
+        """Whether parts are the usual way for such a body."""
+        return (
+            self._parts and nbytes >= _SMALLEST_IN_PARTS if self._forced is None else self._forced
+        )
+
+    def note_pace(self, nbytes: int, seconds: float) -> None:
+        self._paces.append(seconds / nbytes)
+
+    def record(
+        self, in_parts: bool, nbytes: int, seconds: float, previews_held: bool = False
+    ) -> None:
+        """Note how long a step took, and whether its result had come down as previews."""
+        if nbytes >= _SMALLEST_IN_PARTS:
+            self.note_pace(nbytes, seconds)
         if not _SMALLEST_IN_PARTS <= nbytes < self._refused_bytes:
             return
         if in_parts == self._parts:
             self._usual.append(seconds / nbytes)
-            self._until_trial = max(self._until_trial - 1, 0)
+            # A trial would very likely take twice as long, so put it off.
+            counts_as = _OBVIOUS_STEP if previews_held and self._is_slow(nbytes) else 1
+            self._until_trial = max(self._until_trial - counts_as, 0)
         elif self._until_trial == 0:
             self._trial.append(seconds / nbytes)
             if len(self._trial) == _TRIAL_STEPS:
@@ -70,10 +93,22 @@ class PartsChooser:
     def part_size(self, size: int, nbytes: int) -> int:
         """The number of values in each part of a body that has `size` values in `nbytes` bytes."""
         limit = min(_LARGEST_PART, self._refused_bytes / 2)
-        count = max(round(math.sqrt(nbytes / _PART_COST)), 2)
+        count: float = max(round(math.sqrt(nbytes / _PART_COST)), 2)
         even = math.ceil(size / count / BLOCK)
+        if self._is_slow(nbytes):
+            count = min(math.sqrt(self._seconds(nbytes) / _PART_SECONDS), nbytes / _SMALLEST_PART)
+            # A power of two, so that workers whose timings differ still cut at the same places.
+            even = min(even, 2 ** max(round(math.log2(size / count / BLOCK)), 0))
         allowed = int(limit * size / nbytes / BLOCK)
         return BLOCK * max(min(even, allowed), math.ceil(size / _MOST_PARTS / BLOCK))
+
+    def _seconds(self, nbytes: int) -> float:
+        """The fastest that such a body has lately been, since waits and noise only add time."""
+        return nbytes * min(self._paces, default=0.0)
+
+    def _is_slow(self, nbytes: int) -> bool:
+        """Whether the link takes so long that the cost of parts is lost beside it."""
+        return self._seconds(nbytes) > max(_SLOW_PACE * nbytes, _SLOW_SECONDS)
 
     def _decide(self) -> None:
         # Compare the fastest steps of each way, since noise only ever adds time.

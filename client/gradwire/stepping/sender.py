@@ -1,79 +1,33 @@
 """One attempt at a step: as safetensors, as one raw request, or in parts."""
 
-import secrets
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from gradwire.protocol import media
+import numpy as np
+
+from gradwire.protocol import buffers, media
 from gradwire.protocol.errors import PartsMissing, TooLarge, Unavailable
-from gradwire.protocol.layout import Array, Layout, Packed
+from gradwire.protocol.layout import Array, Layout, Selection
 from gradwire.stepping.bodies import RawBody, RawFormat, ValueReader, named_body, read_tensors
-from gradwire.stepping.chooser import PartsChooser, in_whole_blocks
+from gradwire.stepping.chooser import PartsChooser
 from gradwire.stepping.clipping import NormClip
+from gradwire.stepping.early import Backoff, EarlyStep
 from gradwire.stepping.gathering import Gathered
 from gradwire.stepping.groups import AveragedTensors
 from gradwire.stepping.options import escape, number
+from gradwire.stepping.parts import RAW, PartsAttempt, ReplyAndTensors, Route
+from gradwire.stepping.prepared import Position, PreparedStep
 from gradwire.stepping.receivers import Receiver
 from gradwire.stepping.replies import StepReply
 from gradwire.transport.effects import Operation
 from gradwire.transport.link import Link
-from gradwire.transport.messages import Batches, Reply, Request
+from gradwire.transport.messages import Batches, Request
 
-_RAW = {"Content-Type": media.RAW}
+__all__ = ["Position", "PreparedStep", "Sender"]
+
 _NAMED = {"Content-Type": media.SAFETENSORS}
 _LONGEST_WAIT = 86_400.0
-
-ReplyAndTensors = tuple[Reply, Packed]
-
-
-class Position(NamedTuple):
-    """A caller's place in a session.
-
-    `step` and `stamp` name the parameters that it holds. `carry` is the rounding error of its
-    earlier gradients, which is added to the next one.
-    """
-
-    step: int
-    stamp: str
-    carry: Array | None = None
-
-    def moved_to(self, step: int, stamp: str) -> "Position":
-        """The same caller at another step. It keeps the rounding error that it has yet to send."""
-        return Position(step, stamp, self.carry)
-
-
-@dataclass(slots=True)
-class PreparedStep:
-    """Everything needed to send a step, and to send it again unchanged."""
-
-    position: Position
-    gradient: Gathered
-    query: str
-    extras: Mapping[str, Array]
-    raw: RawBody | None
-    """None if the step must be sent as safetensors."""
-    attempts: int = 0
-    needs_params: bool = False
-    """Whether to ask for parameters, as the caller's may have changed since it sent this."""
-
-    @property
-    def has_zero_weight(self) -> bool:
-        return "weight=0.0" in self.query.split("&")
-
-    def counting_attempts(self, body: Callable[[], Batches] = tuple) -> Callable[[], Batches]:
-        """Wrap the body of a request that may apply this step, so that each send is counted.
-
-        Counting here includes the repeats that a connection makes by itself.
-        """
-
-        def send() -> Batches:
-            self.attempts += 1
-            return body()
-
-        return send
 
 
 class Sender:
@@ -91,6 +45,11 @@ class Sender:
         self._worker = "" if worker is None else f"&worker={escape(worker)}"
         self._chooser = PartsChooser(parts, link.endpoint.is_local)
         self._averaged = AveragedTensors(layout)
+        self._early: EarlyStep | None = None
+        self._backoff = Backoff()
+        self._last_norm = 0.0
+        self.early_steps = 0
+        """How many steps have gone up while their gradients were computed."""
         self.settings_digest: str | None = None
         """The digest in the latest step's reply or description. A 0.1.0 service sends none."""
 
@@ -98,22 +57,51 @@ class Sender:
         """Adapt to the session's settings, given its latest description."""
         self.ordered: bool = info["ordered"]
         self.settings_digest = info.get("settings_digest")
-        self._previews: bool = info["previews"]
         averaged, clip = self._averaged.under(info), info.get("clip") or {}
-        self._format = RawFormat(info, averaged)
-        self._clip = (
-            NormClip(clip["norm"], clip.get("value"), averaged) if clip.get("norm") else None
-        )
-        self._timeout = self._link.timeout
+        bound = clip.get("norm")
+        self._clip = NormClip(bound, clip.get("value"), averaged) if bound else None
+        timeout = self._link.timeout
         if workers := info.get("workers"):  # A reply may have to wait for the other workers.
-            self._timeout += workers.get("timeout_seconds") or _LONGEST_WAIT
-            self._timeout += workers.get("grace_seconds") or 0
-        self._timeout = min(self._timeout, _LONGEST_WAIT)
+            timeout += workers.get("timeout_seconds") or _LONGEST_WAIT
+            timeout += workers.get("grace_seconds") or 0
+        duplex = "deltas" if info["previews"] else info.get("duplex")
+        self._format = RawFormat(info, averaged)
+        self._route = Route(
+            self._link, self._path, self._format, duplex, min(timeout, _LONGEST_WAIT)
+        )
+
+    @property
+    def may_start_early(self) -> bool:
+        """Whether `start_early` could pay, as things stand."""
+        nbytes = self._format.nbytes(self._layout.everything)
+        can_be_cut = self.ordered and self._format.is_divisible and self._link.pipelines
+        return can_be_cut and self._chooser.prefers_parts(nbytes)
+
+    def start_early(
+        self, position: Position, places: Sequence[int], options: str
+    ) -> EarlyStep | None:
+        """Begin the step that is expected next, with gradients for the tensors at these places."""
+        self._drop_early()
+        # Sent after the backward pass, a clipped step would know its norm, and so get previews.
+        will_clip = self._previews_need_norm and self._clip and self._last_norm > self._clip.bound
+        if will_clip or self._backoff.is_resting or not self.may_start_early:
+            return None
+        selection = Selection(self._layout, np.array(places, np.int64))
+        skip = media.to_skip(selection)
+        if (form := self._format.query(selection, skip)) is None:
+            return None
+        query = self._query(position, options) + form + "&clip_norm=0" * self._previews_need_norm
+        values = buffers.empty(selection.size, self._layout.dtype)
+        part_size = self._chooser.part_size(selection.size, self._format.nbytes(selection))
+        gradient = Gathered(selection, [values], skip=skip)
+        self._early = EarlyStep(self._route, position, gradient, query, part_size)
+        self._early_began = time.perf_counter()
+        return self._early
 
     def prepare(
         self, position: Position, gradient: Gathered, options: str, extras: Mapping[str, Array]
     ) -> PreparedStep:
-        query = f"?step={position.step}&stamp={escape(position.stamp)}{self._worker}{options}"
+        query = self._query(position, options)
         if extras or (form := self._format.query(gradient.selection, gradient.skip)) is None:
             return PreparedStep(position, gradient, query, extras, None)
         raw = self._format.body(gradient, position.carry)
@@ -123,112 +111,124 @@ class Sender:
         self, step: PreparedStep, receiver: Receiver, timeout_scale: float
     ) -> Operation[ReplyAndTensors]:
         """Send the step once, or again in smaller parts if a proxy finds it too large."""
-        if (body := step.raw) is None:
-            return self._note_digest((yield from self._send_named(step, timeout_scale)))
-        size, chooser = step.gradient.selection.size, self._chooser
-        nbytes = body.nbytes(0, size)
-        deltas = receiver.delta_buffer(step.gradient.selection)
-        while True:
-            started = time.perf_counter()
-            has_choice = nbytes >= chooser.smallest_choice and self._format.is_divisible
-            in_parts = has_choice and chooser.in_parts(
-                nbytes, self._previews and self._link.pipelines
-            )
-            part_size = min(chooser.part_size(size, nbytes), size) if in_parts else size
-            try:
-                if in_parts:
-                    answer = yield from self._send_parts(
-                        step, body, deltas, part_size, timeout_scale
-                    )
-                else:
-                    batches = step.counting_attempts(partial(body.batches, 0, size))
-                    path, into = f"{self._path}/step{step.query}", self._format.read_into(deltas)
-                    request = Request("POST", path, _RAW, nbytes, batches, into)
-                    reply = yield from self._link.pipeline((request,), timeout_scale, self._timeout)
-                    answer = reply, self._tensors(reply, request, body, deltas)
-            except TooLarge as error:
-                if not ("from_proxy" in error.facts and chooser.refused(body.nbytes(0, part_size))):
-                    raise
-            except PartsMissing as error:
-                raise Unavailable(error.detail) from error  # `Link.resend` retries this.
-            else:
-                if has_choice:
-                    chooser.record(in_parts, nbytes, time.perf_counter() - started)
-                return self._note_digest(answer)
+        try:
+            answer = (yield from self._finish_early(step)) if self._early else None
+            if answer is None and step.raw:
+                answer = yield from self._send_raw(step, step.raw, receiver, timeout_scale)
+            elif answer is None:
+                answer = yield from self._send_named(step, timeout_scale)
+        except PartsMissing as error:
+            raise Unavailable(error.detail) from error  # `Link.resend` retries this.
+        self.settings_digest = answer[0].headers.get("gradwire-settings")
+        return answer
 
     def position_after(
         self, step: PreparedStep, reply: StepReply, stamp: str, earlier: StepReply | None
     ) -> Position:
         """Where the caller is once it has this reply. `earlier` is the previous step's."""
-        carry = step.position.carry
+        carry, self._last_norm = step.position.carry, reply.grad_norm or 0.0
+        self._backoff.note_step()
         if reply.restarted:  # The `hunt` schedule started over, perhaps because it was sent NaN.
             carry = None
         elif step.raw and reply.applied and self._format.is_lossy and not step.has_zero_weight:
             carry = self._format.next_carry(step.raw, carry, reply, earlier)
         return Position(reply.step, stamp, carry)
 
-    def _note_digest(self, answer: ReplyAndTensors) -> ReplyAndTensors:
-        self.settings_digest = answer[0].headers.get("gradwire-settings")
+    @property
+    def _previews_need_norm(self) -> bool:
+        return self._clip is not None and self._route.duplex in ("deltas", "params")
+
+    def _query(self, position: Position, options: str) -> str:
+        return f"?step={position.step}&stamp={escape(position.stamp)}{self._worker}{options}"
+
+    def _drop_early(self) -> None:
+        if early := self._early:
+            self._early = None
+            early.cancel()
+            self._backoff.note_waste()
+
+    def _finish_early(self, step: PreparedStep) -> Operation[ReplyAndTensors | None]:
+        early = self._early
+        if early is None or not early.matches(step, self._route):
+            self._drop_early()
+            return None
+        self._early = None
+        if (answer := (yield from early.take_over(step))) is None:
+            self._backoff.note_waste()
+            return None
+        step.raw, self.early_steps = early.body, self.early_steps + 1  # It has the rounding error.
+        self._backoff.note_use()
+        nbytes = early.body.nbytes(0, step.gradient.selection.size)
+        self._chooser.note_pace(nbytes, time.perf_counter() - self._early_began)
         return answer
 
     def _send_named(self, step: PreparedStep, timeout_scale: float) -> Operation[ReplyAndTensors]:
         pieces = named_body(step.gradient, step.extras)
-        path = f"{self._path}/step{step.query}"
-        batches = step.counting_attempts(lambda: [pieces])
-        request = Request("POST", path, _NAMED, sum(map(len, pieces)), batches)
-        reply = yield from self._link.pipeline((request,), timeout_scale, self._timeout)
+        path, nbytes = f"{self._path}/step{step.query}", sum(map(len, pieces))
+        request = Request("POST", path, _NAMED, nbytes, lambda: step.count_attempt([pieces]))
+        reply = yield from self._link.pipeline((request,), timeout_scale, self._route.timeout)
         return reply, read_tensors(self._layout, reply)
 
-    def _send_parts(
-        self, step: PreparedStep, body: RawBody, deltas: Array, part_size: int, timeout_scale: float
+    def _send_raw(
+        self, step: PreparedStep, body: RawBody, receiver: Receiver, timeout_scale: float
     ) -> Operation[ReplyAndTensors]:
-        """Pipeline the parts and the commit, and collect the previewed deltas as they arrive.
+        selection, chooser, route = step.gradient.selection, self._chooser, self._route
+        size, results = selection.size, receiver.delta_buffer(selection)
+        nbytes = body.nbytes(0, size)
+        has_choice = nbytes >= chooser.smallest_choice and self._format.is_divisible
+        if not has_choice:
+            return (yield from self._send_whole(step, body, results, timeout_scale))
+        while True:
+            started = time.perf_counter()
+            in_parts = chooser.in_parts(nbytes, bool(route.duplex) and self._link.pipelines)
+            part_size = min(chooser.part_size(size, nbytes), size) if in_parts else size
+            try:
+                if in_parts:
+                    attempt = PartsAttempt(route, step.position.step, body, results, part_size)
+                    answer = yield from attempt.run(self._source_of(step, body), timeout_scale)
+                else:
+                    answer = yield from self._send_whole(step, body, results, timeout_scale)
+            except TooLarge as error:
+                if not ("from_proxy" in error.facts and chooser.refused(body.nbytes(0, part_size))):
+                    raise
+            else:
+                seconds = time.perf_counter() - started
+                chooser.record(in_parts, nbytes, seconds, in_parts and attempt.previews_held)
+                return answer
 
-        If the commit did not use the state that every preview used, the deltas are fetched again.
-        """
-        upload = secrets.token_hex(12)
-        query = f"{step.query}&part_size={in_whole_blocks(part_size)}"
-        if self._clip and self._previews:
-            query += f"&clip_norm={number('clip_norm', self._clip.norm(body.as_received()))}"
-        part_deltas, requests, bases = [], [], set()
-        for index, start in enumerate(range(0, len(deltas), part_size)):
-            part_deltas.append(part := deltas[start : start + part_size])
-            path = f"{self._path}/parts/{upload}/{index}{query}"
-            batches = partial(body.batches, start, start + len(part))
-            into = self._format.read_into(part)
-            requests.append(
-                Request("PUT", path, _RAW, body.nbytes(start, start + len(part)), batches, into)
-            )
-
-        def on_reply(index: int, reply: Reply) -> None:
-            if index < len(part_deltas):
-                bases.add(reply.headers.get("gradwire-basis"))
-                if reply.status == 200 and reply.body is not requests[index].into:
-                    ValueReader(body.gradient.selection).read(
-                        reply, part_deltas[index], index * part_size
-                    )
-
-        path, into = f"{self._path}/step{query}&upload={upload}", self._format.read_into(deltas)
-        previewed = "&previewed=true" * self._previews
-        commit = Request("POST", path + previewed, _RAW, 0, step.counting_attempts(), into)
-        reply = yield from self._link.pipeline(
-            [*requests, commit], timeout_scale, self._timeout, on_reply
+    def _send_whole(
+        self, step: PreparedStep, body: RawBody, results: Array, timeout_scale: float
+    ) -> Operation[ReplyAndTensors]:
+        size, into = len(results), self._format.read_into(results)
+        request = Request(
+            "POST",
+            f"{self._path}/step{step.query}",
+            RAW,
+            body.nbytes(0, size),
+            lambda: step.count_attempt(body.batches(0, size)),
+            into,
         )
-        if reply.headers["gradwire-body"] == "previews":
-            if bases == {reply.headers["gradwire-basis"]}:
-                return reply, Packed(body.gradient.selection, deltas)
-            commit = Request("POST", path, _RAW, 0, step.counting_attempts(), into)
-            reply = yield from self._link.pipeline((commit,), timeout_scale, self._timeout)
-        return reply, self._tensors(reply, commit, body, deltas)
+        reply = yield from self._link.pipeline((request,), timeout_scale, self._route.timeout)
+        return reply, ValueReader(step.gradient.selection).read_result(reply, into, results)
 
-    def _tensors(self, reply: Reply, request: Request, body: RawBody, deltas: Array) -> Packed:
-        """The reply's tensors. Usually they are those that were sent, and go in `deltas`."""
-        headers, gradient = reply.headers, body.gradient
-        if (
-            headers.get("gradwire-skip", "") != gradient.skip
-            or headers["content-type"] != media.RAW
-        ):
-            return read_tensors(self._layout, reply)
-        if reply.body is not request.into:
-            ValueReader(gradient.selection).read(reply, deltas)
-        return Packed(gradient.selection, deltas)
+    def _source_of(self, step: PreparedStep, body: RawBody) -> "_Finished":
+        if not (self._clip and self._previews_need_norm):
+            return _Finished(step, step.query)
+        norm = number("clip_norm", self._clip.norm(body.as_received()))
+        return _Finished(step, f"{step.query}&clip_norm={norm}")
+
+
+class _Finished(NamedTuple):
+    """The `Source` of a step whose gradient is all there."""
+
+    step: PreparedStep
+    query: str
+
+    def part_query(self, start: int, stop: int) -> str:
+        return self.query
+
+    def commit_query(self) -> str:
+        return self.query
+
+    def count_attempt(self) -> Batches:
+        return self.step.count_attempt()

@@ -101,7 +101,7 @@ class Connection:
                 self._header_lines = self._common + _header_lines(request.headers.items())
                 self._headers = request.headers
             head = (
-                f"{request.method} {self._prefix}{request.path} HTTP/1.1\r\n"
+                f"{request.method} {self._prefix}{request.target} HTTP/1.1\r\n"
                 f"{self._header_lines}Content-Length: {request.length}\r\n\r\n"
             )
             first, left = [memoryview(head.encode())], request.length

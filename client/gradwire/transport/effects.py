@@ -8,7 +8,7 @@ import asyncio
 import functools
 import select
 import time
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, ParamSpec, Protocol, TypeVar
 
@@ -117,23 +117,45 @@ class Ready:
         return events[0][1] != select.POLLOUT
 
     async def wait(self) -> bool:
+        return (await FirstReady((self,)).wait())[1]
+
+
+@dataclass(slots=True)
+class FirstReady:
+    """Wait for any of these, within the first one's timeout. The result is its place and result."""
+
+    waits: Sequence[Ready]
+
+    def block(self) -> tuple[int, bool]:
+        poll = select.poll()
+        for each in self.waits:
+            poll.register(each.descriptor, select.POLLIN | select.POLLOUT * each.writing)
+        if not (events := dict(poll.poll(self.waits[0].timeout * 1000))):
+            raise TimeoutError
+        # The last goes first, so that a socket that can always be written starves no reader.
+        place = max(place for place, each in enumerate(self.waits) if each.descriptor in events)
+        return place, events[self.waits[place].descriptor] != select.POLLOUT
+
+    async def wait(self) -> tuple[int, bool]:
         loop = asyncio.get_running_loop()
-        ready: asyncio.Future[bool | None] = loop.create_future()
+        ready: asyncio.Future[tuple[int, bool] | None] = loop.create_future()
 
-        def wake(readable: bool | None) -> None:
+        def wake(result: tuple[int, bool] | None) -> None:
             if not ready.done():
-                ready.set_result(readable)
+                ready.set_result(result)
 
-        timer = loop.call_later(self.timeout, wake, None)
+        timer = loop.call_later(self.waits[0].timeout, wake, None)
         try:
-            loop.add_reader(self.descriptor, wake, True)
-            if self.writing:
-                loop.add_writer(self.descriptor, wake, False)
-            if (readable := await ready) is None:
+            for place, each in enumerate(self.waits):
+                loop.add_reader(each.descriptor, wake, (place, True))
+                if each.writing:
+                    loop.add_writer(each.descriptor, wake, (place, False))
+            if (result := await ready) is None:
                 raise TimeoutError
-            return readable
+            return result
         finally:
-            loop.remove_reader(self.descriptor)
-            if self.writing:
-                loop.remove_writer(self.descriptor)
+            for each in self.waits:
+                loop.remove_reader(each.descriptor)
+                if each.writing:
+                    loop.remove_writer(each.descriptor)
             timer.cancel()

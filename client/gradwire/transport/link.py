@@ -7,7 +7,9 @@ import random
 import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 import httpx
@@ -117,55 +119,73 @@ class Link:
         They go over the client's own socket if possible. They must be safe to repeat, since a
         connection that closes is replaced at once. `on_reply` gets each reply with its index.
         """
-        answered = 0
-        last: Reply
+        replies = _Replies(self._check, on_reply)
+        seconds = timeout_scale * (timeout or self.timeout)
+        yield from self._on_socket(requests, replies, timeout_scale, seconds, is_beside=False)
+        for request in requests[replies.count :]:
+            replies.take((yield from self.send(request, timeout_scale, timeout)))
+        return replies.last
 
-        def take(reply: Reply) -> None:
-            nonlocal answered, last
-            self._check(reply)
-            if on_reply:
-                on_reply(answered, reply)
-            answered, last = answered + 1, reply
+    def pipeline_beside(
+        self,
+        requests: Sequence[Request],
+        timeout_scale: float,
+        timeout: float,
+        on_reply: Callable[[int, Reply], None],
+    ) -> Operation[None]:
+        """As `pipeline`, for requests that run beside others and that the caller can do without.
 
-        while self.uses_own_sockets and (done := answered) < len(requests):
-            batch = requests[done:]
-            if len(batch) > 1 and not self.pipelines:
-                batch = batch[:1]
-            conn = idle = self._take_idle()
-            try:
-                if conn is None:
-                    conn = yield BlockingCall(
-                        partial(Connection, self.endpoint, timeout_scale * CONNECT_SECONDS)
-                    )
-                yield from conn.exchange(batch, take, timeout_scale * (timeout or self.timeout))
-            except NeedsHttpx as reply:
-                # After a success, stay with httpx. An error page says nothing about normal replies.
-                self.uses_own_sockets = reply.status >= 300
-                break
-            except OSError as error:
-                is_silent = isinstance(error, TimeoutError)
-                if conn and (is_silent or not idle):
-                    self._note_broken(len(batch), answered - done)
-                # Reconnect at once if the connection was idle or has answered, since servers
-                # routinely close those.
-                if is_silent or not (idle or answered > done):
-                    raise self._unreachable(error) from error
-            else:
-                if conn.is_open:
-                    self._idle.append(conn)
-                elif not idle:
-                    self._note_broken(len(batch), answered - done)
-        for request in requests[answered:]:
-            take((yield from self.send(request, timeout_scale, timeout)))
-        return last
+        It ends quietly at any failure. It never turns to httpx, which would block the others.
+        """
+        replies, seconds = _Replies(self._check, on_reply), timeout_scale * timeout
+        with suppress(GradwireError):
+            yield from self._on_socket(requests, replies, timeout_scale, seconds, is_beside=True)
 
     def close(self) -> Operation[None]:
         self._reset_if_forked()
         pools, idle = self._pools, self._idle
         self._forget_connections()
-        for conn in idle:
+        for conn in chain(*idle):
             conn.close()
         yield pools
+
+    def _on_socket(
+        self,
+        requests: Sequence[Request],
+        replies: "_Replies",
+        timeout_scale: float,
+        seconds: float,
+        is_beside: bool,
+    ) -> Operation[None]:
+        """Send the requests until all are answered, or the rest need httpx."""
+        while self.uses_own_sockets and (done := replies.count) < len(requests):
+            batch = requests[done:]
+            if len(batch) > 1 and not self.pipelines:
+                batch = batch[:1]
+            conn = idle = self._take_idle(is_beside)
+            try:
+                if conn is None:
+                    conn = yield BlockingCall(
+                        partial(Connection, self.endpoint, timeout_scale * CONNECT_SECONDS)
+                    )
+                yield from conn.exchange(batch, replies.take, seconds)
+            except NeedsHttpx as reply:
+                # After a success, stay with httpx. An error page says nothing about normal replies.
+                self.uses_own_sockets = reply.status >= 300
+                return
+            except OSError as error:
+                is_silent = isinstance(error, TimeoutError)
+                if conn and (is_silent or not idle):
+                    self._note_broken(len(batch), replies.count - done)
+                # Reconnect at once if the connection was idle or has answered, since servers
+                # routinely close those.
+                if is_silent or not (idle or replies.count > done):
+                    raise self._unreachable(error) from error
+            else:
+                if conn.is_open:
+                    self._idle[is_beside].append(conn)
+                elif not idle:
+                    self._note_broken(len(batch), replies.count - done)
 
     def _note_broken(self, sent: int, answered: int) -> None:
         """Stop pipelining for a while if a connection closed by its first reply.
@@ -183,10 +203,10 @@ class Link:
         self._has_answered |= "from_proxy" not in error.facts
         raise error
 
-    def _take_idle(self) -> Connection | None:
+    def _take_idle(self, is_beside: bool) -> Connection | None:
         self._reset_if_forked()
         try:
-            while time.monotonic() - (conn := self._idle.pop()).used_at > _IDLE_SECONDS:
+            while time.monotonic() - (conn := self._idle[is_beside].pop()).used_at > _IDLE_SECONDS:
                 conn.close()
         except IndexError:
             return None
@@ -199,7 +219,8 @@ class Link:
 
     def _forget_connections(self) -> None:
         self._pools = Pools(self.endpoint)
-        self._idle: list[Connection] = []
+        # Kept apart by use, since TCP learns a connection's speed in each direction separately.
+        self._idle: tuple[list[Connection], list[Connection]] = [], []
         self._process = os.getpid()
 
     def _unreachable(self, error: Exception) -> Unreachable:
@@ -208,6 +229,24 @@ class Link:
             advice = "Start it with `gradwire serve`, or give its address as url or GRADWIRE_URL."
         cause = str(error).rstrip(".") or type(error).__name__
         return Unreachable(f"No reply from Gradwire at {self.endpoint.url} ({cause}). {advice}")
+
+
+class _Replies:
+    """Checks and counts the replies to a series of requests."""
+
+    last: Reply
+
+    def __init__(
+        self, check: Callable[[Reply], None], on_reply: Callable[[int, Reply], None] | None
+    ) -> None:
+        self._check, self._on_reply = check, on_reply
+        self.count = 0
+
+    def take(self, reply: Reply) -> None:
+        self._check(reply)
+        if self._on_reply:
+            self._on_reply(self.count, reply)
+        self.count, self.last = self.count + 1, reply
 
 
 def json_request(method: str, path: str, document: Any = None) -> Request:

@@ -37,6 +37,12 @@ class Request:
     """Memory to receive the reply's body into. If it is used, it becomes `Reply.body`."""
     sink: BinaryIO | None = None
     """A file to write the body of a successful reply to."""
+    query: Callable[[], str] = str
+    """Gives the rest of the path just before each send. It may block until that is known."""
+
+    @property
+    def target(self) -> str:
+        return self.path + self.query()
 
 
 @dataclass(slots=True)

@@ -89,7 +89,7 @@ class Exchange:
         request, endpoint = self.request, self.pools.endpoint
         options = {
             "method": request.method,
-            "url": endpoint.origin + endpoint.prefix + request.path,
+            "url": endpoint.origin + endpoint.prefix + request.target,
             "headers": request.headers,
             "timeout": httpx.Timeout(self.timeout, connect=self.connect_timeout),
             "extensions": {"trace": on_event},

@@ -69,12 +69,13 @@ def route(
     return {"status_code": status, "response_model": None, "openapi_extra": {"x-own": operation}}
 
 
-def part_route(query: type[BaseModel]) -> dict[str, Any]:
+def part_route(query: type[BaseModel], has_body: bool = True) -> dict[str, Any]:
     arguments = route(None, 204, query=query)
     operation, raw = arguments["openapi_extra"]["x-own"], {media.RAW: _BYTES}
     fields = operation["parameters"]
     operation["parameters"] = [field for field in fields if field["name"] != "upload"]
-    operation["requestBody"] = {"content": raw}
+    if has_body:
+        operation["requestBody"] = {"content": raw}
     operation["responses"]["200"] = {
         "description": "A preview.",
         "content": raw,
@@ -130,6 +131,8 @@ def _parameters(query: type[BaseModel] | None) -> list[dict[str, Any]]:
             schema = {"type": "string", "contentMediaType": media.JSON}
         about = field.get("description", "")
         parameters.append({"name": name, "in": "query", "description": about, "schema": schema})
+        if query and query.model_fields[name].is_required():
+            parameters[-1]["required"] = True
     return parameters
 
 

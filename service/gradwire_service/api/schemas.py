@@ -233,6 +233,9 @@ class Session(Settings, Summary, Position):
     settings_digest: str = Field(description="Changes when the settings do.")
     lr: float = Field(description="The learning rate of the next update.")
     previews: bool = Field(description="Whether the parts of a step are answered with deltas.")
+    duplex: Literal["deltas", "round", "params"] | None = Field(
+        description="What can come down while the parts of a step go up."
+    )
     roster: Roster | None
 
 

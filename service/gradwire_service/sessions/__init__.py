@@ -5,6 +5,7 @@ from gradwire_service.sessions.arrays import arithmetic
 from gradwire_service.sessions.arrays.params import require_finite, whole
 from gradwire_service.sessions.arrays.vectors import Vector, take_extras, vector_of
 from gradwire_service.sessions.commands import describe, edit, lifecycle, upload
+from gradwire_service.sessions.commands.round_parts import read_round_part
 from gradwire_service.sessions.commands.step import Stepping
 from gradwire_service.sessions.config import creation
 from gradwire_service.sessions.config.fields import (
@@ -12,6 +13,7 @@ from gradwire_service.sessions.config.fields import (
     UPLOAD_PATTERN,
     FloatOrNaN,
     RawFields,
+    RoundPartFields,
     StepFields,
     Whole,
 )
@@ -29,6 +31,7 @@ from gradwire_service.sessions.replica.replica import Replica
 from gradwire_service.sessions.replica.session import HotSession
 from gradwire_service.sessions.replica.threads import offload
 from gradwire_service.sessions.replica.transaction import current
+from gradwire_service.sessions.replica.uploads import PartPreview
 from gradwire_service.store import SessionKey
 
 __all__ = [
@@ -43,6 +46,7 @@ __all__ = [
     "HotSession",
     "Limits",
     "Options",
+    "PartPreview",
     "RawFields",
     "RawForm",
     "Replica",
@@ -51,6 +55,7 @@ __all__ = [
     "Role",
     "RollAction",
     "RollActionKind",
+    "RoundPartFields",
     "Rule",
     "SessionKey",
     "Settings",
@@ -69,6 +74,7 @@ __all__ = [
     "lifecycle",
     "offload",
     "parse",
+    "read_round_part",
     "read_setup",
     "require_finite",
     "take_extras",

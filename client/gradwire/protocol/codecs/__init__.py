@@ -12,11 +12,11 @@ from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
-from gradwire.protocol.codecs._base import BLOCK, BlockCodec, Codec, TensorCodec
+from gradwire.protocol.codecs._base import BLOCK, BlockCodec, Codec, TensorCodec, feed_back
 from gradwire.protocol.codecs._reading import lowercase_keys, number, parse_label, unboxed
 from gradwire.protocol.errors import Invalid, quoted, suggestion
 
-__all__ = ["BLOCK", "CODECS", "BlockCodec", "Codec", "TensorCodec", "codec_of"]
+__all__ = ["BLOCK", "CODECS", "BlockCodec", "Codec", "TensorCodec", "codec_of", "feed_back"]
 
 
 def _find_codecs() -> dict[str, Codec]:

@@ -9,7 +9,15 @@ from gradwire.protocol import media
 from gradwire.protocol.layout import Packed, Selection
 from gradwire_service.api.call import Call
 from gradwire_service.api.replies import Headers, Reply
-from gradwire_service.sessions import RawForm, Setup, Vector, arithmetic, offload, require_finite
+from gradwire_service.sessions import (
+    PartPreview,
+    RawForm,
+    Setup,
+    Vector,
+    arithmetic,
+    offload,
+    require_finite,
+)
 
 
 def form_of(setup: Setup, skip: str, exact: str) -> RawForm:
@@ -56,11 +64,14 @@ async def write(
     return Reply(200, media.RAW, [vector.raw()], _headers(vector, {"body": kind, **fields}))
 
 
-def write_part(deltas: Vector, basis: str | None, start: int, stop: int) -> Reply:
-    """A part's deltas. They go down while the next part comes up, so nothing waits for them."""
+def write_part(part: PartPreview | None, exact: str) -> Reply:
+    """A part's preview. It goes down while the next part comes up, so nothing waits for it."""
+    if part is None:
+        return Reply(204)
+    vector = as_asked(part.vector, exact)
     # Copied, since a view that a dead worker never reads would keep all the deltas in memory.
-    data = arithmetic.copy(np.frombuffer(deltas.raw(start, stop), np.uint8)).data
-    return Reply(200, media.RAW, [data], _headers(deltas, {"basis": basis}), is_awaited=False)
+    data = arithmetic.copy(np.frombuffer(vector.raw(part.start, part.stop), np.uint8)).data
+    return Reply(200, media.RAW, [data], _headers(vector, {"basis": part.basis}), is_awaited=False)
 
 
 def _with_whole_tensors(selection: Selection) -> Selection:

@@ -19,11 +19,13 @@ from gradwire_service.sessions import (
     MOST_PARTS,
     UPLOAD_PATTERN,
     RawFields,
+    RoundPartFields,
     Stepping,
     StepResult,
     current,
     describe,
     offload,
+    read_round_part,
     vector_of,
 )
 from gradwire_service.sessions import upload as uploads
@@ -63,7 +65,7 @@ async def step(call: ThisCall, id: SessionId) -> Reply:
     fields = _fields(result)
     if encoding is not ENCODINGS[media.JSON]:
         fields["settings"] = result.settings_digest
-    if query.upload and query.previewed and result.basis:
+    if query.upload and query.previewed and _was_previewed(result, query.skip):
         fields = {"body": "previews", "basis": result.basis, **fields}
         return Reply(200, media.RAW, (), media.to_headers(fields))
     vector = raw.as_asked(result.vector, query.exact)
@@ -90,13 +92,24 @@ async def put_part(
             start, stop = parts.span(index)
             call.expect(*form.expected(start, stop))
             await parts.receive(index, call.read)
-            deltas = await parts.preview(index, fields)
-            if deltas is None:
-                return Reply(204)
-            return raw.write_part(raw.as_asked(deltas, fields.exact), parts.basis, start, stop)
+            return raw.write_part(await parts.preview(index, fields), fields.exact)
     except Invalid:
         await describe.raise_if_recreated(session, state)
         raise
+
+
+@router.get("/sessions/{id}/deltas/{index}", **openapi.part_route(RoundPartFields, has_body=False))
+async def get_round_part(
+    call: ThisCall, id: SessionId, index: Annotated[int, Path(ge=0, lt=MOST_PARTS)]
+) -> Reply:
+    """Wait for a part of a sync round's deltas, as a preview or once the round has closed."""
+    session, fields = call.session(id), call.query(RoundPartFields)
+    setup = (await current(session, allow_stale=True)).setup
+    selection = raw.form_of(setup, fields.skip, fields.exact).selection
+    part = await read_round_part(session, fields, selection, index, call)
+    if part:
+        call.reserve((part.stop - part.start) * setup.layout.dtype.itemsize)
+    return raw.write_part(part, fields.exact)
 
 
 async def _take_raw(call: Call, stepping: Stepping, fields: RawFields, reply_in: Encoding) -> None:
@@ -139,6 +152,12 @@ async def _take_named(
     reply_in.make_room(call, setup, vector.packed.selection, stepping.may_get_params)
     await stepping.take_whole(fields, vector)
     return json.came_flat(layout, named) if is_json else ()
+
+
+def _was_previewed(result: StepResult, skip: str) -> bool:
+    """Not if other workers sent tensors that this caller's parts left out."""
+    selection = result.vector.packed.selection
+    return bool(result.basis) and selection.same_as(media.from_skip(selection.layout, skip))
 
 
 def _fields(result: StepResult) -> dict[str, Any]:

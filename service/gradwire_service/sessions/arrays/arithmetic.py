@@ -9,7 +9,10 @@ import numpy as np
 
 from gradwire.protocol import buffers
 from gradwire.protocol.layout import Array, Indices, Packed, Selection
+from gradwire.protocol.spans import Spans
 from gradwire_service.sessions.arrays.vectors import Vector
+
+_SLAB = 1 << 15  # So many values of a sum stay in cache while its terms are added.
 
 
 class Term(NamedTuple):
@@ -18,24 +21,57 @@ class Term(NamedTuple):
     scale: float = 1.0
     """Shortens the step, so it acts on the gradient and not on its extras."""
 
+    def factor(self, divisor: float) -> float:
+        return self.weight * self.scale / divisor
+
+
+class DenseSum:
+    """The weighted sum of vectors that cover the same values, made a stretch at a time."""
+
+    def __init__(self, terms: Sequence[Term], divisor: float) -> None:
+        self._terms = [(term.vector.packed.values, term.factor(divisor)) for term in terms]
+        self._done, first = Spans(), terms[0].vector
+        if [factor for _, factor in self._terms] == [1]:
+            self.vector = first
+            self._done.add(0, first.packed.selection.size)
+        else:
+            self.vector = Vector.blank(first.packed.selection)
+
+    def work_out(self, start: int, stop: int) -> None:
+        total = self.vector.packed.values
+        with np.errstate(all="ignore"):  # The caller looks for what is not finite.
+            for begin, end in self._done.missing(start, stop):
+                for first in range(begin, end, _SLAB):
+                    slab = slice(first, min(first + _SLAB, end))
+                    total[slab] = 0
+                    for values, factor in self._terms:
+                        total[slab] += values[slab] * factor
+        self._done.add(start, stop)
+
+    def finish(self) -> Vector:
+        self.work_out(0, self.vector.packed.selection.size)
+        return self.vector
+
 
 def weighted_sum(terms: Sequence[Term], divisor: float = 1.0) -> Vector:
     """Summed in the order given. What a term does not cover counts as zero."""
-    factors = [weight * scale / divisor for _, weight, scale in terms]
-    if factors == [1] and (terms[0].scale == 1 or not terms[0].vector.extras):
-        return terms[0].vector
-    total = zeros(union([term.vector for term in terms]))
-    scratch = buffers.empty(total.selection.size, total.values.dtype)
-    with np.errstate(all="ignore"):  # The caller looks for what is not finite.
-        for term, factor in zip(terms, factors, strict=True):
-            selection, values = term.vector.packed
-            scaled = np.multiply(values, factor, out=scratch[: len(values)])
-            for part, whole, place in _overlay(Packed(selection, scaled), total):
-                whole[place] += part
+    first, vectors = terms[0], [term.vector for term in terms]
+    is_unchanged = first.factor(divisor) == 1 and (first.scale == 1 or not first.vector.extras)
+    if len(terms) == 1 and is_unchanged:
+        return first.vector
+    selection = union(vectors)
+    with np.errstate(all="ignore"):
+        if all(selection.same_as(vector.packed.selection) for vector in vectors):
+            total = DenseSum(terms, divisor).finish().packed
+        else:
+            total = zeros(selection)
+            for term in terms:
+                for part, whole, place in _overlay(term.vector.packed, total):
+                    whole[place] += part * term.factor(divisor)
         extras = {
             name: reduce(np.add, (v.extras[name] * (w / divisor) for v, w, _ in terms))
-            for name in terms[0].vector.extras
-            if all(name in term.vector.extras for term in terms)
+            for name in first.vector.extras
+            if all(name in vector.extras for vector in vectors)
         }
     return Vector(total, extras)
 

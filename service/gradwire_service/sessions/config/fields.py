@@ -1,7 +1,7 @@
 """What a step says besides its tensors: in its JSON body, or in its query string."""
 
 import math
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -56,4 +56,16 @@ class RawFields(StepFields):
     clip_norm: float | None = Field(
         None, ge=0, description="The gradient's norm, for previews under `clip.norm`."
     )
+    duplex: Literal["params"] | None = Field(None, description="Asks for previews of parameters.")
     previewed: bool = Field(False, description="The caller holds a preview of each part.")
+
+
+class RoundPartFields(BaseModel):
+    """The query string that asks for a part of a sync round's deltas."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    step: Whole = Field(description="The step that the round's gradients are sent with.")
+    part_size: PartSize = Field(description="The values in each part.")
+    skip: str = Field("", description="As for the caller's gradient.")
+    exact: str = Field("", description="As for the caller's gradient.")

@@ -193,6 +193,7 @@ def _use_gradients(
             prepared.finish()
         prepared.make_change(tensors)
         tensors.deltas = prepared.deltas if before.setup.policy.gives_deltas else None
+        tensors.basis = prepared.basis
     elif outcome.result == "restarted":
         tensors.return_to_start()
     tensors.window = []
@@ -212,6 +213,7 @@ def _replace_params(params: Vector | None, tensors: Tensors) -> None:
 
 def _drop_round(tensors: Tensors) -> None:
     tensors.round, tensors.deltas = {}, None
+    tensors.drop_forecasts()
 
 
 def _start_over(ledger: Ledger, step: int, reason: str) -> None:

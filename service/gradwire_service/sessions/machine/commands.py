@@ -38,8 +38,6 @@ class Gradient(msgspec.Struct, frozen=True):
     """Infinity if a value is not finite."""
     setup: Setup
     """The setup that `norm` was taken under, since its groups say which tensors count."""
-    source: object = None
-    """Its key in `Tensors.previews`, if it was previewed as it arrived."""
 
 
 class StepResult(msgspec.Struct, frozen=True):
@@ -51,7 +49,7 @@ class StepResult(msgspec.Struct, frozen=True):
     vector: Vector
     replaced_at: int
     basis: str | None = None
-    """Previews with this basis are these deltas."""
+    """Previews with this basis are this vector."""
 
 
 class Command(msgspec.Struct, Generic[Result], frozen=True, kw_only=True):

@@ -5,7 +5,6 @@ An update that would make the state overflow is found here, so it never enters t
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
@@ -21,8 +20,6 @@ from gradwire_service.optim.search import Trial
 from gradwire_service.sessions.arrays import arithmetic
 from gradwire_service.sessions.arrays.norms import clip_factor
 from gradwire_service.sessions.arrays.vectors import Vector
-from gradwire_service.sessions.config.fields import RawFields
-from gradwire_service.sessions.config.rules import options_by_rule
 from gradwire_service.sessions.machine import window
 from gradwire_service.sessions.machine.rounding import Rounding
 from gradwire_service.sessions.machine.state import State
@@ -50,9 +47,8 @@ def outcome_of(
     arrivals: Sequence[Arrival],
     gradients: Sequence[Vector],
     known_norm: float | None = None,
-    begun: "Preview | None" = None,
 ) -> UpdatePlan:
-    """`known_norm` is that of a lone gradient, and `begun` its preview so far."""
+    """`known_norm` is that of a lone gradient."""
     setup, ledger, search = state.setup, state.ledger, state.search
     settings, totals = setup.settings, ledger.window.plus(arrivals)
 
@@ -73,7 +69,12 @@ def outcome_of(
             return UpdatePlan(
                 Outcome("dropped", ledger.progress, reason="The weights add up to 0.")
             )
-        combined, arrays = window.combine(state, arrivals, gradients)
+        options, begun = ledger.roll.options_for(arrivals), None
+        if forecast := state.tensors.forecast_of(arrivals, gradients, options):
+            combined, begun = forecast.sum.finish(), forecast.preview
+            arrays: Mapping[str, Array] = {}
+        else:
+            combined, arrays = window.combine(state, arrivals, gradients)
         norm, loss = norm_of(combined), totals.loss
         progress = settings.schedule.after_update(ledger.progress, loss, settings.optimizer.lr)
         if search:
@@ -81,7 +82,6 @@ def outcome_of(
             if restart:
                 reason = search.restart_reason
                 return UpdatePlan(Outcome("restarted", progress, loss=loss, reason=reason))
-        options = ledger.roll.options_for(arrivals)
         preview = _finished_preview(state, combined, options, norm, gradients, begun)
     except Invalid as error:
         if search:
@@ -95,20 +95,6 @@ def outcome_of(
     measures = loss, norm, preview.norm, preview.damping
     outcome = Outcome("updated", progress, preview.hyperparameters, *measures)
     return UpdatePlan(outcome, preview, {**arrays, **preview.to_record})
-
-
-def begin(state: State, gradient: Vector, fields: RawFields) -> "Preview | None":
-    """A preview for a gradient that is still arriving, if its later parts cannot change it."""
-    setup, ledger = state.setup, state.ledger
-    is_next = fields.step in (None, ledger.step) and not ledger.window.count
-    knows_clip = setup.clip_norm is None or fields.clip_norm is not None
-    if setup.previews and is_next and knows_clip and window.lone_factor(setup, fields.weight) == 1:
-        with suppress(Invalid):  # The commit will say why.
-            options = options_by_rule(fields, setup.settings.groups, setup.rules)
-            norm, sources = fields.clip_norm or 0.0, [gradient]
-            hyperparameters = hyperparameters_for(state, options, norm, sources)
-            return Preview(state, gradient, hyperparameters, sources)
-    return None
 
 
 def try_alone(state: State, arrival: Arrival, gradient: Vector, norm: float) -> None:
@@ -198,6 +184,8 @@ class Preview:
         self.recorded: Mapping[str, Array] = {}
         self.damping: float | None = None
         self.is_finite = True
+        self.basis: str | None = None
+        """What callers know it by, if they may hold previews of it."""
         self._optimizer = state.tensors.optimizer
         self._plan = self._optimizer.plan(
             selection,
@@ -223,9 +211,10 @@ class Preview:
         """What replay must be given as `recorded`."""
         return {**self.recorded, **self._rounding.to_record} if self._rounding else self.recorded
 
-    def basis(self, state: State) -> str:
-        """Names all that the deltas depend on, besides the gradient."""
-        text = msgspec.json.encode((state.commit, self.hyperparameters), order="sorted")
+    def basis_for(self, state: State, arrivals: Sequence[Arrival]) -> str:
+        """Names all that the deltas depend on. Each gradient is named by its upload."""
+        named = [(a.worker, a.upload or a.fingerprint, a.weight, a.scale) for a in arrivals]
+        text = msgspec.json.encode((state.commit, self.hyperparameters, named), order="sorted")
         return xxh3_64_hexdigest(text)
 
     def solve(self) -> None:

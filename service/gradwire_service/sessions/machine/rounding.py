@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from gradwire.protocol import buffers
-from gradwire.protocol.codecs._base import feed_back
+from gradwire.protocol.codecs import feed_back
 from gradwire.protocol.layout import Array, Packed
 from gradwire_service.sessions.arrays import arithmetic
 from gradwire_service.sessions.arrays.vectors import CODED_DELTAS, Coded

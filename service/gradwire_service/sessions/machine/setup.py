@@ -21,6 +21,7 @@ from gradwire_service.sessions.config.rules import rules_of, with_options
 from gradwire_service.sessions.config.settings import Settings
 from gradwire_service.sessions.machine.wiring import Wiring
 from gradwire_service.sessions.machine.workers import POLICIES
+from gradwire_service.sessions.machine.workers.policy import Duplex
 from gradwire_service.sessions.records import formats
 
 _TENSOR_BYTES = 1024
@@ -75,12 +76,14 @@ class Setup:
     def norm(self, packed: Packed, clip_value: float | None = None) -> Norm:
         return Norm(packed, self.averaged, clip_value)
 
-    @property
-    def previews(self) -> bool:
-        """Whether a stretch of the deltas follows from the same stretch of one gradient."""
-        is_alone = self.mode is None and self.settings.accumulate == 1
+    @cached_property
+    def duplex(self) -> Duplex | None:
+        """The policy's, if a stretch of the deltas follows from that stretch of the gradients."""
         is_stretchwise = self.elementwise and self.wiring.is_divisible
-        return is_alone and is_stretchwise and not self.keeps_each_gradient
+        if not is_stretchwise or self.keeps_each_gradient or self.settings.accumulate > 1:
+            return None
+        # Previews of parameters would be several times a lossy upload, and hold up its commit.
+        return None if self.policy.duplex == "params" and self.wiring.up else self.policy.duplex
 
     @cached_property
     def sizes(self) -> Sizes:

@@ -1,17 +1,18 @@
 """A session's arrays. Only the work that `apply` returns may change them."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 from gradwire.protocol.layout import Array
 from gradwire_service.optim import Optimizer
 from gradwire_service.sessions.arrays import arithmetic
 from gradwire_service.sessions.arrays.vectors import VALUES, Vector
 from gradwire_service.sessions.machine.setup import Setup
+from gradwire_service.sessions.records.steps import Arrival
 
 if TYPE_CHECKING:
-    from gradwire_service.sessions.machine.preview import Preview
+    from gradwire_service.sessions.machine.forecast import Forecast
 
 PARAMS, START = "params", "start/"
 ROUNDING_ERROR = "carry"
@@ -32,10 +33,29 @@ class Tensors:
         self.round: dict[str, Vector] = {}
         self.deltas: Vector | None = None
         """The deltas that led to the current step, kept to answer a resend."""
-        self.previews: WeakKeyDictionary[object, Preview] = WeakKeyDictionary()
-        """A cache of work on gradients that are still arriving. Any event empties it."""
+        self.basis: str | None = None
+        """The basis of any previews that turned out to be the current step's. It is not stored."""
+        self.forecasts: WeakSet[Forecast] = WeakSet()
+        """A cache of work on gradients that are still arriving."""
+
+    def forecast_of(
+        self,
+        arrivals: Sequence[Arrival],
+        gradients: Sequence[Vector],
+        options: list[dict[str, Any]],
+    ) -> "Forecast | None":
+        for forecast in self.forecasts or ():  # Even an empty WeakSet is slow to iterate over.
+            if forecast.options == options and forecast.is_of(arrivals, gradients):
+                return forecast
+        return None
+
+    def drop_forecasts(self) -> None:
+        """Call this with any change to the optimizer or the window, which they were made from."""
+        self.basis = None
+        self.forecasts.clear()
 
     def reconfigure(self, setup: Setup) -> None:
+        self.drop_forecasts()
         for optimizer in filter(None, (self.optimizer, self.search_start)):
             optimizer.reconfigure(setup.rules, setup.group_of, setup.settings.ema)
 

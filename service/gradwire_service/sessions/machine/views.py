@@ -42,7 +42,8 @@ def describe(state: State, now: float, first: FirstReply | None = None) -> Docum
         "history_step": ledger.history_step,
         "settings_digest": setup.settings_digest,
         "lr": state.lr,
-        "previews": setup.previews,
+        "previews": setup.duplex == "deltas",
+        "duplex": setup.duplex,
         "roster": workers and _roster(state, Roster(ledger, workers, now)),
         **(first.fields if first else {}),
     }

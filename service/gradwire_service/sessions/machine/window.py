@@ -54,6 +54,10 @@ def combine(
     return combined, {}
 
 
+def terms_of(arrivals: Sequence[Arrival], gradients: Sequence[Vector]) -> list[Term]:
+    return [Term(g, a.weight, a.scale) for a, g in zip(arrivals, gradients, strict=True)]
+
+
 def lone_factor(setup: Setup, weight: float) -> float:
     """What a gradient of this weight is multiplied by, if it makes an update alone."""
     if isinstance(aggregator := setup.aggregator, RunningAggregator):
@@ -79,5 +83,4 @@ def _sum(
     state: State, arrivals: Sequence[Arrival], gradients: Sequence[Vector], divisor: float
 ) -> Vector:
     terms = [Term(earlier, 1.0) for earlier in state.tensors.window]
-    terms += [Term(g, a.weight, a.scale) for a, g in zip(arrivals, gradients, strict=True)]
-    return arithmetic.weighted_sum(terms, divisor)
+    return arithmetic.weighted_sum(terms + terms_of(arrivals, gradients), divisor)

@@ -9,14 +9,18 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 from xxhash import xxh3_64
 
 from gradwire.protocol.errors import Conflict, GradwireError, PartsMissing, Unavailable
+from gradwire.protocol.layout import Packed
+from gradwire.protocol.spans import Spans
 from gradwire_service.sessions.arrays.vectors import VALUES, Vector
 from gradwire_service.sessions.config.fields import RawFields
-from gradwire_service.sessions.machine import preview
+from gradwire_service.sessions.machine import forecast
 from gradwire_service.sessions.machine.commands import Gradient
+from gradwire_service.sessions.machine.forecast import Forecast, Share
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.wiring import RawForm
 from gradwire_service.sessions.replica.payloads import Payload, Pieces, chunks_of, cut
@@ -28,6 +32,16 @@ from gradwire_service.store import ChunkMissing
 Reader = Callable[[memoryview], Awaitable[None]]
 
 _STRAGGLER_SECONDS = 2.0  # A part that another replica has answered may still be on its way.
+_HASHED_AT_ONCE = 2  # Parts. More would stall other requests, so `finish` does the rest.
+
+
+class PartPreview(NamedTuple):
+    """The values of `vector` from `start` to `stop`, which are final if the basis holds."""
+
+    vector: Vector
+    start: int
+    stop: int
+    basis: str
 
 
 class Upload:
@@ -46,7 +60,10 @@ class Upload:
         self.tag = tag
         self.epoch = state.ledger.epoch
         self.count = math.ceil(form.selection.size / part_size)
-        self.basis: str | None = None
+        self.share: Share | None = None
+        """What it is expected to count as, once a part has said so."""
+        self.forecast: Forecast | None = None
+        """Held here so that it lives only as long as the memory that uploads have reserved."""
         self.reservation = session.replica.in_flight.reserve_upload(
             state.setup.wiring.step_bytes(form.selection)
         )
@@ -54,7 +71,7 @@ class Upload:
         self.payload = payload
         self._session, self._setup, self._part_size = session, state.setup, part_size
         self._claimed: set[int] = set()
-        self._arrived: set[int] = set()
+        self._arrived = Spans()
         self._in_order = 0
         self._hash = xxh3_64()
         self._norm = state.setup.norm(self.vector.packed)
@@ -64,7 +81,10 @@ class Upload:
 
     @property
     def is_complete(self) -> bool:
-        return len(self._arrived) == self.count
+        return self.has(0, self.vector.packed.selection.size)
+
+    def has(self, start: int, stop: int) -> bool:
+        return not self._arrived.missing(start, stop)
 
     def span(self, index: int) -> tuple[int, int]:
         start = index * self._part_size
@@ -74,7 +94,7 @@ class Upload:
         place = self.vector.raw(*self.span(index))
         if index in self._claimed:
             await read(memoryview(repeat := bytearray(len(place))))
-            if index not in self._arrived:
+            if not self.has(*self.span(index)):
                 raise Unavailable(f"Part {index} is still arriving in another request.")
             if repeat != place:
                 raise Conflict(f"Part {index} came before with other values. Use a new upload id.")
@@ -88,38 +108,44 @@ class Upload:
         self.payload.stage(self._pieces(index), partial(_send_soon, self._session))
         await self._take(index)
 
-    async def preview(self, index: int, fields: RawFields) -> Vector | None:
-        """The deltas, with this part's worked out, if the session allows that."""
-        if self._has_begun and self.basis is None:
+    async def preview(self, index: int, fields: RawFields) -> PartPreview | None:
+        """Work out what this part does, or tell its round of it, as far as the session allows."""
+        session, (start, stop) = self._session, self.span(index)
+        if not self._has_begun:
+            await hear_of_step(session, fields.step or 0)
+            await Transaction(session).run_at_head(partial(self._begin, fields), allow_stale=True)
+        if self._setup.duplex == "round":
+            session.replica.uploads.arriving.add(session, self, start, stop)
             return None
 
-        async def look(state: State) -> Vector | None:
-            previews = state.tensors.previews
-            if not self._has_begun:
-                self._has_begun, is_same = True, state.ledger.epoch == self.epoch
-                if is_same and (begun := preview.begin(state, self.vector, fields)):
-                    previews[self.payload], self.basis = begun, begun.basis(state)
-            if (begun := previews.get(self.payload)) is None:
+        async def look(state: State) -> PartPreview | None:
+            if (own := self.forecast) is None or own not in state.tensors.forecasts:
+                self.forecast = None
                 return None
-            start, stop = self.span(index)
-            await offload(4 * (stop - start), begun.work_out, start, stop)
-            return begun.deltas if begun.is_finite else None
+            if (deltas := await offload(4 * (stop - start), own.work_out, start, stop)) is None:
+                return None
+            if state.setup.duplex == "deltas":
+                return PartPreview(deltas, start, stop, own.basis)
+            params = Packed(deltas.packed.selection, own.params_after(state, start, stop))
+            return PartPreview(Vector(params), 0, stop - start, own.basis)
 
-        if (fields.step or 0) > (await current(self._session, allow_stale=True)).ledger.step:
-            self._session.hear_news()
-        return await Transaction(self._session).run_at_head(look, allow_stale=True)
+        if self.forecast is None:
+            return None
+        return await Transaction(session).run_at_head(look, allow_stale=True)
 
     async def finish(self) -> Gradient:
         """Fetch the parts that went to other replicas."""
         for index in range(self.count):
             deadline = time.monotonic() + _STRAGGLER_SECONDS
-            while index not in self._arrived and not await self._fetch(index):
+            while not self.has(*self.span(index)) and not await self._fetch(index):
                 if time.monotonic() > deadline:
                     raise PartsMissing(
                         f"Part {index} of {self.count} has not arrived with this query string, "
                         "or has expired. Send the step again, with a new upload id."
                     )
                 await asyncio.sleep(0.02)
+        left = self.count - self._in_order
+        await offload(4 * self._part_size * left, self._hash_in_order, left)
         pieces = [piece for index in range(self.count) for piece in self._pieces(index)]
         self.payload.enter(VALUES, self._hash.hexdigest(), pieces)
         await self.payload.add(
@@ -127,12 +153,18 @@ class Upload:
         )
         checked_bytes = 0 if self._setup.averaged is None else self.vector.packed.values.nbytes
         norm = await offload(checked_bytes, self._norm.finish)
-        return Gradient(self.vector, self.payload.fingerprint, norm, self._setup, self.payload)
+        return Gradient(self.vector, self.payload.fingerprint, norm, self._setup)
 
     def release(self) -> None:
         self.reservation.release()
-        if (copy := self._session.copy) and copy.state.loaded:
-            copy.state.loaded.previews.pop(self.payload, None)
+        self.share = self.forecast = None
+
+    async def _begin(self, fields: RawFields, state: State) -> None:
+        if not self._has_begun and state.ledger.epoch == self.epoch and state.setup.duplex:
+            self.share = share = forecast.share_of(state, self.vector, fields, self.tag)
+            now = self._session.now().steady
+            self.forecast = share and forecast.of_one(state, share, fields, now)
+        self._has_begun = True
 
     async def _fetch(self, index: int) -> bool:
         if index in self._claimed:
@@ -154,12 +186,23 @@ class Upload:
     async def _take(self, index: int) -> None:
         start, stop = self.span(index)
         await offload(4 * (stop - start), self.vector.decode, start, stop)
-        self._arrived.add(index)
-        while self._in_order in self._arrived:
-            start, stop = self.span(self._in_order)
+        self._arrived.add(start, stop)
+        self._hash_in_order(_HASHED_AT_ONCE)
+
+    def _hash_in_order(self, most: int) -> None:
+        for index in range(self._in_order, min(self._in_order + most, self.count)):
+            start, stop = self.span(index)
+            if not self.has(start, stop):
+                return
             self._hash.update(self.vector.raw(start, stop))
             self._norm.advance(stop)
             self._in_order += 1
+
+
+async def hear_of_step(session: HotSession, step: int) -> None:
+    """A caller that is ahead of this replica's copy shows that the store has news."""
+    if step > (await current(session, allow_stale=True)).ledger.step:
+        session.hear_news()
 
 
 def _send_soon(session: HotSession, payload: Payload) -> None:

@@ -43,8 +43,9 @@ def effort(state: State, command: Command[Any], now: Now) -> int:
                     return of_update
             return gradient.vector.nbytes if gradient else 0
         case commands.Step(gradient=gradient) if gradient:
-            begun = state.tensors.previews.get(gradient.source) if gradient.source else None
-            return state.effort(0 if begun and begun.is_finished else gradient.vector.nbytes)
+            forecasts = state.tensors.forecasts or ()
+            is_done = any(each.has_finished_with(gradient.vector) for each in forecasts)
+            return state.effort(0 if is_done else gradient.vector.nbytes)
         case commands.Patch():
             return 1024 * len(state.setup.layout)
         case commands.Restore(checkpoint=checkpoint):

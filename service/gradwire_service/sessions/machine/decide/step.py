@@ -171,9 +171,8 @@ def _checked_arrival(
 
 def _commit_update(state: State, command: Step, gradient: Gradient, placement: Apply) -> Commit:
     arrival, wake, setup = placement.arrival, placement.wake, state.setup
-    begun = state.tensors.previews.get(gradient.source) if gradient.source else None
     norm = gradient.norm if gradient.setup is setup else None
-    outcome, prepared, arrays = preview.outcome_of(state, [arrival], [gradient.vector], norm, begun)
+    outcome, prepared, arrays = preview.outcome_of(state, [arrival], [gradient.vector], norm)
     key = command.key and command.key.text
     event = events.Stepped(arrival, outcome, step=state.ledger.step + 1, time=arrival.time, key=key)
     event.vector = None if arrival.diverged else gradient.vector
@@ -181,8 +180,9 @@ def _commit_update(state: State, command: Step, gradient: Gradient, placement: A
     reply_bytes = setup.layout.nbytes if state.search or not setup.policy.gives_deltas else 0
     if not (isinstance(prepared, preview.Preview) and setup.policy.gives_deltas):
         return Commit(event, wake, then=_once_stored(command, arrival), reply_bytes=reply_bytes)
-    is_in_parts = getattr(command.fields, "upload", None) and prepared.gradient is gradient.vector
-    basis = prepared.basis(state) if is_in_parts else None
+    basis = prepared.basis
+    if basis is None and getattr(command.fields, "upload", None) and setup.duplex:
+        basis = prepared.basis_for(state, [arrival])  # Another replica may have given previews.
 
     def reply(after: State) -> StepResult:
         receipt = after.ledger.members[arrival.worker].receipt
@@ -215,7 +215,11 @@ def _answer(
             zeros = command.zeros() if command.zeros else Vector.zeros(everything)
             return Answer(lambda: _result(state, receipt, "deltas", zeros))
         if receipt.gives == "deltas" and (deltas := state.tensors.deltas):
-            return Answer(lambda: _result(state, receipt, "deltas", deltas))
+            # Once a round has closed, its deltas are served in parts under the step's stamp.
+            basis = state.tensors.basis or (ledger.stamp if state.setup.duplex == "round" else None)
+            return Answer(lambda: _result(state, receipt, "deltas", deltas, basis))
+    elif receipt.step == ledger.step and receipt.applied and (basis := state.tensors.basis):
+        return _with_params(state, receipt, basis)
     return _with_params(state, receipt)
 
 
@@ -258,7 +262,7 @@ def _wait(state: State, command: Step, wait: Wait, now: Now) -> Decision:
     return answer or wait
 
 
-def _with_params(state: State, receipt: Receipt) -> Answer:
+def _with_params(state: State, receipt: Receipt, basis: str | None = None) -> Answer:
     ledger, layout = state.ledger, state.setup.layout
     if not ledger.has_params:
         raise StepConflict(
@@ -269,7 +273,7 @@ def _with_params(state: State, receipt: Receipt) -> Answer:
 
     def make() -> StepResult:
         params = Packed(layout.everything, arithmetic.copy(state.tensors.optimizer.params))
-        return _result(state, receipt, "params", Vector(params))
+        return _result(state, receipt, "params", Vector(params), basis)
 
     return Answer(make, layout.nbytes)
 

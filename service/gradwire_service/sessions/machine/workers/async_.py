@@ -11,6 +11,7 @@ class Async(TeamPolicy):
     """Each gradient is applied as it comes, scaled down or declined if it is stale."""
 
     gives_deltas = False
+    duplex = "params"
 
     def place(self, ledger: Ledger, arrival: Arrival, stamp: str | None, now: float) -> Placement:
         staleness = ledger.staleness(arrival.step, self.settings.accumulate)

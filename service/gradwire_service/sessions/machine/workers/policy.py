@@ -1,8 +1,8 @@
 """What a worker policy is: it says what becomes of each caller's gradient, and when."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import ClassVar
+from collections.abc import Callable, Set
+from typing import ClassVar, Literal
 
 import msgspec
 
@@ -42,6 +42,7 @@ class Blocked(msgspec.Struct, frozen=True):
 
 
 Placement = Apply | Hold | Decline | Blocked
+Duplex = Literal["deltas", "round", "params"]
 
 
 class Policy(ABC):
@@ -50,6 +51,8 @@ class Policy(ABC):
     gives_deltas: ClassVar[bool] = True
     """If not, other callers' updates come in between, and replies hold the parameters."""
     holds_rounds: ClassVar[bool] = False
+    duplex: ClassVar[Duplex] = "deltas"
+    """What can come down while a gradient goes up: its deltas, its round's, or the parameters."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -70,6 +73,10 @@ class Policy(ABC):
 
     def round_closes_at(self, ledger: Ledger, now: float) -> float | Blocked:
         return now
+
+    def is_whole_round(self, ledger: Ledger, senders: Set[str], now: float) -> bool:
+        """Whether the open round is likely to close with the gradients of just these workers."""
+        return False
 
     def awaited(self, roster: Roster) -> tuple[set[str], list[str]]:
         """For show: the workers that are too far ahead, and those that are waited for."""

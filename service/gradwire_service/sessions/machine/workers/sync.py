@@ -1,3 +1,4 @@
+from collections.abc import Set
 from functools import partial
 
 from gradwire_service.sessions.machine.workers.policy import Blocked, Hold, TeamPolicy
@@ -10,6 +11,7 @@ class Sync(TeamPolicy):
     """Gradients wait in a round, which closes with all the workers or, later, with a quorum."""
 
     holds_rounds = True
+    duplex = "round"
 
     def too_late(self, ledger: Ledger, arrival: Arrival) -> str | None:
         if arrival.step < ledger.step:
@@ -34,6 +36,16 @@ class Sync(TeamPolicy):
             return now
         graced = arrivals[roster.quorum - 1].time + workers.grace
         return min(graced, arrivals[0].time + workers.timeout_seconds)
+
+    def is_whole_round(self, ledger: Ledger, senders: Set[str], now: float) -> bool:
+        roster = Roster(ledger, self.workers, now)
+        if len(senders) >= roster.count:
+            return True
+        awaits_others = roster.awaits_unseen() or any(
+            name not in senders and roster.state(member) == "active"
+            for name, member in ledger.members.items()
+        )
+        return len(senders) >= roster.quorum and not awaits_others
 
     def awaited(self, roster: Roster) -> tuple[set[str], list[str]]:
         return set(), _missing(roster) if roster.ledger.round else []

@@ -1,0 +1,168 @@
+"""A step whose parts go up while its gradient is still being computed."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+
+from gradwire.protocol import buffers
+from gradwire.protocol.errors import Refused
+from gradwire.protocol.layout import Array, Selection
+from gradwire.protocol.spans import Spans
+from gradwire.stepping.bodies import RawBody
+from gradwire.stepping.gathering import Gathered
+from gradwire.stepping.parts import PartsAttempt, ReplyAndTensors, Route
+from gradwire.stepping.prepared import Position, PreparedStep
+from gradwire.transport.effects import BlockingCall, Operation
+from gradwire.transport.messages import Batches
+from gradwire.transport.tasks import Task
+
+_PATIENCE_SECONDS = 300  # A step that has not come by then finds its parts sent afresh.
+_SHORTEST_REST, _LONGEST_REST = 4, 1024
+_COMPARED_AT_ONCE = 1 << 16
+
+
+class _GivenUp(Exception):
+    pass
+
+
+class EarlyStep:
+    """A guess at the next step. A thread sends each part once its tensors have been offered.
+
+    Nothing is committed unless the real step has the same position and the same bits. That step
+    then takes the transfer over from the thread, wherever it has got to.
+    """
+
+    def __init__(
+        self, route: Route, position: Position, gradient: Gathered, query: str, part_size: int
+    ) -> None:
+        """`gradient` is one piece, to be filled in. `query` has the options that are expected."""
+        self._route, self._position, self._query = route, position, query
+        self._selection, (self._values,) = gradient.selection, gradient.pieces
+        self._spans = _spans_of(gradient.selection)
+        self._changed = threading.Condition()
+        self._offered = Spans()
+        self._step: PreparedStep | None = None
+        self._is_cancelled = False
+        self._task: Task[ReplyAndTensors] | None = None
+        self.body: RawBody = route.format.body(gradient, position.carry)
+        results = buffers.empty(self._selection.size, self._values.dtype)
+        self._attempt = PartsAttempt(route, position.step, self.body, results, part_size)
+        self._thread = threading.Thread(target=self._send, name="gradwire-early", daemon=True)
+        self._thread.start()
+
+    def offer(self, place: int, array: Array) -> None:
+        """Copy the gradient of the tensor at this place in the layout. The first offer stands."""
+        start, stop = self._spans.get(place, (0, 0))
+        with self._changed:
+            is_awaited = not (self._step or self._is_cancelled) and array.size == stop - start
+            if is_awaited and self._offered.missing(start, stop):
+                with np.errstate(all="ignore"):
+                    self._values[start:stop].reshape(array.shape)[...] = array
+                self._offered.add(start, stop)
+                self._changed.notify()
+
+    def cancel(self) -> None:
+        with self._changed:
+            self._is_cancelled = True
+            self._changed.notify()
+
+    def matches(self, step: PreparedStep, route: Route) -> bool:
+        """Whether this step's gradient is what was offered. The rest is taken from it."""
+        position, gradient = step.position, step.gradient
+        is_same_place = (
+            position[:2] == self._position[:2] and position.carry is self._position.carry
+        )
+        if not (is_same_place and route is self._route and step.raw):
+            return False
+        if not gradient.selection.same_as(self._selection):
+            return False
+        with self._changed:
+            if self._is_cancelled or (self._task and self._task.has_failed):
+                return False
+            gaps = self._offered.missing(0, len(self._values))
+            for start, stop in gaps:
+                np.concatenate(gradient.span(start, stop), out=self._values[start:stop])
+        return _has_bits_of(self._values, gradient)
+
+    def take_over(self, step: PreparedStep) -> Operation[ReplyAndTensors | None]:
+        """Commit a step that `matches`. None means that it must be sent in the usual way."""
+        try:
+            with self._changed:
+                self._step = step
+                self._changed.notify()
+            yield BlockingCall(self._thread.join)
+            assert self._task
+            with suppress(_GivenUp, Refused):  # A refusal may be of the options that were guessed.
+                return (yield from self._task.finish())
+            return None
+        finally:
+            self.cancel()
+
+    def part_query(self, start: int, stop: int) -> str:
+        self._wait_until(lambda: self._step or not self._offered.missing(start, stop))
+        return self._query
+
+    def commit_query(self) -> str:
+        self._wait_until(lambda: self._step)
+        assert self._step
+        return self._step.query
+
+    def count_attempt(self) -> Batches:
+        assert self._step
+        return self._step.count_attempt()
+
+    def _wait_until(self, is_ready: Callable[[], object]) -> None:
+        with self._changed:
+            has_come = self._changed.wait_for(
+                lambda: self._is_cancelled or is_ready(), _PATIENCE_SECONDS
+            )
+            if self._is_cancelled or not has_come:
+                raise _GivenUp
+
+    def _send(self) -> None:
+        self._task = task = Task(self._attempt.run(self, 1.0, last_first=True))
+        while task.effect and not (self._step or self._is_cancelled):
+            task.block_once()
+        if self._is_cancelled:
+            task.close()
+
+
+class Backoff:
+    """Rests after a wasted early step, for longer each time, so that little traffic is doubled."""
+
+    def __init__(self) -> None:
+        self._next_rest: float = _SHORTEST_REST
+        self._steps_to_rest = 0
+
+    @property
+    def is_resting(self) -> bool:
+        return self._steps_to_rest > 0
+
+    def note_step(self) -> None:
+        self._steps_to_rest = max(0, self._steps_to_rest - 1)
+
+    def note_use(self) -> None:
+        self._next_rest = max(_SHORTEST_REST, 0.9 * self._next_rest)
+
+    def note_waste(self) -> None:
+        self._steps_to_rest = round(self._next_rest)
+        self._next_rest = min(2 * self._next_rest, _LONGEST_REST)
+
+
+def _spans_of(selection: Selection) -> dict[int, tuple[int, int]]:
+    stops = (selection.starts + selection.sizes).tolist()
+    spans = zip(selection.starts.tolist(), stops, strict=True)
+    return dict(zip(selection.tensors.tolist(), spans, strict=True))
+
+
+def _has_bits_of(values: Array, gradient: Gathered) -> bool:
+    bits = np.dtype(f"u{values.itemsize}")
+    for first, piece in zip(gradient.starts, gradient.pieces, strict=True):
+        for start in range(0, len(piece), _COMPARED_AT_ONCE):
+            theirs = piece[start : start + _COMPARED_AT_ONCE]
+            own = values[first + start : first + start + len(theirs)]
+            if not np.array_equal(own.view(bits), theirs.view(bits)):
+                return False
+    return True
