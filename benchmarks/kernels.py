@@ -6,6 +6,7 @@ python -m benchmarks.kernels [LAYOUT [RULE ...]]
 import sys
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from threadpoolctl import threadpool_limits
 from benchmarks.layouts import LAYOUTS
 from benchmarks.timing import median_ms
 from gradwire.protocol.layout import Array, Layout, Shape
-from gradwire_service.optim import RULES, Optimizer, Plan
+from gradwire_service.optim import RULES, Optimizer, Plan, orthogonalise
 from gradwire_service.optim.rules import newton
 
 SECONDS = 0.3
@@ -41,7 +42,7 @@ def kernel_times(
     params, gradient = np.random.default_rng(0).standard_normal((2, layout.size), np.float32)
     given = layout, params, gradient, seconds
     torch.set_num_threads(1)
-    with threadpool_limits(1):
+    with threadpool_limits(1), patch.object(orthogonalise, "THREADS", 1):
         return [
             KernelTimes(
                 name,

@@ -46,6 +46,12 @@ def test_a_matrix_rule_needs_only_numpy():
 
 
 @pytest.mark.slow
+def test_a_matrix_rule_that_refines_nothing_moves_by_its_drafts():
+    run = Run(MatrixRule(name="bare"), params={"w": np.zeros(2)})
+    assert run.step({"w": [1.0, 3.0]})["w"].tolist() == [1.0, 3.0]
+
+
+@pytest.mark.slow
 def test_a_kernel_that_can_raise_is_refused():
     from gradwire_service.optim.kernels import build, machine
 

@@ -75,8 +75,9 @@ def test_building_ahead_covers_every_setting():
 
 
 @pytest.mark.slow
-def test_the_plainest_cpu_gives_the_bits_of_this_one(monkeypatch):
-    settings = next(one for one in RULE_SETTINGS if one["name"] == "lamb")  # It also takes norms.
+@pytest.mark.parametrize("name", ["lamb", "adafactor"])  # These also take sums.
+def test_the_plainest_cpu_gives_the_bits_of_this_one(name, monkeypatch):
+    settings = next(one for one in RULE_SETTINGS if one["name"] == name)
     ours = digest(settings, "float32")
     monkeypatch.setattr(machine, "runnable_cpus", lambda: [next(iter(machine.CPUS))])
     monkeypatch.setattr(library, "_loaded", {})

@@ -1,7 +1,7 @@
 """Update rules, schedules and the engine that runs them: maths only."""
 
 from gradwire_service.optim.kernels.library import kernels_loaded, load_kernels, sum_of_squares
-from gradwire_service.optim.matrix_rule import MatrixRule
+from gradwire_service.optim.matrix_rule import CompiledMatrixRule, MatrixRule
 from gradwire_service.optim.optimizer import Optimizer
 from gradwire_service.optim.options import Options
 from gradwire_service.optim.plan import Plan, Solution
@@ -21,6 +21,7 @@ __all__ = [
     "AnyRule",
     "AnySchedule",
     "Average",
+    "CompiledMatrixRule",
     "ElementwiseRule",
     "Extra",
     "MatrixRule",

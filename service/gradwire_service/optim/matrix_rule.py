@@ -1,9 +1,11 @@
-"""The base class for rules that work on whole tensors."""
+"""The base classes for rules that work on whole tensors."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
-from gradwire.protocol.layout import Array, Shape
+from gradwire.protocol.layout import Array, Indices, Shape
 from gradwire_service.optim.rule import Floats, Rule
 
 
@@ -18,6 +20,72 @@ class Draft(NamedTuple):
     summaries: dict[str, Array]  # The old ones in `summarise`, and the new ones after it.
     tensor: int  # Its index in the layout.
     offset: int  # Where it starts in the flat layout.
+
+
+class DraftTable(NamedTuple):
+    """Some tensors of an update, with an entry for each in every column."""
+
+    tensors: Indices
+    parts: Indices  # Indexes `Drafts.rules` and `Drafts.rates`.
+    starts: Indices  # In `Drafts.packed`.
+    rows: Indices  # As in `Stack`.
+    columns: Indices
+
+
+class Drafts:
+    """What `solve` is given. Iterate over it, or use `table` to spend no Python on each tensor."""
+
+    def __init__(
+        self,
+        table: DraftTable,
+        packed: Array,
+        rules: Sequence[Rule],
+        rates: Array,
+        make: Callable[[int], Draft],
+    ) -> None:
+        self.table, self.packed, self.rules, self.rates = table, packed, rules, rates
+        self._make = make
+
+    def __len__(self) -> int:
+        return len(self.table.tensors)
+
+    def __getitem__(self, index: int) -> Draft:
+        return self._each[index]
+
+    def __iter__(self) -> Iterator[Draft]:
+        return iter(self._each)
+
+    @cached_property
+    def _each(self) -> list[Draft]:
+        return [self._make(index) for index in range(len(self))]
+
+
+class Stack(NamedTuple):
+    """A shape, seen as a stack of matrices over its last two axes. A vector is one row."""
+
+    rank: int
+    matrices: int
+    rows: int
+    columns: int
+
+    @classmethod
+    def of(cls, shape: Shape) -> Self:
+        *leading, rows, columns = 1, 1, *shape
+        return cls(len(shape), math.prod(leading), rows, columns)
+
+
+class FlatDraft(NamedTuple):
+    """A `Draft` inside a kernel, where each array is a pointer to its row-major values."""
+
+    lr: float
+    step: int
+    shape: Stack
+    size: int  # Never 0.
+    values: Any
+    params: Any
+    summaries: tuple[Any, Any]  # The new ones, in the order of `MatrixRule.summaries`.
+    epsilon: float  # Of the values' type, as is the next.
+    smallest_normal: float
 
 
 class MatrixRule(Rule):
@@ -47,15 +115,38 @@ class MatrixRule(Rule):
         """Overwrites `draft.values` with the delta."""
 
     @classmethod
-    def solve(cls, drafts: Sequence[Draft], extras: Mapping[str, Array]) -> float | None:
+    def solve(cls, drafts: Drafts, extras: Mapping[str, Array]) -> float | None:
         """Replaces `refine`, for all of this class's tensors at once. Returns any damping used."""
         return None
 
     @classmethod
     def solves(cls) -> bool:
         """Whether this class overrides `solve`."""
-        return next(base for base in cls.__mro__ if "solve" in vars(base)) is not MatrixRule
+        return cls._overrides("solve")
+
+    @classmethod
+    def uses_numpy(cls) -> bool:
+        """Whether every tensor needs a call of `summarise` or `refine`."""
+        return cls._overrides("summarise") or cls._overrides("refine")
+
+    @classmethod
+    def _overrides(cls, method: str) -> bool:
+        return next(base for base in cls.__mro__ if method in vars(base)) is not MatrixRule
 
     def state_kinds(self) -> dict[str, str]:
         names = [name for rank in range(4) for name in self.summaries((2,) * rank)]
         return super().state_kinds() | dict.fromkeys(names, "summary")
+
+
+class CompiledMatrixRule(MatrixRule):
+    """A matrix rule that spends no Python on a tensor: write `refine_flat` in place of `refine`.
+
+    These two methods are compiled as `update` is, and may also use loops and `kernels/sums.py`.
+    A tensor can have two summaries at most.
+    """
+
+    def summarise_flat(self, draft: FlatDraft, old: tuple[Any, Any]) -> None:
+        """Fills `draft.summaries`."""
+
+    def refine_flat(self, draft: FlatDraft) -> None:
+        """Overwrites `draft.values` with the delta. It may use up `draft.summaries` as scratch."""

@@ -1,24 +1,23 @@
 """The parameters and the rules' state, and updates that are previewed before they are applied."""
 
 import math
-from array import array
 from collections.abc import Mapping, Sequence
-from typing import Final, cast
+from typing import Final
 
 import numpy as np
 
+from gradwire.protocol import buffers
 from gradwire.protocol.errors import Invalid, quoted
 from gradwire.protocol.layout import Array, Indices, Layout, Selection
+from gradwire_service.optim.drafts import Refiner
 from gradwire_service.optim.ema import Ema
 from gradwire_service.optim.kernels import abi
 from gradwire_service.optim.kernels.abi import CStruct, Variant, address
 from gradwire_service.optim.kernels.library import kernel
-from gradwire_service.optim.matrix_rule import Draft, MatrixRule
 from gradwire_service.optim.plan import Plan, RuleParts, Solution, segment_table
 from gradwire_service.optim.rule import Rule
 from gradwire_service.optim.slot_arrays import SlotArrays, aligned_zeros, tensor_view
 
-_SOLVED = "solved"  # A stored name: the deltas from `solve`, one tensor after another.
 _NO_SOLUTION = Solution({}, None)
 
 
@@ -72,7 +71,7 @@ class Optimizer:
                 raise Invalid(f"{rule.name} cannot take sparse rows: send {name} whole.")
         segments = self._all_segments if selection.is_everything else segment_table(selection)
         limit = math.inf if clip_value is None else clip_value
-        packed, by_range = parts.rates(rates), not self._drafted
+        packed, by_range = parts.rates(rates), self._refiner is None
         return Plan(selection, by_range, segments, parts, packed, limit, clip_factor, self._memory)
 
     def solve(self, plan: Plan, gradient: Array, extras: Mapping[str, Array]) -> Solution:
@@ -80,23 +79,11 @@ class Optimizer:
 
         `extras` holds an array for each of the rules' `extras`, which has passed its `check`.
         """
-        if not self._solved:
+        if not (self._refiner and self._refiner.solves):
             return _NO_SOLUTION
-        deltas = np.empty(plan.selection.size, self.layout.dtype)
-        if not (drafts := self._draft(plan, gradient, deltas, self._solved)):
-            return _NO_SOLUTION
-        dampings = []
-        for kind in {type(draft.rule) for draft in drafts}:
-            for extra in kind.extras:
-                given, shape = extras[extra.name].shape, extra.shape(self.layout.size)
-                if given != shape:
-                    wanted = " by ".join(map(str, shape))
-                    raise Invalid(f"{extra.name} has shape {list(given)}: send {wanted} values.")
-            with np.errstate(all="ignore"):
-                dampings.append(kind.solve([d for d in drafts if type(d.rule) is kind], extras))
-        values = np.concatenate([draft.values.ravel() for draft in drafts])
-        damping = max((d for d in dampings if d is not None), default=None)
-        return Solution({_SOLVED: values}, damping)
+        drafts = buffers.empty(plan.selection.size, self.layout.dtype)
+        self._sweep(plan, abi.DRAFT, gradient, drafts, 0, drafts.size)
+        return self._refiner.solve(plan, drafts, extras)
 
     def preview(
         self,
@@ -108,14 +95,12 @@ class Optimizer:
         recorded: Mapping[str, Array] = {},
     ) -> bool:
         """Writes `delta[start:stop]`, and says whether it, the state and params would be finite."""
-        drafts = []
-        if not plan.elementwise:
+        finite = True
+        if self._refiner:
             if (start, stop) != (0, plan.selection.size):
                 raise ValueError("these rules can only be previewed whole")
-            drafts = self._draft(plan, gradient, delta, self._drafted)
-            self._refine(drafts, recorded)
-        finite = self._sweep(plan, abi.PREVIEW, gradient, delta, start, stop)
-        return finite and all(np.isfinite(s).all() for d in drafts for s in d.summaries.values())
+            finite = self._refine(self._refiner, plan, gradient, delta, recorded, abi.REFINE)
+        return self._sweep(plan, abi.PREVIEW, gradient, delta, start, stop) and finite
 
     def apply(
         self,
@@ -129,15 +114,10 @@ class Optimizer:
         Passing the previewed delta as `sent` gives the same bits, and saves working it out again.
         """
         size, deltas = plan.selection.size, gradient  # An elementwise APPLY reads no deltas.
-        if not plan.elementwise and (sent is None or self._summarises):
-            deltas = np.empty(size, self.layout.dtype)
-            drafts = self._draft(plan, gradient, deltas, self._drafted)
-            if sent is None:
-                self._refine(drafts, recorded)
-            tiny = np.finfo(deltas.dtype).smallest_normal
-            for draft in drafts:
-                for name, new in draft.summaries.items():
-                    self._slots.view(name, draft.tensor)[...] = np.where(abs(new) < tiny, 0, new)
+        if (refiner := self._refiner) and (sent is None or refiner.summarises):
+            deltas = buffers.empty(size, self.layout.dtype)
+            work = abi.STORE_SUMMARIES | (abi.REFINE if sent is None else 0)
+            self._refine(refiner, plan, gradient, deltas, recorded, work)
         if self._ema:
             self._ema.before_update(plan)
         if sent is None:
@@ -182,10 +162,10 @@ class Optimizer:
         else:
             self._slots.start_from(old)
         self._place()
-        drafted = {t: rule for t, rule in enumerate(by_tensor) if isinstance(rule, MatrixRule)}
-        self._drafted = set(drafted)  # The tensors of matrix rules.
-        self._solved = {tensor for tensor, rule in drafted.items() if rule.solves()}
-        self._summarises = any(rule.summaries(self.layout.shapes[t]) for t, rule in drafted.items())
+        self._refiner = None
+        if not all(rule.elementwise for rule in by_tensor):
+            assignment = self._parts.rules, self._part_of, self._variants
+            self._refiner = Refiner(self.layout, *assignment, self._slots, self.params)
 
     def _set_ema(self, decay: float | None) -> None:
         if decay is None:
@@ -236,8 +216,7 @@ class Optimizer:
     def _sweep(
         self, plan: Plan, mode: int, gradient: Array, deltas: Array, start: int, stop: int
     ) -> bool:
-        if plan.memory is not self._memory or not 0 <= start <= stop <= plan.selection.size:
-            raise ValueError("the plan is from before a reconfigure, or the range is outside it")
+        self._check(plan, start, stop)
         dtype, writes = self.layout.dtype, mode in (abi.PREVIEW, abi.DRAFT)
         arrays = address(gradient, dtype, stop), address(deltas, dtype, stop, written=writes)
         fixed = plan.memory, plan.segments, plan.parts.options, plan.rates
@@ -247,32 +226,20 @@ class Optimizer:
             finite &= bool(kernel(variant, stop - start)(*arguments, number))
         return finite
 
-    @np.errstate(all="ignore")
-    def _draft(self, plan: Plan, gradient: Array, deltas: Array, tensors: set[int]) -> list[Draft]:
-        """The drafts of these tensors, as views of `deltas` and with their new summaries."""
-        self._sweep(plan, abi.DRAFT, gradient, deltas, 0, plan.selection.size)
-        rates, drafts = array("d", plan.rates), []
-        for tensor, values in plan.selection.split(deltas):
-            if tensor in tensors and values.size:
-                part, step = self._part_of[tensor], int(self._slots.steps[tensor]) + 1
-                rule = cast(MatrixRule, plan.parts.rules[part])
-                params = tensor_view(self.layout, self.params, tensor)
-                summaries = {s: self._slots.view(s, tensor) for s in rule.summaries(values.shape)}
-                offset = int(self.layout.offsets[tensor])
-                draft = Draft(rule, rates[part], step, values, params, summaries, tensor, offset)
-                summaries.update(rule.summarise(draft))
-                drafts.append(draft)
-        return drafts
+    def _check(self, plan: Plan, start: int, stop: int) -> None:
+        if plan.memory is not self._memory or not 0 <= start <= stop <= plan.selection.size:
+            raise ValueError("the plan is from before a reconfigure, or the range is outside it")
 
-    @np.errstate(all="ignore")
-    def _refine(self, drafts: Sequence[Draft], recorded: Mapping[str, Array]) -> None:
-        """Turns the drafts into deltas."""
-        taken = 0
-        for draft in drafts:
-            if draft.tensor not in self._solved:
-                draft.rule.refine(draft)
-            elif _SOLVED not in recorded:
-                raise ValueError(f"{draft.rule.name} needs the values from solve()")
-            else:
-                draft.values.reshape(-1)[:] = recorded[_SOLVED][taken : taken + draft.values.size]
-                taken += draft.values.size
+    def _refine(
+        self,
+        refiner: Refiner,
+        plan: Plan,
+        gradient: Array,
+        deltas: Array,
+        recorded: Mapping[str, Array],
+        work: int,
+    ) -> bool:
+        self._check(plan, 0, plan.selection.size)
+        if refiner.reads_drafts:
+            self._sweep(plan, abi.DRAFT, gradient, deltas, 0, plan.selection.size)
+        return refiner.refine(plan, deltas, recorded, work)

@@ -1,7 +1,8 @@
 """What every update rule has, and the base class for rules that treat each parameter alone.
 
-To add a rule, put a subclass of `ElementwiseRule` or `MatrixRule` in its own file under `rules/`.
-Its fields are its options, and its docstring (summary, equations, paper) goes into the reference.
+To add a rule, put a subclass of `ElementwiseRule`, `MatrixRule` or `CompiledMatrixRule` in its own
+file under `rules/`. Its fields are its options, and its docstring (summary, equations, paper)
+goes into the reference.
 
 `coefficients`, `update` and `advance` are compiled into one loop, which also clips the gradient,
 applies weight decay and checks for overflow. They may use arithmetic, `math.sqrt`, the numeric
@@ -62,6 +63,7 @@ class Rule(Named):
 
     elementwise: ClassVar[bool]  # Set by the two base classes.
     extras: ClassVar[tuple[Extra, ...]] = ()  # What every step must carry, for `MatrixRule.solve`.
+    passes: ClassVar[tuple[str, ...]] = ()  # Kernels from `kernels/passes.py` that it calls.
     family: ClassVar[str | None] = None  # A change of rule within a family keeps the state.
     reads_only_signs: ClassVar[bool] = False  # Scaling a gradient changes nothing.
     clipped: ClassVar[bool] = True  # Whether the session's `clip` applies.

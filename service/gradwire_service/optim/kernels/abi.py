@@ -2,13 +2,15 @@
 
 import ctypes
 import functools
+import math
 import struct
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from gradwire.protocol.layout import Array
+from gradwire.protocol.layout import Array, Indices
+from gradwire_service.optim.matrix_rule import CompiledMatrixRule, Stack
 from gradwire_service.optim.rule import Rule
 
 PREVIEW = 0  # Writes the deltas, and changes nothing else.
@@ -16,12 +18,22 @@ APPLY = 1  # Changes the state and the parameters.
 APPLY_SENT = 2  # The same, but the parameters move by the deltas that are passed in.
 DRAFT = 3  # Writes what `Rule.update` returns in place of the deltas.
 
+# The work of a refining kernel: either or both.
+REFINE = 1  # Turns the drafts into deltas.
+STORE_SUMMARIES = 2
+
+# The size of the tiles in which bfloat16 matrices are multiplied: 16 of AVX-512's 32 registers.
+TILE_ROWS = 8
+PANEL = 32
+
+MAX_SUMMARIES = 2
 MAX_SLOTS = 3
 MAX_SCALARS = 2
 OPTIONS_WIDTH = 16
 
 # A subclass that sets none of these shares its parent's kernel.
 _COMPILED = {"coefficients", "update", "advance", "elementwise", "clipped", "decays_itself"}
+_COMPILED |= {"summarise_flat", "refine_flat"}
 
 Pointer = Any  # An address in Python, and something to index in a kernel.
 
@@ -75,20 +87,66 @@ class EmaArrays(NamedTuple):
     offsets: Pointer
 
 
+class Geometry(NamedTuple):
+    """A tensor's shape, and where its summaries are in `Memory.slots`."""
+
+    shape: Stack
+    summary_starts: tuple[int, ...]
+    summary_sizes: tuple[int, ...]
+
+
+class Iteration(NamedTuple):
+    """The options of a Newton-Schulz iteration."""
+
+    a: float
+    b: float
+    c: float
+    eps: float
+    steps: int
+
+
+class MatrixJob(NamedTuple):
+    """A matrix to orthogonalise in place, and then to multiply by `scale`."""
+
+    start: int
+    rows: int
+    columns: int
+    scale: float
+    iteration: Iteration
+
+
+ITERATION = np.dtype(list(Iteration.__annotations__.items()))
+MATRIX_JOB = np.dtype(list((MatrixJob.__annotations__ | {"iteration": ITERATION}).items()))
+
+
+def scratch_words(rows: Indices, columns: Indices) -> int:
+    """What one thread needs to iterate on any of these: three copies of X, and three of XᵀX."""
+    widths = (np.minimum(rows, columns) + PANEL - 1) // PANEL * PANEL
+    return 3 * int(((rows + columns + 2 * TILE_ROWS) * widths).max()) // 2
+
+
 class Variant(NamedTuple):
     """Names one compiled function."""
 
     source: type[Rule] | str  # A rule, or a function in `passes.py`.
     used_slots: tuple[bool, ...]
     dtype: str
+    refines: bool = False  # A rule's refining kernel, and not its sweep.
 
     @classmethod
     def of(cls, rule: Rule, dtype: np.dtype[Any]) -> Self:
         return cls(kernel_class(type(rule)), tuple(slot.used for slot in rule.slots), dtype.char)
 
     @property
+    def refining(self) -> Self | None:
+        """The refining kernel that goes with this sweep, if its rule has one."""
+        has_one = isinstance(self.source, type) and issubclass(self.source, CompiledMatrixRule)
+        return self._replace(used_slots=(), refines=True) if has_one else None
+
+    @property
     def label(self) -> str:
         name = self.source if isinstance(self.source, str) else self.source.__name__
+        name += "_refine" if self.refines else ""
         return "_".join([name, self.dtype, *(str(int(used)) for used in self.used_slots)])
 
 
@@ -100,19 +158,23 @@ def kernel_class(rule: type[Rule]) -> type[Rule]:
 
 @functools.cache
 def numeric_options(rule: type[Rule]) -> dict[str, int | None]:
-    """The options that a kernel can read, with the length of those that are tuples."""
+    """The options that a kernel can read, with the length of those that are tuples.
+
+    A null inside a tuple is read as NaN.
+    """
     defaults = {name: field.default for name, field in kernel_class(rule).model_fields.items()}
     return {
         name: len(default) if isinstance(default, tuple) else None
         for name, default in defaults.items()
-        if isinstance(default, int | float) or (isinstance(default, tuple) and None not in default)
+        if isinstance(default, int | float | tuple)
     }
 
 
 def pack_options(rule: Rule) -> bytes:
     numbers: list[float] = []
     for name, length in numeric_options(type(rule)).items():
-        numbers += getattr(rule, name) if length else [getattr(rule, name)]
+        values = getattr(rule, name) if length else [getattr(rule, name)]
+        numbers += [math.nan if value is None else value for value in values]
     return struct.pack(f"{len(numbers)}d{8 * (OPTIONS_WIDTH - len(numbers))}x", *numbers)
 
 

@@ -1,14 +1,15 @@
 """From a variant to an object file that needs neither numba nor Python."""
 
-from typing import Any
+from typing import Any, cast
 
 import llvmlite.binding as llvm  # type: ignore[import-untyped]
 import numba
 import numpy as np
 
-from gradwire_service.optim.kernels import jit, passes
+from gradwire_service.optim.kernels import bfloat16, jit, passes
 from gradwire_service.optim.kernels.abi import Variant
-from gradwire_service.optim.kernels.machine import ENTRY, target_machine
+from gradwire_service.optim.kernels.machine import BFLOAT16_CPU, ENTRY, target_machine
+from gradwire_service.optim.kernels.refine import make_refine
 from gradwire_service.optim.kernels.sweep import make_sweep
 
 _INSTRUCTIONS = ("llvm.", "sqrt")
@@ -24,6 +25,8 @@ def translate(variant: Variant) -> str:
     dtype = np.dtype(variant.dtype)
     if isinstance(variant.source, str):
         function, signature = getattr(passes, variant.source)(dtype)
+    elif variant.refines:
+        function, signature = make_refine(cast(Any, variant.source), dtype)
     else:
         function, signature = make_sweep(variant.source, variant.used_slots, dtype)
     compiled = numba.cfunc(signature, **jit.FLAGS)(function)
@@ -40,6 +43,8 @@ def translate(variant: Variant) -> str:
 
 def optimize(source: str, cpu: str) -> Any:
     module = llvm.parse_assembly(source)
+    if cpu == BFLOAT16_CPU and bfloat16.DOT in source:
+        _use_native_dot(module)
     tuning = llvm.create_pipeline_tuning_options(speed_level=3)
     tuning.loop_vectorization = tuning.slp_vectorization = True
     builder = llvm.create_pass_builder(target_machine(cpu), tuning)
@@ -52,6 +57,14 @@ def optimize(source: str, cpu: str) -> Any:
     if outside := [name for name in declared if not name.startswith(_INSTRUCTIONS)]:
         raise TypeError(f"a kernel may not raise, allocate or call a library, but needs {outside}")
     return module
+
+
+def _use_native_dot(module: Any) -> None:
+    native = llvm.parse_assembly(bfloat16.NATIVE_DOT)
+    native.triple, native.data_layout = module.triple, module.data_layout
+    module.get_function(bfloat16.DOT).linkage = "weak_any"  # So that linking replaces it.
+    module.link_in(native)
+    module.get_function(bfloat16.DOT).linkage = "internal"
 
 
 def object_code(source: str, cpu: str) -> bytes:

@@ -7,9 +7,10 @@ from typing import Any
 
 from llvmlite import ir  # type: ignore[import-untyped]
 from numba import types
-from numba.extending import intrinsic, register_jitable
+from numba.extending import intrinsic, lower_builtin, register_jitable, type_callable
 
 from gradwire_service.optim.kernels import abi, maths
+from gradwire_service.optim.matrix_rule import Stack
 from gradwire_service.optim.rule import Rule
 
 Kernel = tuple[Callable[..., Any], Any]  # A function and its signature.
@@ -36,6 +37,10 @@ _PLACEMENT = _named(
 SEGMENT_TABLE = pointer(
     _named([pointer(_SEGMENT), INT, INTS, INT, pointer(types.uint8)], abi.SegmentTable)
 )
+_PER_SUMMARY = _repeated(INT, abi.MAX_SUMMARIES)
+GEOMETRIES = pointer(_named([_named([INT] * 4, Stack), _PER_SUMMARY, _PER_SUMMARY], abi.Geometry))
+_ITERATION = _named([*[DOUBLE] * 4, INT], abi.Iteration)
+MATRIX_JOBS = pointer(_named([INT, INT, INT, DOUBLE, _ITERATION], abi.MatrixJob))
 
 
 def memory_type(real: Any) -> Any:
@@ -74,14 +79,45 @@ def _or_bits(_: Any, a: Any, b: Any) -> Any:
     return a(a, a), generate
 
 
-def _stack_doubles(_: Any, count: Any) -> Any:
-    def generate(context: Any, builder: Any, *_: Any) -> Any:
-        with builder.goto_entry_block():
-            return builder.alloca(ir.DoubleType(), size=count.literal_value)
+def _shifted(_: Any, start: Any, count: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return builder.gep(arguments[0], [arguments[1]])
 
-    return DOUBLES(count), generate
+    return start(start, INT), generate
 
+
+def _as_halves(_: Any, words: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], ir.IntType(16).as_pointer())
+
+    return pointer(types.uint16)(words), generate
+
+
+def _take_number(_: Any, counter: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return builder.atomic_rmw("add", arguments[0], ir.IntType(64)(1), "monotonic")
+
+    return INT(counter), generate
+
+
+def _like(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    return context.cast(builder, arguments[0], signature.args[0], signature.return_type)
+
+
+def _local_array(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    with builder.goto_entry_block():
+        return builder.alloca(arguments[0].type, size=maths.LOCAL_LENGTH)
+
+
+_give_type: Any = type_callable
+_give_code: Any = lower_builtin
+_give_type(maths.like)(lambda _: lambda number, example: example)
+_give_code(maths.like, types.Number, types.Float)(_like)
+_give_type(maths.local_array)(lambda _: lambda example: pointer(example))
+_give_code(maths.local_array, types.Float)(_local_array)
 
 cast_all: Any = intrinsic(_cast_all)  # A tuple of numbers, each in the type of the example.
 or_bits: Any = intrinsic(_or_bits)  # Keeps a NaN as a sum would, but can be vectorised.
-stack_doubles: Any = intrinsic(prefer_literal=True)(_stack_doubles)
+shifted: Any = intrinsic(_shifted)  # A pointer, moved on by so many values.
+as_halves: Any = intrinsic(_as_halves)  # The same address, as a pointer to 16-bit values.
+take_number: Any = intrinsic(_take_number)  # Reads a counter and adds 1, atomically.

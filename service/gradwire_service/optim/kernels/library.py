@@ -20,10 +20,13 @@ from gradwire_service.optim.kernels.abi import Variant, address
 from gradwire_service.optim.rule import Rule
 
 _SWEEP = [c_int64, *[c_void_p] * 4, c_double, c_double, c_void_p, c_void_p, *[c_int64] * 4]
+_REFINE = [c_int64, *[c_void_p] * 7, c_int64, c_int64]
 _PASSES: dict[Any, list[Any]] = {
     "sum_of_squares": [c_double, c_void_p, c_int64, c_int64, c_double],
     "catch_up": [c_int64, c_void_p, c_void_p, c_double],
+    "newton_schulz": [c_int64, c_void_p, c_void_p, c_int64, c_void_p, c_void_p],
 }
+_FOR_EVERY_RULE = ("sum_of_squares", "catch_up")
 _SUMS = {np.dtype(char): Variant("sum_of_squares", (), char) for char in "fd"}
 # Getting the GIL back from a busy thread takes milliseconds, so short calls do not release it.
 _SHORT_CALL = 1 << 15
@@ -43,8 +46,11 @@ def kernels_loaded(rules: Iterable[Rule], dtype: DTypeLike) -> bool:
 
 def variants_for(rules: Iterable[Rule], dtype: DTypeLike) -> set[Variant]:
     dtype = np.dtype(dtype)
-    sweeps = {Variant.of(part, dtype) for rule in rules for part, _ in rule.parts()}
-    return sweeps | {Variant(name, (), dtype.char) for name in _PASSES}
+    parts = [part for rule in rules for part, _ in rule.parts()]
+    sweeps = {Variant.of(part, dtype) for part in parts}
+    passes = {*_FOR_EVERY_RULE, *(name for part in parts for name in part.passes)}
+    refining = {variant for sweep in sweeps if (variant := sweep.refining)}
+    return sweeps | refining | {Variant(name, (), dtype.char) for name in passes}
 
 
 def kernel(variant: Variant, size: int) -> Any:
@@ -68,10 +74,6 @@ def sum_of_squares(values: Array, start: int, stop: int, clip_value: float | Non
     return total
 
 
-def rms(values: Array) -> float:
-    return math.sqrt(sum_of_squares(values, 0, values.size) / values.size)
-
-
 def _load(variants: set[Variant]) -> None:
     cpu = machine.runnable_cpus()[-1]
     for variant in variants - _loaded.keys():
@@ -86,7 +88,8 @@ def _load(variants: set[Variant]) -> None:
 
 
 def _link(variant: Variant, code: bytes, cpu: str) -> None:
-    entry, types = machine.link(code, cpu), _PASSES.get(variant.source, _SWEEP)
+    entry = machine.link(code, cpu)
+    types = _REFINE if variant.refines else _PASSES.get(variant.source, _SWEEP)
     _loaded[variant] = ctypes.PYFUNCTYPE(*types)(entry), ctypes.CFUNCTYPE(*types)(entry)
 
 

@@ -13,6 +13,8 @@ ZERO, ONE, INFINITY = cast(list[float], list(np.array([0, 1, np.inf], np.float32
 
 _LARGEST_EXPONENT = 9e18  # Fits an int64, yet takes any base except 1 to zero or infinity.
 
+LOCAL_LENGTH = 64
+
 HELPERS: list[Callable[..., Any]] = []
 
 
@@ -20,6 +22,16 @@ def helper(function: _Function) -> _Function:
     """Lets kernels call this function."""
     HELPERS.append(function)
     return function
+
+
+def like(number: float, example: float) -> float:
+    """The number in the example's type. `jit.py` has the compiled form of this and the next."""
+    return type(example)(number)
+
+
+def local_array(example: float) -> Any:
+    """Room for `LOCAL_LENGTH` numbers of the example's type, until the calling function returns."""
+    return np.empty(LOCAL_LENGTH, type(example))
 
 
 @helper
@@ -31,6 +43,12 @@ def ratio(numerator: float, denominator: float) -> float:
 @helper
 def larger(a: float, b: float) -> float:
     return a if a > b else b
+
+
+@helper
+def at_least(x: float, least: float) -> float:
+    """Unlike `larger`, this keeps a NaN in x."""
+    return least if x < least else x
 
 
 @helper

@@ -5,44 +5,20 @@ from typing import Any
 import numba
 import numpy as np
 
-from gradwire_service.optim.kernels import jit
+from gradwire_service.optim.kernels import jit, sums
 from gradwire_service.optim.kernels.abi import EmaArrays, Pointer
-from gradwire_service.optim.kernels.jit import inline, stack_doubles
-from gradwire_service.optim.kernels.maths import ZERO, clamp, flush, power
+from gradwire_service.optim.kernels.jit import inline
+from gradwire_service.optim.kernels.maths import flush, power
+from gradwire_service.optim.kernels.newton_schulz import newton_schulz
 
-_LANES = 32
-_BLOCK = 64 * _LANES
+__all__ = ["catch_up", "newton_schulz", "sum_of_squares"]
 
 
 def sum_of_squares(dtype: np.dtype[Any]) -> jit.Kernel:
-    """Sums in a fixed order that suits any vector width: lanes, blocks, then Kahan's sum."""
     real = dtype.type
 
-    @inline
-    def square(x: float, limit: float) -> float:
-        clamped = np.float64(clamp(x, -limit, limit) + x * ZERO)  # x * 0 makes infinity a NaN.
-        return clamped * clamped
-
     def kernel(values: Pointer, start: int, stop: int, clip_value: float) -> float:
-        limit, lanes = real(clip_value), stack_doubles(_LANES)
-        total = lost = 0.0
-        while start < stop:
-            end = min(start + _BLOCK, stop)
-            for lane in range(_LANES):
-                lanes[lane] = 0.0
-            while start + _LANES <= end:
-                for lane in range(_LANES):
-                    lanes[lane] += square(values[start + lane], limit)
-                start += _LANES
-            block = -lost
-            for i in range(start, end):
-                block += square(values[i], limit)
-            for lane in range(_LANES):
-                block += lanes[lane]
-            lost = (total + block - total) - block
-            total += block
-            start = end
-        return total
+        return sums.sum_of_squares(values, start, stop, real(clip_value))
 
     return kernel, jit.DOUBLE(jit.pointer(numba.from_dtype(dtype)), jit.INT, jit.INT, jit.DOUBLE)
 

@@ -2,14 +2,14 @@ import math
 from typing import ClassVar, Literal
 
 from gradwire_service.optim.fields import Betas, Decoupled, Eps
-from gradwire_service.optim.kernels.library import rms
-from gradwire_service.optim.kernels.maths import ratio
-from gradwire_service.optim.matrix_rule import Draft, MatrixRule
+from gradwire_service.optim.kernels.maths import like, ratio
+from gradwire_service.optim.kernels.sums import rms
+from gradwire_service.optim.matrix_rule import CompiledMatrixRule, FlatDraft
 from gradwire_service.optim.rule import Floats, Slot, StepInfo
 from gradwire_service.optim.rules.adam import corrections, decays, moments
 
 
-class Lamb(MatrixRule):
+class Lamb(CompiledMatrixRule):
     """AdamW with each tensor's step in proportion to its norm, for large batches.
 
         u = m̂ / (√v̂ + eps) + weight_decay w
@@ -39,6 +39,9 @@ class Lamb(MatrixRule):
         m, v = moments(coefficients, g, state)
         return correction * ratio(m, math.sqrt(v) + eps) + decay * w, (m, v)
 
-    def refine(self, draft: Draft) -> None:
-        u, of_params, of_u = draft.values, rms(draft.params), rms(draft.values)
-        u *= -draft.lr * (of_params / of_u if of_params and of_u else 1.0)
+    def refine_flat(self, draft: FlatDraft) -> None:
+        u = draft.values
+        of_params, of_u = rms(draft.params, draft.size), rms(u, draft.size)
+        scale = like(-draft.lr * (of_params / of_u if of_params != 0 and of_u != 0 else 1.0), u[0])
+        for i in range(draft.size):
+            u[i] *= scale

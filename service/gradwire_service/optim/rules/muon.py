@@ -1,23 +1,17 @@
-import math
 from collections.abc import Mapping, Sequence
-from typing import ClassVar, Literal, cast
+from typing import ClassVar, Literal
 
-import ml_dtypes
 import numpy as np
 from pydantic import Field
 
 from gradwire.protocol.layout import Array, Shape
 from gradwire_service.optim.fields import Beta, Decoupled, MomentumFactor, WeightDecay
-from gradwire_service.optim.kernels.library import sum_of_squares
+from gradwire_service.optim.kernels.abi import ITERATION, MATRIX_JOB, Iteration
 from gradwire_service.optim.kernels.maths import lerp
-from gradwire_service.optim.matrix_rule import Draft, MatrixRule
+from gradwire_service.optim.matrix_rule import Drafts, MatrixRule
+from gradwire_service.optim.orthogonalise import KERNEL, orthogonalise
 from gradwire_service.optim.rule import Floats, Rule, Slot, StepInfo
 from gradwire_service.optim.rules.adam import AdamW
-
-
-def _as_bfloat16(values: Array | float) -> Array:
-    """Rounds where torch does, since its iteration runs in bfloat16."""
-    return np.asarray(values, np.float32).astype(ml_dtypes.bfloat16).astype(np.float32)
 
 
 class Muon(MatrixRule):
@@ -49,6 +43,7 @@ class Muon(MatrixRule):
     adamw_eps: float = Field(1e-8, ge=0, description="AdamW's eps.")
 
     slots: ClassVar = (Slot("momentum_buffer"),)
+    passes = (KERNEL,)
 
     def parts(self) -> Sequence[tuple[Rule, float]]:
         shared = {option: getattr(self, option) for option in Rule.model_fields if option != "name"}
@@ -68,24 +63,17 @@ class Muon(MatrixRule):
         return lerp(m, g, gain) if nesterov else m, (m,)
 
     @classmethod
-    def solve(cls, drafts: Sequence[Draft], extras: Mapping[str, Array]) -> None:
-        for draft in drafts:
-            rule = cast(Muon, draft.rule)
-            draft.values[...] = rule._orthogonal(draft.values)
-            draft.values[...] *= -draft.lr * rule._rate_multiple(*draft.values.shape)
-
-    def _orthogonal(self, matrix: Array) -> Array:
-        a, b, c = self.ns_coefficients
-        rounded = _as_bfloat16(matrix)
-        norm = _as_bfloat16(max(math.sqrt(sum_of_squares(rounded, 0, rounded.size)), self.eps))
-        tall = matrix.shape[0] > matrix.shape[1]
-        x = _as_bfloat16((rounded.T if tall else rounded) / (norm or 1))
-        for _ in range(self.ns_steps):
-            gram = _as_bfloat16(x @ x.T)
-            x = _as_bfloat16(a * x + _as_bfloat16(b * gram + c * (gram @ gram)) @ x)
-        return x.T if tall else x
-
-    def _rate_multiple(self, rows: int, columns: int) -> float:
-        if self.adjust_lr_fn == "match_rms_adamw":
-            return 0.2 * math.sqrt(max(rows, columns))
-        return math.sqrt(max(1, rows / columns))
+    def solve(cls, drafts: Drafts, extras: Mapping[str, Array]) -> None:
+        _, parts, starts, rows, columns = drafts.table
+        iterations = np.zeros(len(drafts.rules), ITERATION)
+        matches_adamw = np.zeros(len(drafts.rules), bool)
+        for part, rule in enumerate(drafts.rules):
+            if isinstance(rule, Muon):
+                iterations[part] = Iteration(*rule.ns_coefficients, rule.eps, rule.ns_steps)
+                matches_adamw[part] = rule.adjust_lr_fn == "match_rms_adamw"
+        longer = np.maximum(rows, columns)
+        multiples = np.where(matches_adamw[parts], 0.2 * np.sqrt(longer), np.sqrt(longer / columns))
+        jobs = np.empty(len(parts), MATRIX_JOB)
+        jobs["start"], jobs["rows"], jobs["columns"] = starts, rows, columns
+        jobs["scale"], jobs["iteration"] = -drafts.rates[parts] * multiples, iterations[parts]
+        orthogonalise(drafts.packed, jobs)

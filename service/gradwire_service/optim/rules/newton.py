@@ -1,5 +1,5 @@
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Literal, cast
 
 import numpy as np
@@ -8,7 +8,7 @@ from pydantic import Field
 from gradwire.protocol.errors import Invalid
 from gradwire.protocol.layout import Array, Shape
 from gradwire_service.optim.fields import Rate
-from gradwire_service.optim.matrix_rule import Draft, MatrixRule
+from gradwire_service.optim.matrix_rule import Drafts, MatrixRule
 from gradwire_service.optim.rule import Extra
 
 MAX_PARAMETERS = 4096
@@ -78,7 +78,7 @@ class Newton(MatrixRule):
             )
 
     @classmethod
-    def solve(cls, drafts: Sequence[Draft], extras: Mapping[str, Array]) -> float:
+    def solve(cls, drafts: Drafts, extras: Mapping[str, Array]) -> float:
         hessian = extras[HESSIAN.name]
         if not np.isfinite(hessian).all():  # A sum of finite Hessians can overflow.
             raise Invalid("hessian holds NaN or infinity: send finite numbers.")
