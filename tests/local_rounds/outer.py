@@ -5,14 +5,28 @@ import numpy as np
 METHODS = ["fedavg", "diloco", "fedadam", "fedyogi", "fedadagrad"]
 
 
-class Outer:
-    """`x` is the shared model. A tensor whose name ends in `_var` or `_mean` is only averaged."""
+def is_statistic(name):
+    return name.endswith(("_var", "_mean"))
 
-    def __init__(self, method, x, lr=0.01, betas=None, eps=1e-3):
+
+class Outer:
+    """`x` is the shared model. A tensor whose name ends in `_var` or `_mean` is only averaged.
+
+    With a `period`, `diloco` is delayed Nesterov.
+    """
+
+    def __init__(self, method, x, lr=0.01, betas=None, eps=1e-3, period=None):
         self.method, self.x, self.rounds = method, dict(x), 0
         self.lr, self.tau = lr, eps
         self.betas = betas or ((0, 0) if method == "fedadagrad" else (0.9, 0.99))
         self.m, self.v = dict.fromkeys(x, 0.0), dict.fromkeys(x, eps**2)
+        self.period, self.waiting = period, {name: [] for name in x}
+
+    def as_sent(self, changes):
+        """Under delayed Nesterov, a worker sends only a share of its change to a statistic."""
+        n = self.period or 1
+        share = (n - 1) ** (n - 1) / n**n
+        return {name: c * share if is_statistic(name) else c for name, c in changes.items()}
 
     def step(self, changes):
         """Each change is where local training ended, less where it began."""
@@ -21,8 +35,15 @@ class Outer:
             self.x[name] = self.x[name] + self._move(name, np.asarray(change, np.float64))
 
     def _move(self, name, change):
-        if self.method == "fedavg" or name.endswith(("_var", "_mean")):
+        if self.method == "fedavg" or is_statistic(name):
             return change
+        if self.period:
+            self.waiting[name].append(change)
+            if len(self.waiting[name]) < self.period:
+                return 0.7 * change / self.period
+            self.m[name] = 0.9 * self.m[name] + np.mean(self.waiting[name], axis=0)
+            self.waiting[name] = []
+            return 0.7 * (0.9 * self.m[name] + change / self.period)
         if self.method == "diloco":
             self.m[name] = 0.9 * self.m[name] + change
             return 0.7 * (0.9 * self.m[name] + change)

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from gradwire import Conflict, Invalid, LocalRounds, Unreachable, team
+from gradwire.torch import module_model
 from tests.client.ctrl_c import CtrlC
 from tests.client.test_interruptions import pytestmark as after_ctrl_c
 from tests.local_rounds.models import Net, through_pickle, through_torch
@@ -18,6 +19,7 @@ from tests.support.proxy import drop_reply, relay
 pytestmark = [pytest.mark.slow, after_ctrl_c]
 PAIR = {"mode": "sync", "count": 2}
 STEPS, STEPS_A_ROUND = 9, 3
+STREAM = {"local_steps": 4, "fragments": 2, "delay": 2}
 
 
 @pytest.fixture(autouse=True)
@@ -42,6 +44,7 @@ class Job:
             self.model.load_state_dict(saved["model"])
         self.rounds = LocalRounds(client, self.model, "diloco", **settings)
         self.saved, self.order, self.step = saved, order, 0
+        self.is_streamed = "local_steps" in settings
 
     def load(self):
         saved = self.saved
@@ -64,7 +67,10 @@ class Job:
             torch.nn.functional.cross_entropy(self.model(tokens), tokens[:, 0, 0]).backward()
             self.inner.step()
             self.step += 1
-            if self.step % STEPS_A_ROUND == 0:
+            if self.is_streamed:
+                reply = self.rounds.step()
+                assert reply is None or reply.applied
+            elif self.step % STEPS_A_ROUND == 0:
                 assert self.rounds.sync().applied
         return {name: tensor.tolist() for name, tensor in self.model.state_dict().items()}
 
@@ -90,11 +96,69 @@ def test_a_resumed_run_ends_on_the_same_bits(client, id, order, saved_at, dtype,
     assert [point["step"] for point in second.rounds.session.history()] == [1, 2, 3]
 
 
-def start_pair(client, id, seed, saved=(None, None), order=""):
+def test_fragments_of_a_module_on_a_device_end_on_the_hosts_bits(client, monkeypatch):
+    expected = Job(client, 0, torch.float32, **STREAM).train()
+    monkeypatch.setattr(module_model, "_is_on_host", lambda _: False)  # As on a GPU.
+    assert Job(client, 0, torch.float32, **STREAM).train() == expected
+
+
+def start_pair(client, id, seed, saved=(None, None), order="", **settings):
+    settings |= {"id": id, "workers": PAIR}
     return [
-        Job(client, seed, torch.bfloat16, saved[rank], order, id=id, worker=rank, workers=PAIR)
+        Job(client, seed, torch.bfloat16, saved[rank], order, worker=rank, **settings)
         for rank in range(2)
     ]
+
+
+@pytest.mark.parametrize(
+    ("saved_at", "settings"),
+    [
+        (4, {"wire": "int8"}),
+        (4, STREAM),
+        (5, STREAM | {"wire": "int4"}),
+        (6, STREAM | {"mix": 0.5}),
+    ],
+)
+@pytest.mark.parametrize("who", ["alone", "the team", "one worker"])
+def test_a_resume_keeps_the_rounding_error_and_the_exchange(client, id, who, saved_at, settings):
+    def start(seed, saved=(None, None), order="", id=id):
+        if who == "alone":
+            return [Job(client, seed, torch.float32, saved[0], order, id=id, **settings)]
+        return start_pair(client, id, seed, saved, order, **settings)
+
+    undisturbed = start(0, id=uuid.uuid4().hex)
+    expected = together(Job.train, undisturbed)
+    jobs = start(0)
+    together(lambda job: job.train(saved_at), jobs)
+    saved = [through_torch(job.save()) for job in jobs]
+    assert (jobs[0].rounds.session.rounding_error is not None) == ("wire" in settings)
+    if who == "one worker":
+        team = {"id": id, "worker": 1, "workers": PAIR, **settings}
+        jobs[1] = Job(client, 1, torch.bfloat16, saved[1], "model first", **team).load()
+        assert together(Job.train, jobs) == expected
+    else:
+        assert together(Job.train, jobs) == expected  # Saving changed nothing.
+        together(lambda job: job.rounds.catch_up(), jobs)
+        jobs = start(1, saved, "model last")
+        assert together(lambda job: job.load().train(), jobs) == expected
+    together(lambda job: job.rounds.close(), jobs + undisturbed)
+
+
+@pytest.mark.parametrize("settings", [{}, {"local_steps": 1, "delay": 1}])
+@pytest.mark.parametrize("way", ["set_params", "pull", "sync"])
+def test_new_parameters_drop_the_rounding_error(client, way, settings):
+    rounds = LocalRounds(client, model := np.zeros(100, np.float32), wire="int8", **settings)
+    model += np.linspace(0, 1, 100)
+    rounds.step() if settings else rounds.sync()
+    assert rounds.session.rounding_error.any()
+    if way == "set_params":
+        model[:] = 3
+        rounds.session.set_params(model)
+    else:
+        client.session(rounds.session.id).set_params(np.full(100, 3.0))
+        getattr(rounds, way)()
+    assert rounds.sync().applied
+    assert (model == 3).all()
 
 
 @pytest.mark.parametrize(("saved_at", "order"), [(3, "model last"), (4, "model first")])
@@ -246,7 +310,7 @@ def test_a_state_that_is_not_of_this_model_is_refused(client):
     state = LocalRounds(client, np.zeros(3)).state_dict()
     for given, message in [
         (state, r"'w' is \[3\] in the saved state and \[2\]"),
-        (state | {"gradwire_rounds": 2}, "newer release"),
+        (state | {"gradwire_rounds": 3}, "newer release"),
         ({"state": {}, "param_groups": []}, "not what LocalRounds"),
     ]:
         with pytest.raises(Invalid, match=message):

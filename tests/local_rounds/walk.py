@@ -59,28 +59,44 @@ class Expected:
 
 
 class Walk:
+    moves = MOVES
+
     def __init__(self, seed, client, proxied, proxy):
         self.rng = np.random.default_rng(seed)
         self.client, self.proxied, self.proxy = client, proxied, proxy
         self.method, self.team = self.pick(METHODS), self.pick(TEAMS)
+        self.period, self.arguments = None, {}
+        if seed % 4 == 3:
+            self.method, self.team, self.period = "diloco", {"mode": "async"}, self.pick([2, 3])
+            self.arguments["optimizer"] = {"period": self.period}
         self.kind, self.dtype = self.pick([InArrays, InModule]), self.pick([*TYPES, "float32"])
         self.id = uuid.uuid4().hex if self.team or self.rng.random() < 0.7 else None
         self.counts, self.log = Counter(), []
         self.saved, self.files = [], []
         self.is_uploaded = True
         """False while the run that is to go on has yet to replace the session's."""
+        self.begin()
+
+    def begin(self):
         self.open(self.new_model(), None)
         self.start_over()
+
+    @property
+    def outer(self):
+        return self.expected.outer
 
     def pick(self, choices):
         return choices[self.rng.integers(len(choices))]
 
     def move(self):
-        chances = np.array(list(MOVES.values()))
-        name = str(self.rng.choice(list(MOVES), p=chances / chances.sum()))
+        chances = np.array(list(self.moves.values()))
+        name = str(self.rng.choice(list(self.moves), p=chances / chances.sum()))
         self.log.append(name)
         if getattr(self, name)() is not False:
             self.counts[name] += 1
+        self.check()
+
+    def check(self):
         assert bits(self.held.read()) == bits(self.expected.local)
         if self.is_uploaded and self.rng.random() < 0.3:
             assert bits(self.service().params()) == bits(self.expected.outer.x)
@@ -99,15 +115,25 @@ class Walk:
         team = {"workers": self.team, "worker": "a"} if self.team else {}
         self.held = held
         self.rounds = LocalRounds(
-            self.proxied, held.model, self.method, id=self.id, resume=resume, **team
+            self.proxied,
+            held.model,
+            self.method,
+            id=self.id,
+            resume=resume,
+            **team,
+            **self.arguments,
         )
 
     def start_over(self):
-        self.expected = Expected(Outer(self.method, cast(self.held.read(), self.dtype)), {})
+        self.expected = Expected(self.new_outer(), {})
         self.expected.begin_round(self.held.dtype)
+
+    def new_outer(self):
+        return Outer(self.method, cast(self.held.read(), self.dtype), period=self.period)
 
     def attempts(self, call):
         """Yields after each attempt that is cut short, and ends once one returns."""
+        self.wait_for_thread()
         for _ in range(self.pick([0, 0, 1, 1, 2])):
             fault = self.pick([drop_reply, drop_request, cut_reply, None, None, None])
             if fault:
@@ -119,14 +145,21 @@ class Walk:
             try:
                 with nullcontext() if fault else CtrlC(self.rng.integers(places)) as ctrl_c:
                     self.result = call()
+                self.wait_for_thread()
                 return
             except (KeyboardInterrupt, Unavailable):
                 self.counts["lost replies and requests" if fault else "interrupts"] += 1
                 self.log.append(fault.__name__ if fault else ctrl_c.pressed)
             finally:
                 self.proxy.choose = lambda _: relay
+            if not fault:
+                self.wait_for_thread()
             yield
         self.result = call()
+
+    def wait_for_thread(self):
+        """So that a seed decides which exchanges a fault strikes. A position waits to be read."""
+        assert self.rounds.session.next_step >= 0
 
     def insist(self, call):
         for _ in self.attempts(call):
@@ -154,7 +187,7 @@ class Walk:
                 self.restart_from(self.held.read(), self.state(), self.held.dtype.name)
         self.counts["rounds that count" if counts else "rounds turned away"] += 1
         if counts:
-            outer.step(changes)
+            outer.step(outer.as_sent(changes))
         assert self.result.applied == counts
         self.adopt_rounding()
         expected.begin_round(self.held.dtype)
@@ -171,7 +204,7 @@ class Walk:
 
     def adopt_rounding(self):
         """The plain optimizer works in float64. With the service's bits, all else can be exact."""
-        outer, theirs = self.expected.outer, self.service().params()
+        outer, theirs = self.outer, self.service().params()
         tolerance = {"float32": 1e-5, "float64": 1e-12}[self.dtype]
         for name, array in theirs.items():
             np.testing.assert_allclose(array, outer.x[name], tolerance, tolerance, err_msg=name)
@@ -308,7 +341,7 @@ class Walk:
         changes = cast(changes, self.dtype)
         session.update(params, {name: -change for name, change in changes.items()})
         session.leave()
-        self.expected.outer.step(changes)
+        self.outer.step(changes)
         self.adopt_rounding()
         return True
 

@@ -1,7 +1,7 @@
 """A model that is NumPy arrays, alone or in lists, tuples and dicts."""
 
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,7 @@ class ArrayModel(Model):
         self.averaged = patterns_to_average(patterns, self._shapes)
         self._find(floats)
 
-    def refresh(self) -> None:
+    def refresh(self, places: Container[int] | None = None) -> None:
         if not self._is_structure_unchanged():
             self._find(_float_arrays(name_leaves(self.source)))
 

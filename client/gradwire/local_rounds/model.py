@@ -1,7 +1,7 @@
 """What local rounds need of the caller's model, whatever kind it is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -31,8 +31,11 @@ class Model(ABC):
     """The places of the tensors that are not being trained at present."""
 
     @abstractmethod
-    def refresh(self) -> None:
-        """Find the tensors where they now are. Raises `Invalid` if they no longer fit."""
+    def refresh(self, places: Container[int] | None = None) -> None:
+        """Find the tensors where they now are. Raises `Invalid` if they no longer fit.
+
+        With `places`, the other arrays may hold any values, and `write_back` may leave them out.
+        """
 
     def named(self) -> dict[str, Array]:
         return dict(zip(self.names, self.arrays, strict=True))

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from gradwire.adapter import Adapter
@@ -12,7 +12,7 @@ from gradwire.local_rounds.model import Model
 from gradwire.protocol.errors import Conflict, Invalid
 
 _FORMER_RULE = (
-    "The session %s has options or a past from release 0.1.0, so it uses the bias-corrected %s. "
+    "The session %s has options or a past from release 0.1.0, so it uses %s. "
     "For the paper's numbers from here on, call rounds.session.patch(optimizer=%r)."
 )
 _log = logging.getLogger("gradwire")
@@ -32,18 +32,21 @@ def open_model(params: Any, buffers: str | Iterable[str]) -> Model:
     return ModuleModel(params, buffers)
 
 
-def open_session(create: Callable[..., Adapter], method: str, optimizer: Choice) -> Adapter:
+def open_session(
+    create: Callable[..., Adapter], method: str, optimizer: Choice, settings: Mapping[str, Any]
+) -> Adapter:
     """Create or join the session, even one that release 0.1.0 made from the same arguments."""
-    outer = outer_optimizer(method, optimizer)
+    outer = outer_optimizer(method, optimizer, settings)
     try:
         return create(optimizer=outer)
     # Invalid means an option that only the 0.1.0 optimizer has.
     except (Conflict, Invalid) as refusal:
-        if (former := former_optimizer(method, optimizer)) is None:
+        if (former := former_optimizer(method, optimizer, settings)) is None:
             raise
         try:
             adapter = create(optimizer=former)
         except (Conflict, Invalid):
             raise refusal from None
-    _log.warning(_FORMER_RULE, adapter.session.id, former["name"], outer)
+    rule = "plain Nesterov" if former["name"] == "sgd" else f"the bias-corrected {former['name']}"
+    _log.warning(_FORMER_RULE, adapter.session.id, rule, outer)
     return adapter

@@ -1,37 +1,33 @@
 """`LocalRounds`: the calls that a training loop makes."""
 
-import logging
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, SupportsFloat
+from typing import Any, Self, SupportsFloat
 
 import numpy as np
 
 from gradwire.adapter import Adapter, Checkpoint, Gathered, Phase
 from gradwire.client import Client
-from gradwire.local_rounds.methods import Choice
+from gradwire.local_rounds.methods import Choice, follows_team
 from gradwire.local_rounds.opening import open_model, open_session
+from gradwire.local_rounds.outer_step import OuterStep
 from gradwire.local_rounds.saved import SavedRound
 from gradwire.local_rounds.session import RoundsSession
 from gradwire.local_rounds.start import RoundStart
-from gradwire.protocol.errors import Invalid
+from gradwire.local_rounds.streaming.merging import StreamStart
+from gradwire.local_rounds.streaming.plan import plan_of
+from gradwire.local_rounds.streaming.saved import SavedStream
+from gradwire.local_rounds.streaming.settings import in_updates
+from gradwire.local_rounds.streaming.stream import Stream
+from gradwire.protocol.errors import GradwireError, Invalid
 from gradwire.stepping.replies import StepReply
 from gradwire.trees import session_dtype
 
-_VOID = (
-    "This round may have begun at other weights than the session's, so it was given no weight. "
-    "Call pull() after loading a state that the session has moved on from."
+_NO_LOCAL_STEPS = (
+    "This LocalRounds counts no steps. Give it local_steps, or end rounds with sync()."
 )
-_UNTRAINED = (
-    "A round of the session %s ended with the model unchanged. If it was trained, then LocalRounds "
-    "holds other tensors than the training does: pass it the module, or the dict that is updated."
-)
-_REPLACED = (
-    "The weights of the session %s were replaced during this round, so its training is dropped. "
-    "Call pull() after a restore or a set_params, before you train."
-)
-_log = logging.getLogger("gradwire")
 
 
 class LocalRounds:
@@ -40,6 +36,9 @@ class LocalRounds:
     The gradient that the service's optimizer gets is the round's starting weights minus the trained
     ones. A round counts once however often `sync` is interrupted, and not at all if the session's
     weights were replaced since it began. Use it from one thread at a time.
+
+    With `local_steps`, call `step` after each local step instead. The model can then be synced in
+    `fragments`, and in the background.
     """
 
     def __init__(
@@ -52,6 +51,10 @@ class LocalRounds:
         buffers: Iterable[str] = (),
         groups: Sequence[Mapping[str, Any]] = (),
         resume: bool | None = None,
+        local_steps: int | None = None,
+        fragments: int = 1,
+        delay: int = 0,
+        mix: float | None = None,
         **settings: Any,
     ) -> None:
         """Create or join the session, and start a round. A worker that joins gets its weights.
@@ -64,16 +67,26 @@ class LocalRounds:
                 are known, and so are BatchNorm's statistics by their usual names.
             resume: If `id` has had rounds and no state is loaded: True to go on from its weights,
                 or False to start over from these.
+            local_steps: How many calls of `step` make a round.
+            fragments: How many parts the model is synced in, each at its own point in the round.
+            delay: How many local steps go on between sending a fragment and merging the result.
+            mix: The share of its own weights that a worker keeps in a merge. By default it takes
+                the session's, and adds what it has trained since it sent the fragment.
             settings: As for `Client.create`: `id`, `worker`, `workers` and so on.
         """
+        plan = plan_of(local_steps, fragments, delay, mix)
         model = open_model(params, buffers)
         if not model.names:
             raise Invalid("The model has no tensor of floats to share.")
-        start = RoundStart(model, settings.get("dtype") or session_dtype(model.arrays))
+        dtype = settings.get("dtype") or session_dtype(model.arrays)
+        start = StreamStart(model, dtype) if plan else RoundStart(model, dtype)
+        if plan:
+            plan.check_fits(len(model.names))
+            settings = in_updates(settings, plan, {})
         if model.averaged:
             groups = [{"match": model.averaged, "average": True}, *groups]
         create = partial(Adapter, client, start, resume=resume, groups=list(groups), **settings)
-        adapter = open_session(create, method, optimizer)
+        adapter = open_session(create, method, optimizer, settings)
         adapter.take_early()  # Training comes next, and would be wasted at other weights.
         # The session has had no round, but may have been given starting weights.
         if resume and adapter.phase is Phase.UNDECIDED:
@@ -85,8 +98,41 @@ class LocalRounds:
         self._adapter, self._start = adapter, start
         self._difference: Gathered
         """What the latest `sync` sent, kept for a retry."""
-        self._has_warned = False
-        self.session = RoundsSession(adapter, start)
+        self._outer_step = OuterStep(adapter, start, follows_team(method, optimizer, settings))
+        self._stream = None
+        if plan and isinstance(start, StreamStart):
+            self._stream = Stream(plan, adapter, start, self._outer_step)
+        self.session = RoundsSession(adapter, start, self._stream)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.close()
+        else:  # Wait for nobody, and do not hide the error behind another.
+            self._leave_quietly()
+
+    @property
+    def local_step(self) -> int:
+        """How many local steps the run has had. A worker that was late skips to its team's."""
+        if not self._stream:
+            raise Invalid(_NO_LOCAL_STEPS)
+        return self._stream.local_step
+
+    def step(
+        self, *, weight: SupportsFloat | None = None, loss: SupportsFloat | None = None
+    ) -> StepReply | None:
+        """Count a local step, send the fragment that is due, and merge the one that is.
+
+        Returns the reply that it merged, if any. `weight` and `loss` are used only if it sends.
+        After an error or an interruption, the next call finishes this one, and counts no new step.
+        """
+        if not (stream := self._stream):
+            raise Invalid(_NO_LOCAL_STEPS)
+        reply = stream.step(weight, loss)
+        stream.progress = stream.reported()  # As in `sync`, no call may follow this line.
+        return reply
 
     def sync(
         self, *, weight: SupportsFloat | None = None, loss: SupportsFloat | None = None
@@ -94,8 +140,13 @@ class LocalRounds:
         """End a round, and put the next one's starting point in the model.
 
         `weight` is this worker's share, such as its number of examples. After an interruption,
-        the next call ends the same round with the same difference.
+        the next call ends the same round with the same difference. With `local_steps`, it exchanges
+        every fragment now, which counts as a whole round.
         """
+        if stream := self._stream:
+            last = stream.sync(weight, loss)
+            stream.progress = stream.reported()
+            return last
         start = self._start
         start.model.refresh()
         if reply := start.unreported:
@@ -107,6 +158,16 @@ class LocalRounds:
         stepper.status, start.unreported = stepper.reported(), None
         return reply
 
+    def close(self) -> None:
+        """Merge the fragment that is under way, if any, and leave the team, if this is a worker."""
+        try:
+            if self._stream:
+                self._stream.merge()
+        except BaseException:
+            self._leave_quietly()
+            raise
+        self._adapter.close()
+
     def pull(self) -> None:
         """Put the session's latest weights in the model, and start a round from them."""
         self.session.load(self._start.model.source)
@@ -116,15 +177,20 @@ class LocalRounds:
 
         A round whose `sync` was interrupted is not counted, since the next `sync` ends it.
         """
+        if stream := self._stream:
+            stream.settle()
         self._start.model.refresh()
         self._adapter.decide()
         count = self._adapter.count()
+        if stream:
+            stream.align()
+            return stream.rounds_in(count)
         reply = self._unreported()
         return max(count - 1, 0) if reply and reply.applied else count
 
     def state_dict(self) -> dict[str, Any]:
         """The outer optimizer's state and this round's. Save it with the inner optimizer's."""
-        start = self._start
+        start, stream = self._start, self._stream.saved() if self._stream else None
         start.model.refresh()
         checkpoint = self._adapter.checkpoint()
         if not checkpoint.params:  # The run is about to start over.
@@ -135,7 +201,8 @@ class LocalRounds:
             dict(zip(start.layout.names, start.types, strict=True)),
             start.trained() if is_current else {},
             is_void=start.is_void or not is_current,
-            unreported=self._unreported(),
+            unreported=None if stream else self._unreported(),
+            stream=stream,
         )
         return saved.to_dict(start.layout, start.model)
 
@@ -144,11 +211,14 @@ class LocalRounds:
 
         A worker whose team is still training joins it instead, unless told to `rewind` it.
         """
-        adapter, start = self._adapter, self._start
+        adapter, start, stream = self._adapter, self._start, self._stream
         saved = SavedRound.from_dict(state, start.layout)
+        saved.check_fits(stream.plan if stream else None)
         checkpoint = saved.checkpoint
         # Keep the current values of these settings: they describe the deployment, not the run.
         checkpoint.settings |= {key: adapter.settings.get(key) for key in ("workers", "wire")}
+        if stream:
+            stream.drop()
         start.model.refresh()
         start.unreported, start.is_void = None, True
         adapter.load(checkpoint, rewind=rewind)
@@ -156,53 +226,47 @@ class LocalRounds:
             # Void the round, since the model's own checkpoint may yet be loaded over the team's
             # weights.
             start.resume(start.named, start.model.types, {}, is_void=True)
+            if stream:
+                stream.align()
             return
         types = [saved.types[name] for name in start.layout.names]
         start.resume(checkpoint.params, types, saved.trained, saved.is_void)
-        start.unreported = saved.unreported
+        if stream:
+            stream.resume(saved.stream or SavedStream(1, 0), checkpoint.count)
+        else:
+            start.unreported = saved.unreported
         if rewind or not adapter.is_shared:  # A worker waits: its team may be restarting.
             adapter.prepare()
 
     def _send(self, weight: SupportsFloat | None, loss: SupportsFloat | None) -> StepReply:
-        adapter, start = self._adapter, self._start
-        if not adapter.prepare():
-            start.is_void = True
-        if is_void := start.is_void:  # Still send it, since a team may be waiting.
-            weight, loss = 0, None
-        is_repeat = not adapter.session.is_settled
+        start, outer_step = self._start, self._outer_step
+        outer_step.prepare(is_new_round=self._adapter.session.is_settled)
+        is_repeat = not self._adapter.session.is_settled
         if not is_repeat:
-            self._difference = start.difference()
-            if not self._has_warned and weight != 0 and _is_zero(self._difference):
-                self._has_warned = True
-                _log.warning(_UNTRAINED, adapter.session.id)
-        reply = adapter.step(self._difference, weight=weight, loss=loss)
-        if self._can_send_again(reply) and not adapter.is_shared:  # For workers, `step` does this.
-            adapter.session.report()
-            reply = adapter.step(self._difference, weight=weight, loss=loss)
-        if reply.replaced and not (reply.applied or reply.restarted or adapter.is_shared):
-            _log.warning(_REPLACED, adapter.session.id)
+            self._difference = outer_step.difference(weight)
+        reply = outer_step.send(self._difference, weight, loss)
         if is_repeat or (reply.replaced and not start.moved):
             start.copy_into_model()
-        return reply._replace(applied=False, reason=_VOID) if is_void else reply
+        return reply
 
-    def _can_send_again(self, reply: StepReply) -> bool:
-        """Whether the round was declined, as after a restore, although its start is unchanged."""
-        return reply.replaced and not (reply.applied or reply.restarted or self._start.moved)
+    def _leave_quietly(self) -> None:
+        def leave() -> None:
+            with suppress(GradwireError):
+                self._adapter.close()
+
+        if self._stream:  # A difference that is still on its way would join the team again.
+            self._stream.after_exchange(leave)
+        leave()
 
     def _unreported(self) -> StepReply | None:
         """The reply that the next `sync` will return, without ending another round."""
         session = self._adapter.session
         if self._adapter.phase is not Phase.FOLLOWING or session.is_settled or not session.last:
             return self._start.unreported
-        return None if self._can_send_again(session.last) else session.last
+        return None if self._outer_step.can_send_again(session.last) else session.last
 
     def _is_team_at(self, checkpoint: Checkpoint) -> bool:
         """Whether the team is still in the saved round, as when it waits for this worker."""
         starts = self._start.named.items()
         is_same = all(np.array_equal(start, checkpoint.params[name]) for name, start in starts)
         return is_same and self._adapter.count() == checkpoint.count
-
-
-def _is_zero(difference: Gathered) -> bool:
-    """Whether all values are zero. Checking the last one first nearly always saves a full pass."""
-    return not any(len(piece) and (piece[-1] or piece.any()) for piece in difference.pieces)

@@ -8,13 +8,16 @@ import numpy as np
 
 from gradwire.adapter import Checkpoint
 from gradwire.local_rounds.model import Model
+from gradwire.local_rounds.streaming.plan import Plan
+from gradwire.local_rounds.streaming.saved import SavedStream
 from gradwire.protocol import safetensors
 from gradwire.protocol.dtypes import dtype_named
 from gradwire.protocol.errors import Invalid, quoted
 from gradwire.protocol.layout import Array, Layout
 from gradwire.stepping.replies import StepReply
 
-_FORMAT_KEY, _FORMAT = "gradwire_rounds", 1
+_FORMAT_KEY = "gradwire_rounds"
+_WHOLE, _STREAMED = 1, 2  # Release 0.1.0 reads the first, and must refuse the second.
 
 
 @dataclass
@@ -34,33 +37,58 @@ class SavedRound:
     """Whether the model may have been trained from other weights, so the round must not count."""
     unreported: StepReply | None
     """The reply to a `sync` that ended its round but was interrupted before it returned."""
+    stream: SavedStream | None
+    """Where the round is, if it is counted in `local_steps`."""
 
     def to_dict(self, layout: Layout, model: Model) -> dict[str, Any]:
         """Uses only types that `torch.load(weights_only=True)` reads, so no NumPy arrays."""
-        return {
-            _FORMAT_KEY: _FORMAT,
+        state = {
+            _FORMAT_KEY: _STREAMED if self.stream else _WHOLE,
             "checkpoint": model.pack(self.checkpoint.file(layout)),
             "types": {name: dtype.name for name, dtype in self.types.items()},
-            "trained": model.pack(b"".join(safetensors.dump(self.trained))),
+            "trained": _packed(self.trained, model),
             "is_void": self.is_void,
             "unreported": self.unreported and self.unreported._asdict(),
         }
+        if stream := self.stream:
+            state |= {"stream": stream.numbers(), "anchors": _packed(stream.anchors, model)}
+        return state
 
     @classmethod
     def from_dict(cls, state: Mapping[str, Any], layout: Layout) -> Self:
         if not isinstance(state, Mapping) or _FORMAT_KEY not in state:
             raise Invalid("This is not what LocalRounds.state_dict() returns.")
-        if state[_FORMAT_KEY] != _FORMAT:
+        if state[_FORMAT_KEY] not in (_WHOLE, _STREAMED):
             raise Invalid("This state is from a newer release of Gradwire. Upgrade the client.")
         checkpoint = Checkpoint.read(_unpacked(state["checkpoint"]))
         _check_shapes(checkpoint.params, layout)
+        stream = None
+        if state[_FORMAT_KEY] == _STREAMED:
+            stream = SavedStream.of(state["stream"], _tensors(state["anchors"]))
         return cls(
             checkpoint,
             {name: dtype_named(dtype) for name, dtype in state["types"].items()},
-            safetensors.load(_unpacked(state["trained"]))[0],
+            _tensors(state["trained"]),
             state["is_void"],
             state["unreported"] and StepReply(**state["unreported"]),
+            stream,
         )
+
+    def check_fits(self, plan: Plan | None) -> None:
+        """Refuse a state whose updates and schedule count other fragments than this plan's."""
+        saved, own = (each.fragments if each else 1 for each in (self.stream, plan))
+        if saved != own:
+            raise Invalid(f"This state was saved with fragments={saved}, and here it is {own}.")
+        if self.stream and self.stream.unmerged and not plan:
+            raise Invalid("This state has an exchange to merge, so loading it needs local_steps.")
+
+
+def _packed(tensors: Mapping[str, Array], model: Model) -> Any:
+    return model.pack(b"".join(safetensors.dump(tensors)))
+
+
+def _tensors(file: Any) -> dict[str, Array]:
+    return safetensors.load(_unpacked(file))[0]
 
 
 def _unpacked(file: Any) -> bytes:

@@ -9,28 +9,34 @@ from gradwire.adapter import Adapter, Phase
 from gradwire.local_rounds.model import Model
 from gradwire.local_rounds.opening import is_module, open_model
 from gradwire.local_rounds.start import RoundStart
-from gradwire.session import Session
+from gradwire.local_rounds.streaming.settings import in_updates
+from gradwire.local_rounds.streaming.stream import Stream
+from gradwire.session import Document, Session
 from gradwire.transport import files
 from gradwire.trees import Structure
 
-_POSITION = ("next_step", "stamp", "last", "is_settled")
+_POSITION = ("next_step", "stamp", "last", "is_settled", "rounding_error")
+_AFTER_EXCHANGE = (*_POSITION, "params", "metric", "history", "checkpoint", "save", "fork")
 
 
 class RoundsSession:
     """Has all the calls of a `Session`. Its `load` and `set_params` also take a torch module.
 
     When given the model itself, those two start a new round. Otherwise the jump in its weights
-    would count as training.
+    would count as training. A call whose result depends on an exchange in the background waits
+    for that first.
     """
 
-    def __init__(self, adapter: Adapter, start: RoundStart) -> None:
-        self._adapter, self._start = adapter, start
+    def __init__(self, adapter: Adapter, start: RoundStart, stream: Stream | None) -> None:
+        self._adapter, self._start, self._stream = adapter, start, stream
         self.joined = adapter.session.joined
         self._attach()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
+        if name in _AFTER_EXCHANGE:
+            self._wait()
         return getattr(self._adapter.session if name in _POSITION else self._handle, name)
 
     def __repr__(self) -> str:
@@ -39,6 +45,7 @@ class RoundsSession:
     def load(self, params: Any, view: str | None = None) -> None:
         """Copy the service's parameters into `params`."""
         start, view = self._start, None if view == "train" else view
+        self._wait()
         start.model.refresh()
         if view is None and params is start.model.source:
             self._pull()
@@ -58,6 +65,7 @@ class RoundsSession:
     def set_params(self, params: Any) -> None:
         """Replace the service's parameters, keeping the outer optimizer's state."""
         model = self._start.model
+        self._wait()
         model.refresh()
         is_model = params is model.source
         if is_model or is_module(params):
@@ -73,9 +81,28 @@ class RoundsSession:
 
     def restore(self, checkpoint: files.Source) -> None:
         """Put the session back to a checkpoint. Then call `load`, or the next round is dropped."""
+        self._wait()
         self._start.model.refresh()
         self._upload_pending()
         self._handle.restore(checkpoint)
+
+    def patch(self, **settings: Any) -> Document:
+        """Change settings from the next update on, and return the session's description."""
+        if self._stream:
+            settings = in_updates(settings, self._stream.plan, self._adapter.session.settings)
+        if settings.keys() != {"workers"}:  # The exchange may be waiting for this very change.
+            self._wait()
+        return self._handle.patch(**settings)
+
+    def leave(self, worker: str | int | None = None) -> None:
+        """Stop the others waiting for this worker, or for the one named."""
+        if worker is None or str(worker) == self._handle.worker:
+            self._wait()  # A difference that arrived afterwards would join the team again.
+        self._handle.leave(worker)
+
+    def _wait(self) -> None:
+        if self._stream:
+            self._stream.wait()
 
     @property
     def _handle(self) -> Session:
@@ -92,12 +119,16 @@ class RoundsSession:
         self._attached, self._attached_to = adapter.handle(follow_patch), adapter.session
 
     def _pull(self) -> None:
-        start = self._start
+        start, stream = self._start, self._stream
+        if stream:
+            stream.drop()
         self._upload_pending()
         self._adapter.take()
         if not start.moved:
             start.copy_into_model()
         start.unreported = None
+        if stream:
+            stream.align()
 
     def _upload_pending(self) -> None:
         """Upload a loaded state, or start over, now. Later, that would undo the user's call."""

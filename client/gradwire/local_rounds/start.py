@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gradwire.adapter import Gathered, Gatherer, Weights
-from gradwire.local_rounds.model import Model
+from gradwire.local_rounds.model import Model, is_matched
 from gradwire.protocol.buffers import as_bytes
-from gradwire.protocol.layout import Array, Layout, Packed
+from gradwire.protocol.layout import Array, Layout, Packed, Rows
 from gradwire.stepping.replies import StepReply
 from gradwire.weights import Tensors
 
@@ -31,6 +31,10 @@ class RoundStart(Weights):
         self.model = model
         self.types = model.types
         """The model's float types when the round began. A narrower one began at rounded weights."""
+        self.averaged = {
+            p for p, name in enumerate(model.names) if is_matched(name, model.averaged)
+        }
+        """The places of the tensors that are averaged, and never optimized."""
         self.is_void = False
         """Whether the round must not count, as it may have begun at other weights."""
         self.unreported: StepReply | None = None
@@ -60,8 +64,8 @@ class RoundStart(Weights):
             for name, dtype in zip(names, types, strict=True)
         ]
         writes = chain(
-            _copies(self._starts, starts),
-            _copies(self.model.arrays, values),
+            copies(self._starts, starts),
+            copies(self.model.arrays, values),
             self.model.write_back(),
             self._set_flags(types, is_void),
         )
@@ -76,21 +80,43 @@ class RoundStart(Weights):
             if array.dtype != start.dtype or array.tobytes() != start.tobytes()
         }
 
-    def difference(self) -> Gathered:
-        """The starting weights minus the model's. The next call reuses the result's memory."""
-        model, layout, into = self.model, self.layout, self._differences
+    def difference(self, places: range | None = None, buffer_share: float = 1.0) -> Gathered:
+        """The starting weights minus the model's, for a run of tensors or for all.
+
+        That of averaged tensors is multiplied by `buffer_share`. The next call reuses the memory.
+        """
+        model, layout = self.model, self.layout
+        covered = range(len(layout)) if places is None else places
+        run = slice(covered.start, covered.stop)
+        starts, arrays, into = self._starts[run], model.arrays[run], self._differences[run]
         if self.is_void:
             self._flat_difference[:] = 0
         elif model.types == self.types == self._own_types:
-            deque(map(np.subtract, self._starts, model.arrays, into), 0)
+            deque(map(np.subtract, starts, arrays, into), 0)
         else:
-            for start, array, out in zip(self.read().values(), model.arrays, into, strict=True):
-                np.subtract(start.astype(array.dtype, copy=False), array, out, dtype=layout.dtype)
+            for start, dtype, array, out in zip(starts, self.types[run], arrays, into, strict=True):
+                began_at = start.astype(dtype, copy=False).astype(array.dtype, copy=False)
+                np.subtract(began_at, array, out, dtype=layout.dtype)
+        if buffer_share != 1:
+            for place in self.averaged.intersection(covered):
+                self._differences[place] *= buffer_share
+        return self._gather(covered)
+
+    def _gather(self, covered: range) -> Gathered:
+        layout, differences = self.layout, self._differences
         # A frozen tensor is skipped, as torch skips it, or the outer momentum would move it.
-        idle = model.frozen and {place for place in model.frozen if not into[place].any()}
-        if idle and len(idle) < len(into):
-            return self._gatherer.gather([None if p in idle else a for p, a in enumerate(into)])
-        return Gathered(layout.everything, [self._flat_difference])
+        idle = {p for p in self.model.frozen if p in covered and not differences[p].any()}
+        if len(covered) == len(layout) and len(idle) in (0, len(layout)):
+            return Gathered(layout.everything, [self._flat_difference])
+        leaves: list[Any] = [None] * len(layout)
+        for place in covered:
+            leaves[place] = None if place in idle else differences[place]
+        # A fragment's turn must count even if all of it is frozen, so send no rows of one tensor.
+        if len(idle) == len(covered):
+            place = max(covered, key=lambda place: differences[place].ndim)
+            zeros = differences[place]
+            leaves[place] = Rows(np.empty(0, np.int64), zeros[:0]) if zeros.ndim else zeros
+        return self._gatherer.gather(leaves)
 
     def read(self) -> Tensors:
         """The starting weights, rounded to the float types in which the model got them."""
@@ -120,19 +146,19 @@ class RoundStart(Weights):
             self.moved = not self.memory.startswith(as_bytes(values))
             if not self.moved:
                 return ()
-            return chain(_copies([self.flat], [values]), self.copies_into_model())
+            return chain(copies([self.flat], [values]), self.copies_into_model())
         if selection.is_everything:  # One addition, and not one for each tensor.
             return chain(map(operator.iadd, (self.flat,), (values,)), self.copies_into_model())
         return super().writes(packed, replace)
 
     def copies_into_model(self) -> Iterable[Any]:
         model = self.model
-        copies = _copies(model.arrays, self._starts)
-        return chain(copies, model.write_back(), self._set_flags(model.types, False))
+        writes = copies(model.arrays, self._starts)
+        return chain(writes, model.write_back(), self._set_flags(model.types, False))
 
     def _set_flags(self, types: list[np.dtype[Any]], is_void: bool) -> Iterable[None]:
         return map(setattr, (self, self), ("types", "is_void"), (types, is_void))
 
 
-def _copies(targets: list[Array], sources: list[Array]) -> Iterable[Any]:
+def copies(targets: list[Array], sources: list[Array]) -> Iterable[Any]:
     return map(operator.setitem, targets, repeat(...), sources)  # type: ignore[arg-type]

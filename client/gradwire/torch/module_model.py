@@ -1,7 +1,7 @@
 """A torch module as the model of local training rounds."""
 
 import operator
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Container, Hashable, Iterable, Mapping
 from itertools import chain
 from typing import Any
 
@@ -58,15 +58,18 @@ class ModuleModel(Model):
         self._snapshot: _TensorSnapshot | None = None
         self.refresh()
 
-    def refresh(self) -> None:
+    def refresh(self, places: Container[int] | None = None) -> None:
         if self._snapshot and self._snapshot.is_current():
             return
         self._snapshot, tensors = None, _tensors_of(self.source)
         self._check(tensors)
         shared = [tensors[name] for name in self.names]
         # A tensor on a device is read into a copy on the host, and written back from that.
-        hosts = [tensor if _is_on_host(tensor) else _host_copy(tensor) for tensor in shared]
-        copies = [(t, host) for t, host in zip(shared, hosts, strict=True) if t is not host]
+        hosts = [t if _is_on_host(t) else torch.empty_like(t, device="cpu") for t in shared]
+        on_devices = [place for place, tensor in enumerate(shared) if tensor is not hosts[place]]
+        copies = [(shared[p], hosts[p]) for p in on_devices if places is None or p in places]
+        for tensor, host in copies:
+            host.copy_(tensor.detach())
         for name, first in self._tied.items():
             if _memory_of(tensors[name]) != _memory_of(tensors[first]):
                 _check_still_equal(tensors, name, first)
@@ -80,7 +83,8 @@ class ModuleModel(Model):
         ]
         self._shared = shared + [tensors[name] for name in self._tied]
         self._copies = [to.detach() for to, _ in copies], [of.detach() for _, of in copies]
-        if not copies:  # Only then are `arrays` the tensors' own memory, which stays current.
+        # Only without copies are `arrays` the tensors' own memory, which stays current.
+        if not (copies or on_devices):
             self._snapshot = _TensorSnapshot(self.source, self._shared, tensors.values())
 
     def write_back(self) -> Iterable[Any]:
@@ -174,10 +178,6 @@ def _memory_of(tensor: Tensor) -> Hashable:
 
 def _is_on_host(tensor: Tensor) -> bool:
     return tensor.is_cpu
-
-
-def _host_copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True)
 
 
 def _check_still_equal(tensors: Mapping[str, Tensor], name: str, first: str) -> None:
