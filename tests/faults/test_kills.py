@@ -19,8 +19,7 @@ from tests.workers.team import Team, gist, problem, together
 
 pytestmark = pytest.mark.slow
 
-# At 2 MiB, a snapshot is due every eight steps, and writes over half as much as they did.
-LARGE, SNAPSHOT_EVERY = 1 << 19, 8
+LARGE = 1 << 19  # From 2 MiB up, the store's `models_per_snapshot` says when one is due.
 
 
 def stored(id, redis=None, data=None):
@@ -42,14 +41,15 @@ def stored(id, redis=None, data=None):
 def test_twenty_kills_at_random_moments_end_on_a_calm_runs_bits(client, redis, tmp_path, kind):
     store = {"redis": redis.url} if kind == "redis" else {"data": tmp_path}
     rng, snapshot, snapshots_cut_short = random.Random(0), 0, set()
+    every = journal_at(store.get("redis"), tmp_path).models_per_snapshot
     with Service(**store) as service, impatient(service) as caller:
         run = Run(caller, LARGE)
         creation = stored(run.id, **store).head_number
         for _ in range(20):
             if rng.random() < 0.3:  # Aim at the next snapshot.
-                steps, seconds = max(0, snapshot + SNAPSHOT_EVERY - creation - run.steps), 0.002
+                steps, seconds = max(0, snapshot + every - creation - run.steps), 0.002
             else:  # After no steps, the kill may fall in the recovery.
-                steps, seconds = rng.randrange(SNAPSHOT_EVERY), 0.05
+                steps, seconds = rng.randrange(every), 0.05
             run.step(steps)
             kill = threading.Timer(rng.uniform(0, seconds), os.kill, (service.pid, signal.SIGKILL))
             kill.start()
@@ -57,7 +57,7 @@ def test_twenty_kills_at_random_moments_end_on_a_calm_runs_bits(client, redis, t
                 run.step(10**6)
             tail = stored(run.id, **store)
             assert tail.head_number - creation - run.steps in (0, 1)
-            if tail.head_number >= (snapshot := tail.snapshot_number) + SNAPSHOT_EVERY:
+            if tail.head_number >= (snapshot := tail.snapshot_number) + every:
                 snapshots_cut_short.add(snapshot)
             service.restart()
         assert run.step().is_calm(client)

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 import msgspec
 
@@ -20,6 +22,10 @@ from gradwire_service.sessions.replica.room.space import Room
 from gradwire_service.store import ChunkMissing, Journal, Listing, Record, SessionKey
 
 logger = logging.getLogger("gradwire")
+
+_DELTAS = "deltas/"
+PATIENCE: float = 1
+"""A snapshot waits for the next step this many times as long as it has taken so far."""
 
 
 class Outdated(Exception):
@@ -48,6 +54,7 @@ class Appender:
     def __init__(self, journal: Journal, room: Room, promises: Promises, key: SessionKey) -> None:
         self._journal, self._room, self._promises, self._key = journal, room, promises, key
         self.snapshotting: asyncio.Task[None] | None = None
+        self._is_awaited = asyncio.Event()
 
     async def append(self, copy: HotCopy, write: Write, need: Need | None) -> None:
         """`need` is given if the record may change it. Raises `Outdated` or `StoreFull`."""
@@ -80,19 +87,26 @@ class Appender:
     def start_snapshot(self, copy: HotCopy) -> None:
         """The tensors are written from where they lie, so their next change waits for this."""
         if copy.state.loaded and copy.backlog_bytes and not self.snapshotting:
-            image, arrays = copy.state.image(), copy.state.tensors.stored_arrays()
-            writing = self._write_snapshot(copy, copy.number, copy.state.commit, image, arrays)
+            state, self._is_awaited = copy.state, asyncio.Event()
+            image, arrays, step = state.image(), state.tensors.stored_arrays(), state.ledger.step
+            writing = self._write_snapshot(copy, copy.number, state.commit, step, image, arrays)
             self.snapshotting = asyncio.create_task(writing)
             self.snapshotting.add_done_callback(self._snapshot_ended)
 
+    def hurry_snapshot(self) -> None:
+        """Let a snapshot that is under way finish without waiting for the next step."""
+        self._is_awaited.set()
+
     async def snapshot_written(self) -> None:
         if self.snapshotting:
+            self.hurry_snapshot()
             await asyncio.wait([self.snapshotting])
 
     async def snapshot_now(self, copy: HotCopy) -> None:
         await self.snapshot_written()
         self.start_snapshot(copy)
         if self.snapshotting:
+            self.hurry_snapshot()
             try:
                 await asyncio.shield(self.snapshotting)
             except ChunkMissing:
@@ -119,16 +133,40 @@ class Appender:
             raise Outdated
 
     async def _write_snapshot(
-        self, copy: HotCopy, number: int, commit: str, image: Image, arrays: dict[str, Array]
+        self,
+        copy: HotCopy,
+        number: int,
+        commit: str,
+        step: int,
+        image: Image,
+        arrays: dict[str, Array],
     ) -> None:
+        """The latest deltas go last, and not at all if the next step is committed by then.
+
+        They only answer a resend of `step`, and replaying the next step replaces them.
+        """
         key = self._key
         nbytes = len(formats.write(image)) + sum(in_store(each.nbytes) for each in arrays.values())
         async with self._room.for_snapshot(key, nbytes), Payload(self._journal, key) as payload:
-            record = await payload.snapshot(number, commit, image, arrays)
+            deltas = {name: arrays.pop(name) for name in list(arrays) if name.startswith(_DELTAS)}
+            began = time.monotonic()
+            await payload.add(arrays)
+            await payload.staged()
+            if deltas and payload.chunks:
+                await self._wait_for_next_event(PATIENCE * (time.monotonic() - began))
+            if copy.state.ledger.step != step:
+                deltas = {}
+            record = await payload.snapshot(number, commit, image, deltas)
             if await self._journal.compact(key, record):
                 payload.close()
                 copy.rebase(record)
                 await self._room.promise(key, copy.promise_for(copy.need))
+
+    async def _wait_for_next_event(self, seconds: float) -> None:
+        """An event's change to the tensors awaits the snapshot, which ends this wait."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._is_awaited.wait()
 
     def _snapshot_ended(self, task: asyncio.Task[None]) -> None:
         self.snapshotting = None

@@ -28,12 +28,13 @@ from gradwire_service.store import Journal, Promise, Record, SessionKey, Tail
 Admit = Callable[[int, int], None]
 """Makes room in memory for this many bytes of tensors, and this many besides."""
 
-# A snapshot is due once the journal holds this much. With AdamW's snapshot, four models in size,
-# and the one that replaces it, the store then stays under twenty.
-_MODELS, _FEWEST_BYTES = 8, 16 << 20
+# A snapshot is due once the journal holds the store's `models_per_snapshot`, but no less than this.
+_FEWEST_BYTES = 16 << 20
 _FEWEST_EVENTS, _MODEL_BYTES_PER_EVENT = 1000, 16 << 10
 _RETRIES_PER_JOURNAL = 4
 """If a snapshot fails, the next is due after a quarter as much again."""
+_RULE_CHANGES_PER_JOURNAL = 8
+"""Replaying a change of rule makes new moments, which its small record does not show."""
 _EVENTS_PER_LOAD = 16
 """Replaying this many small events costs about as much as loading or writing a small snapshot."""
 
@@ -147,9 +148,7 @@ class HotCopy:
         if (old := before.setup) is not (new := after.setup):
             self._header_bytes = max(self._header_bytes, len(record.header))
             if [type(rule) for rule in old.rules] != [type(rule) for rule in new.rules]:
-                events += old.layout.nbytes // _MODEL_BYTES_PER_EVENT // _MODELS  # New moments.
-        if before.loaded and before.loaded.previews:
-            before.loaded.previews.clear()
+                events += old.layout.nbytes // _MODEL_BYTES_PER_EVENT // _RULE_CHANGES_PER_JOURNAL
         self.state, self.number, self.changed_at = after, record.number, time.monotonic()
         self._lists = lists
         self._backlog.append(_Cost(nbytes, events))
@@ -182,7 +181,8 @@ class HotCopy:
 
     def _fullness(self) -> int:
         model = self.state.setup.layout.nbytes
-        by_bytes = self.backlog_bytes / max(_MODELS * model, _FEWEST_BYTES)
+        most_bytes = max(self._journal.models_per_snapshot * model, _FEWEST_BYTES)
+        by_bytes = self.backlog_bytes / most_bytes
         by_count = self._backlog_events / max(_FEWEST_EVENTS, model // _MODEL_BYTES_PER_EVENT)
         return int(_RETRIES_PER_JOURNAL * max(by_bytes, by_count))
 

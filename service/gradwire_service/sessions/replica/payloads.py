@@ -145,7 +145,7 @@ class Payload:
     async def snapshot(
         self, number: int, commit: str, image: Image, arrays: Mapping[str, Array]
     ) -> Record:
-        """Stage a whole session's arrays, and return the record that would commit them."""
+        """Stage these arrays too, and return the record that would commit a whole session."""
         await self.add(arrays)
         await self.staged()
         image.sections = self.sections

@@ -78,6 +78,8 @@ class Replica:
     async def close(self) -> None:
         """Let snapshots finish, or withdraw them. Their claims would hold up other replicas."""
         stopped = self.promises.stop()
+        for session in self._sessions.values():
+            session.appender.hurry_snapshot()
         for is_late in (False, True):
             with suppress(TimeoutError):
                 async with asyncio.timeout(_FINISH_SECONDS):

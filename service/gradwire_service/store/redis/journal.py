@@ -30,6 +30,9 @@ class RedisJournal(Journal):
     Chunks move by plain SET and GET, since a script's arguments are several times slower.
     """
 
+    # With AdamW's snapshot, of four models, and the one that replaces it, that stays under twenty.
+    models_per_snapshot = 8
+
     def __init__(self, url: str) -> None:
         self._client = RedisClient(parse(url))
         self._index = Index(self._client)
