@@ -7,7 +7,7 @@ it asks a `Worker` what the rest of the team allows.
 
 import functools
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from enum import Enum, auto
@@ -20,6 +20,7 @@ from gradwire.client import Client
 from gradwire.protocol.errors import Conflict, Invalid, NotFound, StepConflict, quoted
 from gradwire.protocol.layout import Array, Layout
 from gradwire.session import Document, Session
+from gradwire.stepping.early import EarlyStep
 from gradwire.stepping.gathering import Gathered, Gatherer
 from gradwire.stepping.options import StepOptions
 from gradwire.stepping.receivers import InPlace
@@ -124,6 +125,7 @@ class Adapter:
         self.mismatch: Conflict | None = None
         """The error that joining gave, if the session has other settings. An upload clears it."""
         self._worker_name = worker
+        self._early_steps_before_upload = 0
         self._loaded: Checkpoint | None = None
         self._patched: Document = {}
         """The settings that this caller has patched, which a pending upload must not undo."""
@@ -150,6 +152,11 @@ class Adapter:
     def team(self) -> Team | None:
         """This worker's part in the roll call, or None if it is not a worker."""
         return self._worker.team if self._worker else None
+
+    @property
+    def early_steps(self) -> int:
+        """How many steps have taken over a transfer that `start_early` began."""
+        return self._early_steps_before_upload + self.session.early_steps
 
     @property
     def will_take(self) -> bool:
@@ -339,6 +346,18 @@ class Adapter:
         self._loaded, self._patched, self.phase = None, {}, Phase.FOLLOWING
         return True
 
+    def start_early(
+        self, places: Sequence[int], **options: Unpack[StepOptions]
+    ) -> EarlyStep | None:
+        """Begin to send the next step's gradient. Returns None if that would not pay.
+
+        `places` are the tensors that it is expected to have, in order. Offer each to the result as
+        it is computed. Nothing is applied until `step`, which sends afresh if anything differs.
+        """
+        if self.phase is not Phase.FOLLOWING:
+            return None
+        return self.session.start_early(places, **options)
+
     def step(self, gradient: Gathered, **options: Unpack[StepOptions]) -> StepReply:
         """Send a gradient, and update the model. Call it within a `counts_once` method."""
         session, weights = self.session, self.weights
@@ -473,7 +492,9 @@ class Adapter:
         session = whole.restore(self.client, id, weights.layout, self.settings, self._worker_name)
         session.bind()
         weights.replace(values)
+        early_steps = self.early_steps
         self.session, self.mismatch, self.phase = session, None, phase
+        self._early_steps_before_upload = early_steps
         self.uploaded_as = session.settings
         if self._worker:
             self._worker.note_upload()

@@ -17,6 +17,7 @@ from gradwire.protocol import buffers, media
 from gradwire.protocol.errors import Conflict, Invalid, NotFound, quoted
 from gradwire.protocol.layout import Array, Layout
 from gradwire.stepping.bodies import named_body
+from gradwire.stepping.early import EarlyStep
 from gradwire.stepping.gathering import Gathered, Gatherer
 from gradwire.stepping.held_params import ATTACHED, TRUSTED, HeldParams, handed_over
 from gradwire.stepping.options import StepOptions, escape, number, to_extras, to_query
@@ -298,6 +299,24 @@ class BaseSession:
     def settings_digest(self) -> str | None:
         """The digest of the settings, as of the latest step or description."""
         return self._sender.settings_digest
+
+    @property
+    def may_start_early(self) -> bool:
+        """For an `Adapter`: whether `start_early` could pay, as things stand."""
+        return self._sender.may_start_early
+
+    @property
+    def early_steps(self) -> int:
+        """How many of this caller's steps were on their way before they were called."""
+        return self._sender.early_steps
+
+    def start_early(
+        self, places: Sequence[int], **options: Unpack[StepOptions]
+    ) -> EarlyStep | None:
+        """For an `Adapter`: get ready to send the next gradient as its tensors are offered."""
+        if not self.is_settled:
+            return None
+        return self._sender.start_early(self.stepper.status.position, places, to_query(options))
 
     def _advance(
         self, target: InPlace, gradient: Gathered, **options: Unpack[StepOptions]

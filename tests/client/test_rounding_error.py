@@ -111,7 +111,8 @@ def test_the_async_client_saves_and_restores_it(client, service, tmp_path):
 
 def test_the_service_takes_the_file_as_it_is(client, http):
     session, params = trained(client, wire="int8")
-    assert own_entries(file := session.checkpoint())
+    file = session.checkpoint()
+    assert own_entries(file)
     id, kind = secrets.token_hex(8), {"Content-Type": "application/x-safetensors"}
     http.put(f"/v1/sessions/{id}/checkpoint", content=file, headers=kind).raise_for_status()
     assert bits(client.session(id).params()) == bits(params)

@@ -23,6 +23,7 @@ from gradwire.torch import saving
 from gradwire.torch.eval_mode import EvalMode, is_training
 from gradwire.torch.first_forward import before_forward
 from gradwire.torch.options import SETTINGS
+from gradwire.torch.overlap import Overlap
 from gradwire.torch.parameters import Group, listed
 from gradwire.torch.private import is_step_observed
 from gradwire.torch.remote import SHAPES_ARE_FIXED, RemoteCore, RunIdentity
@@ -56,6 +57,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
         resume: bool | None = None,
         workers: int | Mapping[str, Any] | None = None,
         worker: str | int | None = None,
+        overlap: bool = True,
         **options: Any,
     ) -> None:
         """Create a session for these parameters.
@@ -70,6 +72,8 @@ class RemoteOptimizer(torch.optim.Optimizer):
                 its weights and state, and False starts over from the model's weights.
             workers: How many processes train together in sync, or the protocol's `workers`.
             worker: This process's name among them. By default RANK, or else its host and pid.
+            overlap: Whether to send gradients during the backward pass, on links where that pays.
+                It changes no result.
             options: The rule's, such as `lr`, and the session's `schedule`, `clip`, `accumulate`,
                 `reduce`, `ema`, `wire` and `ttl_seconds`.
         """
@@ -85,10 +89,9 @@ class RemoteOptimizer(torch.optim.Optimizer):
         self._owns_client, client = client is None, client or Client(url, token)
         rule = Rule(client, optimizer, options)
         super().__init__(params, dict(rule.defaults))
+        identity, sender = RunIdentity(id, worker, resume), Overlap() if overlap else None
         with torch.no_grad():
-            remote = RemoteCore(
-                client, rule, self.param_groups, settings, RunIdentity(id, worker, resume)
-            )
+            remote = RemoteCore(client, rule, self.param_groups, settings, identity, sender)
         self._remote, self._eval_mode = remote, EvalMode()
         saving.reserve_entry(remote)
         weakref.finalize(self, remote.drop)
@@ -116,6 +119,11 @@ class RemoteOptimizer(torch.optim.Optimizer):
     def state(self, state: Mapping[Any, Any]) -> None:
         if hasattr(self, "_remote") and not self._remote.is_state_hidden:
             self._synced().replace_state(state)
+
+    @property
+    def early_steps(self) -> int:
+        """How many steps were sent during their backward pass."""
+        return self._remote.adapter.early_steps
 
     def session(self) -> Session:
         """Attach to the session, for its `history`, `metric`, `params(view="eval")` and so on."""
@@ -243,6 +251,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
 
     def close(self) -> None:
         """Leave the team, and delete the session unless it was given an `id` or `ttl_seconds`."""
+        self._remote.stop_overlap()
         self._remote.lease.end()
         self._remote.adapter.close()
         if self._owns_client:
@@ -283,6 +292,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
         """The arguments for `_rebuild`. A copy gets its own unnamed session, without workers."""
         rule, settings = self._remote.rule, self._remote.adapter.session.settings
         own = {key: settings[key] for key in SETTINGS if key != "ttl_seconds"}
+        own["overlap"] = self._remote.overlap is not None
         return (
             self.param_groups,
             {"optimizer": rule.asked, **rule.given, **own},

@@ -49,18 +49,22 @@ class Options:
         self._follow_adapter(adapter, groups)
         if not self._shares_objects:
             self._share_objects(groups)
-        changes = list(map(_differences, groups, self._held))
-        if not any(changes):
+        if not (changes := self._changes(groups)):
             return {}
-        changes = list(map(self._rule.real_changes, changes, self._held))
         if self._need_patch(adapter, changes):
             # A restarted worker's scheduler must not set the others' options.
             if not adapter.may_set_options():
                 return {}
             changes = self._patch(adapter, groups, param_set, changes)
-        first, *rest = changes
-        lr = first.pop("lr", None)
-        return {"lr": lr, "optimizer": first or None, "groups": rest if any(rest) else None}
+        return _as_step_options(changes)
+
+    def predict(self, adapter: Adapter, groups: Sequence[Group]) -> Document | None:
+        """What `for_step` would return now, or None if it would first have to change anything."""
+        if adapter.session is not self._session or len(groups) != len(self._held):
+            return None
+        if not (changes := self._changes(groups)):
+            return {}
+        return None if self._need_patch(adapter, changes) else _as_step_options(changes)
 
     def after_step(self, adapter: Adapter, groups: Sequence[Group]) -> None:
         """Follow any patch that the step's reply has revealed."""
@@ -98,6 +102,11 @@ class Options:
         if isinstance(given := patch.get("optimizer"), dict):
             named = {key: value for key, value in self._held[0].items() if key in given}
             assign(groups[0], self._rule.real_changes(named, self._rule.options(groups[:1])[0]))
+
+    def _changes(self, groups: Sequence[Group]) -> list[Document]:
+        """How each group differs from the session, or an empty list if none does."""
+        changes = list(map(_differences, groups, self._held))
+        return list(map(self._rule.real_changes, changes, self._held)) if any(changes) else []
 
     def _follow_adapter(self, adapter: Adapter, groups: Sequence[Group]) -> None:
         """Catch up with an upload or, when a run resumes, with an earlier process's patches."""
@@ -159,6 +168,12 @@ class Options:
 
 def is_scheduled(info: Document) -> bool:
     return bool(info["schedule"]["name"] != "constant" or info["schedule"]["warmup_steps"])
+
+
+def _as_step_options(changes: Sequence[Document]) -> Document:
+    first, *rest = changes
+    lr = first.pop("lr", None)
+    return {"lr": lr, "optimizer": first or None, "groups": rest if any(rest) else None}
 
 
 def _has_updates(adapter: Adapter) -> bool:

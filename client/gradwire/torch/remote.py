@@ -4,6 +4,7 @@ import operator
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -18,6 +19,7 @@ from gradwire.torch.gradients import are_dense, has_rows, row_indices
 from gradwire.torch.live_state import LiveState
 from gradwire.torch.master_weights import MasterWeights
 from gradwire.torch.options import SETTINGS, Options
+from gradwire.torch.overlap import Overlap
 from gradwire.torch.parameters import Group, ParamSet, by_name, is_float, is_trained, listed
 from gradwire.torch.rule import Rule
 from gradwire.torch.state_dict import (
@@ -62,10 +64,11 @@ class RemoteCore:
         groups: Sequence[Group],
         settings: Document,
         identity: RunIdentity,
+        overlap: Overlap | None,
     ) -> None:
         self.client, self.rule, self.groups = client, rule, groups
         self.is_named, self.is_shared = identity.id is not None, bool(settings.get("workers"))
-        self._identity = identity
+        self._identity, self.overlap = identity, overlap
         self._settings = {"ttl_seconds": lease.default_ttl(self.is_named), **settings}
         self.options = Options(rule, groups)
         self._author = secrets.token_hex(8)
@@ -90,7 +93,13 @@ class RemoteCore:
         `state` refers back to this object, and that cycle would keep the memory in use.
         """
         self.lease.drop()
+        self.stop_overlap()
         del self.state
+
+    def stop_overlap(self) -> None:
+        overlap, self.overlap = self.overlap, None
+        if overlap:
+            overlap.close()
 
     def replace_state(self, entries: Mapping[Any, Any]) -> None:
         """Assign `optimizer.state`. As in torch, the old dict keeps its values for later reuse."""
@@ -98,7 +107,9 @@ class RemoteCore:
             self.state = self.state.successor(entries)
 
     def step(self, fields: Document) -> None:
-        groups = self.groups
+        groups, overlap = self.groups, self.overlap
+        if overlap:
+            overlap.before_step()
         is_usual = self.adapter.has_stepped and not self.state.is_fetched and self._fits()
         if not ((is_usual and not self._must_upload_state_with_weights()) or self._get_ready()):
             return
@@ -117,6 +128,9 @@ class RemoteCore:
         options = fields | self.options.for_step(adapter, groups, weights.param_set)
         adapter.step(weights.gradients.gather(grads, dense), **options)
         self.options.after_step(adapter, groups)
+        if overlap and adapter.session.may_start_early:
+            predict = partial(self.options.predict, adapter, groups)
+            overlap.after_step(adapter, weights.param_set.params, options, predict)
 
     def begin(self) -> int:
         """Apply the rule for resuming now, and return the number of steps so far."""
