@@ -40,7 +40,7 @@ _STEPPERS: dict[str, tuple[Method, Method | None]] = {
     "Gradwire, `int4`, `overlap=False`": (Gradwire("int4", overlap=False), PowerSGD(rank=16)),
 }
 # A step that waits seconds for the link hardly varies, so few are timed.
-_TIMED_STEPS: dict[Method, int] = {DDP(): 3, HalfDDP(): 4, _LOSSLESS: 6}
+_TIMED_STEPS: dict[Method, int] = {DDP(): 4, HalfDDP(): 5, _LOSSLESS: 6}
 _USUAL_TIMED_STEPS, _FEWEST_TIMED_PERIODS = 18, 2
 
 # Each row's wire, and its number of seeds.

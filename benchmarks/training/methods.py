@@ -15,6 +15,7 @@ from torch.distributed.algorithms.model_averaging.utils import average_parameter
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.training.job import ADAMW
+from benchmarks.training.switch import Links
 from gradwire import Client, LocalRounds
 from gradwire.torch import RemoteOptimizer
 
@@ -23,7 +24,7 @@ class Seat(NamedTuple):
     """A worker's place in a run. Peers meet through a file, and Gradwire's workers at a URL."""
 
     rank: int
-    workers: int
+    links: Links
     run_id: str
     meeting_file: str
     url: str
@@ -49,14 +50,16 @@ class Method(ABC):
 class DDP(Method):
     """torch's DistributedDataParallel on gloo."""
 
-    bucket_mb: float = 1
+    bucket_mb: float | None = None
 
     @contextmanager
     def join(self, model: nn.Module, seat: Seat) -> Iterator[Training]:
+        # The fastest of 0.1, 0.3, 1 and 25 MB. Each bucket costs several round trips.
+        bucket_mb = self.bucket_mb or (1 if seat.links.rtt_ms else 0.3)
         with _process_group(seat):
             # Every worker makes the same weights from the seed, so none need be sent.
             module = DistributedDataParallel(
-                model, bucket_cap_mb=self.bucket_mb, gradient_as_bucket_view=True, init_sync=False
+                model, bucket_cap_mb=bucket_mb, gradient_as_bucket_view=True, init_sync=False
             )
             self.add_hook(module)
             yield Training(module, _fused_adamw(model))
@@ -155,7 +158,7 @@ METHODS: dict[str, type[Method]] = {
 @contextmanager
 def _process_group(seat: Seat) -> Iterator[None]:
     meeting = f"file://{seat.meeting_file}"
-    distributed.init_process_group("gloo", meeting, rank=seat.rank, world_size=seat.workers)
+    distributed.init_process_group("gloo", meeting, rank=seat.rank, world_size=seat.links.workers)
     try:
         yield
     finally:
@@ -170,6 +173,6 @@ def _settings(seat: Seat, wire: str | None) -> dict[str, Any]:
     return {
         "id": seat.run_id,
         "worker": seat.rank,
-        "workers": {"mode": "sync", "count": seat.workers},
+        "workers": {"mode": "sync", "count": seat.links.workers},
         "wire": json.loads(wire) if wire and wire.startswith("{") else wire,
     }

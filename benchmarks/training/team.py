@@ -47,8 +47,8 @@ def warm_up_steps(method: Method) -> int:
 
 
 class Team:
-    def __init__(self, workers: list[Connection], port: int) -> None:
-        self._workers, self._url = workers, f"http://{SWITCH_IP}:{port}"
+    def __init__(self, links: Links, workers: list[Connection], port: int) -> None:
+        self._links, self._workers, self._url = links, workers, f"http://{SWITCH_IP}:{port}"
 
     def run(self, run: Run) -> Result:
         """The warm-up and the evaluations are left out of the times and the bytes."""
@@ -72,7 +72,7 @@ class Team:
         with TemporaryDirectory() as folder, Client(self._url) as client:
             run_id = uuid4().hex
             for rank, worker in enumerate(self._workers):
-                seat = Seat(rank, len(self._workers), run_id, f"{folder}/meeting", self._url)
+                seat = Seat(rank, self._links, run_id, f"{folder}/meeting", self._url)
                 worker.send((Worker.start, seat, method, seed, length))
             self._answers()
             yield
@@ -110,7 +110,7 @@ def team_on(links: Links, store: str = "memory") -> Iterator[Team]:
             stack.callback(process.kill)
             workers.append(ours)
         service, _ = stack.enter_context(local(store, "--host", "0.0.0.0", "--allow-anonymous"))
-        yield Team(workers, service.port)
+        yield Team(links, workers, service.port)
 
 
 def _summary(timed: list[list[Stretch]], losses: dict[int, float]) -> Result:

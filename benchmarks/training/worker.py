@@ -43,7 +43,7 @@ class Worker:
         return Stretch(times, sent, received)
 
     def share_of_loss(self) -> float:
-        return job.held_out_loss(self._model, self._seat.rank, self._seat.workers)
+        return job.held_out_loss(self._model, self._seat.rank, self._seat.links.workers)
 
     def stop(self) -> None:
         self._ending.close()
