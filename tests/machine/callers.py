@@ -14,17 +14,22 @@ from gradwire.protocol.coding import Coding
 from gradwire.protocol.errors import Invalid, TooLarge, WorkersMissing
 from gradwire.protocol.layout import Rows
 from gradwire_service.sessions import (
+    RawFields,
     StepFields,
     Vector,
     vector_of,
 )
 from gradwire_service.sessions.arrays.arithmetic import scatter, zeros
-from gradwire_service.sessions.machine import commands
+from gradwire_service.sessions.machine import commands, forecast
 from gradwire_service.sessions.machine.commands import Wait
+from gradwire_service.sessions.machine.forecast import Forecast
 from gradwire_service.sessions.records import events
 from tests.machine.choices import TIMEOUT
 from tests.machine.journal import LIMITS
 from tests.machine.model import PLACES, SHAPES, SIZE, Gradient
+
+# As a share of the largest value.
+LARGEST_ERRORS = {"bfloat16": 1 / 250, "int8": 1 / 250, "int4": 1 / 13, "top_k": 1, "low_rank": 3}
 
 
 @dataclass
@@ -40,6 +45,8 @@ class Caller:
     expects: str | None = None
     deltas: bytes = b""
     waits_since: float | None = None
+    forecast: Forecast | None = None
+    previewed: bytes = b""
 
 
 class Callers:
@@ -65,7 +72,28 @@ class Callers:
             is_bad = self.model.is_searching and self.random.random() < 0.05
             caller.last, caller.gradient = self.new_step(name, caller, is_bad)
             caller.expects = None
+            if not is_bad and self.random.random() < 0.6:
+                self.preview(name, caller)
+                self.meddle()
         self.send(name, caller)
+
+    def preview(self, name, caller):
+        """Work out the update ahead of the commit, as the parts of a step do."""
+        state, now, vector = self.journal.live, self.journal.steady, caller.last.gradient.vector
+        norm = state.setup.norm(vector.packed, state.setup.clip_value).finish()
+        given = caller.last.fields.model_dump() | {"clip_norm": norm, "duplex": "params"}
+        fields, caller.forecast = RawFields(**given), None
+        if not state.setup.duplex or not (share := forecast.share_of(state, vector, fields, "tag")):
+            return
+        if state.setup.duplex != "round":
+            caller.forecast = forecast.of_one(state, share, fields, now)
+        elif shares := forecast.round_shares(state, {name: share}, now):
+            caller.forecast = forecast.of_round(state, shares)
+        size = len(vector.packed.values)
+        if caller.forecast and (deltas := caller.forecast.work_out(0, size)):
+            caller.previewed = deltas.packed.values.tobytes()
+            if state.setup.duplex == "params":
+                caller.previewed = caller.forecast.params_after(state, 0, size).tobytes()
 
     def resend(self):
         caller = self.caller(name := self.name())
@@ -244,6 +272,10 @@ class Callers:
         assert receipt.applied == (caller.expects in ("gathered", "updated")), caller.expects
         assert bool(receipt.restarted) == (caller.expects == "restarted")
         assert result.step == self.model.step
+        if caller.forecast:
+            is_final = result.basis == caller.forecast.basis
+            assert not is_final or result.vector.packed.values.tobytes() == caller.previewed
+            self.seen[f"{self.journal.live.setup.policy.duplex} previews held: {is_final}"] += 1
         caller.params = values if result.kind == "params" else caller.params + values
         assert caller.params.tobytes() == self.live_params().tobytes()
         caller.step, caller.stamp, caller.deltas = result.step, result.stamp, values.tobytes()
@@ -256,7 +288,12 @@ class Callers:
         deltas = self.journal.live.tensors.deltas
         assert deltas.coded
         sent = scatter(deltas.packed, zeros(self.journal.live.setup.layout.everything)).values
-        assert np.abs(sent - exact).max() <= np.abs(exact).max() / 250 + self.tolerance
+        step = LARGEST_ERRORS[deltas.coded.coding.codec.name]
+        assert np.abs(sent - exact).max() <= step * np.linalg.norm(exact, np.inf) + self.tolerance
+        for name, is_exact in (
+            zip(PLACES, deltas.exact, strict=True) if deltas.exact is not None else ()
+        ):
+            assert not is_exact or np.abs(sent - exact)[PLACES[name]].max() <= self.tolerance
         return sent
 
     def flat(self, result):

@@ -38,3 +38,10 @@ WORKERS = [
     {"mode": "async", **STALE},
     {"mode": "ssp", "count": 3, "max_lead": 2, **STALE},
 ]
+WIRES = [
+    *(None, None, None, "bfloat16", "int8", "int4"),
+    {"name": "top_k", "fraction": 0.25},
+    {"up": "int4", "down": {"name": "low_rank", "rank": 1}},
+    {"up": None, "down": "int8"},
+    {"up": "int8", "down": None},
+]

@@ -1,6 +1,6 @@
 """What a session should do, in plain NumPy and float64.
 
-It borrows only the schedules from the service, whose own tests check them against torch.
+It borrows only the schedules and the reading of `wire`, which have tests of their own.
 """
 
 from copy import deepcopy
@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from gradwire.protocol.wire import Wire
 from gradwire_service.optim import SCHEDULES, Progress
 from gradwire_service.optim.search import Search, Trial
 
@@ -137,7 +138,9 @@ class Model:
         own_lr = next((g.lr[0] for g in gradients if g.lr), None)
         deltas, covers = self._deltas(every, factor, own_lr)
         mode = self.settings["workers"] and self.settings["workers"]["mode"]
-        if mode in (None, "sync") and any(g.is_coded for g in gradients) and not _has_rows(every):
+        up, down = Wire.read(self.settings["wire"])
+        is_lossy = down and (not up or any(g.is_coded for g in gradients))
+        if mode in (None, "sync") and is_lossy and not _has_rows(every):
             exact = np.where(covers, deltas + self.error, 0)
             deltas = send(exact)
             self.error = np.where(covers, exact - deltas, self.error)

@@ -17,7 +17,7 @@ from gradwire_service.sessions import (
 from gradwire_service.sessions.machine import checkpoints, commands, lifecycle
 from gradwire_service.sessions.records import events
 from tests.machine.callers import Callers
-from tests.machine.choices import CHOICES, TIMEOUT, WORKERS
+from tests.machine.choices import CHOICES, TIMEOUT, WIRES, WORKERS
 from tests.machine.journal import LIMITS, Journal, created
 from tests.machine.model import SHAPES, SIZE, Model
 
@@ -32,7 +32,7 @@ class Walk(Callers):
             settings["reduce"] = "mean"
         workers = self.pick(WORKERS)
         settings["workers"] = self.workers = workers and workers | {"timeout_seconds": TIMEOUT}
-        settings["wire"] = self.pick([None, None, "bfloat16", "int8"])
+        settings["wire"] = self.pick(WIRES)
         shapes = [{"name": name, "shape": shape} for name, shape in SHAPES.items()]
         params = self.normal(SIZE).astype(self.dtype)
         self.model = Model(settings, params)
@@ -90,9 +90,9 @@ class Walk(Callers):
             self.follow_abandoned_round()
             assert all(isinstance(event, events.Closed) for event in self.journal.events)
 
-    def changes(self):
+    def changes(self, keys=tuple(CHOICES)):
         """Some new settings, and the error that they should meet."""
-        key, model = self.pick(list(CHOICES)), self.model
+        key, model = self.pick(keys), self.model
         new = model.settings | (changes := {key: self.pick(CHOICES[key])})
         is_batch, was_batch = (isinstance(each["reduce"], dict) for each in (new, model.settings))
         if is_batch and new["optimizer"]["name"] == "newton":
@@ -107,6 +107,15 @@ class Walk(Callers):
         else:
             self.run_keyed(commands.Patch, changes)
             self.model.change(changes)
+
+    def meddle(self):
+        """Something that can come between a gradient's first part and its commit."""
+        changes, _ = self.changes(["clip", "ema"])
+        if (kind := self.pick(["metric", "patch", None, None, None, None])) == "patch":
+            self.run_keyed(commands.Patch, changes)
+            self.model.change(changes)
+        elif kind:
+            self.metric()
 
     def metric(self):
         self.model.measure(value := self.pick([self.random.random(), np.nan]))

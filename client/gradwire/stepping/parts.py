@@ -71,12 +71,13 @@ class PartsAttempt:
         if last_first or route.duplex == "round":
             order.reverse()
         parts = [self._put(index, source) for index in order]
-        fields = "&previewed=true" if route.duplex else ""
+        downloads = route.duplex == "round" and route.link.uses_own_sockets
+        has_previews = downloads or route.duplex in ("deltas", "params")
         # A round's previews may still be arriving in `results` when a full reply comes.
-        commit = self._commit(source, fields, in_place=route.duplex != "round")
+        commit = self._commit(source, "&previewed=true" * has_previews, in_place=not downloads)
         take = partial(self._take, order, parts)
         sending = route.link.pipeline([*parts, commit], timeout_scale, route.timeout, take)
-        if route.duplex == "round":
+        if downloads:
             reply = yield from self._beside_round(sending, order, timeout_scale)
         else:
             reply = yield from sending

@@ -209,18 +209,25 @@ def _answer(
     receipt = member.receipt if is_latest and member.receipt else Receipt(ledger.step, False)
     if superseded:
         receipt = replace(receipt, applied=False, reason=_FIRST_STANDS)
-    if receipt.step == ledger.step and state.setup.policy.gives_deltas:
-        if receipt.gives == "zeros":
-            everything = state.setup.layout.everything
-            zeros = command.zeros() if command.zeros else Vector.zeros(everything)
-            return Answer(lambda: _result(state, receipt, "deltas", zeros))
-        if receipt.gives == "deltas" and (deltas := state.tensors.deltas):
-            # Once a round has closed, its deltas are served in parts under the step's stamp.
-            basis = state.tensors.basis or (ledger.stamp if state.setup.duplex == "round" else None)
-            return Answer(lambda: _result(state, receipt, "deltas", deltas, basis))
-    elif receipt.step == ledger.step and receipt.applied and (basis := state.tensors.basis):
-        return _with_params(state, receipt, basis)
+    if receipt.step != ledger.step:
+        return _with_params(state, receipt)
+    basis = _basis_for(state, command, member)
+    if not state.setup.policy.gives_deltas:
+        return _with_params(state, receipt, basis if receipt.applied else None)
+    if receipt.gives == "zeros":
+        zeros = command.zeros() if command.zeros else Vector.zeros(state.setup.layout.everything)
+        return Answer(lambda: _result(state, receipt, "deltas", zeros))
+    if receipt.gives == "deltas" and (deltas := state.tensors.deltas):
+        return Answer(lambda: _result(state, receipt, "deltas", deltas, basis))
     return _with_params(state, receipt)
+
+
+def _basis_for(state: State, command: Step, member: Member) -> str | None:
+    """Of the current step's previews. A resend under another upload id could not ask again."""
+    if not member.latest or command.upload != member.latest.upload:
+        return None
+    # Once a round has closed, its deltas are served in parts under the step's stamp.
+    return state.tensors.basis or (state.ledger.stamp if state.setup.duplex == "round" else None)
 
 
 def _close_round(state: State, command: Step, now: Now) -> Decision:
