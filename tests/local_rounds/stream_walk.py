@@ -60,25 +60,23 @@ class StreamWalk(Walk):
         return not self.team or self.team["mode"] == "sync"
 
     def train(self):
-        local = self.plain.local
-        for name in local.keys() - self.held.frozen:
-            local[name] = local[name] + np.random.default_rng(len(self.log)).normal(0.05, 0.1)
-        self.held.write(cast(local, self.held.dtype), self.rng)
+        local, values = self.plain.local, self.held.read()
+        for name in values:
+            if name not in self.held.frozen:
+                step = self.rng.normal(0, 0.1, values[name].shape)
+                local[name], values[name] = local[name] + step, values[name] + step
+        self.held.write(cast(values, self.held.dtype), self.rng)
 
     def exchange(self):
         changes = self.plain.send()
         self.is_declined, self.is_restored = self.is_restored, False
         self.counts["rounds turned away" if self.is_declined else "rounds that count"] += 1
         if not self.is_declined:
-            moved = {
-                n: c for n, c in changes.items() if n not in self.held.frozen or self.has_moved(c)
-            }
+            frozen = self.held.frozen
+            moved = {n: c for n, c in changes.items() if n not in frozen or abs(c).max() > 1e-13}
             self.outer.step(self.outer.as_sent(moved))
         self.plain.receive(self.outer.x)
         self.turn_received, self.is_uploaded = self.outer.rounds, True
-
-    def has_moved(self, change):
-        return np.abs(change).max() > 1e-13
 
     def merged(self):
         if self.is_declined:
@@ -197,10 +195,3 @@ class StreamWalk(Walk):
     def another_worker(self):
         self.wait_for_thread()
         return super().another_worker()
-
-    def freeze(self):
-        if self.plain.mix is None and self.dtype == "float32":
-            return (
-                False  # Whether a rounded tensor counts as unchanged is beyond the plain account.
-            )
-        return self.held.freeze_or_thaw()

@@ -219,6 +219,16 @@ def test_a_worker_that_joins_in_mid_round_starts_at_its_teams_turn(client, id):
     assert [name for name in after if (after[name] != before[name]).any()] == FRAGMENTS[3][2]
 
 
+def test_a_restore_to_the_same_weights_costs_no_turn(client, id):
+    team = {"id": id, "workers": {"mode": "sync", "count": 1}, "worker": 0, **STREAM}
+    expected = run(LocalRounds(client, model := new_model(), "diloco", **STREAM), model, range(9))
+    rounds = LocalRounds(client, model := new_model(), "diloco", **team)
+    run(rounds, model, range(3))
+    rounds.load_state_dict(rounds.state_dict(), rewind=True)
+    client.session(id).restore(rounds.session.checkpoint())  # As another restarted worker does.
+    assert bits(run(rounds, model, range(3, 9))) == bits(expected)
+
+
 @pytest.mark.parametrize("way", ["close", "leave", "error"])
 def test_a_worker_that_leaves_in_flight_stays_out(client, impatient, proxy, id, way):
     team = {"id": id, "worker": 0, "workers": {"mode": "sync", "count": 1}}

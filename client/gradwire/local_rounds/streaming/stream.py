@@ -76,7 +76,8 @@ class Stream:
         self._takes_sessions_turn = not workers or workers["mode"] == "sync"
         """Whether all callers send the same fragment at once, so that updates count the turns."""
         self._is_turn_checked = self._has_warned = False
-        self.align()
+        if self._takes_sessions_turn and adapter.phase is not Phase.UNDECIDED:
+            self.progress = Progress(turn=count_in(adapter.session.settings))
 
     @property
     def local_step(self) -> int:
@@ -159,7 +160,7 @@ class Stream:
     def align(self) -> None:
         """Take the session's turn, if this caller shares one."""
         if self._takes_sessions_turn and not self.progress.exchange:
-            self.progress = self.progress._replace(turn=self._sessions_turn())
+            self.progress = self.progress._replace(turn=self._adapter.count())
 
     def rounds_in(self, count: int) -> int:
         """The whole rounds in so many updates, without those of an unfinished `sync`."""
@@ -243,7 +244,7 @@ class Stream:
         if is_usual and len(anchors) > len(own) and not self._has_warned:
             self._has_warned = True
             _log.warning(_OTHER_FRAGMENTS, session.id)
-        turn = self._sessions_turn() if self._takes_sessions_turn and not is_usual else turn + 1
+        turn = count_in(session.info()) if self._takes_sessions_turn and not is_usual else turn + 1
         session.report()
         return Answer(reply, turn)
 
@@ -270,16 +271,6 @@ class Stream:
 
     def _fragment(self) -> int:
         return self.progress.turn % self.plan.fragments
-
-    def _sessions_turn(self) -> int:
-        """How many updates led to the weights that this caller has."""
-        adapter, session = self._adapter, self._adapter.session
-        if adapter.phase is Phase.UNDECIDED:
-            return 0
-        if adapter.phase is Phase.LOADED:
-            return adapter.count()
-        info = session.info()
-        return max(count_in(info) - max(int(info["step"]) - session.next_step, 0), 0)
 
 
 def _plain(name: str, value: SupportsFloat | None) -> float | None:
