@@ -60,6 +60,8 @@ def fetch(db: Connection, key: SessionKey, buffers: Sequence[tuple[str, memoryvi
 
 def keep(db: Connection, key: SessionKey, chunks: Sequence[Chunk], number: int) -> None:
     """Commit chunks until a snapshot covers `number`."""
+    if not chunks:
+        return
     db.executemany(
         "UPDATE chunks SET expires = NULL, needed_by = max(ifnull(needed_by, 0), ?)"
         " WHERE serial = ?",

@@ -1,19 +1,17 @@
 """A SQLite connection on a thread of its own, so that the event loop never waits for the disk."""
 
-import asyncio
 import sqlite3
 import time
-from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from gradwire.protocol.errors import StoreFull, Unavailable
 
 from ..stored import check_format
 from .disk import LOG_BYTES, PAGE_BYTES, Disk, page_bytes, used_and_freed_bytes, write_lock
+from .jobs import Job, JobThread
 
 T = TypeVar("T")
 
@@ -32,11 +30,8 @@ _SETTINGS = f"""
 """
 
 
-class _Job(NamedTuple):
-    work: Callable[[sqlite3.Connection], Any]
-    durable: bool
-    nbytes: int
-    outcome: Future[Any]
+class _Chore(Job):
+    """A job that runs outside any transaction, and takes no connection."""
 
 
 class Database:
@@ -48,9 +43,9 @@ class Database:
 
     def __init__(self, path: Path, *, writes: bool) -> None:
         self._path, self._writes, self._disk = path, writes, Disk(path)
-        self._thread = ThreadPoolExecutor(1, "gradwire-sqlite")
-        self._queue: deque[_Job] = deque()
+        self._thread = JobThread(self._run_batch, _TRANSACTION_BYTES)
         self._connection: sqlite3.Connection | None = None
+        self._was_durable: bool | None = None
         self._closed = False
 
     async def run(
@@ -63,36 +58,36 @@ class Database:
         """
         if self._closed:
             raise Unavailable("The store is closed.")
-        outcome: Future[T] = Future()
-        self._queue.append(_Job(lambda db: work(db, *arguments), durable, nbytes, outcome))
-        self._thread.submit(self._run_queued)
-        try:
-            return await asyncio.wrap_future(outcome)
-        finally:
-            # If the caller is cancelled, wait for a running job: it may use the caller's buffers.
-            if not outcome.done() and not outcome.cancel():
-                await asyncio.gather(asyncio.wrap_future(outcome), return_exceptions=True)
+        self._thread.submit(job := Job(lambda db: work(db, *arguments), durable, nbytes))
+        result: T = await job.outcome()
+        return result
 
     async def shrink_if_empty(self) -> None:
         """Give the file's free pages back to the disk, if the rest is small enough for the log."""
         if not self._closed:
-            await asyncio.wrap_future(self._thread.submit(self._shrink_if_empty))
+            self._thread.submit(chore := _Chore(self._shrink_if_empty))
+            await chore.outcome()
 
     async def close(self) -> None:
         if not self._closed:
             self._closed = True
-            await asyncio.wrap_future(self._thread.submit(self._disconnect))
-            self._thread.shutdown()
+            self._thread.submit(chore := _Chore(self._disconnect))
+            self._thread.stop()
+            await chore.outcome()
 
-    def _run_queued(self) -> None:
-        queued, nbytes = [], 0
-        while self._queue and nbytes < _TRANSACTION_BYTES:
-            queued.append(job := self._queue.popleft())
-            nbytes += job.nbytes
-        if jobs := [job for job in queued if job.outcome.set_running_or_notify_cancel()]:
+    def _run_batch(self, batch: list[Job]) -> None:
+        if jobs := [job for job in batch if not isinstance(job, _Chore)]:
             self._run_jobs(jobs)
+        if sum([job.nbytes for job in jobs]) >= _WRITTEN_AHEAD_BYTES:
+            self._disk.start_writing_log()
+        for chore in batch:
+            if isinstance(chore, _Chore):
+                try:
+                    chore.work()
+                except Exception as error:
+                    chore.error = error
 
-    def _run_jobs(self, jobs: list[_Job]) -> None:
+    def _run_jobs(self, jobs: list[Job]) -> None:
         try:
             results = self._transact(jobs)
         except Exception as error:
@@ -101,14 +96,12 @@ class Database:
                     self._run_jobs([job])
             else:
                 for job in jobs:
-                    job.outcome.set_exception(error)
+                    job.error = error
         else:
             for job, result in zip(jobs, results, strict=True):
-                job.outcome.set_result(result)
-            if sum(job.nbytes for job in jobs) >= _WRITTEN_AHEAD_BYTES:
-                self._disk.start_writing_log()
+                job.result = result
 
-    def _transact(self, jobs: list[_Job]) -> list[Any]:
+    def _transact(self, jobs: list[Job]) -> list[Any]:
         folder = self._path.parent
         try:
             if self._connection is None:
@@ -126,10 +119,12 @@ class Database:
                 raise disk_full(self._path) from error
             raise Unavailable(f"Cannot use the store at {self._path}: {error}.") from error
 
-    def _attempt(self, jobs: list[_Job]) -> list[Any]:
+    def _attempt(self, jobs: list[Job]) -> list[Any]:
         durable = any(job.durable for job in jobs)
         db = self._connection = self._connection or _connect(self._path)
-        db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+        if durable is not self._was_durable:
+            db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+            self._was_durable = durable
         with db:
             db.execute("BEGIN IMMEDIATE" if self._writes else "BEGIN")
             check_format(db.execute("PRAGMA user_version").fetchone()[0])
