@@ -32,6 +32,8 @@ class StreamWalk(Walk):
         self.plain = PlainStream(self.outer.x, [[names[p] for p in run] for run in runs], **timing)
         self.is_restored = self.is_declined = False
         """Whether the session has other weights than the next fragment's, or the one sent."""
+        self.asks_for_turn = True
+        """Whether no fragment has been sent since the start, a load or a pull."""
 
     def new_model(self):
         held = self.kind(self.dtype)
@@ -49,6 +51,8 @@ class StreamWalk(Walk):
         with suppress(Unavailable):
             self.rounds.catch_up()
         assert self.rounds.catch_up() == self.outer.rounds // len(self.plain.fragments)
+        if self.shares_turns and not self.plain.sent:
+            self.plain.skip_to(self.outer.rounds)
 
     def adopt_rounding(self):
         theirs = self.service().params()
@@ -69,6 +73,9 @@ class StreamWalk(Walk):
 
     def exchange(self):
         changes = self.plain.send()
+        if self.shares_turns and self.asks_for_turn:
+            self.plain.skip_to(self.outer.rounds + 1)
+        self.asks_for_turn = False
         self.is_declined, self.is_restored = self.is_restored, False
         self.counts["rounds turned away" if self.is_declined else "rounds that count"] += 1
         if not self.is_declined:
@@ -125,13 +132,14 @@ class StreamWalk(Walk):
             with suppress(Unavailable):
                 self.rounds.state_dict()
             self.restart_with(self.state(), self.held.read())
+            self.asks_for_turn = None  # The retry may or may not have a fragment left to send.
 
     def pull(self):
         self.insist(self.rounds.pull)
         self.plain.take(self.outer.x)
         if self.shares_turns:
             self.plain.skip_to(self.outer.rounds)
-        self.is_restored, self.is_uploaded = False, True
+        self.is_restored, self.is_uploaded, self.asks_for_turn = False, True, True
 
     @property
     def is_current(self):
@@ -178,10 +186,11 @@ class StreamWalk(Walk):
 
     def expect(self, expected):
         self.outer, self.plain = deepcopy(expected)
+        self.asks_for_turn = True
         self.is_restored = self.is_declined = False
 
     def restore(self):
-        if not (self.files and self.is_uploaded):
+        if not (self.files and self.is_uploaded) or self.asks_for_turn is None:
             return False
         file, outer = self.pick(self.files)
         known = self.plain.received if self.plain.sent else self.plain.base

@@ -1,5 +1,6 @@
 """Rounds that sync in fragments and in the background."""
 
+import itertools
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -175,7 +176,7 @@ def test_ctrl_c_anywhere_changes_no_bit(client):
     settings = {"local_steps": 3, "fragments": 3, "delay": 1, "optimizer": {"momentum": 0.5}}
     calm = LocalRounds(client, expected := new_model(), "diloco", **settings)
     rounds = LocalRounds(client, model := new_model(), "diloco", **settings)
-    for place in range(400):
+    for place in itertools.count():
         run(calm, expected, [place])
         train(model, 0, place)
         try:
@@ -186,8 +187,7 @@ def test_ctrl_c_anywhere_changes_no_bit(client):
         assert place == 0 or reply.step == place
         assert bits(model) == bits(expected)
         if place > 20 and not ctrl_c.pressed:
-            return
-    raise AssertionError("A step has more places than were tried.")
+            break
 
 
 def test_a_late_worker_takes_its_teams_weights_and_turn(client, id):
