@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
@@ -5,7 +6,8 @@ from hypothesis import strategies as st
 
 from gradwire.protocol.errors import Invalid
 from gradwire.protocol.layout import Layout, Rows
-from gradwire.protocol.packing import pack, unpack
+from gradwire.protocol.packing import count_values, pack, pack_table, unpack
+from gradwire.protocol.tensor_table import Columns, TensorTable
 
 LAYOUT = Layout({"table": (4, 2), "scale": (), "empty": (0,), "weight": (2, 3)}, "float32")
 
@@ -79,3 +81,43 @@ def test_selections_are_the_same_only_with_the_same_rows():
 def test_refuses(tensors, message):
     with pytest.raises(Invalid, match=message):
         pack(LAYOUT, tensors)
+
+
+def table_of(tensors, padding=0):
+    """The tensors end to end in their own order, and so not aligned."""
+    arrays = list(tensors.values())
+    starts = np.cumsum([padding] + [array.nbytes for array in arrays]).tolist()[:-1]
+    data = np.frombuffer(bytes(padding) + b"".join(array.tobytes() for array in arrays), np.uint8)
+    columns = Columns(list(tensors), [a.dtype for a in arrays], [a.shape for a in arrays], starts)
+    return TensorTable(columns, data)
+
+
+@given(st.integers(0, 2**32), st.sampled_from([3, 30]), st.booleans(), st.booleans(), st.booleans())
+def test_a_table_packs_as_its_tensors_would_one_by_one(seed, side, shuffles, skips, mixes):
+    random = np.random.default_rng(seed)
+    shapes = {f"t{n}": tuple(random.integers(0, side, n % 3).tolist()) for n in range(60)}
+    layout, tensors = Layout(shapes, "float32"), {}
+    for name in random.permutation(layout.names).tolist() if shuffles else layout.names:
+        dtype = random.choice(["f2", "f4", "f8", "i1", ml_dtypes.bfloat16]) if mixes else "f8"
+        array = np.asarray(random.normal(size=shapes[name]) * 9).astype(dtype)
+        if not (skips and random.random() < 0.2):
+            tensors[name] = array.reshape(-1) if random.random() < 0.1 else array
+    expected = pack(layout, tensors)
+    packed = pack_table(layout, table_of(tensors, seed % 8), layout.dtype)
+    assert packed.selection.same_as(expected.selection)
+    assert packed.values.tobytes() == expected.values.tobytes()
+    assert count_values(table_of(tensors)) == count_values(tensors) == expected.values.size
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"t4O": np.ones((2, 3))}, "no tensor 't4O'"),
+        ({"t7": np.ones((3, 2))}, "'t7' has shape .* transposed"),
+        ({"t7": np.ones((2, 3), bool)}, "'t7' holds bool"),
+    ],
+)
+def test_a_long_table_is_refused_by_name(change, cause):
+    tensors = {f"t{n}": np.ones((2, 3)) for n in range(50)}
+    with pytest.raises(Invalid, match=cause):
+        pack(Layout(dict.fromkeys(tensors, (2, 3)), "float32"), table_of(tensors | change))

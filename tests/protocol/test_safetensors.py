@@ -5,13 +5,14 @@ import numpy as np
 import pytest
 import safetensors as library
 import safetensors.numpy as library_numpy
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as st_numpy
 
-from gradwire.protocol import safetensors
+from gradwire.protocol import safetensors, safetensors_header
 from gradwire.protocol.errors import Refused
 from gradwire.protocol.layout import Rows
+from gradwire.protocol.recent import Recent
 
 ONE_TWO = b"\x00\x00\x80\x3f\x00\x00\x00\x40"
 DTYPES = ["f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "?"]
@@ -157,3 +158,81 @@ anything = st.recursive(
 def test_any_header_is_read_whole_or_refused(dtype, shape, offsets, metadata, data):
     assert_read_whole_or_refused(file_of({"w": entry(dtype, shape, offsets)}, data))
     assert_read_whole_or_refused(file_of({"__metadata__": metadata}, data))
+
+
+def read_both_ways(text):
+    """What the reader of usual headers gives, and what the reader of any header gives."""
+    usual = safetensors_header._read_usual(text)
+    try:
+        return usual, safetensors_header._read_any(text)
+    except Refused:
+        return usual, None
+
+
+@pytest.mark.parametrize("metadata", [None, {"k": 'a "b"'}])
+def test_what_the_common_writers_write_counts_as_usual(metadata):
+    tensors = {"é\\": np.ones((2, 3), "f4"), "": np.ones((), "f8"), "b.0": np.ones((0, 2), "i1")}
+    ours = dumped(tensors, metadata)
+    spaced = file_of(json.loads(ours[8 : 8 + safetensors.header_size(ours)]))
+    for file in ours, spaced, library_numpy.save(tensors, metadata):
+        usual, general = read_both_ways(file[8 : 8 + safetensors.header_size(file)])
+        assert usual == general
+        assert sorted(usual.columns.names) == sorted(tensors)
+
+
+fragments = st.sampled_from(
+    [
+        *'{}[]",:\\ 019\n\0é',
+        *('\\"', '","', '"a"', "\\u0061", "__metadata__", '"__metadata__":{"k":"v"},', "F64"),
+        '"a":{"dtype":"U8","shape":[0],"data_offsets":[0,0]},',
+    ]
+)
+
+
+@settings(max_examples=1000)
+@given(st.sampled_from([None, {"k": "v"}]), st.lists(fragments, max_size=2), st.data())
+def test_the_two_readers_never_disagree(metadata, inserted, data):
+    file = dumped(
+        {"a": np.ones(2, "f4"), "b": np.ones((1, 0), "f4"), "": np.ones(3, "u1")}, metadata
+    )
+    text = file[8 : 8 + safetensors.header_size(file)]
+    start = data.draw(st.integers(0, len(text)))
+    text = text[:start] + "".join(inserted).encode() + text[start + data.draw(st.integers(0, 2)) :]
+    usual, general = read_both_ways(text)
+    assert usual in (None, general)
+
+
+@pytest.mark.parametrize("metadata", [None, {"k": "v"}])
+def test_a_remembered_header_shares_nothing_and_skips_no_check(metadata):
+    file = dumped({"w": np.ones(2, "f4")}, metadata)
+    tensors, notes = safetensors.load(file)
+    tensors.clear()
+    notes["k"] = "changed"
+    tensors, notes = safetensors.load(file[:-8] + ONE_TWO)
+    assert (tensors["w"].tolist(), notes) == ([1, 2], metadata or {})
+    with pytest.raises(Refused, match="truncated"):
+        safetensors.load(file[:-1])
+
+
+def test_files_that_differ_in_one_fact_do_not_share_a_header():
+    ones = np.ones(4, "f4")
+    for tensors in {"w": ones}, {"v": ones}, {"w": ones.reshape(2, 2)}, {"w": ones.view("i4")}:
+        assert contents(library_numpy.load(dumped(tensors))) == contents(tensors)
+
+
+def test_large_arrays_are_written_without_a_copy():
+    tensors = {"a": np.ones(2), "large": np.arange(1000.0), "b": np.eye(3).T, "c": np.float64(3)}
+    pieces = safetensors.dump(tensors)
+    assert any(np.shares_memory(piece, tensors["large"]) for piece in pieces)
+    assert contents(library_numpy.load(b"".join(pieces))) == contents(tensors)
+
+
+def test_a_cache_keeps_to_its_count_and_its_bytes():
+    recent = Recent(most=3, most_bytes=10)
+
+    def after(key, nbytes):
+        recent.put(key, key, nbytes)
+        return "".join(filter(None, map(recent.get, "abcdef")))
+
+    held = [after(*pair) for pair in zip("abcdef", [1, 1, 1, 1, 9, 11], strict=True)]
+    assert held == ["a", "ab", "abc", "bcd", "de", "de"]

@@ -1,42 +1,37 @@
-"""The safetensors format, without copies: a length, a JSON header, then the tensors' bytes.
+"""The safetensors format, with few copies: a length, a JSON header, then the tensors' bytes.
 
 The format's own library copies on load, lacks bfloat16 for NumPy and scrambles strided arrays.
 """
 
-import json
-import math
 import os
-from collections.abc import Mapping
-from functools import lru_cache
-from operator import itemgetter
-from typing import Any, BinaryIO
+from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from gradwire.protocol.buffers import as_bytes
-from gradwire.protocol.dtypes import dtype_named
-from gradwire.protocol.errors import Refused, quoted
-from gradwire.protocol.layout import Array, Rows
+from gradwire.protocol.errors import quoted
+from gradwire.protocol.layout import Array, Packed, Rows, Shape
 from gradwire.protocol.media import CURL_HINT
+from gradwire.protocol.safetensors_header import METADATA as METADATA
+from gradwire.protocol.safetensors_header import Section, broken, read_header, write_header
+from gradwire.protocol.tensor_table import TensorTable
 
-METADATA = "__metadata__"
 INDICES = "__indices__."
 MAX_HEADER_BYTES = 100_000_000
 
-_NAMES = {
-    "BOOL": "bool",
-    "BF16": "bfloat16",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E5M2": "float8_e5m2",
-    "F8_E4M3FNUZ": "float8_e4m3fnuz",
-    "F8_E5M2FNUZ": "float8_e5m2fnuz",
-    "F8_E8M0": "float8_e8m0fnu",
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-}
-_CODES = {name: code for code, name in _NAMES.items()}
-_FIELDS = itemgetter("dtype", "shape", "data_offsets")
+_SMALLEST_SHARED = 4096  # Bytes. Smaller tensors are faster to join than to pass on one by one.
+_DTYPE, _SHAPE, _NBYTES = attrgetter("dtype"), attrgetter("shape"), attrgetter("nbytes")
+
+
+class Block(NamedTuple):
+    """Tensors that lie end to end in `values`, each named `prefix` and then its own name."""
+
+    prefix: str
+    names: Sequence[str]
+    shapes: Sequence[Shape]
+    values: Array
 
 
 def extra_entry(name: str) -> str:
@@ -47,30 +42,45 @@ def extra_entry(name: str) -> str:
 def dump(
     tensors: Mapping[str, Array | Rows], metadata: Mapping[str, str] | None = None
 ) -> list[memoryview]:
-    """The file, in pieces that share the memory of arrays that are already contiguous."""
-    arrays: dict[str, Array] = {}
-    for name, tensor in tensors.items():
-        if isinstance(tensor, Rows):
-            arrays[INDICES + name], arrays[name] = tensor
-        else:
-            arrays[name] = tensor
-    header: dict[str, Any] = {METADATA: dict(metadata)} if metadata else {}
-    pieces, offset = [], 0
-    # Widest first, so that every tensor is aligned.
-    for name, array in sorted(arrays.items(), key=lambda item: -item[1].itemsize):
-        native, code = _stored_as(array.dtype)
-        array = np.asarray(array, native, order="C")
-        span = [offset, offset := offset + array.nbytes]
-        header[name] = {"dtype": code, "shape": array.shape, "data_offsets": span}
-        pieces.append(as_bytes(array))
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return [memoryview(len(text).to_bytes(8, "little") + text), *pieces]
+    """The file, in pieces that share the memory of large arrays that are already contiguous."""
+    named: Mapping[str, Any] = tensors
+    if Rows in set(map(type, tensors.values())):
+        named = dict(entry for pair in tensors.items() for entry in _entries_of(*pair))
+    names, arrays = list(named), list(named.values())
+    dtypes = list(map(_DTYPE, arrays))
+    kinds = set(dtypes)
+    if len(kinds) > 1:  # Widest first, so that every tensor is aligned.
+        order = sorted(range(len(names)), key=[-dtype.itemsize for dtype in dtypes].__getitem__)
+        names, arrays, dtypes = ([each[at] for at in order] for each in (names, arrays, dtypes))
+    header = write_header([Section("", names, dtypes, list(map(_SHAPE, arrays)))], metadata)
+    if set(map(type, arrays)) != {np.ndarray} or not all(dtype.isnative for dtype in kinds):
+        arrays = list(map(_stored, arrays))
+    return [memoryview(header), *_pieces(arrays)]
 
 
-@lru_cache
-def _stored_as(dtype: np.dtype[Any]) -> tuple[np.dtype[Any], str]:
-    return dtype.newbyteorder("="), _CODES[dtype.name]
+def dump_blocks(
+    blocks: Iterable[Block], metadata: Mapping[str, str] | None = None
+) -> list[memoryview]:
+    """`dump` for tensors that already lie in flat arrays, whose memory the pieces share."""
+    ordered = sorted(blocks, key=lambda block: -block.values.itemsize)
+    sections = [
+        Section(prefix, names, [values.dtype] * len(names), shapes)
+        for prefix, names, shapes, values in ordered
+    ]
+    pieces = [as_bytes(_stored(block.values)) for block in ordered]
+    return [memoryview(write_header(sections, metadata)), *pieces]
+
+
+def blocks_of(packed: Packed, prefix: str = "") -> list[Block]:
+    """The packed values, and the indices of any sparse rows."""
+    selection, values = packed
+    blocks = [Block(prefix, selection.names, selection.shapes, values)]
+    if rows := sorted(selection.rows.items()):
+        names = [selection.layout.names[tensor] for tensor, _ in rows]
+        indices = [indices for _, indices in rows]
+        shapes = list(map(_SHAPE, indices))
+        blocks.insert(0, Block(INDICES + prefix, names, shapes, np.concatenate(indices)))
+    return blocks
 
 
 def header_size(file: bytes | memoryview) -> int:
@@ -79,23 +89,23 @@ def header_size(file: bytes | memoryview) -> int:
 
 def load(file: bytes | memoryview) -> tuple[dict[str, Array], dict[str, str]]:
     """Views of `file` by name, and its metadata."""
+    table, metadata = load_table(file)
+    return table.to_dict(), metadata
+
+
+def load_table(file: bytes | memoryview) -> tuple[TensorTable, dict[str, str]]:
+    """`load`, for a reader that may not need a view of each tensor."""
     data_start = 8 + header_size(file)
     if data_start > min(len(file), MAX_HEADER_BYTES):
-        raise _broken("it is truncated, or does not start with its header's length", CURL_HINT)
-    header = _parse_header(bytes(file[8:data_start]))
-    metadata = header.pop(METADATA, None) or {}
-    if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
-        raise _broken("its metadata must map text to text")
-    entries = {name: _parse_entry(name, entry) for name, entry in header.items()}
-    _check_spans(sorted(span for _, _, span in entries.values()), len(file) - data_start)
-    data = np.frombuffer(file, np.uint8, offset=data_start)
-    try:
-        return {
-            name: np.ndarray(shape, dtype, data, span[0])
-            for name, (dtype, shape, span) in entries.items()
-        }, metadata
-    except ValueError as error:
-        raise _broken(str(error)) from None
+        raise broken("it is truncated, or does not start with its header's length", CURL_HINT)
+    columns, end, metadata = read_header(bytes(file[8:data_start]))
+    if end != (data_size := len(file) - data_start):
+        cause = "is truncated" if end > data_size else "is too long"
+        raise broken(
+            f"it {cause}: the header describes {end} bytes of data, not {data_size}",
+            CURL_HINT * (end > data_size),
+        )
+    return TensorTable(columns, np.frombuffer(file, np.uint8, offset=data_start)), metadata
 
 
 def is_whole(file: BinaryIO) -> bool:
@@ -105,70 +115,41 @@ def is_whole(file: BinaryIO) -> bool:
     data_start = 8 + header_size(file.read(8))
     if data_start > size:
         return False
-    header = _parse_header(file.read(data_start - 8))
-    header.pop(METADATA, None)
-    stops = [_parse_entry(name, entry)[2][1] for name, entry in header.items()]
-    return data_start + max(stops, default=0) == size
+    return data_start + read_header(file.read(data_start - 8)).data_size == size
 
 
 def with_rows(arrays: Mapping[str, Array]) -> dict[str, Array | Rows]:
     """Pair each `__indices__.<name>` with the rows in `<name>`."""
-    tensors: dict[str, Array | Rows] = dict(arrays)
+    tensors: dict[str, Array | Rows] = dict(arrays.items())
     for key in [key for key in arrays if key.startswith(INDICES)]:
         name = key.removeprefix(INDICES)
         if name not in arrays or name.startswith(INDICES):
-            raise _broken(f"{quoted(key)} comes without its rows in {quoted(name)}")
+            raise broken(f"{quoted(key)} comes without its rows in {quoted(name)}")
         del tensors[key]
         tensors[name] = Rows(arrays[key], arrays[name])
     return tensors
 
 
-def _parse_header(text: bytes) -> dict[str, Any]:
-    try:
-        header = json.loads(text.decode(), object_pairs_hook=_without_repeats)
-    except (ValueError, RecursionError) as error:
-        raise _broken(f"its header is not JSON ({error})", CURL_HINT) from None
-    if not isinstance(header, dict):
-        raise _broken("its header is not a JSON object")
-    return header
+def _entries_of(name: str, tensor: Array | Rows) -> list[tuple[str, Array]]:
+    if isinstance(tensor, Rows):
+        return [(INDICES + name, tensor.indices), (name, tensor.values)]
+    return [(name, tensor)]
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(unique := dict(pairs)) < len(pairs):
-        raise _broken("its header has the same name twice")
-    return unique
+def _stored(array: Array) -> Array:
+    return np.asarray(array, array.dtype.newbyteorder("="), order="C")
 
 
-def _parse_entry(name: str, entry: Any) -> tuple[np.dtype[Any], list[int], list[int]]:
-    try:
-        code, shape, span = _FIELDS(entry)
-        numbers = shape + span
-        is_sound = type(code) is str and len(span) == 2 and len(shape) <= 32
-    except (KeyError, TypeError):
-        is_sound = False
-    if not (is_sound and set(map(type, numbers)) == {int} and min(numbers) >= 0):
-        raise _broken(f"{quoted(name)} needs a dtype, a shape and two data_offsets")
-    if code not in _NAMES:
-        raise _broken(f"{quoted(name)} has the unknown dtype {quoted(code)}")
-    dtype = dtype_named(_NAMES[code])
-    if max(numbers) >= 2**62 or math.prod(shape) * dtype.itemsize != span[1] - span[0]:
-        raise _broken(f"the offsets of {quoted(name)} do not fit its shape and dtype")
-    return dtype, shape, span
-
-
-def _check_spans(spans: list[list[int]], data_size: int) -> None:
-    end = 0
-    for start, stop in spans:
-        if start != end:
-            raise _broken("its tensors overlap or leave a gap")
-        end = stop
-    if end != data_size:
-        cause = "is truncated" if end > data_size else "is too long"
-        raise _broken(
-            f"it {cause}: the header describes {end} bytes of data, not {data_size}",
-            CURL_HINT * (end > data_size),
-        )
-
-
-def _broken(cause: str, hint: str = "") -> Refused:
-    return Refused(f"This is not a valid safetensors file: {cause}. {hint}".rstrip())
+def _pieces(arrays: list[Any]) -> list[memoryview]:
+    """Each large array's own memory, and a copy of each run of small ones."""
+    pieces, start = [], 0
+    large = [at for at, nbytes in enumerate(map(_NBYTES, arrays)) if nbytes >= _SMALLEST_SHARED]
+    for stop in (*large, len(arrays)):
+        if run := arrays[start:stop]:
+            try:
+                pieces.append(memoryview(b"".join(run)))
+            except TypeError:  # One of them is not contiguous.
+                pieces.append(memoryview(b"".join(map(np.ndarray.tobytes, run))))
+        pieces += map(as_bytes, map(np.ascontiguousarray, arrays[stop : stop + 1]))
+        start = stop + 1
+    return pieces

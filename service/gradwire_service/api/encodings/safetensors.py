@@ -3,11 +3,14 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from gradwire.protocol import media, packing, safetensors
+from gradwire.protocol import media, safetensors
 from gradwire.protocol.layout import Array, Packed, Rows, Selection
+from gradwire.protocol.tensor_table import TensorTable
 from gradwire_service.api.call import JSON_GROWTH, Call
 from gradwire_service.api.replies import Reply
 from gradwire_service.sessions import Setup, Vector, offload, take_extras, whole
+
+_SPECIAL = "__"  # How the names of extras and of indices start.
 
 
 async def read_file(call: Call) -> memoryview:
@@ -18,14 +21,17 @@ async def read_file(call: Call) -> memoryview:
     return file
 
 
-async def read_step(call: Call) -> tuple[dict[str, Array | Rows], dict[str, Array]]:
+async def read_step(call: Call) -> tuple[Mapping[str, Array | Rows], dict[str, Array]]:
     """The gradient's tensors, and its extras."""
-    extras = take_extras(entries := await _read_entries(call))
+    if not (table := await _read_entries(call)).has_prefix(_SPECIAL):
+        return table, {}
+    extras = take_extras(entries := table.to_dict())
     return safetensors.with_rows(entries), extras
 
 
 async def read_params(call: Call, setup: Setup) -> Packed:
-    named = safetensors.with_rows(await _read_entries(call))
+    table = await _read_entries(call)
+    named = safetensors.with_rows(table) if table.has_prefix(_SPECIAL) else table
     return await offload(setup.layout.nbytes, whole, setup.layout, named, "params")
 
 
@@ -41,10 +47,10 @@ def hold_reply(call: Call, vector: Vector, refusable: bool) -> None:
 async def write(
     kind: str, vector: Vector, fields: Mapping[str, Any], flat: Collection[str] = ()
 ) -> Reply:
-    pieces = safetensors.dump(packing.unpack(vector.packed))
+    pieces = safetensors.dump_blocks(safetensors.blocks_of(vector.packed))
     return Reply(200, media.SAFETENSORS, pieces, media.to_headers({"body": kind, **fields}))
 
 
-async def _read_entries(call: Call) -> dict[str, Array]:
+async def _read_entries(call: Call) -> TensorTable:
     file = await read_file(call)
-    return (await offload(64 * safetensors.header_size(file), safetensors.load, file))[0]
+    return (await offload(64 * safetensors.header_size(file), safetensors.load_table, file))[0]
