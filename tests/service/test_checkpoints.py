@@ -10,6 +10,9 @@ import safetensors.numpy
 import torch
 from pytest import approx
 
+from gradwire.protocol.layout import Layout
+from gradwire_service.optim import RULES, Optimizer
+from gradwire_service.optim.state_layouts import state_layouts
 from tests.service.calls import (
     ADAMW,
     RAW,
@@ -229,3 +232,20 @@ def test_a_file_that_does_not_add_up(running, tensors, metadata, status, mention
     session = running()
     file = rewritten(session.checkpoint(), tensors, **metadata)
     assert_refused_everywhere(session, file, status, *mentions)
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_each_slot_is_cut_into_tensors_as_the_optimizer_cuts_it(name):
+    layout = Layout(SHAPES | {"cube": (2, 3, 2), "again": (3, 2)}, "float32")
+    rules, group_of = [RULES[name](), RULES["rprop"]()], np.array([0, 0, 0, 0, 0, 1])
+    for groups, ema in (group_of, 0.9), (0 * group_of, None):
+        optimizer = Optimizer(layout, rules, groups, ema)
+        arrays = optimizer.arrays()
+        ours = {
+            f"{slot}/{tensor}": view.__array_interface__
+            for slot, own in state_layouts(layout, rules, groups, ema is not None).items()
+            for tensor, view in own.split(arrays[slot]).items()
+            if view.size
+        }
+        named = optimizer.named_arrays()
+        assert ours == {key: view.__array_interface__ for key, view in named.items() if view.size}

@@ -14,7 +14,10 @@ from msgspec.structs import replace
 from gradwire.protocol import packing, safetensors
 from gradwire.protocol.errors import Invalid, quoted, suggestion
 from gradwire.protocol.layout import Array, Layout, Rows
+from gradwire.protocol.safetensors import Block
+from gradwire.protocol.tensor_table import TensorTable
 from gradwire_service.optim import Optimizer
+from gradwire_service.optim.state_layouts import state_layouts
 from gradwire_service.sessions.arrays.params import whole
 from gradwire_service.sessions.arrays.vectors import Vector, take_extras, vector_of
 from gradwire_service.sessions.config.limits import Limits
@@ -32,8 +35,11 @@ from gradwire_service.sessions.records import formats, history
 from gradwire_service.sessions.records.ledger import Ledger
 
 _LARGEST_COUNT = 2**52
-_FOLDERS = [f"{start}{name}/" for start in ("", START) for name in ("params", "state")]
-_FOLDER = re.compile("|".join([*_FOLDERS, *(f"{n}/" for n in NAMED), r"pending(\.[0-9]+)?/"]))
+_CALLERS = "caller/"  # The Python client keeps its own state here, which the service ignores.
+# The largest come first, as each is looked for among the entries that are left.
+_FOLDERS = [f"{start}{name}/" for start in ("", START) for name in ("state", "params")]
+_FOLDERS += [*(f"{name}/" for name in NAMED), _CALLERS]
+_PENDING = re.compile(r"pending(\.[0-9]+)?/")
 
 
 def write(state: State) -> list[memoryview]:
@@ -42,21 +48,21 @@ def write(state: State) -> list[memoryview]:
     An open round is left out. Its gradients are unanswered, so their workers will send them again.
     """
     setup, layout, tensors = state.setup, state.setup.layout, state.tensors
-    params = layout.split(tensors.optimizer.params) if state.ledger.has_params else {}
-    folders: dict[str, Mapping[str, Array | Rows]] = {"params/": params}
-    folders["state/"] = tensors.optimizer.named_arrays()
-    folders |= {f"{name}/": layout.split(array) for name, array in tensors.named.items()}
+    flat = {"params/": tensors.optimizer.params} if state.ledger.has_params else {}
+    flat |= {f"{name}/": array for name, array in tensors.named.items()}
+    optimizers = {"": tensors.optimizer}
     if start := tensors.search_start:
-        folders[f"{START}params/"] = layout.split(start.params)
-        folders[f"{START}state/"] = start.named_arrays()
-    for place, held in enumerate(tensors.window):
-        extras = {safetensors.extra_entry(name): array for name, array in held.extras.items()}
-        folders[folder_of("pending", place)] = packing.unpack(held.packed) | extras
-    entries = {
-        folder + name: tensor if isinstance(tensor, Rows) else tensor.copy()
-        for folder, named in folders.items()
-        for name, tensor in named.items()
-    }
+        flat[f"{START}params/"], optimizers[START] = start.params, start
+    blocks = [Block(folder, layout.names, layout.shapes, array) for folder, array in flat.items()]
+    for slot, own in _state_layouts(setup).items():
+        for prefix, optimizer in optimizers.items():
+            array = optimizer.arrays()[slot]
+            blocks.append(Block(f"{prefix}state/{slot}/", own.names, own.shapes, array))
+    blocks = [block._replace(values=block.values.copy()) for block in blocks]
+    for place, held in enumerate(tensors.window):  # These never change.
+        blocks += safetensors.blocks_of(held.packed, folder := folder_of("pending", place))
+        for name, array in held.extras.items():
+            blocks.append(Block(folder, [safetensors.extra_entry(name)], [array.shape], array))
     shapes: Any = dict(zip(layout.names, layout.shapes, strict=True))
     if setup.ordered:
         shapes = [{"name": name, "shape": shape} for name, shape in shapes.items()]
@@ -69,14 +75,14 @@ def write(state: State) -> list[memoryview]:
     }
     if state.ledger.history_lag:
         metadata["history_step"] = str(state.ledger.history_step)
-    return safetensors.dump(entries, metadata)
+    return safetensors.dump_blocks(blocks, metadata)
 
 
 class Checkpoint:
     """A file whose settings have been checked, and whose tensors have taken no memory yet."""
 
     def __init__(self, file: memoryview, limits: Limits) -> None:
-        arrays, metadata = safetensors.load(file)
+        rest, metadata = safetensors.load_table(file)
         version = metadata.get("gradwire_format", "")
         if not (version.isascii() and version.isdigit() and len(version) < 9):
             raise Invalid(
@@ -98,15 +104,27 @@ class Checkpoint:
         if self._has_ledger:  # Someone who took the ledger out may have left its stamp behind.
             needed = formats.format_of(self.setup.stored_settings, self._origin)
             formats.check_format(int(version), needed)
-        pending = sum(array.size for name, array in arrays.items() if name.startswith("pending"))
+        self._folders: dict[str, TensorTable] = {}
+        for folder in _FOLDERS:
+            self._folders[folder], rest = rest.partition(folder)
+        pending = sum(array.size for name, array in rest.items() if name.startswith("pending"))
         self.nbytes = self.setup.state_bytes + 8 * pending
         """About what its `state` takes."""
-        self._folders: dict[str, dict[str, Array | Rows]] = defaultdict(dict)
-        for entry, tensor in safetensors.with_rows(arrays).items():
-            folder = _FOLDER.match(entry)
-            if folder is None or (isinstance(tensor, Rows) and not entry.startswith("pending")):
+        self._pending_entries = self._by_pending_folder(rest)
+
+    def _by_pending_folder(self, rest: TensorTable) -> dict[str, dict[str, Array | Rows]]:
+        """The entries that no other folder holds. Only pending gradients may have sparse rows."""
+        entries = dict(rest.items())
+        if rest.has_prefix(safetensors.INDICES):
+            for folder, table in self._folders.items():
+                paired = (name for name in table if safetensors.INDICES + folder + name in entries)
+                entries |= {folder + name: table[name] for name in paired}
+        folders: dict[str, dict[str, Array | Rows]] = defaultdict(dict)
+        for entry, tensor in safetensors.with_rows(entries).items():
+            if not (found := _PENDING.match(entry)):
                 raise Invalid(f"A checkpoint has no entry such as {quoted(entry)}.")
-            self._folders[folder[0]][entry[folder.end() :]] = tensor
+            folders[found[0]][entry[found.end() :]] = tensor
+        return folders
 
     def state(self, setup: Setup) -> State:
         """`setup` is this file's, with the tensors in any order."""
@@ -141,14 +159,26 @@ class Checkpoint:
     def _load(self, setup: Setup, optimizer: Optimizer, prefix: str) -> None:
         if (params := self._flat(optimizer.layout, f"{prefix}params")) is not None:
             optimizer.replace_params(params)
-        places, entries = optimizer.named_arrays(), self._folders[f"{prefix}state/"]
+        layouts, arrays = _state_layouts(setup), optimizer.arrays()
+        rest = self._folders[f"{prefix}state/"]
+        left: dict[str, Array] = {}
+        for slot, layout in layouts.items():
+            table, rest = rest.partition(f"{slot}/")
+            if table and not _fill_at_once(layout, arrays[slot], table):
+                left |= {f"{slot}/{name}": given for name, given in table.items()}
+        if not (entries := left | rest.to_dict()):
+            return
+        places = {
+            f"{slot}/{name}": place
+            for slot, layout in layouts.items()
+            for name, place in layout.split(arrays[slot]).items()
+        }
         unused = _unused_entries(setup) if entries.keys() - places.keys() else set()
         for name, given in entries.items():
             if name not in places:
                 if name in unused:
                     continue
                 raise Invalid(f"This optimizer keeps no {quoted(name)}; {suggestion(name, places)}")
-            assert not isinstance(given, Rows)
             _fill(f"{prefix}state/{name}", places[name], given)
 
     def _flat(self, layout: Layout, folder: str) -> Array | None:
@@ -161,7 +191,7 @@ class Checkpoint:
         count = len(window.weights) if keeps_each else min(window.count, 1)
         folders = [folder_of("pending", place) for place in range(count)]
         if (
-            set(folders) != {folder for folder in self._folders if folder.startswith("pending")}
+            set(folders) != self._pending_entries.keys()
             or bool(count) != bool(window.count)
             or (window.weights and not (keeps_each and isclose(sum(window.weights), window.weight)))
         ):
@@ -169,7 +199,7 @@ class Checkpoint:
         return folders
 
     def _pending(self, layout: Layout, folder: str) -> Vector:
-        named = dict(self._folders[folder])
+        named = dict(self._pending_entries[folder])
         extras = take_extras(named)
         if name := (vector := vector_of(layout, named, extras)).first_non_finite():
             raise Invalid(f"{folder}{name} holds NaN or infinity.")
@@ -180,6 +210,10 @@ def without_round(ledger: Ledger) -> Ledger:
     """For a copy of the session: the waiting workers can send their gradients to it again."""
     members = {n: replace(m, latest=None) if m.in_round else m for n, m in ledger.members.items()}
     return replace(ledger, round=[], members=members)
+
+
+def _state_layouts(setup: Setup) -> dict[str, Layout]:
+    return state_layouts(setup.layout, setup.rules, setup.group_of, setup.settings.ema is not None)
 
 
 def _unused_entries(setup: Setup) -> set[str]:
@@ -194,15 +228,29 @@ def _unused_entries(setup: Setup) -> set[str]:
     }
 
 
+def _fill_at_once(layout: Layout, array: Array, table: TensorTable) -> bool:
+    """Fill a whole slot. False if an entry is missing or wrong, which `_fill` can then name."""
+    is_counts = array.dtype.kind == "i"  # A float64 holds every count that is allowed.
+    packed = packing.pack_table(layout, table, np.dtype(np.float64) if is_counts else array.dtype)
+    if not (packed and packed.selection.is_everything):
+        return False
+    if is_sound := _are_counts(packed.values) if is_counts else np.isfinite(packed.values).all():
+        array[:] = packed.values
+    return bool(is_sound)
+
+
 def _fill(name: str, place: Array, given: Array) -> None:
     packing.check_shape(name, given, place.shape)
+    if place.dtype.kind == "i" and not _are_counts(given.astype(np.float64)):
+        raise Invalid(f"{quoted(name)} must hold whole numbers from 0.")
     with np.errstate(all="ignore"):
-        place[...] = given = given.reshape(place.shape)
-        counts = place.dtype.kind == "i"
-        if counts and not ((place == given) & (place >= 0) & (place <= _LARGEST_COUNT)).all():
-            raise Invalid(f"{quoted(name)} must hold whole numbers from 0.")
+        place[...] = given.reshape(place.shape)
     if not np.isfinite(place).all():
         raise Invalid(f"{quoted(name)} holds NaN or infinity.")
+
+
+def _are_counts(values: Array) -> bool:
+    return bool(((values >= 0) & (values <= _LARGEST_COUNT) & (values == values.round())).all())
 
 
 def _object(metadata: Mapping[str, str], key: str) -> dict[str, Any]:
