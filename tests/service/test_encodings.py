@@ -202,3 +202,43 @@ def test_a_body_under_the_wrong_content_type(create):
             refused(
                 session.request("POST", "/step", content=body, headers=named), 400, "safetensors"
             )
+
+
+@pytest.mark.parametrize("shape", [(300,), (20, 15), (2, 3, 50), (300, 1), (70_000,)])
+@pytest.mark.parametrize("whole_numbers", [[], [0], [7, -(2**40), 2**70, 0]])
+def test_long_json_lists_are_read_exactly(create, shape, whole_numbers):
+    values = np.random.default_rng(0).normal(size=shape).astype(object)
+    values.flat[100 : 100 + len(whole_numbers)] = whole_numbers
+    session = create({"w": np.zeros(shape)}, optimizer=PLAIN)
+    reply = ok(session.request("POST", "/step", json={"grads": {"w": values.tolist()}})).json()
+    assert reply["deltas"]["w"] == (-values.astype(float)).tolist()
+
+
+@pytest.mark.parametrize(
+    ("last_row", "cause"),
+    [
+        ([0.5] * 19 + [True], "holds true"),
+        ([0.5] * 19 + ["12345678"], "the text '12345678'"),  # As long in MessagePack as a float.
+        ([0.5] * 19 + [None], "NaN"),
+        ([0.5] * 19 + [10**400], "too large for a float"),
+        ([0.5] * 19 + [[0.5]], "ragged"),
+        ([0.5] * 19, "ragged"),
+        ("x" * 20, "ragged"),
+    ],
+)
+def test_a_fault_at_the_end_of_a_long_json_list_is_refused(create, last_row, cause):
+    session, grads = create({"w": np.zeros((20, 20))}), {"w": [[0.5] * 20] * 19 + [last_row]}
+    response = session.request("POST", "/step", json={"grads": grads})
+    assert (response.status_code, cause in response.json()["detail"]) == (422, True)
+
+
+def test_many_tensors_in_an_order_and_a_choice_that_change_at_each_step(create, dtype):
+    random = np.random.default_rng(0)
+    shapes = {f"t{n}": tuple(random.integers(0, 9, n % 3).tolist()) for n in range(80)}
+    params = random_tensors(shapes, dtype, 0)
+    session, plain = (create(params, dtype=dtype, optimizer=ADAMW) for _ in range(2))
+    for step, count in enumerate([80, 80, 50, 50, 80]):
+        grads = session.random(step + 1)
+        grads = {name: grads[name] for name in random.permutation(list(grads))[:count].tolist()}
+        ours, theirs = session.step(grads, SAFETENSORS), plain.step(grads, RAW)
+        assert bits(ours["deltas"]) == bits(theirs["deltas"])

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+import msgspec
 import numpy as np
 import orjson
 
@@ -21,6 +22,8 @@ from gradwire_service.sessions import EXTRAS, Setup, Vector, offload, parse, who
 _NUMBERS = {float, int}
 _NOT_FINITE = {"nan", "na", "inf", "infinity"}  # As R, JavaScript and Python spell them.
 _MOST_DIMENSIONS = 32
+_FEWEST_AT_ONCE = 200  # Values. Fewer are faster to read one by one.
+_FLOAT_TAG = 0xCB
 _TEXT_PER_VALUE = 8  # Against max_json_bytes, so that as many values can go out as can come in.
 _MEMORY_PER_VALUE = 48
 dumps = partial(orjson.dumps, option=orjson.OPT_SERIALIZE_NUMPY)
@@ -79,6 +82,8 @@ def read_named(given: Any, field: str) -> dict[str, Array | Rows]:
 
 def read_array(name: str, given: Any) -> Array:
     """Null and the spellings of NaN become NaN, for the caller to refuse."""
+    if (array := _read_floats(given)) is not None:
+        return array
     shape: list[int] = []
     level = [given]
     while list in (kinds := set(map(type, level))):
@@ -129,6 +134,53 @@ def _memory_for(call: Call, selection: Selection, refusable: bool) -> int:
         fix = "Ask for a binary encoding with Accept"
         call.limits.check("max_json_bytes", _TEXT_PER_VALUE * count, "The reply", fix)
     return _MEMORY_PER_VALUE * count
+
+
+def _read_floats(given: Any) -> Array | None:
+    """Long rows of numbers, with no call for each one. None for anything else.
+
+    MessagePack writes a float as one tag and its 8 bytes, so encoding the rows both checks and
+    unboxes them.
+    """
+    shape: list[int] = []
+    rows = [given]
+    while True:
+        is_even = set(map(type, rows)) == {list} and len(set(map(len, rows))) == 1
+        if not is_even or len(shape) == _MOST_DIMENSIONS:
+            return None
+        shape.append(len(rows[0]))
+        if not (rows[0] and type(rows[0][0]) is list):
+            break
+        rows = list(chain.from_iterable(rows))
+    if shape[-1] * len(rows) < _FEWEST_AT_ONCE:
+        return None
+    if (values := _unboxed(rows, shape[-1])) is None:
+        try:  # JavaScript writes 0.0 as 0.
+            values = _unboxed(msgspec.convert(rows, list[list[float]]), shape[-1])
+        except msgspec.ValidationError:
+            return None
+    return None if values is None else values.reshape(shape)
+
+
+def _unboxed(rows: list[Any], width: int) -> Array | None:
+    """Rows of this width as an array, if they hold only floats."""
+    try:
+        data = msgspec.msgpack.encode(rows)
+    except (OverflowError, UnicodeError):
+        return None
+    row_bytes = _list_header(width) + 9 * width
+    if len(data) != _list_header(len(rows)) + len(rows) * row_bytes:
+        return None
+    first, shape = len(data) - (len(rows) - 1) * row_bytes - 9 * width, (len(rows), width)
+    # The first item that is no float would start where a float's tag is due.
+    if not (np.ndarray(shape, np.uint8, data, first, (row_bytes, 9)) == _FLOAT_TAG).all():
+        return None
+    return np.ndarray(shape, ">f8", data, first + 1, (row_bytes, 9)).astype(np.float64)
+
+
+def _list_header(length: int) -> int:
+    """The bytes that MessagePack puts before the items of a list."""
+    return 1 if length < 2**4 else 3 if length < 2**16 else 5
 
 
 def _tensor(name: str, given: Any) -> Array | Rows:
