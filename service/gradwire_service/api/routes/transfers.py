@@ -24,7 +24,9 @@ async def get_params(call: ThisCall, id: SessionId) -> Reply:
         encoding.make_room(call, setup, setup.layout.everything, True)
         call.reserve(setup.layout.nbytes)
 
-    params, fields = await describe.params(call.session(id), view == "eval", make_room)
+    session = call.session(id)
+    params, fields = await describe.params(session, view == "eval", make_room)
+    fields["replaced_at"] = (await current(session, allow_stale=True)).ledger.replaced_at
     return await encoding.write("params", params, fields)
 
 
