@@ -7,6 +7,7 @@ from collections import Counter
 
 import pytest
 
+from tests.jax_adapter.lossy_walk import WIRES, LossyWalk
 from tests.jax_adapter.walk import Walk
 
 pytestmark = pytest.mark.slow
@@ -15,11 +16,12 @@ MINUTES = float(os.environ.get("GRADWIRE_TEST_MINUTES", 0))
 
 
 @pytest.mark.timeout(300 + 60 * MINUTES)
-def test_remote_agrees_with_optax_or_raises(impatient, proxy, client):
+@pytest.mark.parametrize(("kind", "walks", "moves"), [(Walk, 3, 25), (LossyWalk, len(WIRES), 12)])
+def test_remote_agrees_with_its_oracle_or_raises(impatient, proxy, client, kind, walks, moves):
     tally, end = Counter(), time.monotonic() + 60 * MINUTES
-    for seed in itertools.count(int(time.time())) if MINUTES else range(3):
+    for seed in itertools.count(int(time.time())) if MINUTES else range(walks):
         try:
-            Walk(seed, impatient, proxy, client, tally).go(moves=25)
+            kind(seed, impatient, proxy, client, tally).go(moves)
         except BaseException as error:
             error.add_note(f"The walk's seed is {seed}.")
             raise
@@ -29,3 +31,4 @@ def test_remote_agrees_with_optax_or_raises(impatient, proxy, client):
             break
     print(dict(tally))
     assert tally["interrupts"]
+    assert kind is Walk or tally["errors carried"]

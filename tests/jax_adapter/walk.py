@@ -19,15 +19,14 @@ from tests.client.ctrl_c import CtrlC
 from tests.jax_adapter.models import OPTIONS, adamw
 from tests.support import proxy as faults
 
-SHAPES = {"b": (), "w": (2, 3)}
 TYPES = [jnp.float32, jnp.float32, jnp.bfloat16, jnp.float16]
 FAULTS = [faults.drop_reply, faults.cut_reply, faults.drop_request, faults.duplicate]
 FAILURES = KeyboardInterrupt, gradwire.GradwireError, jax.errors.JaxRuntimeError, ValueError
 
 
 def rate(count):
-    """So uneven that a count which is off by one shows."""
-    return 0.1 + 0.1 * (count % 3)
+    """So uneven that a count which is off by one shows, and exact in any float type."""
+    return 0.125 + 0.0625 * (count % 3)
 
 
 @cache
@@ -56,15 +55,19 @@ def widened(tree):
     return {name: np.asarray(array, np.float32) for name, array in tree.items()}
 
 
+def place_in(state):
+    return getattr(state, "place", state)
+
+
 class Walk:
     """`client` goes through `proxy` and never resends. `onlooker` is for the checks."""
+
+    shapes = {"b": (), "w": (2, 3)}  # noqa: RUF012
 
     def __init__(self, seed, client, proxy, onlooker, tally):
         self.random = np.random.default_rng(seed)
         self.client, self.proxy, self.onlooker, self.tally = client, proxy, onlooker, tally
-        self.types = {name: self.pick(TYPES) for name in SHAPES}
-        self.id = uuid.uuid4().hex if self.chance(0.7) else None
-        self.accumulate, self.dtype = self.pick([1, 1, 2]), self.pick(["float32", "float64"])
+        self.choose_settings(seed)
         self.stored = {}  # By id: the run that the session holds.
         self.saves = []
         self.start(self.pick([None, False]))
@@ -72,6 +75,12 @@ class Walk:
         self.init()
         self.begin()
         self.stored[self.session_id] = self.expected
+
+    def choose_settings(self, seed):
+        self.types = {name: self.pick(TYPES) for name in self.shapes}
+        self.id = uuid.uuid4().hex if self.chance(0.7) else None
+        self.accumulate = self.pick([1, 1, 2])
+        self.settings = {"accumulate": self.accumulate, "dtype": self.pick(["float32", "float64"])}
 
     def go(self, moves):
         actions = [self.update] * 6 + [self.restart] * 2
@@ -108,8 +117,8 @@ class Walk:
         self.stored[self.session_id], self.is_stored = self.expected, True
 
     def edit(self):
-        name, value = self.pick(list(SHAPES)), int(self.random.integers(-16, 16)) / 8
-        place = tuple(self.random.integers(SHAPES[name])) if SHAPES[name] else ()
+        name, value = self.pick(list(self.shapes)), int(self.random.integers(-16, 16)) / 8
+        place = tuple(self.random.integers(self.shapes[name])) if self.shapes[name] else ()
         if self.params[name][place] != value:
             self.params = self.params | {name: self.params[name].at[place].set(value)}
             params = self.expected.params | {name: np.array(self.expected.params[name])}
@@ -164,7 +173,7 @@ class Walk:
             self.init()
         self.params, self.state = jax.device_put((saved.params, saved.state))
         self.expected, self.needs_params = saved.expected, True
-        step, calls = int(saved.state.step), int(saved.state.calls)
+        step, calls = int(place_in(saved.state).step), int(place_in(saved.state).calls)
         now = self.onlooker.session(self.session_id).next_step
         if not calls and step != now:
             self.begin()
@@ -218,7 +227,7 @@ class Walk:
 
     def start(self, resume):
         """As a new process would."""
-        options = OPTIONS | {"lr": rate, "accumulate": self.accumulate, "dtype": self.dtype}
+        options = OPTIONS | {"lr": rate} | self.settings
         self.optimizer = remote("adamw", client=self.client, id=self.id, resume=resume, **options)
         self.jitted = jax.jit(self.optimizer.update) if self.chance(0.3) else None
 
@@ -316,11 +325,13 @@ class Walk:
 
     @property
     def session_id(self):
-        return bytes(np.asarray(self.state.id)).rstrip(b"\0").decode()
+        return bytes(np.asarray(place_in(self.state).id)).rstrip(b"\0").decode()
 
     def draw(self):
-        values = {name: self.random.uniform(-2, 2, shape) for name, shape in SHAPES.items()}
-        return jax.device_put({name: np.asarray(values[name], self.types[name]) for name in SHAPES})
+        values = {name: self.random.uniform(-2, 2, shape) for name, shape in self.shapes.items()}
+        return jax.device_put(
+            {name: np.asarray(values[name], self.types[name]) for name in self.shapes}
+        )
 
     def any_resume(self):
         return self.pick([None, False, True] if self.id else [None, False])

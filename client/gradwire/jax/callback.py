@@ -1,7 +1,7 @@
 """Calls from JAX code to a function on NumPy arrays."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import jax
@@ -9,77 +9,52 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradwire.jax.primitive import call
-from gradwire.protocol.layout import Layout
+from gradwire.protocol import buffers
+from gradwire.protocol.layout import Array
 from gradwire.trees import Tree
 
 T = TypeVar("T")
 Shaped: Any = jax.ShapeDtypeStruct
 
-_LARGE = 1 << 16  # Values. Smaller leaves are faster to join than to pass one by one.
+_ALIGNMENT = 64
 _to_device = jax.jit(jnp.copy)  # Several times quicker than `jnp.array` for a small leaf.
 
 
-def on_host(function: Callable[..., T], shapes: Tree, *arguments: Tree) -> T:
+def on_host(function: Callable[..., T], shapes: Tree, *arguments: Tree, **lent: Tree) -> T:
     """Call `function` now or, while tracing, each time that the traced code runs.
 
-    `shapes` describes its result. It gets NumPy arrays that nothing changes later, so it may keep
-    them.
+    `shapes` describes its result. It gets NumPy arrays. Nothing changes those in `arguments` later,
+    so it may keep them. Those in `lent` may be XLA's own memory, and freed when it returns.
     """
-    if not _is_traced(arguments):
-        result = function(*jax.tree.map(np.asarray, arguments))
-        return jax.tree.map(_to_device, result)  # type: ignore[no-any-return]
-    leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, arguments))
-    bundles = _Bundles(leaves)
+    if not _is_traced((arguments, lent)):
+        arguments, lent = jax.tree.map(np.asarray, (arguments, lent))
+        return jax.tree.map(_to_device, function(*arguments, **lent))  # type: ignore[no-any-return]
+    leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, (arguments, lent)))
+    kept = len(jax.tree.leaves(arguments))
 
-    def callback(*arrays: Any) -> list[Any]:
-        # JAX passes copies in practice, but does not promise to.
-        owned = [array if array.flags.owndata else array.copy() for array in arrays]
-        return jax.tree.leaves(function(*jax.tree.unflatten(structure, bundles.split(owned))))
+    def callback(*arrays: Array) -> list[Any]:
+        own, borrowed = jax.tree.unflatten(structure, [*_copies(arrays[:kept]), *arrays[kept:]])
+        return jax.tree.leaves(function(*own, **borrowed))
 
     # The calls run in order, because each takes the state that the previous one returned.
-    results = call(callback, jax.tree.leaves(shapes), *bundles.join(leaves))
+    # Results are not bundled, since XLA would compile a kernel for each slice of a bundle.
+    results = call(callback, jax.tree.leaves(shapes), *leaves)
     return jax.tree.unflatten(jax.tree.structure(shapes), results)  # type: ignore[no-any-return]
 
 
-class _Bundles:
-    """Packs many leaves into a few arrays: one for the small leaves of each dtype, and the rest.
-
-    Results are not bundled, since XLA would compile a kernel for each slice of a bundle.
-    """
-
-    def __init__(self, leaves: Sequence[Any]) -> None:
-        alike = defaultdict(list)
-        for place, leaf in enumerate(leaves):
-            alike[leaf.dtype.name if _can_share(leaf) else place].append(place)
-        self._members = list(alike.values())
-        self._layouts = [
-            Layout({str(place): leaves[place].shape for place in places}, leaves[places[0]].dtype)
-            for places in self._members
-        ]
-
-    def join(self, leaves: Sequence[Any]) -> list[Any]:
-        return [
-            jax.lax.concatenate([leaves[place].ravel() for place in places], 0)
-            if len(places) > 1
-            else leaves[places[0]]
-            for places in self._members
-        ]
-
-    def split(self, bundles: Sequence[Any]) -> list[Any]:
-        leaves: dict[int, Any] = {}
-        for places, layout, bundle in zip(self._members, self._layouts, bundles, strict=True):
-            leaves.update(
-                zip(places, layout.split(np.asarray(bundle).ravel()).values(), strict=True)
-            )
-        return [leaves[place] for place in range(len(leaves))]
+def _copies(arrays: Sequence[Array]) -> list[Array]:
+    """They share one buffer from the pool, since touching fresh pages costs more than copying."""
+    if all(array.flags.owndata for array in arrays):  # JAX has copied them already.
+        return list(arrays)
+    starts = [0, *accumulate(array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays)]
+    memory, copies = buffers.empty(starts.pop()), []
+    for array, start in zip(arrays, starts, strict=True):
+        copies.append(copy := np.ndarray(array.shape, array.dtype, memory, start))
+        copy[...] = array
+    return copies
 
 
 def _is_traced(arguments: Tree) -> bool:
     # The constant reveals tracing even if no argument is traced.
     leaves = [jnp.zeros(()), *jax.tree.leaves(arguments)]
     return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
-
-
-def _can_share(leaf: Any) -> bool:
-    """Whether a leaf can be bundled. JAX refuses to join an array whose type is sharded."""
-    return leaf.size < _LARGE and not any(jax.typeof(leaf).sharding.spec)

@@ -6,13 +6,19 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from gradwire.adapter import Adapter, Checkpoint, Layout, Phase
 from gradwire.client import Client
+from gradwire.jax.bundles import Bundles, in_order
+from gradwire.jax.lossy_state import SavedError
 from gradwire.jax.run import Run
 from gradwire.jax.state import RemoteState, RunPosition, id_in, position_in, state_of
 from gradwire.jax.weights import CallerWeights
 from gradwire.protocol.errors import Conflict, Invalid, StepConflict, quoted
+from gradwire.protocol.layout import Array
 from gradwire.session import Session
+from gradwire.stepping.saved_error import Feedback
 from gradwire.transport.files import Source
 from gradwire.transport.link import to_json
 from gradwire.trees import session_dtype
@@ -70,26 +76,36 @@ class Host:
     def update(
         self,
         state: RemoteState,
-        grads: Tensors,
-        params: Tensors | None,
+        grads: Bundles,
         options: Tensors,
         *,
+        params: Bundles | None,
+        error: SavedError | None,
         devices: int,
-    ) -> tuple[Tensors, RemoteState]:
+    ) -> tuple[list[Array], RemoteState, SavedError | None]:
+        """The updates in the order of `grads`, the next state, and the next `error` if given one.
+
+        It keeps no view of `params` or `error`.
+        """
         if not grads:
-            return {}, state
+            return [], state, error
         if state.settings != self._checksum:
             raise Invalid(_OTHER_SETTINGS)
-        result = self._run(state, params).update(
-            position_in(state), grads, params, options, devices
-        )
-        return result.updates, state_of(id_in(state), result.end, self._checksum)
+        run = self._run(state, params)
+        result = run.update(position_in(state), grads, params, options, error, devices)
+        after = state_of(id_in(state), result.end, self._checksum)
+        error = error and SavedError.of(result.feedback, error.values.size)
+        return in_order(result.updates), after, error
 
     def session(self, state: RemoteState) -> Session:
         """A separate `Session` for the user. The run treats its calls as another caller's."""
-        if run := self._runs.get(id_in(state)):
-            return run.adapter.handle()
-        return self._client.session(id_in(state), worker=self._worker, join=False)
+        id = id_in(state)
+        if not (run := self._runs.get(id)):
+            return self._client.session(id, worker=self._worker, join=False)
+        session = run.adapter.handle()
+        # Its checkpoints get the rounding error that the run has by then, since it has none itself.
+        session._to_save = lambda: self._runs[id].adapter.session._to_save()  # type: ignore[method-assign]
+        return session
 
     def load(self, state: RemoteState, like: Tensors, view: str | None) -> Tensors | None:
         """The session's parameters, or None if the run is to start over from the caller's."""
@@ -105,16 +121,23 @@ class Host:
             raise StepConflict(_MOVED_ON.format(0, quoted(id_in(state)), step), step=step)
         return run.load(view)
 
-    def restore(self, state: RemoteState, checkpoint: Source) -> RemoteState:
+    def restore(
+        self, state: RemoteState, checkpoint: Source
+    ) -> tuple[RemoteState, Feedback | None]:
+        """The state to go on from, and the rounding error that the checkpoint holds."""
         id = id_in(state)
         session = self._client.restore(checkpoint, id=id, worker=self._worker, replace=True)
         adapter, weights = self._attach(session)
         position = RunPosition(adapter.count(), session.next_step)
-        return self._register(Run(adapter, weights, position, is_restored=True))
+        return self._register(Run(adapter, weights, position, is_restored=True)), session.feedback
+
+    def dtype_for(self, params: Tensors) -> np.dtype[Any]:
+        """The float type of the session that `init` makes for these."""
+        return np.dtype(self.settings.get("dtype") or session_dtype(params.values()))
 
     def _open(self, params: Tensors) -> Run:
-        dtype: Any = self.settings.get("dtype") or session_dtype(params.values())
-        weights = CallerWeights(Layout({name: a.shape for name, a in params.items()}, dtype))
+        shapes = {name: array.shape for name, array in params.items()}
+        weights = CallerWeights(Layout(shapes, self.dtype_for(params)))
         weights.given = params
         adapter = self._adapter(weights)
         weights.hold(params)
@@ -183,6 +206,8 @@ class Host:
 
 
 def _check_shapes(layout: Layout, params: Tensors) -> None:
+    if isinstance(params, Bundles) and params.bundling.fits(layout):
+        return
     shapes = dict(zip(layout.names, layout.shapes, strict=True))
     if shapes != (given := {name: array.shape for name, array in params.items()}):
         name, _ = min(shapes.items() ^ given.items())

@@ -1,25 +1,33 @@
-"""A JAX primitive that calls Python. Everything that leans on JAX's internals is here.
+"""A JAX primitive that calls Python. Only this file and `dispatch.py` use JAX's internals.
 
-It is `io_callback`, but for three things:
+It is `io_callback`, but for four things:
 
 - The function gets NumPy arrays. `io_callback` makes JAX arrays of them on XLA's thread pool, and
   so waits for ever when the CPU devices hold every thread.
+- On one CPU device, those arrays are XLA's own buffers, and the results go straight into others.
+  `io_callback` copies each argument, and checks each result in Python.
 - Under `vmap`, a `cond` or `while_loop` that holds it runs for one member at a time. JAX would run
   every branch for every member and discard the extra results, but a request cannot be discarded.
 - Under a sharded `jit`, an error is raised on every device. Were it raised only on the one that
   calls, the others would wait for its results until XLA aborted the process.
 """
 
+import operator
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax._src.callback import IOEffect, _callback_op_sharding, _IOEffect
+from jax.experimental.buffer_callback import Buffer
 from jax.extend.core import Primitive, jaxprs_in_params, primitives
 from jax.interpreters import batching, mlir
+
+from gradwire.jax.dispatch import dispatch_directly
 
 Function = Callable[..., Sequence[Any]]
 
@@ -29,12 +37,13 @@ class _RequestEffect(IOEffect):
 
 
 _REQUEST = _RequestEffect()
+_EFFECTS = frozenset({_IOEffect, _REQUEST})
 _call: Any = Primitive("gradwire_callback")
 _call.multiple_results = True
 
 
 def call(function: Function, shapes: Sequence[Any], *arrays: Any) -> list[Any]:
-    """`function(*arrays)` in traced code."""
+    """`function(*arrays)` in traced code. It must not keep the arrays, or change them."""
     if jax.device_count() == 1 or jax.sharding.get_abstract_mesh().manual_axes:
         return _bind(function, shapes, arrays)
     latest: list[BaseException] = []
@@ -64,7 +73,7 @@ def _run(*arrays: Any, function: Function, **_: Any) -> list[Any]:
 
 
 def _describe(*_: Any, results: Any, **__: Any) -> Any:
-    return results, {_IOEffect, _REQUEST}
+    return results, _EFFECTS
 
 
 def _lower(context: Any, *operands: Any, function: Function, everywhere: bool, **_: Any) -> Any:
@@ -81,6 +90,22 @@ def _lower(context: Any, *operands: Any, function: Function, everywhere: bool, *
         returns_token=False,
         sharding=None if everywhere else sharding,
     )[0]
+
+
+def _lower_for_cpu(context: Any, *operands: Any, function: Function, **params: Any) -> Any:
+    count, module = len(operands), context.module_context
+    # XLA can place only the other kind of callback on one device among several.
+    if getattr(module.axis_context, "num_devices", None) != 1:
+        return _lower(context, *operands, function=function, **params)
+
+    def fill(_: Any, *buffers: Any) -> None:
+        arrays = list(map(Buffer.__array__, buffers))
+        results: Any = function(*arrays[:count])
+        deque(map(operator.setitem, arrays[count:], repeat(...), results), 0)
+
+    module.add_host_callback(fill)
+    lower = jax.ffi.ffi_lowering("xla_buffer_python_cpu_callback", has_side_effect=True)
+    return lower(context, *operands, index=np.uint64(len(module.host_callbacks) - 1))
 
 
 def _one_by_one(primitive: Any, axis: Any, arguments: Any, dims: Any, **params: Any) -> Any:
@@ -116,6 +141,8 @@ def _map_requests_one_by_one(primitive: Any) -> None:
 _call.def_impl(_run)
 _call.def_effectful_abstract_eval(_describe)
 mlir.register_lowering(_call, _lower, cacheable=False)
+mlir.register_lowering(_call, _lower_for_cpu, "cpu", cacheable=False)
+dispatch_directly(_EFFECTS)
 batching.fancy_primitive_batchers[_call] = partial(_one_by_one, _call)
 _map_requests_one_by_one(primitives.cond_p)
 _map_requests_one_by_one(primitives.while_p)

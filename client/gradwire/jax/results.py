@@ -6,6 +6,7 @@ import numpy as np
 
 from gradwire.adapter import Gathered
 from gradwire.jax.state import RunPosition
+from gradwire.stepping.saved_error import Feedback
 from gradwire.weights import Tensors
 
 _MOST_KEPT = 256
@@ -21,6 +22,8 @@ class Result:
     options: Tensors
     updates: Tensors
     end: RunPosition
+    feedback: Feedback | None
+    """The rounding error that the update left."""
     devices_to_come: int
     """How many devices have yet to ask for it. Under `pmap` or `shard_map`, each one does."""
 

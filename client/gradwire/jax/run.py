@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from gradwire.adapter import Adapter, Gathered, Gatherer, Phase
 from gradwire.jax import results
+from gradwire.jax.bundles import Bundles
+from gradwire.jax.lossy_state import SavedError
 from gradwire.jax.state import RunPosition
 from gradwire.jax.weights import CallerWeights
 from gradwire.protocol.errors import Conflict, Invalid, StepConflict, quoted, suggestion
@@ -88,9 +90,10 @@ class Run:
     def update(
         self,
         start: RunPosition,
-        grads: Tensors,
-        params: Tensors | None,
+        grads: Bundles,
+        params: Bundles | None,
         options: Tensors,
+        error: SavedError | None,
         devices: int,
     ) -> results.Result:
         """The result for the state at `start`. `devices` is how many may make this same call."""
@@ -100,6 +103,8 @@ class Run:
                 if pending is self._next:
                     try:
                         self.weights.given = params
+                        if error and not self.has_begun:
+                            self._resume_error(start, error)
                         return self._advance(pending, gradient, grads, options, devices)
                     finally:
                         if pending is self._next:  # Else a faster device may have set it.
@@ -116,17 +121,25 @@ class Run:
                 return result
         raise StepConflict(_USED, step=self.position.session_step)
 
+    def _resume_error(self, start: RunPosition, error: SavedError) -> None:
+        """Take a saved state's rounding error. An upload of other parameters drops it again."""
+        session = self.adapter.session
+        if session.next_step == start.step:
+            session.feedback = error.feedback(session.layout)
+
     def _advance(
         self,
         pending: _NextUpdate,
         gradient: Gathered,
-        grads: Tensors,
+        grads: Bundles,
         options: Tensors,
         devices: int,
     ) -> results.Result:
         adapter, weights = self.adapter, self.weights
         params = weights.given
-        like = grads if params is None else {name: params[name] for name in grads}
+        like = grads if params is None else params
+        if params is not None and not grads.bundling.fits(weights.layout):
+            like = {name: params[name] for name in grads}
         is_sent = self._finish_interrupted(pending)
         if self._loaded:
             self._follow_load(self._loaded, is_sent)
@@ -137,7 +150,9 @@ class Run:
             is_sent = True
         end = RunPosition(self._calls_after(pending.start, is_sent), adapter.session.next_step)
         updates, held = weights.updates(like)
-        result = results.Result(pending.start, gradient, options, updates, end, devices - 1)
+        result = results.Result(
+            pending.start, gradient, options, updates, end, adapter.session.feedback, devices - 1
+        )
         following = _NextUpdate(end, results.keep(pending.results, result), threading.Lock())
         # Ctrl-C cannot split these assignments, since no call comes between them.
         weights.held, weights.deltas, weights.given = held, None, None
@@ -226,8 +241,10 @@ class Run:
         moved = {name: array + result.updates.get(name, 0) for name, array in params.items()}
         return self.weights.are_expected(moved)
 
-    def _gather(self, grads: Tensors) -> Gathered:
+    def _gather(self, grads: Bundles) -> Gathered:
         layout = self.weights.layout
+        if layout.size and grads.bundling.fits(layout):
+            return grads.gathered(layout)
         for name in grads.keys() - layout.index.keys():
             raise Invalid(f"There is no tensor {quoted(name)}; {suggestion(name, layout.names)}")
         return self._gatherer.gather(list(map(grads.get, layout.names)))

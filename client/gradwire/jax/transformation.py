@@ -12,14 +12,18 @@ import numpy as np
 import optax  # type: ignore[import-untyped]
 
 from gradwire.client import Client
+from gradwire.jax.bundles import Bundles
 from gradwire.jax.callback import Shaped, on_host
 from gradwire.jax.host import Host
+from gradwire.jax.lossy_state import LossyState, SavedError, state_has_error
 from gradwire.jax.placement import calling_devices, copy_like, placed_like, varying_like
 from gradwire.jax.state import STATE_SHAPES, RemoteState
 from gradwire.protocol.errors import Invalid, quoted
 from gradwire.session import Session
 from gradwire.transport.files import Source
 from gradwire.trees import LONE_NAME, Tree
+
+State = RemoteState | LossyState
 
 _SETTINGS = {"accumulate", "clip", "dtype", "ema", "groups", "reduce", "schedule", "ttl_seconds"}
 _SETTINGS |= {"wire", "workers"}
@@ -72,31 +76,41 @@ class Remote(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
     _host: Host
 
     def __new__(cls, host: Host, rate: Callable[[Any], Any] | None) -> Self:
-        def init(params: Tree) -> RemoteState:
-            named = _named(params)
-            state = on_host(partial(host.create, devices=calling_devices()), STATE_SHAPES, named)
-            return RemoteState(*(varying_like(field, *named.values()) for field in state))
+        def init(params: Tree) -> State:
+            named, create = _named(params), partial(host.create, devices=calling_devices())
+            place = on_host(create, STATE_SHAPES, Bundles.of(named))
+            state: State = place
+            if state_has_error(host.settings.get("wire")):
+                nbytes = sum(leaf.size for leaf in named.values()) * host.dtype_for(named).itemsize
+                state = LossyState(place, jax.tree.map(jnp.zeros_like, SavedError.of(None, nbytes)))
+            return jax.tree.map(lambda field: varying_like(field, *named.values()), state)  # type: ignore[no-any-return]
 
         def update(
-            updates: Tree, state: RemoteState, params: Tree = None, **extra: Any
-        ) -> tuple[Tree, RemoteState]:
+            updates: Tree, state: State, params: Tree = None, **extra: Any
+        ) -> tuple[Tree, State]:
+            place, error = _parts(state)
             # A chain passes every extra argument to every member, so unknown ones are ignored.
             extra = {"loss": extra.get("value"), **extra}
             options = {name: extra[name] for name in _STEP_OPTIONS if extra.get(name) is not None}
             if rate and "lr" not in options:
-                options["lr"] = rate(state.calls // (host.settings.get("accumulate") or 1))
+                options["lr"] = rate(place.calls // (host.settings.get("accumulate") or 1))
             grads, held = _named(updates), None if params is None else _named(params)
-            shapes = {
-                name: Shaped(grad.shape, (held or grads).get(name, grad).dtype)
-                for name, grad in grads.items()
-            }
-            step = partial(host.update, devices=calling_devices())
-            deltas, after = on_host(step, (shapes, STATE_SHAPES), state, grads, held, options)
+            likes = [(held or grads).get(name, grad) for name, grad in grads.items()]
+            pairs = list(zip(grads.values(), likes, strict=True))
+            shapes = [Shaped(grad.shape, like.dtype) for grad, like in pairs]
+            changes, after, error = on_host(
+                partial(host.update, devices=calling_devices()),
+                (shapes, STATE_SHAPES, error),
+                *(place, Bundles.of(grads), options),
+                params=None if held is None else Bundles.of(held),
+                error=error,
+            )
             deltas = {
-                name: varying_like(placed_like(deltas[name], (held or grads).get(name, grad)), grad)
-                for name, grad in grads.items()
+                name: varying_like(placed_like(change, like), grad)
+                for name, change, (grad, like) in zip(grads, changes, pairs, strict=True)
             }
-            return _as_tree_like(deltas, updates), RemoteState(*map(varying_like, after, state))
+            following = LossyState(after, error) if error else after
+            return _as_tree_like(deltas, updates), jax.tree.map(varying_like, following, state)
 
         self: Self = super().__new__(cls, init, update)
         self._host = host
@@ -122,18 +136,29 @@ class Remote(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
 
     def restore(self, state: Tree, checkpoint: Source) -> Tree:
         """Put the session back to a checkpoint, even if it is gone, and return the new state."""
-        own = self._own(state)
-        place = self._host.restore(_single_state(own), checkpoint)
-        restored = RemoteState(*map(jnp.broadcast_to, place, map(np.shape, own)))
-        return jax.tree.map(
-            lambda node: restored if node is own else node, state, is_leaf=_is_state
-        )
+        place, feedback = self._host.restore(_single_state(self._own(state)), checkpoint)
+
+        def replaced(node: Tree) -> Tree:
+            if not _is_state(node):
+                return node
+            new: State = place
+            if error := _parts(node)[1]:
+                new = LossyState(place, SavedError.of(feedback, np.shape(error.values)[-1]))
+            return jax.tree.map(
+                lambda field, old: jnp.broadcast_to(field, np.shape(old)), new, node
+            )
+
+        return jax.tree.map(replaced, state, is_leaf=_is_state)
 
     def _own(self, state: Tree) -> RemoteState:
-        found: list[RemoteState] = list(filter(_is_state, jax.tree.leaves(state, _is_state)))
+        found: list[State] = list(filter(_is_state, jax.tree.leaves(state, _is_state)))
         if len(found) != 1:
             raise Invalid(f"This state holds {len(found)} remote optimizers; pass a part with one.")
-        return found[0]
+        return _parts(found[0])[0]
+
+
+def _parts(state: State) -> tuple[RemoteState, SavedError | None]:
+    return (state.place, state.error) if isinstance(state, LossyState) else (state, None)
 
 
 def _single_state(state: RemoteState) -> RemoteState:
@@ -172,7 +197,7 @@ def _named(tree: Tree) -> dict[str, Any]:
                 "optimized. Leave it out, as with optax.masked."
             )
         named[name] = array
-    # Sort as JAX does for a callback, so that eager and traced calls have the same layout.
+    # A session's tensors are in this order, whatever the order of the tree.
     return dict(sorted(named.items()))
 
 
@@ -185,4 +210,4 @@ def _name(path: Any) -> str:
 
 
 def _is_state(node: Any) -> bool:
-    return isinstance(node, RemoteState)
+    return isinstance(node, State)
