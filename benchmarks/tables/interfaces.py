@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from statistics import fmean
+from typing import Any
 
 import httpx
 import orjson
@@ -11,8 +13,9 @@ import orjson
 from benchmarks.deployment import deployed
 from benchmarks.layouts import LAYOUTS, parameter_count
 from benchmarks.peers.caller import random_arrays
-from benchmarks.steps import settled_median_ms, stepping
+from benchmarks.steps import settled_mean_ms, stepping
 from benchmarks.tables import Rows
+from benchmarks.timing import samples_ms
 from gradwire import AsyncClient, Client
 from gradwire.protocol import media, safetensors
 
@@ -56,13 +59,22 @@ def _torch(url: str, layout: str) -> Steps:
 
 
 def _jax(url: str, layout: str) -> Steps:
+    from gradwire.jax import remote
+
+    return _jitted(remote("adamw", url=url), layout)
+
+
+def _in_optax(name: str, _: str, layout: str, **options: float) -> Steps:
+    import optax
+
+    return _jitted(getattr(optax, name)(**options), layout)
+
+
+def _jitted(optimizer: Any, layout: str) -> Steps:
     import jax
     import optax
 
-    from gradwire.jax import remote
-
     params, grads = jax.device_put((random_arrays(layout), random_arrays(layout)))
-    optimizer = remote("adamw", url=url)
     carried = [params, optimizer.init(params)]
 
     @jax.jit
@@ -76,8 +88,11 @@ def _jax(url: str, layout: str) -> Steps:
     yield step
 
 
-def _by_hand(encoding: str, url: str, layout: str) -> Steps:
-    """As a client in another language would: encode, POST with a stock library, and decode."""
+def _by_hand(encoding: str, url: str, layout: str, codes: bool = True) -> Steps:
+    """As a client in another language would: encode, POST with a stock library, and decode.
+
+    Unless it `codes`, it sends one body again and again, and leaves each reply unread.
+    """
     params, grads = (dict(zip(LAYOUTS[layout], random_arrays(layout), strict=True)) for _ in "pg")
     with Client(url) as client, httpx.Client(trust_env=False, timeout=60) as http:
         path = f"{url}/v1/sessions/{client.create(params, optimizer='adamw').id}/step"
@@ -87,11 +102,13 @@ def _by_hand(encoding: str, url: str, layout: str) -> Steps:
             headers = {"Content-Type": encoding, "Content-Length": str(len(body))}
             return http.post(path, content=slices, headers=headers).raise_for_status().content
 
-        if encoding == media.JSON:
-            dumps = partial(orjson.dumps, {"grads": grads}, option=orjson.OPT_SERIALIZE_NUMPY)
-            yield lambda: orjson.loads(post(dumps()))
-        else:
-            yield lambda: safetensors.load(post(b"".join(safetensors.dump(grads))))
+        def encode() -> bytes:
+            if encoding == media.JSON:
+                return orjson.dumps({"grads": grads}, option=orjson.OPT_SERIALIZE_NUMPY)
+            return b"".join(safetensors.dump(grads))
+
+        decode = orjson.loads if encoding == media.JSON else safetensors.load
+        yield (lambda: decode(post(encode()))) if codes else partial(post, encode())
 
 
 _INTERFACES = {
@@ -100,8 +117,12 @@ _INTERFACES = {
     "`AsyncClient`": _asyncio,
     "`RemoteOptimizer`": _torch,
     "`gradwire.jax.remote`, under `jit`": _jax,
+    "`optax.adamw` in its place, with no service": partial(_in_optax, "adamw", learning_rate=1e-3),
+    "`optax.identity`, which is `jit`'s own cost": partial(_in_optax, "identity"),
     "safetensors over httpx": partial(_by_hand, media.SAFETENSORS),
+    "safetensors, the POST alone": partial(_by_hand, media.SAFETENSORS, codes=False),
     "JSON over httpx": partial(_by_hand, media.JSON),
+    "JSON, the POST alone": partial(_by_hand, media.JSON, codes=False),
 }
 
 
@@ -114,5 +135,8 @@ def by_interface() -> Rows:
                     row.append(None)
                     continue
                 with contextmanager(steps)(url, layout) as step:
-                    row.append(settled_median_ms(step))
+                    is_local = "optax" in name  # Then no snapshot ever comes.
+                    row.append(
+                        fmean(samples_ms(step)) if is_local else settled_mean_ms(step, url, layout)
+                    )
     return rows
