@@ -314,7 +314,8 @@ def test_they_agree(client, proxy):
     for seed in itertools.count(int(os.environ.get("GRADWIRE_TEST_SEED", 0))):
         if done["walks"] >= 12 and time.monotonic() > deadline:
             break
-        with Client(proxy.url, patience=0) as impatient:
+        # With parts, gradients go up during the backward pass.
+        with Client(proxy.url, patience=0, parts=seed % 2 == 1 or None) as impatient:
             walk = Walk(seed, impatient, proxy, client)
             made = walk.made
             try:
