@@ -17,6 +17,7 @@ from gradwire.protocol.spans import Spans
 from gradwire.protocol.wire import Wire
 from gradwire.stepping.gathering import Gathered
 from gradwire.stepping.replies import StepReply
+from gradwire.transport.effects import BlockingCall, Operation
 from gradwire.transport.messages import Batches, Reply
 
 _SCRATCH = 256 * BLOCK  # Values joined and rounded at a time, few enough to stay in cache.
@@ -120,6 +121,8 @@ class RawFormat:
     def __init__(self, info: Mapping[str, Any], averaged: Array | None) -> None:
         """`info` is the session's description, and `averaged` marks its averaged tensors."""
         self._up, self._down = wire = Wire.read(info.get("wire"))
+        self._unloaded = [codec for codec in wire if codec and not codec.is_loaded]
+        self.has_codecs = any(wire)
         self.is_lossy = self._up is not None
         self.is_divisible = self._up is None or self._up.is_divisible
         self._clip = info.get("clip") or {}
@@ -128,6 +131,12 @@ class RawFormat:
         exact = media.to_places(self._exact)
         self._exact_query = exact and f"&exact={exact}"
         self._is_ordered: bool = info["ordered"]
+
+    def load_codecs(self) -> Operation[None]:
+        """Compile their kernels now, off any event loop and before anything is timed or sent."""
+        for codec in self._unloaded:
+            yield BlockingCall(codec.load)
+        self._unloaded = []
 
     def query(self, selection: Selection, skip: str) -> str | None:
         """The fields that give the form of a raw body, or None if safetensors must be used."""

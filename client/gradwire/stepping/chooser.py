@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from typing import NamedTuple
 
 from gradwire.protocol.codecs import BLOCK
 
@@ -13,15 +14,22 @@ _MOST_PARTS = 4096
 # costs the service about as long as a network takes to send this many bytes. The best part size is
 # the geometric mean of this and the body's size.
 _PART_COST = 1 << 15
-# On a slow link, the same holds of a part's cost in time and the step's. Its headers count too.
+# On a slow link, the same holds of a part's cost in time and the upload's. Its headers count too.
 _PART_SECONDS, _SMALLEST_PART = 0.0005, 1 << 14
-_SLOW_PACE, _SLOW_SECONDS = 2e-8, 0.02  # Seconds a byte, which is 400 Mb/s, and seconds a step.
+_SLOW_PACE, _SLOW_SECONDS = 2e-8, 0.02  # Seconds a byte, which is 400 Mb/s, and seconds in all.
 
 _FIRST_TRIAL, _RAREST_TRIAL, _TRIAL_STEPS = 8, 512, 2
 _OBVIOUS_STEP = 1 / 32
 _PACES_KEPT = 8
 _SWITCH_BELOW = 0.93
 """The other way must take less than this share of the usual way's time to replace it."""
+
+
+class Cut(NamedTuple):
+    part_size: int
+    """In values."""
+    slow_rate: float | None
+    """The bytes a second that uploads have lately reached, if the link is a slow one."""
 
 
 class PartsChooser:
@@ -63,14 +71,14 @@ class PartsChooser:
         )
 
     def note_pace(self, nbytes: int, seconds: float) -> None:
-        self._paces.append(seconds / nbytes)
+        """Note how long an upload in parts took, without any wait for other workers."""
+        if nbytes >= _SMALLEST_IN_PARTS and seconds:
+            self._paces.append(seconds / nbytes)
 
     def record(
         self, in_parts: bool, nbytes: int, seconds: float, previews_held: bool = False
     ) -> None:
         """Note how long a step took, and whether its result had come down as previews."""
-        if nbytes >= _SMALLEST_IN_PARTS:
-            self.note_pace(nbytes, seconds)
         if not _SMALLEST_IN_PARTS <= nbytes < self._refused_bytes:
             return
         if in_parts == self._parts:
@@ -90,8 +98,12 @@ class PartsChooser:
         self._refused_bytes = nbytes
         return True
 
+    def cut(self, size: int, nbytes: int) -> Cut:
+        """How to send a body that has `size` values in `nbytes` bytes in parts."""
+        rate = nbytes / self._seconds(nbytes) if self._is_slow(nbytes) else None
+        return Cut(min(self.part_size(size, nbytes), size), rate)
+
     def part_size(self, size: int, nbytes: int) -> int:
-        """The number of values in each part of a body that has `size` values in `nbytes` bytes."""
         limit = min(_LARGEST_PART, self._refused_bytes / 2)
         count: float = max(round(math.sqrt(nbytes / _PART_COST)), 2)
         even = math.ceil(size / count / BLOCK)

@@ -11,6 +11,7 @@ from gradwire.protocol.errors import Refused
 from gradwire.protocol.layout import Array, Selection
 from gradwire.protocol.spans import Spans
 from gradwire.stepping.bodies import RawBody
+from gradwire.stepping.chooser import Cut
 from gradwire.stepping.gathering import Gathered
 from gradwire.stepping.parts import PartsAttempt, ReplyAndTensors, Route
 from gradwire.stepping.prepared import Position, PreparedStep
@@ -35,7 +36,7 @@ class EarlyStep:
     """
 
     def __init__(
-        self, route: Route, position: Position, gradient: Gathered, query: str, part_size: int
+        self, route: Route, position: Position, gradient: Gathered, query: str, cut: Cut
     ) -> None:
         """`gradient` is one piece, to be filled in. `query` has the options that are expected."""
         self._route, self._position, self._query = route, position, query
@@ -48,7 +49,7 @@ class EarlyStep:
         self._task: Task[ReplyAndTensors] | None = None
         self.body: RawBody = route.format.body(gradient, position.carry)
         results = buffers.empty(self._selection.size, self._values.dtype)
-        self._attempt = PartsAttempt(route, position.step, self.body, results, part_size)
+        self.attempt = PartsAttempt(route, position.step, self.body, results, cut)
         self._thread = threading.Thread(target=self._send, name="gradwire-early", daemon=True)
         self._thread.start()
 
@@ -122,7 +123,7 @@ class EarlyStep:
                 raise _GivenUp
 
     def _send(self) -> None:
-        self._task = task = Task(self._attempt.run(self, 1.0, last_first=True))
+        self._task = task = Task(self.attempt.run(self, 1.0, last_first=True))
         while task.effect and not (self._step or self._is_cancelled):
             task.block_once()
         if self._is_cancelled:

@@ -1,6 +1,7 @@
 """A step in parts, whose result comes down while its gradient still goes up."""
 
 import secrets
+import time
 from contextlib import closing
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -8,7 +9,7 @@ from typing import NamedTuple, Protocol
 from gradwire.protocol import media
 from gradwire.protocol.layout import Array, Packed
 from gradwire.stepping.bodies import RawBody, RawFormat, ValueReader
-from gradwire.stepping.chooser import in_whole_blocks
+from gradwire.stepping.chooser import Cut, in_whole_blocks
 from gradwire.transport.effects import Operation
 from gradwire.transport.link import Link
 from gradwire.transport.messages import Batches, Reply, Request
@@ -46,17 +47,19 @@ class Source(Protocol):
 class PartsAttempt:
     """One attempt. Parts and previews change nothing, so it can be dropped before its commit."""
 
-    def __init__(
-        self, route: Route, step: int, body: RawBody, results: Array, part_size: int
-    ) -> None:
+    def __init__(self, route: Route, step: int, body: RawBody, results: Array, cut: Cut) -> None:
         """`results` receives a value for each of the gradient's."""
         self._route, self._step, self._body, self._results = route, step, body, results
         self._reader = ValueReader(body.gradient.selection)
+        part_size, self._rate = cut.part_size, cut.slow_rate if route.duplex else None
         self._upload = secrets.token_hex(12)
         self._size_field = f"&part_size={in_whole_blocks(part_size)}"
         starts = range(0, len(results), part_size)
         self._spans = [(start, min(start + part_size, len(results))) for start in starts]
         self._bases: list[str | None] = [None] * len(starts)
+        self._began: float | None = None
+        self.upload_seconds = 0.0
+        """From the start of the first part to the answer to the last."""
         self.previews_held = False
 
     def run(
@@ -70,13 +73,16 @@ class PartsAttempt:
         # A backward pass ends with the first tensors, and a round's workers must agree on an order.
         if last_first or route.duplex == "round":
             order.reverse()
+        yield from route.format.load_codecs()
         parts = [self._put(index, source) for index in order]
         downloads = route.duplex == "round" and route.link.uses_own_sockets
         has_previews = downloads or route.duplex in ("deltas", "params")
         # A round's previews may still be arriving in `results` when a full reply comes.
         commit = self._commit(source, "&previewed=true" * has_previews, in_place=not downloads)
         take = partial(self._take, order, parts)
-        sending = route.link.pipeline([*parts, commit], timeout_scale, route.timeout, take)
+        sending = route.link.pipeline(
+            [*parts, commit], timeout_scale, route.timeout, take, self._rate
+        )
         if downloads:
             reply = yield from self._beside_round(sending, order, timeout_scale)
         else:
@@ -117,6 +123,12 @@ class PartsAttempt:
     def _put(self, index: int, source: Source) -> Request:
         route, span = self._route, self._spans[index]
         fields = self._size_field + "&duplex=params" * (route.duplex == "params")
+
+        def query() -> str:
+            text = source.part_query(*span) + fields
+            self._began = self._began or time.perf_counter()
+            return text
+
         return Request(
             "PUT",
             f"{route.path}/parts/{self._upload}/{index}",
@@ -124,7 +136,7 @@ class PartsAttempt:
             self._body.nbytes(*span),
             partial(self._body.batches, *span),
             None if route.duplex == "round" else self._into(index),
-            query=lambda: source.part_query(*span) + fields,
+            query=query,
         )
 
     def _commit(self, source: Source, fields: str, in_place: bool) -> Request:
@@ -143,6 +155,8 @@ class PartsAttempt:
         return self._route.format.read_into(self._results[slice(*self._spans[index])])
 
     def _take(self, order: list[int], requests: list[Request], place: int, reply: Reply) -> None:
+        if place == len(order) - 1 and requests[place].method == "PUT" and self._began:
+            self.upload_seconds = time.perf_counter() - self._began
         if place < len(order) and reply.status == 200:
             start, stop = self._spans[order[place]]
             if reply.body is not requests[place].into:

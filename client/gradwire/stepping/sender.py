@@ -10,7 +10,7 @@ from gradwire.protocol import buffers, media
 from gradwire.protocol.errors import PartsMissing, TooLarge, Unavailable
 from gradwire.protocol.layout import Array, Layout, Selection
 from gradwire.stepping.bodies import RawBody, RawFormat, ValueReader, named_body, read_tensors
-from gradwire.stepping.chooser import PartsChooser
+from gradwire.stepping.chooser import Cut, PartsChooser
 from gradwire.stepping.clipping import NormClip
 from gradwire.stepping.early import Backoff, EarlyStep
 from gradwire.stepping.gathering import Gathered
@@ -92,10 +92,9 @@ class Sender:
             return None
         query = self._query(position, options) + form + "&clip_norm=0" * self._previews_need_norm
         values = buffers.empty(selection.size, self._layout.dtype)
-        part_size = self._chooser.part_size(selection.size, self._format.nbytes(selection))
+        cut = self._chooser.cut(selection.size, self._format.nbytes(selection))
         gradient = Gathered(selection, [values], skip=skip)
-        self._early = EarlyStep(self._route, position, gradient, query, part_size)
-        self._early_began = time.perf_counter()
+        self._early = EarlyStep(self._route, position, gradient, query, cut)
         return self._early
 
     def prepare(
@@ -159,7 +158,7 @@ class Sender:
         step.raw, self.early_steps = early.body, self.early_steps + 1  # It has the rounding error.
         self._backoff.note_use()
         nbytes = early.body.nbytes(0, step.gradient.selection.size)
-        self._chooser.note_pace(nbytes, time.perf_counter() - self._early_began)
+        self._chooser.note_pace(nbytes, early.attempt.upload_seconds)
         return answer
 
     def _send_named(self, step: PreparedStep, timeout_scale: float) -> Operation[ReplyAndTensors]:
@@ -175,21 +174,25 @@ class Sender:
         selection, chooser, route = step.gradient.selection, self._chooser, self._route
         size, results = selection.size, receiver.delta_buffer(selection)
         nbytes = body.nbytes(0, size)
+        if self._format.has_codecs:
+            yield from self._format.load_codecs()
         has_choice = nbytes >= chooser.smallest_choice and self._format.is_divisible
         if not has_choice:
             return (yield from self._send_whole(step, body, results, timeout_scale))
         while True:
             started = time.perf_counter()
             in_parts = chooser.in_parts(nbytes, bool(route.duplex) and self._link.pipelines)
-            part_size = min(chooser.part_size(size, nbytes), size) if in_parts else size
+            cut = chooser.cut(size, nbytes) if in_parts else Cut(size, None)
             try:
                 if in_parts:
-                    attempt = PartsAttempt(route, step.position.step, body, results, part_size)
+                    attempt = PartsAttempt(route, step.position.step, body, results, cut)
                     answer = yield from attempt.run(self._source_of(step, body), timeout_scale)
+                    chooser.note_pace(nbytes, attempt.upload_seconds)
                 else:
                     answer = yield from self._send_whole(step, body, results, timeout_scale)
             except TooLarge as error:
-                if not ("from_proxy" in error.facts and chooser.refused(body.nbytes(0, part_size))):
+                refused = body.nbytes(0, cut.part_size)
+                if not ("from_proxy" in error.facts and chooser.refused(refused)):
                     raise
             else:
                 seconds = time.perf_counter() - started

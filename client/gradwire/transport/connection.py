@@ -37,7 +37,9 @@ class Connection:
 
     def __init__(self, endpoint: Endpoint, timeout: float) -> None:
         """Blocks until connected."""
+        began = time.perf_counter()
         self._socket = socket.create_connection((endpoint.host, endpoint.port), timeout)
+        self.seconds_to_connect = time.perf_counter() - began
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         keep_alive(self._socket)
         if endpoint.tls:
@@ -61,6 +63,10 @@ class Connection:
     def close(self) -> None:
         self.is_open = False
         self._socket.close()
+
+    def limit_sending(self, nbytes: int) -> None:
+        """From now on, the system no longer sizes this socket's send buffer by itself."""
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, nbytes)
 
     def exchange(
         self, requests: Sequence[Request], take: Callable[[Reply], None], timeout: float

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 import httpx
 
@@ -21,9 +21,12 @@ from gradwire.transport.connection import Connection, NeedsHttpx
 from gradwire.transport.effects import BlockingCall, Operation, Pause
 from gradwire.transport.endpoint import CONNECT_SECONDS, Endpoint
 from gradwire.transport.messages import Reply, Request
+from gradwire.transport.send_buffer import send_buffer_for
 from gradwire.transport.via_httpx import Exchange, Pools
 
 T = TypeVar("T")
+_Lane = Literal["plain", "limited", "beside"]
+"""Connections are pooled by use, since TCP learns a connection's speed in each direction apart."""
 
 _IDLE_SECONDS = 30  # After this long, a firewall may have silently dropped a connection.
 _LONGEST_PAUSE = 2.0
@@ -51,6 +54,7 @@ class Link:
         self._first_patience = first_patience
         self._has_answered = False
         self._no_pipeline_until = 0.0
+        self._round_trip = CONNECT_SECONDS
         self._forget_connections()
 
     @property
@@ -113,15 +117,21 @@ class Link:
         timeout_scale: float,
         timeout: float | None = None,
         on_reply: Callable[[int, Reply], None] | None = None,
+        duplex_rate: float | None = None,
     ) -> Operation[Reply]:
         """Make one attempt at a series of requests, and return the last reply.
 
         They go over the client's own socket if possible. They must be safe to repeat, since a
         connection that closes is replaced at once. `on_reply` gets each reply with its index.
+        `duplex_rate` is the link's bytes a second, if as much will come down meanwhile.
         """
         replies = _Replies(self._check, on_reply)
         seconds = timeout_scale * (timeout or self.timeout)
-        yield from self._on_socket(requests, replies, timeout_scale, seconds, is_beside=False)
+        limit = None
+        if duplex_rate and not self.endpoint.is_local:
+            limit = send_buffer_for(duplex_rate, self._round_trip)
+        lane: _Lane = "limited" if limit else "plain"
+        yield from self._on_socket(requests, replies, timeout_scale, seconds, lane, limit)
         for request in requests[replies.count :]:
             replies.take((yield from self.send(request, timeout_scale, timeout)))
         return replies.last
@@ -139,13 +149,13 @@ class Link:
         """
         replies, seconds = _Replies(self._check, on_reply), timeout_scale * timeout
         with suppress(GradwireError):
-            yield from self._on_socket(requests, replies, timeout_scale, seconds, is_beside=True)
+            yield from self._on_socket(requests, replies, timeout_scale, seconds, "beside")
 
     def close(self) -> Operation[None]:
         self._reset_if_forked()
         pools, idle = self._pools, self._idle
         self._forget_connections()
-        for conn in chain(*idle):
+        for conn in chain(*idle.values()):
             conn.close()
         yield pools
 
@@ -155,19 +165,23 @@ class Link:
         replies: "_Replies",
         timeout_scale: float,
         seconds: float,
-        is_beside: bool,
+        lane: _Lane,
+        send_buffer: int | None = None,
     ) -> Operation[None]:
         """Send the requests until all are answered, or the rest need httpx."""
         while self.uses_own_sockets and (done := replies.count) < len(requests):
             batch = requests[done:]
             if len(batch) > 1 and not self.pipelines:
                 batch = batch[:1]
-            conn = idle = self._take_idle(is_beside)
+            conn = idle = self._take_idle(lane)
             try:
                 if conn is None:
                     conn = yield BlockingCall(
                         partial(Connection, self.endpoint, timeout_scale * CONNECT_SECONDS)
                     )
+                    self._round_trip = min(self._round_trip, conn.seconds_to_connect)
+                if send_buffer:
+                    conn.limit_sending(send_buffer)
                 yield from conn.exchange(batch, replies.take, seconds)
             except NeedsHttpx as reply:
                 # After a success, stay with httpx. An error page says nothing about normal replies.
@@ -183,7 +197,7 @@ class Link:
                     raise self._unreachable(error) from error
             else:
                 if conn.is_open:
-                    self._idle[is_beside].append(conn)
+                    self._idle[lane].append(conn)
                 elif not idle:
                     self._note_broken(len(batch), replies.count - done)
 
@@ -203,10 +217,10 @@ class Link:
         self._has_answered |= "from_proxy" not in error.facts
         raise error
 
-    def _take_idle(self, is_beside: bool) -> Connection | None:
+    def _take_idle(self, lane: _Lane) -> Connection | None:
         self._reset_if_forked()
         try:
-            while time.monotonic() - (conn := self._idle[is_beside].pop()).used_at > _IDLE_SECONDS:
+            while time.monotonic() - (conn := self._idle[lane].pop()).used_at > _IDLE_SECONDS:
                 conn.close()
         except IndexError:
             return None
@@ -219,8 +233,7 @@ class Link:
 
     def _forget_connections(self) -> None:
         self._pools = Pools(self.endpoint)
-        # Kept apart by use, since TCP learns a connection's speed in each direction separately.
-        self._idle: tuple[list[Connection], list[Connection]] = [], []
+        self._idle: dict[_Lane, list[Connection]] = {lane: [] for lane in get_args(_Lane)}
         self._process = os.getpid()
 
     def _unreachable(self, error: Exception) -> Unreachable:
