@@ -1,6 +1,8 @@
 """Steps whose parts go up before their gradient is whole."""
 
 import threading
+import time
+from itertools import groupby
 
 import numpy as np
 import pytest
@@ -84,6 +86,21 @@ def test_a_step_that_is_not_the_one_offered_is_sent_afresh(client, in_parts, cha
 
     assert train(in_parts, True) == train(client, False)
     no_thread_is_left()
+
+
+def test_a_slow_part_of_a_wrong_guess_does_not_displace_the_real_step(client, in_parts, proxy):
+    def late(exchange):
+        time.sleep(0.3)
+        relay(exchange)
+
+    session, params = start(in_parts, MIXED)
+    proxy.once(late, "/parts/")
+    begin(session, draw(MIXED, 2))
+    wait_until(lambda: proxy.count("/parts/"), "a part has gone")
+    session.update(params, draw(MIXED, 1))
+    uploads = [part.split("/")[-2] for part in proxy.requests if "/parts/" in part]
+    assert len(list(groupby(uploads))) == 2 and proxy.count("/step") == 1
+    assert bits(params) == run(client, [1], MIXED)
 
 
 @pytest.mark.parametrize("guess", ["&lr=5", "&lr=-1", "&weight=0"])

@@ -16,16 +16,12 @@ from gradwire.stepping.gathering import Gathered
 from gradwire.stepping.parts import PartsAttempt, ReplyAndTensors, Route
 from gradwire.stepping.prepared import Position, PreparedStep
 from gradwire.transport.effects import BlockingCall, Operation
-from gradwire.transport.messages import Batches
+from gradwire.transport.messages import Batches, Withdrawn
 from gradwire.transport.tasks import Task
 
 _PATIENCE_SECONDS = 300  # A step that has not come by then finds its parts sent afresh.
 _SHORTEST_REST, _LONGEST_REST = 4, 1024
 _COMPARED_AT_ONCE = 1 << 16
-
-
-class _GivenUp(Exception):
-    pass
 
 
 class EarlyStep:
@@ -69,6 +65,10 @@ class EarlyStep:
             self._is_cancelled = True
             self._changed.notify()
 
+    def wait_until_ended(self) -> None:
+        """After `cancel`. A part that came later would displace the caller's next upload."""
+        self._thread.join(self._route.link.timeout)
+
     def matches(self, step: PreparedStep, route: Route) -> bool:
         """Whether this step's gradient is what was offered. The rest is taken from it."""
         position, gradient = step.position, step.gradient
@@ -95,7 +95,7 @@ class EarlyStep:
                 self._changed.notify()
             yield BlockingCall(self._thread.join)
             assert self._task
-            with suppress(_GivenUp, Refused):  # A refusal may be of the options that were guessed.
+            with suppress(Withdrawn, Refused):  # A refusal may be of the options that were guessed.
                 return (yield from self._task.finish())
             return None
         finally:
@@ -120,11 +120,11 @@ class EarlyStep:
                 lambda: self._is_cancelled or is_ready(), _PATIENCE_SECONDS
             )
             if self._is_cancelled or not has_come:
-                raise _GivenUp
+                raise Withdrawn
 
     def _send(self) -> None:
         self._task = task = Task(self.attempt.run(self, 1.0, last_first=True))
-        while task.effect and not (self._step or self._is_cancelled):
+        while task.effect and not self._step:
             task.block_once()
         if self._is_cancelled:
             task.close()

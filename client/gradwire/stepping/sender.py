@@ -20,7 +20,7 @@ from gradwire.stepping.parts import RAW, PartsAttempt, ReplyAndTensors, Route
 from gradwire.stepping.prepared import Position, PreparedStep
 from gradwire.stepping.receivers import Receiver
 from gradwire.stepping.replies import StepReply
-from gradwire.transport.effects import Operation
+from gradwire.transport.effects import BlockingCall, Operation
 from gradwire.transport.link import Link
 from gradwire.transport.messages import Batches, Request
 
@@ -81,7 +81,9 @@ class Sender:
         self, position: Position, places: Sequence[int], options: str
     ) -> EarlyStep | None:
         """Begin the step that is expected next, with gradients for the tensors at these places."""
-        self._drop_early()
+        if self._early:
+            self._early.cancel()  # The next step waits for it to end.
+            return None
         # Sent after the backward pass, a clipped step would know its norm, and so get previews.
         will_clip = self._previews_need_norm and self._clip and self._last_norm > self._clip.bound
         if will_clip or self._backoff.is_resting or not self.may_start_early:
@@ -111,7 +113,7 @@ class Sender:
     ) -> Operation[ReplyAndTensors]:
         """Send the step once, or again in smaller parts if a proxy finds it too large."""
         try:
-            answer = (yield from self._finish_early(step)) if self._early else None
+            answer = (yield from self._finish_early(self._early, step)) if self._early else None
             if answer is None and step.raw:
                 answer = yield from self._send_raw(step, step.raw, receiver, timeout_scale)
             elif answer is None:
@@ -140,16 +142,14 @@ class Sender:
     def _query(self, position: Position, options: str) -> str:
         return f"?step={position.step}&stamp={escape(position.stamp)}{self._worker}{options}"
 
-    def _drop_early(self) -> None:
-        if early := self._early:
-            self._early = None
+    def _finish_early(
+        self, early: EarlyStep, step: PreparedStep
+    ) -> Operation[ReplyAndTensors | None]:
+        if not early.matches(step, self._route):
             early.cancel()
+            yield BlockingCall(early.wait_until_ended)
+            self._early = None
             self._backoff.note_waste()
-
-    def _finish_early(self, step: PreparedStep) -> Operation[ReplyAndTensors | None]:
-        early = self._early
-        if early is None or not early.matches(step, self._route):
-            self._drop_early()
             return None
         self._early = None
         if (answer := (yield from early.take_over(step))) is None:

@@ -7,12 +7,14 @@ import socket
 import ssl
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 
 from gradwire.protocol import buffers
+from gradwire.protocol.loopback import skip_pacing
 from gradwire.transport.effects import Operation, Ready
 from gradwire.transport.endpoint import Endpoint
 from gradwire.transport.keepalive import keep_alive
-from gradwire.transport.messages import Reply, Request
+from gradwire.transport.messages import Reply, Request, Withdrawn
 
 SUPPORTED = hasattr(socket.socket, "sendmsg")
 
@@ -38,7 +40,7 @@ class Connection:
     def __init__(self, endpoint: Endpoint, timeout: float) -> None:
         """Blocks until connected."""
         began = time.perf_counter()
-        self._socket = socket.create_connection((endpoint.host, endpoint.port), timeout)
+        self._socket = _connect(endpoint.host, endpoint.port, timeout)
         self.seconds_to_connect = time.perf_counter() - began
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         keep_alive(self._socket)
@@ -53,6 +55,7 @@ class Connection:
         self._header_lines = ""
         self._outgoing: list[memoryview] = []
         self._more = False
+        self._begun = 0
         self._incoming = b""
         self._reply: Reply | None = None
         self._filled = 0
@@ -73,10 +76,11 @@ class Connection:
     ) -> Operation[None]:
         """Pipeline the requests, and call `take` with each reply in turn.
 
-        It returns early if a reply says that the server will close the connection.
+        It returns early if a reply says that the server will close the connection. If a request is
+        withdrawn, those before it are still answered, so that none of them can arrive late.
         """
         batches = self._batches(requests)
-        writing, reusable, answered = True, True, 0
+        writing, reusable, answered, is_withdrawn = True, True, 0, False
         try:
             while reusable and answered < len(requests):
                 try:
@@ -85,6 +89,9 @@ class Connection:
                     # A server that refuses a body may hang up before reading it all. Its reply can
                     # still be read.
                     writing = False
+                except Withdrawn:
+                    writing, is_withdrawn, requests = False, True, requests[: self._begun]
+                    continue
                 if not (yield Ready(self._descriptor, writing, timeout)):
                     continue
                 self._read()
@@ -93,6 +100,8 @@ class Connection:
                     reusable = self._persists
                     if (answered := answered + 1) == len(requests):
                         break
+            if is_withdrawn:
+                raise Withdrawn
         except BaseException:
             self.close()
             raise
@@ -102,7 +111,8 @@ class Connection:
 
     def _batches(self, requests: Sequence[Request]) -> Iterator[tuple[list[memoryview], bool]]:
         """Each batch of bytes, and whether more follow."""
-        for request in requests:
+        for place, request in enumerate(requests):
+            self._begun = place
             if request.headers is not self._headers:  # Steps share their headers.
                 self._header_lines = self._common + _header_lines(request.headers.items())
                 self._headers = request.headers
@@ -175,6 +185,23 @@ class Connection:
             return None
         self._reply = None
         return reply
+
+
+def _connect(host: str, port: int, timeout: float) -> socket.socket:
+    """As `socket.create_connection`, which cannot set an option before it connects."""
+    failure = OSError(f"{host} has no address")
+    for family, kind, number, _, address in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM):
+        try:
+            with ExitStack() as unless_connected:
+                tcp = unless_connected.enter_context(socket.socket(family, kind, number))
+                tcp.settimeout(timeout)
+                skip_pacing(tcp, str(address[0]))
+                tcp.connect(address)
+                unless_connected.pop_all()
+                return tcp
+        except OSError as error:
+            failure = error
+    raise failure
 
 
 def _header_lines(headers: Iterable[tuple[str, str]]) -> str:

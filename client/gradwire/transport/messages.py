@@ -24,6 +24,10 @@ _BARE_STATUSES: dict[int, type[errors.GradwireError]] = {
 }
 
 
+class Withdrawn(Exception):
+    """From a request's `query`: send neither it nor those after it."""
+
+
 @dataclass(slots=True)
 class Request:
     method: str
