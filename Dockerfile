@@ -3,8 +3,8 @@ FROM python:3.14-slim
 COPY . /src
 RUN pip install --no-cache-dir --constraint /src/constraints.txt /src
 
-# Kernels are built for each level of the architecture (x86-64, v3, v4), not for the CPU that builds
-# the image, so the service compiles nothing wherever it runs.
+# Kernels are built for each level of the architecture (x86-64, v3, v4, v4 with BF16), not for the
+# CPU that builds the image, so the service compiles no rule wherever it runs.
 RUN python -m gradwire_service.optim.compile
 
 # By number, so that Kubernetes can tell that it is not root.

@@ -32,16 +32,25 @@ FORMAT_1 = {
     "sync": {"workers": SYNC},
     "async": {"workers": {"mode": "async", "staleness_scaling": "inverse"}, "accumulate": 2},
 }
-NEW_RULES = ["fedadagrad", "fedadam", "fedyogi"]
+FEDERATED_RULES = ["fedadagrad", "fedadam", "fedyogi"]
+NEW_RULES = [*FEDERATED_RULES, "delayed_nesterov"]
 TRIMMED = {"name": "trimmed_mean", "fraction": 0.25}
 FORMAT_2 = {
-    **{rule: {"optimizer": rule} for rule in NEW_RULES},
+    **{rule: {"optimizer": rule} for rule in FEDERATED_RULES},
     "trimmed-window": {"reduce": TRIMMED, "accumulate": 7, "wire": "int8"},
     "trimmed-updates": {"reduce": TRIMMED, "accumulate": 4},
 }
-RUNS = FORMAT_1 | FORMAT_2
-RUNS_IN = {"0.1.0": FORMAT_1, "format-2": FORMAT_2}
-USES_BLAS = ("muon", "newton")
+FORMAT_2_WIRES = {
+    "delayed_nesterov": {"optimizer": {"name": "delayed_nesterov", "period": 3}},
+    "int4": {"wire": "int4", "dtype": "float32"},
+    "low_rank": {"wire": {"name": "low_rank", "rank": 1}},
+    "top_k": {"wire": {"up": {"name": "top_k", "fraction": 0.3}, "down": "int8"}},
+    "down-only": {"wire": {"down": "int4"}},
+    "exact": {"wire": "int8", "groups": [{"match": ["bias"], "average": True}]},
+}
+RUNS = FORMAT_1 | FORMAT_2 | FORMAT_2_WIRES
+RUNS_IN = {"0.1.0": FORMAT_1, "format-2": FORMAT_2, "format-2-wires": FORMAT_2_WIRES}
+USES_BLAS = ("muon", "newton", "low_rank")
 
 
 def values(run, seed):

@@ -3,7 +3,9 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from gradwire.protocol import safetensors
 from gradwire.protocol.errors import Conflict
@@ -12,6 +14,7 @@ from gradwire_service.sessions import Checkpoint
 from gradwire_service.sessions.config.settings import Clip, Workers
 from gradwire_service.sessions.machine import checkpoints, commands
 from gradwire_service.sessions.records import formats
+from gradwire_service.sessions.records.base import Section
 from tests.machine.journal import LIMITS, Journal, created, gradient_step
 from tests.stored.runs import FORMAT_1, TRIMMED
 
@@ -47,6 +50,25 @@ def test_a_session_needs_format_2_only_while_it_uses_something_new(settings):
     assert stamps(journal) == [2 if "reduce" in settings else 1, 2, 2]
     journal.run(commands.Patch(dict.fromkeys(settings), limits=LIMITS))
     assert stamps(journal) == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "wire", ["int4", "top_k", {"up": "int8"}, {"up": "int8", "down": "bfloat16"}]
+)
+def test_a_new_wire_needs_format_2(wire):
+    assert stamps(Journal(created(wire=wire))) == [2, 2]
+
+
+def test_exact_tensors_need_format_2_while_they_are_stored():
+    journal = Journal(created(wire="int8"))
+    step = gradient_step(journal.live, [0.0])
+    vector = journal.live.setup.wiring.raw_form("", exact="0").blank()
+    vector.raw()[:] = np.ones(1).tobytes()
+    vector.decode(0, 1)
+    journal.run(replace(step, gradient=replace(step.gradient, vector=vector)))
+    image = journal.live.image()
+    image.sections = [Section(name, 0, "", 0) for name in journal.live.tensors.stored_arrays()]
+    assert stamps(journal)[0] == json.loads(formats.write(image))[0] == 2
 
 
 def test_the_settings_at_creation_count_too():
