@@ -20,6 +20,8 @@ def name_leaves(tree: Tree) -> dict[str, Any]:
     """The tensors of a new session's parameters. A list of plain numbers is one tensor."""
     if _is_numbers(tree) or not _is_branch(tree):
         return {LONE_NAME: tree}
+    if type(tree) is list and set(map(type, tree)) == {np.ndarray}:
+        return dict(zip(map(str, range(len(tree))), tree, strict=True))
     named = _collect(tree, lambda _, node: _is_numbers(node))
     return {name: leaf for name, leaf in named.items() if leaf is not None}
 
@@ -108,6 +110,10 @@ class Structure:
         skeleton = None if like is None else self._skeleton_of(like)
         if skeleton is None:
             skeleton = self._layout.index if self.skeleton is None else self.skeleton
+        if type(skeleton) is list and set(map(type, skeleton)) == {int}:
+            return list(map(leaves.__getitem__, skeleton))
+        if type(skeleton) is dict and set(map(type, skeleton.values())) == {int}:
+            return dict(zip(skeleton, map(leaves.__getitem__, skeleton.values()), strict=True))
 
         def leaf_at(name: str, place: int | None) -> Any:
             if place is not None:
@@ -136,7 +142,7 @@ class Structure:
         if self._is_lone(tree):
             return 0
         if self._is_flat_list(tree):
-            return _map(tree, lambda name, _: int(name))
+            return type(tree)(range(len(tree)))
         unseen = dict(self._layout.index)
         skeleton = _map(tree, lambda name, _: unseen.pop(name, None), self._is_tensor)
         return None if unseen else skeleton
