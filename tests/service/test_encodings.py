@@ -242,3 +242,18 @@ def test_many_tensors_in_an_order_and_a_choice_that_change_at_each_step(create, 
         grads = {name: grads[name] for name in random.permutation(list(grads))[:count].tolist()}
         ours, theirs = session.step(grads, SAFETENSORS), plain.step(grads, RAW)
         assert bits(ours["deltas"]) == bits(theirs["deltas"])
+
+
+def test_parameters_come_with_the_step_at_which_they_were_replaced(create, encoding):
+    session = create({"w": np.zeros(2)})
+
+    def position():
+        response = ok(session.request("GET", "/params", headers={"Accept": encoding}))
+        fields = response.json() if encoding == JSON else header_fields(response)
+        return int(fields["step"]), int(fields["replaced_at"])
+
+    session.step(session.random(1))
+    assert position() == (1, 0)
+    ok(session.request("PUT", "/params", json={"params": {"w": [1, 2]}}))
+    session.step(session.random(2))
+    assert position() == (3, 2)
