@@ -179,21 +179,17 @@ class Optimizer:
         """Builds the table of each tensor's kernel, part and place in the slot arrays."""
         state, rules = self._slots, self._parts.rules
         variants = [Variant.of(rule, self.layout.dtype) for rule in rules]
-        self._variants = list(dict.fromkeys(variants[part] for part in self._part_of))
-        slots = [[slot.name for slot in rule.slots] + [""] * abi.MAX_SLOTS for rule in rules]
-        scalars = [[slot.name for slot in rule.scalars] + [""] * abi.MAX_SCALARS for rule in rules]
-        placements = [
-            (
-                self._variants.index(variants[part]),
-                part,
-                *(state.starts.get((name, t), 0) - offset for name in slots[part][: abi.MAX_SLOTS]),
-                *(state.starts.get((name, t), 0) for name in scalars[part][: abi.MAX_SCALARS]),
-            )
-            for t, (part, offset) in enumerate(
-                zip(self._part_of, self.layout.offsets.tolist(), strict=True)
-            )
-        ]
-        table = np.array(placements, np.int64)
+        used, part_of = dict.fromkeys(self._part_of), np.array(self._part_of)
+        self._variants = list(dict.fromkeys(variants[part] for part in used))
+        table = np.zeros((len(self.layout), 2 + abi.MAX_SLOTS + abi.MAX_SCALARS), np.int64)
+        slots, scalars = table[:, 2 : 2 + abi.MAX_SLOTS], table[:, 2 + abi.MAX_SLOTS :]
+        for part in used:
+            tensors = np.flatnonzero(part_of == part)
+            table[tensors, :2] = self._variants.index(variants[part]), part
+            for columns, kept in (slots, rules[part].slots), (scalars, rules[part].scalars):
+                for column, slot in enumerate(kept):
+                    columns[tensors, column] = state.starts_of(slot.name, tensors.tolist())
+        slots -= self.layout.offsets[:, None]
         memory = abi.Memory(self.params, state.values, state.scalars, state.steps, table)
         self._memory = CStruct(memory)
 

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,8 +60,11 @@ class SlotArrays:
         self._layout = layout
         self._families = [rule.family or rule.name for rule in rules]
         self._pieces: dict[str, dict[int, Piece]] = {}
+        known: dict[tuple[int, Shape], list[Piece]] = {}  # Many tensors share a rule and a shape.
         for tensor, (rule, shape) in enumerate(zip(rules, layout.shapes, strict=True)):
-            for piece in pieces_of(rule, shape):
+            if (kind := (id(rule), shape)) not in known:
+                known[kind] = pieces_of(rule, shape)
+            for piece in known[kind]:
                 self._pieces.setdefault(piece.slot.name, {})[tensor] = piece
         self.steps = np.zeros(len(layout), np.int64)
         self.starts: dict[tuple[str, int], int] = {}
@@ -91,6 +95,10 @@ class SlotArrays:
         names = self._layout.names
         steps = {f"step/{name}": self.steps[tensor, ...] for tensor, name in enumerate(names)}
         return steps | {f"{slot}/{names[t]}": self.view(slot, t) for slot, t in self.starts}
+
+    def starts_of(self, name: str, tensors: list[int]) -> list[int]:
+        """Where this slot starts for each of these tensors, or 0 if they do not keep it."""
+        return list(map(self.starts.get, zip(repeat(name), tensors), repeat(0)))
 
     def is_laid_out_as(self, other: "SlotArrays") -> bool:
         return self._families == other._families and self.starts == other.starts

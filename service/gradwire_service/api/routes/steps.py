@@ -6,9 +6,8 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Path
 
-from gradwire.protocol import media
+from gradwire.protocol import media, packing
 from gradwire.protocol.errors import Invalid, quoted
-from gradwire.protocol.layout import Rows
 from gradwire_service.api import openapi, schemas
 from gradwire_service.api.call import Call, SessionId, ThisCall
 from gradwire_service.api.encodings import ENCODINGS, Encoding, json, raw, safetensors
@@ -142,7 +141,7 @@ async def _take_named(
     fields, named, extras = (
         await json.read_step(call) if is_json else (query, *await safetensors.read_step(call))
     )
-    size = sum((t.values if isinstance(t, Rows) else t).size for t in named.values())
+    size = packing.count_values(named)
     nbytes = 2 * size * layout.dtype.itemsize
     for name, extra in extras.items():
         setup.require_order(name)

@@ -24,9 +24,7 @@ async def get_params(call: ThisCall, id: SessionId) -> Reply:
         encoding.make_room(call, setup, setup.layout.everything, True)
         call.reserve(setup.layout.nbytes)
 
-    session = call.session(id)
-    params, fields = await describe.params(session, view == "eval", make_room)
-    fields["replaced_at"] = (await current(session, allow_stale=True)).ledger.replaced_at
+    params, fields = await describe.params(call.session(id), view == "eval", make_room)
     return await encoding.write("params", params, fields)
 
 

@@ -7,12 +7,16 @@ import numpy as np
 from gradwire.protocol import packing
 from gradwire.protocol.errors import Invalid, quoted
 from gradwire.protocol.layout import Array, Layout, Packed, Rows
+from gradwire.protocol.tensor_table import TensorTable
 from gradwire_service.sessions.arrays.vectors import Vector
 
 
 def whole(layout: Layout, named: Mapping[str, Array | Rows], what: str) -> Packed:
     """Every tensor, dense and finite."""
-    for name, tensor in named.items():
+    is_floats = isinstance(named, TensorTable) and all(
+        dtype.kind == "f" for dtype in set(named.columns.dtypes)
+    )
+    for name, tensor in () if is_floats else named.items():
         if isinstance(tensor, np.ndarray) and tensor.dtype.kind in "iub":
             raise Invalid(
                 f"{what} must be floats, and {quoted(name)} is {tensor.dtype.name}. Leave counters "
