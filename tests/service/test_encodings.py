@@ -245,7 +245,7 @@ def test_many_tensors_in_an_order_and_a_choice_that_change_at_each_step(create, 
 
 
 def test_parameters_come_with_the_step_at_which_they_were_replaced(create, encoding):
-    session = create({"w": np.zeros(2)})
+    session = create({"w": np.zeros(2)}, wire="int8")
 
     def position():
         response = ok(session.request("GET", "/params", headers={"Accept": encoding}))

@@ -101,6 +101,7 @@ class NewParams(Options):
     params: Tensors
     step: int | None = Field(None, description="Ignored, so that a GET's reply can be sent back.")
     stamp: str | None = Field(None, description="Ignored too.")
+    replaced_at: int | None = Field(None, description="Ignored too.")
 
 
 class Metric(Options):
@@ -140,7 +141,7 @@ class Roll(BaseModel):
     restored_at_step: int = Field(description="The step that the latest restore led to, or 0.")
 
 
-_REPLACED_AT = "The step at which the parameters were last replaced, or 0."
+_REPLACED_AT = "If gradients are lossy: the step when the parameters were last replaced, or 0."
 
 
 class Position(BaseModel):
@@ -167,7 +168,7 @@ class StepReply(Position):
 
 class Params(Position):
     params: Tensors
-    replaced_at: int = Field(description=_REPLACED_AT)
+    replaced_at: int | None = Field(None, description=_REPLACED_AT)
 
 
 class Replaced(Position):

@@ -160,9 +160,7 @@ def _was_previewed(result: StepResult, skip: str) -> bool:
 
 
 def _fields(result: StepResult) -> dict[str, Any]:
-    fields = {"step": result.step, "stamp": result.stamp}
-    if result.kind == "params":
-        fields["replaced_at"] = result.replaced_at
+    fields = {"step": result.step, "stamp": result.stamp, **result.notes}
     for name in _RECEIPT_FIELDS:
         if (value := getattr(result.receipt, name)) is not None:
             fields[name] = value

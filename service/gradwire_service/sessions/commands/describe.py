@@ -54,7 +54,7 @@ async def params(
             values = await offload(layout.nbytes, optimizer.eval_params)
         else:
             values = await offload(layout.nbytes, arithmetic.copy, optimizer.params)
-        position = {"step": ledger.step, "stamp": ledger.stamp, "replaced_at": ledger.replaced_at}
+        position = {"step": ledger.step, "stamp": ledger.stamp} | views.replacement(state)
         return Vector(Packed(layout.everything, values)), position
 
     return await read_once(session, look)

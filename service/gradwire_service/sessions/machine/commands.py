@@ -47,7 +47,8 @@ class StepResult(msgspec.Struct, frozen=True):
     settings_digest: str
     kind: Literal["deltas", "params"]
     vector: Vector
-    replaced_at: int
+    notes: Document
+    """Any further fields of the reply."""
     basis: str | None = None
     """Previews with this basis are this vector."""
 

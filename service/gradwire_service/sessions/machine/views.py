@@ -49,6 +49,11 @@ def describe(state: State, now: float, first: FirstReply | None = None) -> Docum
     }
 
 
+def replacement(state: State) -> Document:
+    """Goes with the parameters, so that a caller can tell if its rounding error still holds."""
+    return {"replaced_at": state.ledger.replaced_at} if state.setup.wiring.up else {}
+
+
 def points(state: State) -> list[Document]:
     merged = history.merge(state.ledger.history, state.ledger.metrics)
     shown = [name for name in history.Point.__struct_fields__ if name != "updates"]

@@ -20,7 +20,7 @@ from gradwire_service.optim import EXTRAS, RULES
 from gradwire_service.sessions.arrays import arithmetic
 from gradwire_service.sessions.arrays.vectors import Vector
 from gradwire_service.sessions.config.rules import options_by_rule
-from gradwire_service.sessions.machine import preview
+from gradwire_service.sessions.machine import preview, views
 from gradwire_service.sessions.machine.commands import (
     Answer,
     Commit,
@@ -293,6 +293,5 @@ def _result(
     basis: str | None = None,
 ) -> StepResult:
     ledger, digest = state.ledger, state.setup.settings_digest
-    return StepResult(
-        receipt, ledger.step, ledger.stamp, digest, kind, vector, ledger.replaced_at, basis
-    )
+    notes = views.replacement(state) if kind == "params" else {}
+    return StepResult(receipt, ledger.step, ledger.stamp, digest, kind, vector, notes, basis)
