@@ -34,7 +34,7 @@ def stage(db: Connection, key: SessionKey, chunks: Sequence[tuple[str, memoryvie
             update = f"UPDATE chunks SET ({_COLUMNS}) = (?, ?, ?, ?, ?, NULL) WHERE serial = ?"
             db.execute(update, (*row, serial))
             with db.blobopen("contents", "data", serial) as blob:
-                blob.write(data)  # type: ignore[arg-type]
+                blob.write(data)
     return all_new
 
 

@@ -22,7 +22,7 @@ _SWEEP_BATCH = 16
 class SqliteJournal(Journal):
     """One thread writes and another reads, each operation within one transaction."""
 
-    models_per_snapshot = 16  # Disk is cheaper than memory, and slower to take a snapshot.
+    models_per_snapshot = 20  # Disk is cheaper than memory, and slower to take a snapshot.
 
     def __init__(self, folder: Path) -> None:
         self._path = folder.expanduser().absolute() / "gradwire.sqlite3"
