@@ -125,6 +125,7 @@ class Adapter:
         self.mismatch: Conflict | None = None
         """The error that joining gave, if the session has other settings. An upload clears it."""
         self._worker_name = worker
+        self._early: EarlyStep | None = None
         self._early_steps_before_upload = 0
         self._loaded: Checkpoint | None = None
         self._patched: Document = {}
@@ -356,12 +357,14 @@ class Adapter:
         """
         if self.phase is not Phase.FOLLOWING:
             return None
-        return self.session.start_early(places, **options)
+        early = self.session.start_early(places, **options)
+        self._early = early or self._early
+        return early
 
     def step(self, gradient: Gathered, **options: Unpack[StepOptions]) -> StepReply:
         """Send a gradient, and update the model. Call it within a `counts_once` method."""
         session, weights = self.session, self.weights
-        self.has_stepped, self._set_aside = True, None
+        self.has_stepped, self._set_aside, self._early = True, None, None
         self._in_flight = gradient.pieces, map(np.ndarray.copy, gradient.pieces)
         if self._worker:
             self.last = reply = self._worker.advance(session, weights, gradient, options)
@@ -483,6 +486,9 @@ class Adapter:
         return True
 
     def _upload(self, checkpoint: Checkpoint, phase: Phase) -> None:
+        if self._early:  # The new session object will not know of it, and so not wait for it.
+            self._early.cancel()
+            self._early.wait_until_ended()
         weights = self.weights
         values = weights.refined(checkpoint.params)
         settings = checkpoint.settings | self._patched

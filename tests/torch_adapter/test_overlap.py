@@ -8,6 +8,7 @@ import gc
 import os
 import pickle
 import secrets
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -360,6 +361,26 @@ def test_parts_go_up_before_the_backward_pass_ends(in_parts, proxy):
     assert proxy.count("/step") == steps
     optimizer.step()
     assert optimizer.early_steps == 2
+
+
+def test_an_upload_of_the_state_ends_the_early_step_first(in_parts, proxy):
+    """Or its parts would displace those of the step that follows."""
+
+    def senders():
+        return {thread for thread in threading.enumerate() if thread.name == "gradwire-early"}
+
+    def look(exchange):
+        left.append(senders() & started)
+        relay(exchange)
+
+    model, optimizer = warmed_up(in_parts)
+    others, left = senders(), []
+    loss_of(model, 0).backward()
+    started = senders() - others
+    edit_state(model, optimizer)
+    proxy.once(look, "/checkpoint?replace")
+    optimizer.step()
+    assert started and left == [set()]
 
 
 @pytest.mark.parametrize("wire", [None, "int8"])
