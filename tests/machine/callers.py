@@ -87,8 +87,8 @@ class Callers:
             return
         if state.setup.duplex != "round":
             caller.forecast = forecast.of_one(state, share, fields, now)
-        elif shares := forecast.round_shares(state, {name: share}, now):
-            caller.forecast = forecast.of_round(state, shares)
+        elif state.setup.policy.is_whole_round(state.ledger, {name, *self.model.round}, now):
+            caller.forecast = forecast.of_round(state, {name: share})
         size = len(vector.packed.values)
         if caller.forecast and (deltas := caller.forecast.work_out(0, size)):
             caller.previewed = deltas.packed.values.tobytes()

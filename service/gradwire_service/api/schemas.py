@@ -141,7 +141,7 @@ class Roll(BaseModel):
     restored_at_step: int = Field(description="The step that the latest restore led to, or 0.")
 
 
-_REPLACED_AT = "If gradients are lossy: the step when the parameters were last replaced, or 0."
+_REPLACED_AT = "If gradients are lossy: the step when the parameters were last replaced, if any."
 
 
 class Position(BaseModel):

@@ -19,7 +19,7 @@ from gradwire_service.sessions import Replica, unique_name
 logger = logging.getLogger("gradwire")
 
 _STEP = re.compile(
-    r"/v1/sessions/([^/]+)/(?:step|parts/([A-Za-z0-9]{1,32})/([0-9]{1,4}))"
+    r"/v1/sessions/([^/]+)/(?:step|(?:parts/([A-Za-z0-9]{1,32})|deltas)/([0-9]{1,4}))"
 ).fullmatch
 _REQUEST_ID = re.compile(rb"[A-Za-z0-9._-]{1,64}").fullmatch
 _READS = ("GET", "HEAD")
@@ -71,10 +71,13 @@ class Gate:
     async def _route(self, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
         """Steps bypass FastAPI, whose dispatch takes as long as a whole small step."""
         match = _STEP(scope["path"])
-        if match and scope["method"] == "POST" and not match[2]:
-            reply = await steps.step(call, match[1])
-        elif match and scope["method"] == "PUT" and match[2]:
-            reply = await steps.put_part(call, match[1], match[2], int(match[3]))
+        id, upload, index = match.groups() if match else ("", None, None)
+        if match and scope["method"] == "POST" and not index:
+            reply = await steps.step(call, id)
+        elif scope["method"] == "PUT" and upload and index:
+            reply = await steps.put_part(call, id, upload, int(index))
+        elif scope["method"] == "GET" and index and not upload:
+            reply = await steps.get_round_part(call, id, int(index))
         else:
             return await self._app(scope, receive, send)
         return await reply(scope, receive, send)

@@ -93,22 +93,14 @@ def of_one(state: State, share: Share, fields: RawFields, now: float) -> Forecas
     return _begin(state, [Share(placement.arrival, share.vector)], factor * (fields.clip_norm or 0))
 
 
-def round_shares(state: State, arriving: Mapping[str, Share], now: float) -> list[Share]:
-    """The gradients that the open round will close with, or none while some have yet to begin."""
-    ledger, held = state.ledger, state.tensors.round
-    shares = dict(arriving)
-    for arrival in ledger.round:
-        if arrival.diverged:
-            return []
-        shares[arrival.worker] = Share(arrival, held[arrival.worker])
-    if not state.setup.policy.is_whole_round(ledger, shares.keys(), now):
-        return []
-    return [shares[name] for name in sorted(shares)]  # The order in which a round is summed.
-
-
-def of_round(state: State, shares: Sequence[Share]) -> Forecast | None:
-    """The one that is under way for these shares, or else a new one."""
-    setup, latest = state.setup, state.ledger.history.latest
+def of_round(state: State, arriving: Mapping[str, Share]) -> Forecast | None:
+    """For the open round, once these workers have joined it. One that is under way is reused."""
+    setup, ledger, latest = state.setup, state.ledger, state.ledger.history.latest
+    if any(arrival.diverged for arrival in ledger.round):
+        return None
+    held = {each.worker: Share(each, state.tensors.round[each.worker]) for each in ledger.round}
+    # A round is summed in order of name.
+    shares = [held.get(name) or arriving[name] for name in sorted({*held, *arriving})]
     arrivals, gradients = [share.arrival for share in shares], [share.vector for share in shares]
     options = state.ledger.roll.options_for(arrivals)
     if forecast := state.tensors.forecast_of(arrivals, gradients, options):

@@ -14,7 +14,7 @@ from gradwire_service.sessions.records.steps import Arrival
 if TYPE_CHECKING:
     from gradwire_service.sessions.machine.forecast import Forecast
 
-PARAMS, START = "params", "start/"
+PARAMS, START, DELTAS = "params", "start/", "deltas/"
 ROUNDING_ERROR = "carry"
 NAMED = (ROUNDING_ERROR,)
 """The names that `Tensors.named` may have."""
@@ -84,7 +84,7 @@ class Tensors:
         if self.search_start:
             arrays |= {START + name: array for name, array in _arrays_of(self.search_start).items()}
         vectors = {folder_of("window", place): each for place, each in enumerate(self.window)}
-        vectors |= {"deltas/": self.deltas} if self.deltas else {}
+        vectors |= {DELTAS: self.deltas} if self.deltas else {}
         vectors |= {f"{_ROUND}{worker}/": gradient for worker, gradient in self.round.items()}
         for prefix, vector in vectors.items():
             arrays |= vector.stored_arrays(prefix)
@@ -98,7 +98,7 @@ class Tensors:
             self.search_start = new_optimizer(setup, {n: arrays[START + n] for n in self.places()})
         while held := Vector.stored_in(arrays, layout, folder_of("window", len(self.window))):
             self.window.append(held)
-        self.deltas = Vector.stored_in(arrays, layout, "deltas/")
+        self.deltas = Vector.stored_in(arrays, layout, DELTAS)
         for name in arrays:
             if name.startswith(_ROUND) and (prefix := name.removesuffix(VALUES)) != name:
                 gradient = Vector.stored_in(arrays, layout, prefix)

@@ -51,7 +51,8 @@ def describe(state: State, now: float, first: FirstReply | None = None) -> Docum
 
 def replacement(state: State) -> Document:
     """Goes with the parameters, so that a caller can tell if its rounding error still holds."""
-    return {"replaced_at": state.ledger.replaced_at} if state.setup.wiring.up else {}
+    step = state.ledger.replaced_at
+    return {"replaced_at": step} if step and state.setup.wiring.up else {}
 
 
 def points(state: State) -> list[Document]:

@@ -12,6 +12,7 @@ from gradwire.protocol.errors import GradwireError, StoreFull, Unavailable
 from gradwire.protocol.layout import Array
 from gradwire_service.sessions.machine import views
 from gradwire_service.sessions.machine.state import State
+from gradwire_service.sessions.machine.tensors import DELTAS
 from gradwire_service.sessions.records import formats
 from gradwire_service.sessions.records.base import Image
 from gradwire_service.sessions.replica.hot_copy import HotCopy
@@ -23,7 +24,6 @@ from gradwire_service.store import ChunkMissing, Journal, Listing, Record, Sessi
 
 logger = logging.getLogger("gradwire")
 
-_DELTAS = "deltas/"
 PATIENCE: float = 1
 """A snapshot waits for the next step this many times as long as it has taken so far."""
 
@@ -148,7 +148,7 @@ class Appender:
         key = self._key
         nbytes = len(formats.write(image)) + sum(in_store(each.nbytes) for each in arrays.values())
         async with self._room.for_snapshot(key, nbytes), Payload(self._journal, key) as payload:
-            deltas = {name: arrays.pop(name) for name in list(arrays) if name.startswith(_DELTAS)}
+            deltas = {name: arrays.pop(name) for name in list(arrays) if name.startswith(DELTAS)}
             began = time.monotonic()
             await payload.add(arrays)
             await payload.staged()

@@ -1,61 +1,56 @@
-"""The gradients that are on their way into each session's open round, at this process."""
+"""The gradients that are on their way into a session's open round, at this process."""
 
-from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from typing import Protocol
+from weakref import WeakValueDictionary
 
-from gradwire_service.sessions.machine import forecast
-from gradwire_service.sessions.machine.forecast import Forecast
+from gradwire_service.sessions.machine.forecast import Forecast, Share, of_round
 from gradwire_service.sessions.machine.state import State
 
-if TYPE_CHECKING:
-    from gradwire_service.sessions.replica.session import HotSession
-    from gradwire_service.sessions.replica.uploads import Upload
+
+class Incoming(Protocol):
+    """An `Upload`, as its round sees it."""
+
+    epoch: str
+    share: Share | None
+    forecast: Forecast | None
+
+    def has(self, start: int, stop: int) -> bool: ...
 
 
 class Arriving:
     """Each worker's latest upload, for as long as something else keeps it in memory."""
 
     def __init__(self) -> None:
-        self._uploads: WeakKeyDictionary[HotSession, WeakValueDictionary[str, Upload]]
-        self._uploads = WeakKeyDictionary()
+        self._uploads: WeakValueDictionary[str, Incoming] = WeakValueDictionary()
 
-    def add(self, session: "HotSession", upload: "Upload", start: int, stop: int) -> None:
-        """Note that a stretch has come, and wake its readers if that was the last of the round."""
-        if upload.share and session.copy and session.state.loaded:
-            by_worker = self._uploads.setdefault(session, WeakValueDictionary())
-            by_worker[upload.share.arrival.worker] = upload
-            if self._may_have_all(session, start, stop):
-                session._wake_waiters()
+    def add(self, upload: Incoming) -> None:
+        if upload.share:
+            self._uploads[upload.share.arrival.worker] = upload
 
-    def forecast_for(
-        self, session: "HotSession", state: State, start: int, stop: int
-    ) -> Forecast | None:
-        """The open round's forecast, if every gradient that it expects has this stretch."""
-        uploads = self._to_come(session, state)
-        if not all(upload.has(start, stop) for upload in uploads.values()):
-            return None
-        arriving = {worker: upload.share for worker, upload in uploads.items() if upload.share}
-        shares = forecast.round_shares(state, arriving, session.now().steady)
-        found = forecast.of_round(state, shares) if shares and uploads else None
+    def has_all(self, state: State, start: int, stop: int, now: float) -> bool:
+        """Whether the round seems to have all its workers, and each has sent this stretch."""
+        uploads, ledger = self._to_come(state), state.ledger
+        if not uploads or not all(upload.has(start, stop) for upload in uploads.values()):
+            return False
+        senders = uploads.keys() | {arrival.worker for arrival in ledger.round}
+        return state.setup.policy.is_whole_round(ledger, senders, now)
+
+    def forecast(self, state: State) -> Forecast | None:
+        """That of the round with these uploads, which keep it alive until they are committed."""
+        uploads = self._to_come(state)
+        shares = {worker: upload.share for worker, upload in uploads.items() if upload.share}
+        found = of_round(state, shares)
         for upload in uploads.values():
             upload.forecast = found
         return found
 
-    def _may_have_all(self, session: "HotSession", start: int, stop: int) -> bool:
-        state = session.state
-        uploads = self._to_come(session, state)
-        if not all(upload.has(start, stop) for upload in uploads.values()):
-            return False
-        senders = uploads.keys() | {arrival.worker for arrival in state.ledger.round}
-        return state.setup.policy.is_whole_round(state.ledger, senders, session.now().steady)
-
-    def _to_come(self, session: "HotSession", state: State) -> dict[str, "Upload"]:
+    def _to_come(self, state: State) -> dict[str, Incoming]:
         """The uploads for the open round that it does not hold yet."""
         ledger = state.ledger
         held = {arrival.worker for arrival in ledger.round}
         return {
             worker: upload
-            for worker, upload in self._uploads.get(session, WeakValueDictionary()).items()
+            for worker, upload in self._uploads.items()
             if upload.share
             and (upload.share.arrival.step, upload.epoch) == (ledger.step, ledger.epoch)
             and worker not in held

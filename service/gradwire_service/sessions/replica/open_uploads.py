@@ -7,7 +7,6 @@ from contextlib import asynccontextmanager
 from gradwire_service.sessions.config.fields import RawFields
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.wiring import RawForm
-from gradwire_service.sessions.replica.arriving import Arriving
 from gradwire_service.sessions.replica.payloads import Payload
 from gradwire_service.sessions.replica.session import HotSession
 from gradwire_service.sessions.replica.threads import load_kernels
@@ -43,7 +42,6 @@ class OpenUploads:
 
     def __init__(self) -> None:
         self._open: dict[tuple[SessionKey, str | None], _OpenUpload] = {}
-        self.arriving = Arriving()
 
     def is_complete(self, key: SessionKey, worker: str | None, tag: str) -> bool:
         own = self._open.get((key, worker))

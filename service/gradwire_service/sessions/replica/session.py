@@ -14,6 +14,7 @@ from gradwire_service.sessions.machine.state import LARGE, State
 from gradwire_service.sessions.records import formats
 from gradwire_service.sessions.records.base import Event
 from gradwire_service.sessions.replica.appending import Appender, Write, listing_of
+from gradwire_service.sessions.replica.arriving import Arriving
 from gradwire_service.sessions.replica.hot_copy import HotCopy, change_tensors
 from gradwire_service.sessions.replica.names import Writer
 from gradwire_service.sessions.replica.payloads import Payload
@@ -44,6 +45,7 @@ class HotSession:
         """Where a dropped copy stood, until that has been compared with the store."""
         self.sending: dict[Payload, asyncio.Task[None]] = {}
         self.sent_early: WeakSet[Payload] = WeakSet()
+        self.arriving = Arriving()
         self._lock = asyncio.Lock()
         self._changing: asyncio.Task[None] | None = None
         self._small_change: tuple[HotCopy, Transition] | None = None
@@ -132,7 +134,7 @@ class HotSession:
             self._small_change = copy, transition
             asyncio.get_running_loop().call_soon(self._make_small_change)
         if wake:
-            self._wake_waiters()
+            self.wake_waiters()
 
     async def settled(self) -> None:
         """Wait until the tensors have caught up with the ledger."""
@@ -168,7 +170,7 @@ class HotSession:
         else:
             raise Unavailable("The session changes faster than it can be read. Try again.")
         if step != self.state.ledger.step:
-            self._wake_waiters()
+            self.wake_waiters()
         return head != self.head or self.last_known is not None
 
     async def wait(self, seconds: float) -> None:
@@ -187,7 +189,11 @@ class HotSession:
 
     def hear_news(self) -> None:
         self.is_behind = True
-        self._wake_waiters()
+        self.wake_waiters()
+
+    def wake_waiters(self) -> None:
+        for news in self._waiters:
+            news.set()
 
     def drop_copy(self) -> None:
         if self.copy:
@@ -229,10 +235,6 @@ class HotSession:
     def _recount(self) -> None:
         if copy := self.copy:
             self.replica.cache.count(self, copy.tensor_bytes + copy.other_bytes)
-
-    def _wake_waiters(self) -> None:
-        for news in self._waiters:
-            news.set()
 
     async def _follow_or_load(self, tensors: bool) -> None:
         if copy := self.copy:

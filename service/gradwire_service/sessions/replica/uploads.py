@@ -115,7 +115,10 @@ class Upload:
             await hear_of_step(session, fields.step or 0)
             await Transaction(session).run_at_head(partial(self._begin, fields), allow_stale=True)
         if self._setup.duplex == "round":
-            session.replica.uploads.arriving.add(session, self, start, stop)
+            session.arriving.add(self)
+            now = session.now().steady
+            if session.copy and session.arriving.has_all(session.state, start, stop, now):
+                session.wake_waiters()  # Those that wait for this stretch of the round's deltas.
             return None
 
         async def look(state: State) -> PartPreview | None:
