@@ -13,7 +13,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from benchmarks.layouts import LAYOUTS
-from benchmarks.timing import median_ms
+from benchmarks.timing import mean_ms
 from gradwire.protocol.layout import Array, Layout, Shape
 from gradwire_service.optim import RULES, Optimizer, Plan, orthogonalise
 from gradwire_service.optim.rules import newton
@@ -75,9 +75,9 @@ def _time_gradwire(
 
     plan, recorded = preview()
     return (
-        median_ms(preview, seconds),
-        median_ms(lambda: optimizer.apply(plan, gradient, recorded, delta), seconds),
-        median_ms(lambda: optimizer.apply(plan, gradient, recorded), seconds),
+        mean_ms(preview, seconds),
+        mean_ms(lambda: optimizer.apply(plan, gradient, recorded, delta), seconds),
+        mean_ms(lambda: optimizer.apply(plan, gradient, recorded), seconds),
     )
 
 
@@ -92,7 +92,7 @@ def _time_torch(
         own = "adamw" if name == "muon" and tensor.ndim != 2 else name
         by_rule.setdefault(own, []).append(tensor)
     optimizers = [IN_TORCH[own](group, **options) for own, group in by_rule.items()]
-    return median_ms(lambda: [optimizer.step() for optimizer in optimizers], seconds)
+    return mean_ms(lambda: [optimizer.step() for optimizer in optimizers], seconds)
 
 
 def main(layout: str = "char-gpt", *rules: str) -> None:

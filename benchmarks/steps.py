@@ -13,7 +13,7 @@ import httpx
 
 from benchmarks.layouts import parameter_count
 from benchmarks.peers.caller import random_arrays
-from benchmarks.timing import SECONDS, median_ms, per_second, samples_ms
+from benchmarks.timing import SECONDS, per_second, samples_ms
 from gradwire import Client
 
 _FEWEST_STEPS = 16
@@ -64,12 +64,6 @@ def settled_mean_ms(
     step: Callable[[], object], url: str, layout: str, seconds: float = SECONDS
 ) -> float:
     return statistics.fmean(settled_samples_ms(step, url, layout, seconds))
-
-
-def settled_median_ms(step: Callable[[], object]) -> float:
-    for _ in range(18):
-        step()
-    return median_ms(step, fewest=18)
 
 
 def steps_ms(url: str, layout: str, **settings: Any) -> list[float]:

@@ -34,12 +34,6 @@ def mean_ms(
     return statistics.fmean(samples_ms(step, seconds, fewest))
 
 
-def median_ms(
-    step: Callable[[], object], seconds: float = SECONDS, fewest: int = FEWEST_CALLS
-) -> float:
-    return statistics.median(samples_ms(step, seconds, fewest))
-
-
 def interleaved_means_ms(
     contenders: Sequence[Callable[[], object]], calls: int, turns: int
 ) -> list[float]:
