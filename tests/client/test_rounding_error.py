@@ -215,3 +215,11 @@ def test_a_replacement_after_a_lost_reply_drops_it(client, impatient, proxy):
     set_params(client.session(session.id))
     session.load(params)
     assert session.rounding_error is None and bits(params) == bits(draw(SHAPES, 5))
+
+
+@pytest.mark.parametrize("reached", [False, True])
+def test_a_worker_that_abandons_a_step_does_not_deliver_its_error_twice(impatient, proxy, reached):
+    session, params = trained(impatient, worker="a", **ASYNC)
+    lose(proxy, reached, session.update, params, draw(SHAPES, 3))
+    session.load(params)
+    assert (session.rounding_error is None) == reached

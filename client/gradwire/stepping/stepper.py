@@ -198,6 +198,8 @@ class Stepper:
         else:
             position, tensors = yield from self._fetch(None)
             reply = StepReply.unused(position.step, _ABANDONED)
+            if step and position.step > step.position.step:  # It may have delivered the error.
+                position = position._replace(carry=None)
         last = reply if step else self.status.last
         held = TRUSTED if is_updated else handed_over([tensors.values])
         unreported = step.gradient if step else self.status.unreported
