@@ -1,8 +1,13 @@
 """Steps whose parts go up before their gradient is whole."""
 
+import gc
+import multiprocessing
+import sys
 import threading
 import time
-from itertools import groupby
+import weakref
+from contextlib import suppress
+from itertools import count, groupby
 
 import numpy as np
 import pytest
@@ -30,8 +35,14 @@ def begin(session, grads, places=PLACES, options=""):
     return early
 
 
+@pytest.fixture(autouse=True)
 def no_thread_is_left():
-    wait_until(lambda: "gradwire-early" not in str(threading.enumerate()), "the thread has ended")
+    others = set(threading.enumerate())  # Another test's optimizer may still have one.
+    yield
+    wait_until(
+        lambda: "gradwire-early" not in str(set(threading.enumerate()) - others),
+        "the thread has ended",
+    )
 
 
 SETTINGS = [
@@ -85,7 +96,6 @@ def test_a_step_that_is_not_the_one_offered_is_sent_afresh(client, in_parts, cha
         return bits(params)
 
     assert train(in_parts, True) == train(client, False)
-    no_thread_is_left()
 
 
 def test_a_slow_part_of_a_wrong_guess_does_not_displace_the_real_step(client, in_parts, proxy):
@@ -133,7 +143,6 @@ def test_an_early_step_that_gets_no_reply_is_finished_by_the_next_call(client, p
         begin(session, grads := draw(MIXED, 2))
         session.update(params, grads)
     assert bits(params) == run(client, [1, 2], MIXED, wire="int8")
-    no_thread_is_left()
 
 
 def test_a_bad_early_gradient_is_refused_and_changes_nothing(client, in_parts):
@@ -155,3 +164,53 @@ def test_guesses_that_are_always_wrong_become_rare(in_parts):
             tries += 1
         session.update(params, draw({"w": (600,)}, seed))
     assert 3 <= tries <= 5
+
+
+@pytest.mark.parametrize("settings", [{}, SETTINGS[4]])
+def test_a_wrong_guess_frees_its_memory_without_the_garbage_collector(in_parts, settings):
+    session, params = start(in_parts, MIXED, **settings)
+    gc.disable()
+    try:
+        early = weakref.ref(begin(session, draw(MIXED, 2)))
+        session.update(params, draw(MIXED, 1))
+        assert early() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_sends_the_step_afresh(client, in_parts, proxy):
+    """It has neither the thread nor a right to the socket."""
+
+    def finish():
+        session.update(params, grads)
+        sys.exit(session.early_steps or bits(params) != expected)
+
+    expected = run(client, [1], MIXED)
+    session, params = start(in_parts, MIXED)
+    early = begin(session, grads := draw(MIXED, 1), [])
+    (child := multiprocessing.get_context("fork").Process(target=finish, daemon=True)).start()
+    child.join()
+    early.cancel()
+    assert child.exitcode == 0 and bits(session.params()) == expected
+
+
+def test_ctrl_c_in_an_offer_does_not_leave_the_thread_locked_out(client, in_parts):
+    """It is pressed as each function starts, in the standard library too."""
+
+    def press(_, event, __):
+        if event == "call" and next(places) == place:
+            raise KeyboardInterrupt
+
+    session, params = start(in_parts, MIXED)
+    for place in count():
+        early, places = begin(session, grads := draw(MIXED, place + 1), []), count()
+        with np.errstate(), suppress(KeyboardInterrupt):
+            sys.setprofile(press)
+            early.offer(0, grads["a"])
+            sys.setprofile(None)  # A press turns it off too.
+        session.update(params, grads)
+        if next(places) <= place:
+            break
+    assert session.early_steps == place + 1 > 5
+    assert bits(params) == run(client, range(1, place + 2), MIXED)

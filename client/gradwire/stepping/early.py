@@ -1,5 +1,6 @@
 """A step whose parts go up while its gradient is still being computed."""
 
+import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -38,7 +39,10 @@ class EarlyStep:
         self._route, self._position, self._query = route, position, query
         self._selection, (self._values,) = gradient.selection, gradient.pieces
         self._spans = _spans_of(gradient.selection)
-        self._changed = threading.Condition()
+        self._process = os.getpid()
+        # Enter the lock itself. A condition's `with` is Python code, so Ctrl-C can leave it held.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._offered = Spans()
         self._step: PreparedStep | None = None
         self._is_cancelled = False
@@ -51,19 +55,23 @@ class EarlyStep:
 
     def offer(self, place: int, array: Array) -> None:
         """Copy the gradient of the tensor at this place in the layout. The first offer stands."""
+        if self._is_inherited:
+            return
         start, stop = self._spans.get(place, (0, 0))
-        with self._changed:
+        with self._lock:
             is_awaited = not (self._step or self._is_cancelled) and array.size == stop - start
             if is_awaited and self._offered.missing(start, stop):
                 with np.errstate(all="ignore"):
                     self._values[start:stop].reshape(array.shape)[...] = array
                 self._offered.add(start, stop)
-                self._changed.notify()
+                self._changed.notify_all()
 
     def cancel(self) -> None:
-        with self._changed:
+        if self._is_inherited:
+            return
+        with self._lock:
             self._is_cancelled = True
-            self._changed.notify()
+            self._changed.notify_all()
 
     def wait_until_ended(self) -> None:
         """After `cancel`. A part that came later would displace the caller's next upload."""
@@ -77,10 +85,10 @@ class EarlyStep:
         )
         if not (is_same_place and route is self._route and step.raw):
             return False
-        if not gradient.selection.same_as(self._selection):
+        if self._is_inherited or not gradient.selection.same_as(self._selection):
             return False
-        with self._changed:
-            if self._is_cancelled or (self._task and self._task.has_failed):
+        with self._lock:
+            if self._is_cancelled:
                 return False
             gaps = self._offered.missing(0, len(self._values))
             for start, stop in gaps:
@@ -90,11 +98,13 @@ class EarlyStep:
     def take_over(self, step: PreparedStep) -> Operation[ReplyAndTensors | None]:
         """Commit a step that `matches`. None means that it must be sent in the usual way."""
         try:
-            with self._changed:
+            with self._lock:
                 self._step = step
-                self._changed.notify()
+                self._changed.notify_all()
             yield BlockingCall(self._thread.join)
             assert self._task
+            if self._task.is_abandoned:
+                return None
             with suppress(Withdrawn, Refused):  # A refusal may be of the options that were guessed.
                 return (yield from self._task.finish())
             return None
@@ -114,8 +124,13 @@ class EarlyStep:
         assert self._step
         return self._step.count_attempt()
 
+    @property
+    def _is_inherited(self) -> bool:
+        """A forked child lacks the thread, which may hold the lock, and must not use its socket."""
+        return self._process != os.getpid()
+
     def _wait_until(self, is_ready: Callable[[], object]) -> None:
-        with self._changed:
+        with self._lock:
             has_come = self._changed.wait_for(
                 lambda: self._is_cancelled or is_ready(), _PATIENCE_SECONDS
             )
@@ -126,8 +141,11 @@ class EarlyStep:
         self._task = task = Task(self.attempt.run(self, 1.0, last_first=True))
         while task.effect and not self._step:
             task.block_once()
-        if self._is_cancelled:
-            task.close()
+        # Without a step to report it to, an error only tells `matches` that this one is useless.
+        with self._lock:
+            self._is_cancelled |= task.has_failed and not self._step
+            if self._is_cancelled:
+                task.abandon()
 
 
 class Backoff:

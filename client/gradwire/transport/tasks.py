@@ -14,6 +14,7 @@ class Task(Generic[T]):
     def __init__(self, operation: Operation[T]) -> None:
         self._operation = operation
         self._error: Exception | None = None
+        self.is_abandoned = False
         self.effect: Effect | None = None
         """What it waits for, or None once it has ended."""
         self._resume(operation.send, None)
@@ -38,9 +39,11 @@ class Task(Generic[T]):
                 yield from self._wait_once()
         finally:
             self.close()
-        if error := self._error:
+        try:
+            if self._error:
+                raise self._error
+        finally:
             self._error = None  # Or the error's frames and this task would hold each other.
-            raise error
         return self._result
 
     def finish_beside(self, other: "Task[Any]") -> Operation[T]:
@@ -65,6 +68,11 @@ class Task(Generic[T]):
     def close(self) -> None:
         self.effect = None
         self._operation.close()
+
+    def abandon(self) -> None:
+        """Close it for good. Its error is dropped, since that holds the operation's memory."""
+        self.is_abandoned, self._error = True, None
+        self.close()
 
     def _wait_once(self) -> Operation[None]:
         assert self.effect
