@@ -47,6 +47,10 @@ def has_hooks(model):
     return any(param._post_accumulate_grad_hooks for param in model.parameters())
 
 
+def senders():
+    return {thread for thread in threading.enumerate() if thread.name == "gradwire-early"}
+
+
 class Meter:
     """Counts the bytes of bodies that pass a proxy, both ways."""
 
@@ -150,6 +154,12 @@ def with_a_frozen_layer():
     return model
 
 
+def with_tied_weights():
+    model = network()
+    model[4].weight = model[0].weight
+    return model
+
+
 def with_a_transposed_weight():
     model = network()
     model[2].weight.data = model[2].weight.data.t()
@@ -187,6 +197,7 @@ STEADY = {
     "a pass that is thrown away": (as_a_discriminator, {}),
     "an unused layer": (loop_of(forward=lambda model, _: model[:6]), {}),
     "a frozen layer": (loop_of(), {"make": with_a_frozen_layer}),
+    "tied weights": (loop_of(), {"make": with_tied_weights}),
     "a dropped gradient": (loop_of(before=drop_a_gradient), {}),
     "a transposed weight": (loop_of(), {"make": with_a_transposed_weight}),
     "master weights": (loop_of(), {"make": lambda: network(torch.bfloat16)}),
@@ -274,6 +285,29 @@ UPSETS = {
 def test_it_recovers_from_one_upset(service, loop):
     early_steps, extra = compare(service, loop, MANY)
     assert early_steps >= 5 and extra < 2
+
+
+def test_a_loop_that_edits_the_state_at_every_step_soon_stops_paying_for_it(in_parts):
+    """Each edit is uploaded, which makes the early step useless."""
+    model, optimizer = warmed_up(in_parts)
+    others, started = senders(), []
+
+    def edit(*_):
+        started.append(bool(senders() - others))
+        edit_state(model, optimizer)
+
+    loop_of(before=edit)(model, optimizer, 6)
+    assert started == [True] + [False] * 5
+
+
+def test_a_tensor_that_is_not_a_leaf_gets_no_hook(in_parts):
+    (weight := torch.ones(4, device=DEVICE, requires_grad=True).clone()).retain_grad()
+    optimizer = RemoteOptimizer([weight], "sgd", lr=0.25, client=in_parts)
+    for _ in range(4):
+        optimizer.zero_grad()
+        weight.sum().backward()
+        optimizer.step()
+    assert weight.tolist() == [0] * 4
 
 
 def test_it_follows_unfreezing_and_new_groups(service):
@@ -366,9 +400,6 @@ def test_parts_go_up_before_the_backward_pass_ends(in_parts, proxy):
 def test_an_upload_of_the_state_ends_the_early_step_first(in_parts, proxy):
     """Or its parts would displace those of the step that follows."""
 
-    def senders():
-        return {thread for thread in threading.enumerate() if thread.name == "gradwire-early"}
-
     def look(exchange):
         left.append(senders() & started)
         relay(exchange)
@@ -404,6 +435,54 @@ def test_sync_workers_end_on_the_same_bits(in_parts, wire):
         model, early_steps = team(overlaps)
         assert_same(model, expected)
         assert early_steps == [6 * overlap for overlap in overlaps]
+
+
+@pytest.mark.parametrize("wire", [None, "int4"])
+def test_sync_workers_whose_guesses_go_wrong_at_other_steps_end_on_the_same_bits(in_parts, wire):
+    """The others have been previewing a round with the gradient that is withdrawn."""
+    upsets = [
+        once(clip_to(1e-3), at=2),
+        once(start_again, at=3),
+        lambda _, __, step: {"weight": 3 if step in (4, 9) else 1},
+    ]
+
+    def work(member, upset):
+        loop_of(before=upset)(*member, 11)
+
+    def team(overlap):
+        run = {"id": secrets.token_hex(8), "workers": 3, "wire": wire, "client": in_parts, **ADAMW}
+        members = [
+            (model, RemoteOptimizer(model.parameters(), "adamw", worker=n, overlap=overlap, **run))
+            for n, model in enumerate([network() for _ in upsets])
+        ]
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(work, members, upsets))
+        return members
+
+    (expected, _), *_ = team(False)
+    for model, optimizer in team(True):
+        assert_same(model, expected)
+        assert optimizer.early_steps >= 3
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_two_optimizers_on_one_model(in_parts, is_shared):
+    def train(overlap):
+        model = network()
+        optimizers = [
+            RemoteOptimizer(part.parameters(), "adamw", client=in_parts, overlap=overlap, **ADAMW)
+            for part in (model[:4], model if is_shared else model[4:])
+        ]
+        for step in range(FEW):
+            model.zero_grad()
+            loss_of(model, step).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+        return model, [optimizer.early_steps for optimizer in optimizers]
+
+    model, early_steps = train(True)
+    assert_same(model, train(False)[0])
+    assert early_steps == [0 if is_shared else FEW - LEARNING] * 2
 
 
 @pytest.mark.parametrize("wire", [None, "int8"])

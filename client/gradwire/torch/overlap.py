@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from gradwire.adapter import Adapter
-from gradwire.session import Document
+from gradwire.session import Document, Session
 from gradwire.stepping.early import EarlyStep
 from gradwire.stepping.options import to_query
 from gradwire.torch.host_copies import HostCopies
@@ -49,6 +49,7 @@ class Overlap:
         self._passes: list[int] = []
         self._habit: _Habit | None = None
         self._adapter: Adapter | None = None
+        self._session: Session | None = None
         self._predict_options: Callable[[], Document | None] = dict
         self._weight: float | None = None
         self._is_due = False
@@ -80,17 +81,20 @@ class Overlap:
             self.cancel()
             habit = _Habit(frozenset(grads), self._passes) if params is self._params else None
             if self._habit:
-                self._judge(habit == self._habit and _are_same(self._options, options))
+                # An upload of the state spoils an early step, and its new session forgets that.
+                is_alike = habit == self._habit and adapter.session is self._session
+                self._judge(is_alike and _are_same(self._options, options))
             if params is not self._params:
                 self._unhook()
             can_go_early = is_dense and options["hessian"] is None
             self._habit = habit if can_go_early else None
             self._params, self._passes = params, [0] * len(params)
-            self._adapter, self._predict_options = adapter, predict_options
+            self._adapter, self._session = adapter, adapter.session
+            self._predict_options = predict_options
             self._weight = None if (weight := options["weight"]) is None else float(weight)
             self._is_due, self._options, self._has_sent = True, None, False
             for place in grads.keys() - self._hooks.keys():
-                if (param := params[place]).requires_grad:
+                if (param := params[place]).requires_grad and param.is_leaf:
                     hook = partial(_on_gradient, weakref.ref(self), place)
                     self._hooks[place] = param.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
 
