@@ -3,13 +3,22 @@
 import asyncio
 import gc
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
 
 from gradwire import Client
 from gradwire_service.optim import RULES
-from gradwire_service.sessions import Limits, Replica, current
+from gradwire_service.sessions import (
+    Limits,
+    RawFields,
+    Replica,
+    RoundPartFields,
+    current,
+    read_round_part,
+    upload,
+)
 from gradwire_service.sessions.replica.transaction import Transaction, read_once
 from gradwire_service.store import SessionKey, journal_at
 from tests.faults.runs import Run
@@ -183,3 +192,41 @@ async def test_a_session_keeps_within_what_it_was_promised(client, redis, replic
     assert (await replica.journal.read(key, None)).records == []
     assert await replica.journal.accounts.size(key) <= need.snapshot
     made.delete()
+
+
+@pytest.mark.parametrize("then", ["eviction", "patch", "stall"])
+@pytest.mark.parametrize("names", [[None], ["a", "b"]], ids=["one caller", "round"])
+async def test_an_abandoned_upload_holds_only_its_own_gradient(
+    redis, client, replica_on, names, then
+):
+    async def read_zeros(into):
+        into[:] = bytes(len(into))
+
+    async def preview_of_first_part():
+        state = await current(session)
+        form = state.setup.wiring.raw_form("", "")
+        for name in names:
+            fields = RawFields(step=0, worker=name, part_size=256, upload="gone")
+            async with upload.open_upload(session, state, fields, form) as parts:
+                await parts.receive(0, read_zeros)
+                if own := await parts.preview(0, fields):
+                    return own
+        fields = RoundPartFields(step=0, part_size=256)
+        return await read_round_part(session, fields, form.selection, 0, None)
+
+    team = {"worker": "a", "workers": {"mode": "sync", "count": 2}} if names[0] else {}
+    run, replica = Run(client, **team), await replica_on(redis.url)
+    session = replica.session(SessionKey("", run.id))
+    deltas = weakref.ref((await preview_of_first_part()).vector.packed.values)
+    optimizer = weakref.ref(session.state.tensors.optimizer)
+    assert deltas() is not None
+    if then == "eviction":
+        replica.cache.evict(session)
+        assert optimizer() is None
+    elif then == "patch":
+        run.session.patch(optimizer={"lr": 0.5})
+        await read_once(session, nothing)
+    else:
+        await replica.uploads.drop_stalled(float("inf"))
+    assert deltas() is None
+    await replica.delete(session.key)

@@ -22,7 +22,7 @@ from gradwire_service.sessions import (
 from gradwire_service.sessions.arrays.arithmetic import scatter, zeros
 from gradwire_service.sessions.machine import commands, forecast
 from gradwire_service.sessions.machine.commands import Wait
-from gradwire_service.sessions.machine.forecast import Forecast
+from gradwire_service.sessions.machine.forecast import Forecast, Share
 from gradwire_service.sessions.records import events
 from tests.machine.choices import TIMEOUT
 from tests.machine.journal import LIMITS
@@ -45,6 +45,8 @@ class Caller:
     expects: str | None = None
     deltas: bytes = b""
     waits_since: float | None = None
+    share: Share | None = None
+    """Keeps its forecast in the session, as an upload does."""
     forecast: Forecast | None = None
     previewed: bytes = b""
 
@@ -82,9 +84,10 @@ class Callers:
         state, now, vector = self.journal.live, self.journal.steady, caller.last.gradient.vector
         norm = state.setup.norm(vector.packed, state.setup.clip_value).finish()
         given = caller.last.fields.model_dump() | {"clip_norm": norm, "duplex": "params"}
-        fields, caller.forecast = RawFields(**given), None
+        fields, caller.share, caller.forecast = RawFields(**given), None, None
         if not state.setup.duplex or not (share := forecast.share_of(state, vector, fields, "tag")):
             return
+        caller.share = share
         if state.setup.duplex != "round":
             caller.forecast = forecast.of_one(state, share, fields, now)
         elif state.setup.policy.is_whole_round(state.ledger, {name, *self.model.round}, now):

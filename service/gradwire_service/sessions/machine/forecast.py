@@ -4,9 +4,9 @@ A forecast is only a guess at who takes part, with what weights and options. The
 work if the guess was right, and the `basis` tells callers whether their previews are final.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from gradwire.protocol.errors import Invalid
 from gradwire.protocol.layout import Array
@@ -22,7 +22,8 @@ from gradwire_service.sessions.machine.workers.policy import Apply
 from gradwire_service.sessions.records.steps import Arrival, Window
 
 
-class Share(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Share:
     """One caller's gradient, which may not be filled in yet."""
 
     arrival: Arrival
@@ -30,7 +31,10 @@ class Share(NamedTuple):
 
 
 class Forecast:
-    """It stays in `Tensors.forecasts` until the optimizer changes, or nothing else holds it."""
+    """Only `Tensors.forecasts` may keep it, since it holds the optimizer and every gradient.
+
+    It must not refer to its shares, whose end it is dropped at.
+    """
 
     def __init__(self, state: State, shares: Sequence[Share], divisor: float, norm: float) -> None:
         arrivals, gradients = [share.arrival for share in shares], [s.vector for s in shares]
@@ -90,11 +94,26 @@ def of_one(state: State, share: Share, fields: RawFields, now: float) -> Forecas
     if not isinstance(placement, Apply):
         return None
     factor = window.lone_factor(setup, arrival.weight) * placement.arrival.scale
-    return _begin(state, [Share(placement.arrival, share.vector)], factor * (fields.clip_norm or 0))
+    norm = factor * (fields.clip_norm or 0)
+    return _keep(state, _begin(state, [Share(placement.arrival, share.vector)], norm), [share])
 
 
 def of_round(state: State, arriving: Mapping[str, Share]) -> Forecast | None:
     """For the open round, once these workers have joined it. One that is under way is reused."""
+    return _keep(state, _for_round(state, arriving), arriving.values())
+
+
+def _keep(state: State, forecast: Forecast | None, shares: Iterable[Share]) -> Forecast | None:
+    """For as long as one of these shares lasts, whose upload has reserved the memory."""
+    for share in shares:
+        if forecast:
+            state.tensors.forecasts[share] = forecast
+        else:
+            state.tensors.forecasts.pop(share, None)
+    return forecast
+
+
+def _for_round(state: State, arriving: Mapping[str, Share]) -> Forecast | None:
     setup, ledger, latest = state.setup, state.ledger, state.ledger.history.latest
     if any(arrival.diverged for arrival in ledger.round):
         return None
@@ -122,6 +141,5 @@ def _begin(state: State, shares: Sequence[Share], norm: float) -> Forecast | Non
     if setup.averaged is not None and divisor != weight:  # Those tensors need another divisor.
         return None
     with suppress(Invalid):  # The commit will say why.
-        state.tensors.forecasts.add(forecast := Forecast(state, shares, divisor, norm))
-        return forecast
+        return Forecast(state, shares, divisor, norm)
     return None

@@ -1,8 +1,8 @@
 """A session's arrays. Only the work that `apply` returns may change them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 from gradwire.protocol.layout import Array
 from gradwire_service.optim import Optimizer
@@ -12,7 +12,7 @@ from gradwire_service.sessions.machine.setup import Setup
 from gradwire_service.sessions.records.steps import Arrival
 
 if TYPE_CHECKING:
-    from gradwire_service.sessions.machine.forecast import Forecast
+    from gradwire_service.sessions.machine.forecast import Forecast, Share
 
 PARAMS, START, DELTAS = "params", "start/", "deltas/"
 ROUNDING_ERROR = "carry"
@@ -35,8 +35,8 @@ class Tensors:
         """The deltas that led to the current step, kept to answer a resend."""
         self.basis: str | None = None
         """The basis of any previews that turned out to be the current step's. It is not stored."""
-        self.forecasts: WeakSet[Forecast] = WeakSet()
-        """A cache of work on gradients that are still arriving."""
+        self.forecasts: WeakKeyDictionary[Share, Forecast] = WeakKeyDictionary()
+        """A cache of work on gradients that are still arriving, under each of them."""
 
     def forecast_of(
         self,
@@ -44,10 +44,16 @@ class Tensors:
         gradients: Sequence[Vector],
         options: list[dict[str, Any]],
     ) -> "Forecast | None":
-        for forecast in self.forecasts or ():  # Even an empty WeakSet is slow to iterate over.
+        for forecast in self._each_forecast():
             if forecast.options == options and forecast.is_of(arrivals, gradients):
                 return forecast
         return None
+
+    def has_finished_with(self, gradient: Vector) -> bool:
+        return any(each.has_finished_with(gradient) for each in self._each_forecast())
+
+    def _each_forecast(self) -> Iterable["Forecast"]:
+        return self.forecasts.values() if self.forecasts else ()  # Even none are slow to iterate.
 
     def drop_forecasts(self) -> None:
         """Call this with any change to the optimizer or the window, which they were made from."""

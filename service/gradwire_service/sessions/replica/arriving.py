@@ -12,7 +12,6 @@ class Incoming(Protocol):
 
     epoch: str
     share: Share | None
-    forecast: Forecast | None
 
     def has(self, start: int, stop: int) -> bool: ...
 
@@ -39,10 +38,7 @@ class Arriving:
         """That of the round with these uploads, which keep it alive until they are committed."""
         uploads = self._to_come(state)
         shares = {worker: upload.share for worker, upload in uploads.items() if upload.share}
-        found = of_round(state, shares)
-        for upload in uploads.values():
-            upload.forecast = found
-        return found
+        return of_round(state, shares)
 
     def _to_come(self, state: State) -> dict[str, Incoming]:
         """The uploads for the open round that it does not hold yet."""

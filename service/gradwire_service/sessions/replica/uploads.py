@@ -20,7 +20,7 @@ from gradwire_service.sessions.arrays.vectors import VALUES, Vector
 from gradwire_service.sessions.config.fields import RawFields
 from gradwire_service.sessions.machine import forecast
 from gradwire_service.sessions.machine.commands import Gradient
-from gradwire_service.sessions.machine.forecast import Forecast, Share
+from gradwire_service.sessions.machine.forecast import Share
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.wiring import RawForm
 from gradwire_service.sessions.replica.payloads import Payload, Pieces, chunks_of, cut
@@ -61,9 +61,7 @@ class Upload:
         self.epoch = state.ledger.epoch
         self.count = math.ceil(form.selection.size / part_size)
         self.share: Share | None = None
-        """What it is expected to count as, once a part has said so."""
-        self.forecast: Forecast | None = None
-        """Held here so that it lives only as long as the memory that uploads have reserved."""
+        """What it is expected to count as, once a part has said so. Its forecast goes with it."""
         self.reservation = session.replica.in_flight.reserve_upload(
             state.setup.wiring.step_bytes(form.selection)
         )
@@ -75,7 +73,7 @@ class Upload:
         self._in_order = 0
         self._hash = xxh3_64()
         self._norm = state.setup.norm(self.vector.packed)
-        self._has_begun = False
+        self._has_begun = self._has_forecast = False
         # Renew every part from here, since a replica that staged some of them may die.
         payload.keep(name for index in range(self.count) for name, _ in self._pieces(index))
 
@@ -122,8 +120,8 @@ class Upload:
             return None
 
         async def look(state: State) -> PartPreview | None:
-            if (own := self.forecast) is None or own not in state.tensors.forecasts:
-                self.forecast = None
+            if not (own := self.share and state.tensors.forecasts.get(self.share)):
+                self._has_forecast = False
                 return None
             if (deltas := await offload(4 * (stop - start), own.work_out, start, stop)) is None:
                 return None
@@ -132,7 +130,7 @@ class Upload:
             params = Packed(deltas.packed.selection, own.params_after(state, start, stop))
             return PartPreview(Vector(params), 0, stop - start, own.basis)
 
-        if self.forecast is None:
+        if not self._has_forecast:
             return None
         return await Transaction(session).run_at_head(look, allow_stale=True)
 
@@ -160,13 +158,13 @@ class Upload:
 
     def release(self) -> None:
         self.reservation.release()
-        self.share = self.forecast = None
+        self.share = None
 
     async def _begin(self, fields: RawFields, state: State) -> None:
         if not self._has_begun and state.ledger.epoch == self.epoch and state.setup.duplex:
             self.share = share = forecast.share_of(state, self.vector, fields, self.tag)
             now = self._session.now().steady
-            self.forecast = share and forecast.of_one(state, share, fields, now)
+            self._has_forecast = bool(share and forecast.of_one(state, share, fields, now))
         self._has_begun = True
 
     async def _fetch(self, index: int) -> bool:

@@ -43,8 +43,7 @@ def effort(state: State, command: Command[Any], now: Now) -> int:
                     return of_update
             return gradient.vector.nbytes if gradient else 0
         case commands.Step(gradient=gradient) if gradient:
-            forecasts = state.tensors.forecasts or ()
-            is_done = any(each.has_finished_with(gradient.vector) for each in forecasts)
+            is_done = state.tensors.has_finished_with(gradient.vector)
             return state.effort(0 if is_done else gradient.vector.nbytes)
         case commands.Patch():
             return 1024 * len(state.setup.layout)
