@@ -12,6 +12,8 @@ from gradwire_service.sessions.config.grouping import Grouping
 from gradwire_service.sessions.machine import lifecycle
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.records.ledger import Ledger
+from gradwire_service.sessions.replica.room.footprints import Lists, Need
+from tests.machine.journal import Journal, created, gradient_step
 
 LIMITS = Limits(1 << 30, 1 << 30)
 SHAPES = {f"layers.{n // 10}.p{n % 10}": [1] for n in range(2000)}
@@ -56,3 +58,12 @@ def test_the_quick_search_finds_what_fnmatch_does(seed):
         ]
         found = Grouping(Layout(dict.fromkeys(names, ()), "float64"), some).group_of
         assert found.tolist() == expected
+
+
+@pytest.mark.parametrize("down", ["int8", "top_k", "low_rank"])
+def test_the_room_promised_for_an_update_holds_all_that_it_records(down):
+    shapes = {"matrix": [300, 300], "vector": [90_000]}
+    journal = Journal(state := created(shapes=shapes, wire={"down": down}))
+    journal.run(gradient_step(state, [1.0] * 180_000))
+    (event,) = journal.events
+    assert sum(s.size for s in event.sections) < Need.of(state.setup, Lists.of(state), 0).journal

@@ -82,12 +82,17 @@ class Need(NamedTuple):
         keys = _USUAL_KEYS_BYTES + count * _JOIN_AND_LEAVE_BYTES
         listed = lists.settings + max(team, lists.workers) + max(keys, lists.keys)
         ledger = _LEDGER_BYTES + _rounded_up(listed, _LISTS_STEP)
-        # An event may record what a matrix rule solved, and what an aggregator made of a batch.
+        # An event may record what a matrix rule solved, what an aggregator made of a batch, and
+        # the coded deltas, which are as large as plain ones if a caller lists all as exact.
+        down = setup.wiring.down
+        records_deltas = bool(down and not down.is_portable and setup.policy.gives_deltas)
         recorded = layout.nbytes * ((not setup.elementwise) + setup.keeps_each_gradient)
         event = _EVENT_BYTES + options
         gradients = setup.sizes.per_round * in_store(setup.sizes.gradient + event)
         snapshot = in_store(setup.snapshot_bytes + extra_bytes + recorded + ledger, arrays=4)
-        return cls(snapshot, gradients + in_store(recorded + event))
+        return cls(
+            snapshot, gradients + in_store(recorded + records_deltas * layout.nbytes + event)
+        )
 
     def promise(self, stored: int, commit: str) -> Promise:
         """For a session whose present snapshot has this size and commit."""
