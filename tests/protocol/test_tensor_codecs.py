@@ -1,8 +1,13 @@
 """What `low_rank` and `top_k` keep of a tensor."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
+from gradwire.protocol.codecs import codec_of
+from gradwire.protocol.coding import Coding
+from gradwire.protocol.layout import Layout
 from tests.protocol.codings import coding_of, receive, send_tensor
 
 
@@ -91,3 +96,15 @@ def test_top_k_indices_out_of_range_or_order_spoil_only_their_tensor(indices):
     bad, good = receive(coding, coded).reshape(2, 8)
     assert np.isnan(bad).all()
     assert good.tolist() == [1, 0, 0, 0, 0, 0, 0, 2]
+
+
+def test_bodies_with_ever_new_exact_tensors_leave_nothing_behind():
+    selection = Layout({f"w{n}": (8, 8) for n in range(500)}, "float32").everything
+    tracemalloc.start()
+    try:
+        for mask in np.eye(500, dtype=bool)[:100]:
+            assert Coding(codec_of("top_k"), selection, mask).nbytes == 499 * 4 + 256
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert held < 600_000  # The masks take 250 kB, and each form about 10 kB.

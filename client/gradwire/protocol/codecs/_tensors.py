@@ -9,8 +9,10 @@ from numpy.lib.stride_tricks import as_strided
 
 from gradwire.protocol.codecs._base import TensorCodec, feed_back
 from gradwire.protocol.layout import Array, Indices, Selection, Shape
+from gradwire.protocol.recent import Recent
 
 _STACK = 1 << 16  # The most values in a stack of several tensors, which is a copy.
+_FORMS_KEPT = 4  # For each selection: two directions, each with and without exact tensors.
 
 
 class _Places(NamedTuple):
@@ -139,14 +141,13 @@ def _grouped(selection: Selection, exact: Array | None) -> dict[_Group, list[int
     return {_Group(*key): places for key, places in groups.items()}
 
 
-_forms: WeakKeyDictionary[Selection, dict[tuple[TensorCodec, bytes | None], Tensors]]
-_forms = WeakKeyDictionary()
+_forms: WeakKeyDictionary[Selection, Recent[Tensors]] = WeakKeyDictionary()
 
 
 def tensor_form(codec: TensorCodec, selection: Selection, exact: Array | None) -> Tensors:
-    """The form of a body. It is kept while the selection lives, as most steps share one."""
-    known = _forms.setdefault(selection, {})
+    """The form of a body. The latest are kept with the selection, as most steps share one."""
+    known = _forms.setdefault(selection, Recent(_FORMS_KEPT, most_bytes=0))
     key = codec, None if exact is None else exact.tobytes()
-    if key not in known:
-        known[key] = Tensors(codec, selection, exact)
-    return known[key]
+    if (form := known.get(key)) is None:
+        known.put(key, form := Tensors(codec, selection, exact), nbytes=0)  # Only the count bounds.
+    return form
