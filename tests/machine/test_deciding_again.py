@@ -39,3 +39,9 @@ def test_only_the_step_that_closes_a_round_counts_as_large_work():
     waiting = replace(steps[0], gradient=None)
     assert effort(journal.live, waiting, Now(0, 0)) < LARGE
     assert effort(journal.live, waiting, Now(5, 5)) >= LARGE
+
+
+@pytest.mark.parametrize(("down", "is_large"), [("int8", False), ("low_rank", True)])
+def test_coding_whole_tensors_counts_as_large_work(down, is_large):
+    state = created(wire={"down": down})
+    assert (effort(state, gradient_step(state, [1.0]), Now(0, 0)) >= LARGE) == is_large

@@ -62,8 +62,8 @@ class State(NamedTuple):
 
     def effort(self, gradient_bytes: int) -> int:
         """About how many bytes an update goes through, with a new gradient of this size."""
-        if not self.setup.elementwise:
-            return LARGE
+        if not (self.setup.elementwise and self.setup.wiring.is_divisible):
+            return LARGE  # Work on whole tensors can take far longer than their bytes suggest.
         passes = _SORTING_PASSES if self.setup.keeps_each_gradient else 1
         if passes * self.setup.nbytes < LARGE or self.search or not self.loaded:
             return passes * self.setup.nbytes
