@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import threading
 import tracemalloc
 import weakref
 
@@ -19,12 +20,13 @@ from gradwire_service.sessions import (
     read_round_part,
     upload,
 )
+from gradwire_service.sessions.arrays.vectors import Vector
 from gradwire_service.sessions.replica.transaction import Transaction, read_once
 from gradwire_service.store import SessionKey, journal_at
 from tests.faults.runs import Run
 from tests.faults.test_kills import stored
 from tests.support.redis_relay import Relay
-from tests.support.redis_servers import RedisServer
+from tests.support.redis_servers import RedisServer, wait_until
 from tests.support.service import Service
 
 pytestmark = [pytest.mark.slow, pytest.mark.anyio]
@@ -230,3 +232,28 @@ async def test_an_abandoned_upload_holds_only_its_own_gradient(
         await replica.uploads.drop_stalled(float("inf"))
     assert deltas() is None
     await replica.delete(session.key)
+
+
+async def test_a_large_gradient_of_few_bytes_is_replayed_off_the_event_loop(
+    redis, client, replica_on, monkeypatch
+):
+    def noting_decode(*arguments):
+        threads.append(threading.current_thread())
+        decode(*arguments)
+
+    threads, decode = [], Vector.decode
+    monkeypatch.setattr(Vector, "decode", noting_decode)
+    run, replica = Run(client, 1 << 20, wire={"up": "top_k"}).step(), await replica_on(redis.url)
+    await read_once(replica.session(SessionKey("", run.id)), nothing)
+    assert threads and threading.current_thread() not in threads
+    run.session.delete()
+
+
+def test_gradients_of_few_bytes_do_not_make_a_long_replay(redis, http, client):
+    session = client.create(shapes={"w": [2048, 2048]}, optimizer="sgd", wire={"up": "low_rank"})
+    zeros, headers = bytes(4096 * 18), {"Content-Type": "application/octet-stream"}
+    for _ in range(64):
+        url = f"/v1/sessions/{session.id}/step"
+        http.post(url, content=zeros, headers=headers).raise_for_status()
+    wait_until(lambda: stored(session.id, redis=redis.url).snapshot_number, "there is a snapshot")
+    session.delete()

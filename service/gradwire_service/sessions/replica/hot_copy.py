@@ -35,6 +35,8 @@ _RETRIES_PER_JOURNAL = 4
 """If a snapshot fails, the next is due after a quarter as much again."""
 _RULE_CHANGES_PER_JOURNAL = 8
 """Replaying a change of rule makes new moments, which its small record does not show."""
+_TINY_GRADIENTS_PER_JOURNAL = 64
+"""A gradient in `low_rank` or `top_k` takes few bytes, and as long to replay as a plain one."""
 _EVENTS_PER_LOAD = 16
 """Replaying this many small events costs about as much as loading or writing a small snapshot."""
 
@@ -149,6 +151,8 @@ class HotCopy:
             self._header_bytes = max(self._header_bytes, len(record.header))
             if [type(rule) for rule in old.rules] != [type(rule) for rule in new.rules]:
                 events += old.layout.nbytes // _MODEL_BYTES_PER_EVENT // _RULE_CHANGES_PER_JOURNAL
+        if (vector := event.vector) and vector.coded and not vector.coded.coding.codec.is_divisible:
+            events += vector.nbytes // _MODEL_BYTES_PER_EVENT // _TINY_GRADIENTS_PER_JOURNAL
         self.state, self.number, self.changed_at = after, record.number, time.monotonic()
         self._lists = lists
         self._backlog.append(_Cost(nbytes, events))
@@ -197,7 +201,8 @@ class HotCopy:
             event.prepared = await _state_in(journal, key, record, image, self._admit, is_loaded)
         elif is_loaded and event.sections:
             found = await read_sections(self._journal, self._key, record, event.sections)
-            await offload(event.sections[0].size, event.attach, found, setup.layout)
+            decoded_bytes = setup.layout.nbytes if setup.wiring.up else event.sections[0].size
+            await offload(decoded_bytes, event.attach, found, setup.layout)
         effort = 16 * _MODEL_BYTES_PER_EVENT * replay_cost(self.state, event)
         transition = await offload(effort, apply, self.state, event)
         if is_loaded and not image and (nbytes := transition.state.setup.nbytes) > setup.nbytes:
