@@ -84,6 +84,13 @@ def test_the_caller_holds_the_services_bits_whatever_it_skips(create, replica, w
     assert bits(params) == bits(session.params()) == bits(session.on(replica).params())
 
 
+def test_exact_may_have_spaces_as_skip_may(create):
+    session = create(shapes=ORDERED, wire="int8")
+    route, body = f"/step?exact=0,+1-{len(ORDERED) - 1}", flat(session.random(0)).tobytes()
+    reply = ok(session.request("POST", route, content=body, headers={"content-type": RAW}))
+    assert reply.headers["gradwire-exact"] == f"0-{len(ORDERED) - 1}"
+
+
 def test_the_service_decodes_gradients_as_the_docs_say(create, wire, dtype):
     lossy, twin = (create(shapes=ORDERED, dtype=dtype, wire=w) for w in (wire, None))
     grads = lossy.random(0)

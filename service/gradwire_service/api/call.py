@@ -31,7 +31,7 @@ from gradwire_service.sessions import (
 Model = TypeVar("Model", bound=BaseModel)
 
 _AS_JSON = ("", "text/plain", "text/json", "application/x-www-form-urlencoded")
-_TEXT_FIELDS = ("worker", "after", "optimizer", "groups", "skip")
+_TEXT_FIELDS = ("worker", "after", "optimizer", "groups", "skip", "exact")
 _JSON_FIELDS = ("optimizer", "groups")
 JSON_GROWTH = 24  # Two bytes, "0,", parse to a pointer, a number and an array element.
 _WIDTHS = {"float32": 4, "float64": 8}
