@@ -137,6 +137,13 @@ def test_the_parts_of_dead_workers_keep_nobody_out_and_are_not_lost(http):
     np.testing.assert_array_equal(session.read(uploads[0].commit())["params"]["w"], -grads["w"])
 
 
+@pytest.mark.parametrize(("weight", "models"), [(1, 2), (3, 3)])
+def test_the_scaled_copy_behind_a_preview_counts(http, weight, models):
+    session = zeros(http, {"w": [500_000]}, reduce="sum")
+    ok(Parts(session, {"w": np.ones(500_000)}, 256 * 500, step=0, weight=weight).put(0))
+    wait_until(lambda: in_flight(http) == models * 4 * MB, "the upload is counted")
+
+
 def test_uploads_that_take_each_others_memory_all_finish(http):
     grads = {"w": np.random.default_rng(0).random(TABLE["w"])}
     sessions = [zeros(http) for _ in range(3)]

@@ -164,7 +164,10 @@ class Upload:
         if not self._has_begun and state.ledger.epoch == self.epoch and state.setup.duplex:
             self.share = share = forecast.share_of(state, self.vector, fields, self.tag)
             now = self._session.now().steady
-            self._has_forecast = bool(share and forecast.of_one(state, share, fields, now))
+            if own := share and forecast.of_one(state, share, fields, now):
+                self._has_forecast = True
+                if own.sum.vector is not self.vector:  # A weight or staleness scales a copy.
+                    self.reservation.nbytes += own.sum.vector.nbytes
         self._has_begun = True
 
     async def _fetch(self, index: int) -> bool:
