@@ -13,6 +13,8 @@ from jax import P
 
 import gradwire
 from gradwire.jax import remote
+from gradwire.jax.dispatch import FEWEST_ARRAYS
+from gradwire.jax.primitive import call
 from tests.jax_adapter.models import OPTIONS, adamw, flat
 
 STEPS = 4
@@ -168,6 +170,20 @@ def an_ensemble_skips_what_is_not_finite():
     for over_members in jax.vmap, jax.pmap:
         trained = over_members(lambda *given: run(optimizer, *given))(members, spoiled)
         agrees(inner, *last(trained), targets=targets[1:])
+
+
+@check
+def the_barrier_waits_under_a_mesh_and_guards():
+    calls, arrays = [], [np.ones(1)] * FEWEST_ARRAYS
+
+    def note(*arrays):
+        calls.append(None)
+        return arrays[:1]
+
+    jax.jit(lambda arrays: call(note, arrays[:1], *arrays))(arrays)
+    with jax.set_mesh(EXPLICIT), jax.no_tracing(), jax.transfer_guard("disallow_explicit"):
+        jax.effects_barrier()
+    assert len(calls) == 1
 
 
 for name in sys.argv[3:] or CHECKS:

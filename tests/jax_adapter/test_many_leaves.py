@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.experimental import io_callback
 
 from gradwire.jax import remote
 from gradwire.jax.dispatch import FEWEST_ARRAYS
@@ -85,3 +86,14 @@ def test_with_many_arrays_errors_arrive_and_the_barrier_waits(client):
     jax.effects_barrier()
     assert session.info()["updates"] == 2
     assert_same(list(session.params().values()), jax.tree.map(jnp.zeros_like, params))
+
+
+def test_a_computation_without_a_remote_update_is_dispatched_as_before():
+    @jax.jit
+    def total(arrays):
+        return io_callback(np.sum, jax.ShapeDtypeStruct((), np.float32), arrays)
+
+    arrays = jax.device_put([np.ones(2, np.float32)] * FEWEST_ARRAYS)
+    assert total(arrays) == 2 * FEWEST_ARRAYS
+    with jax.no_tracing(), pytest.raises(RuntimeError, match="no_tracing"):
+        total(arrays)

@@ -41,9 +41,20 @@ def dispatch_directly(effects: Set[Any]) -> None:
         return call
 
     def wait(self: Any) -> None:
-        with core.eval_context():
-            for device in list(_devices):
-                _later(jax.device_put(np.int32(0), device)).block_until_ready()
+        for device in list(_devices):
+            _wait_for(device)
         usual_wait(self)
 
     executable.build_unsafe_call, tokens.block_until_ready = build, wait
+
+
+def _wait_for(device: Any) -> None:
+    """JAX's own barrier computes nothing, so the caller's mesh and guards must not stop this."""
+    with (
+        core.eval_context(),
+        jax.set_mesh(None),
+        jax.disable_jit(False),
+        jax.no_tracing(False),
+        jax.transfer_guard("allow"),
+    ):
+        _later(jax.device_put(np.int32(0), device)).block_until_ready()
