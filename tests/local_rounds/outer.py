@@ -22,10 +22,8 @@ class Outer:
         self.m, self.v = dict.fromkeys(x, 0.0), dict.fromkeys(x, eps**2)
         self.period, self.waiting = period, {name: [] for name in x}
 
-    def as_sent(self, changes):
-        """Under delayed Nesterov, a worker sends only a share of its change to a statistic."""
-        n = self.period or 1
-        share = (n - 1) ** (n - 1) / n**n
+    def as_sent(self, changes, share):
+        """An async worker sends only a share of its change to a statistic."""
         return {name: c * share if is_statistic(name) else c for name, c in changes.items()}
 
     def step(self, changes):

@@ -81,7 +81,9 @@ class StreamWalk(Walk):
         if not self.is_declined:
             frozen = self.held.frozen
             moved = {n: c for n, c in changes.items() if n not in frozen or abs(c).max() > 1e-13}
-            self.outer.step(self.outer.as_sent(moved))
+            base = self.plain.base
+            is_fresh = all(np.array_equal(base[name], x) for name, x in self.outer.x.items())
+            self.outer.step(self.outer.as_sent(moved, is_fresh))  # The other worker has left.
         self.plain.receive(self.outer.x)
         self.turn_received, self.is_uploaded = self.outer.rounds, True
 

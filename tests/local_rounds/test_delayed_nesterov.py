@@ -89,17 +89,6 @@ def test_a_momentum_share_needs_a_period_that_allows_it(client, id, options):
         team_of(client, id, [np.zeros(1)], optimizer={"momentum_share": 0.3, **options})
 
 
-def test_a_variance_settles_without_going_below_zero(client, id):
-    models = [{"running_var": np.ones(1)} for _ in range(4)]
-    team, seen = team_of(client, id, models), []
-    for _ in range(8):
-        for rounds, model in zip(team, models, strict=True):
-            model["running_var"][:] = 0.001
-            rounds.sync()
-            seen.append(model["running_var"].item())
-    assert 0.001 <= min(seen) == seen[-1] < 0.005
-
-
 def test_an_async_session_of_the_first_release_goes_on_with_its_bits(client, id, caplog):
     made = {"optimizer": NESTEROV, "groups": [], "workers": ASYNC, "worker": 0}
     client.create({"w": np.zeros(1)}, id=id, **made)

@@ -115,7 +115,7 @@ def test_workers_that_do_not_wait_take_the_others_progress_at_each_merge(client,
             plain.time += 1
             plain.merge_if_due()
             if plain.is_due:
-                outer.step(outer.as_sent(plain.send()))
+                outer.step(outer.as_sent(plain.send(), 4 / 27))
                 plain.receive(outer.x)
             assert_close(model, plain.local)
 

@@ -187,7 +187,7 @@ class Walk:
                 self.restart_from(self.held.read(), self.state(), self.held.dtype.name)
         self.counts["rounds that count" if counts else "rounds turned away"] += 1
         if counts:
-            outer.step(outer.as_sent(changes))
+            outer.step(outer.as_sent(changes, not has_moved))  # The other worker has left.
         assert self.result.applied == counts
         self.adopt_rounding()
         expected.begin_round(self.held.dtype)

@@ -4,7 +4,8 @@ import logging
 from typing import SupportsFloat
 
 from gradwire.adapter import Adapter, Gathered
-from gradwire.local_rounds.period import PeriodFollower, buffer_share
+from gradwire.local_rounds.averaging import buffer_share
+from gradwire.local_rounds.period import PeriodFollower
 from gradwire.local_rounds.start import RoundStart
 from gradwire.protocol.errors import Invalid
 from gradwire.stepping.replies import StepReply
@@ -45,8 +46,10 @@ class OuterStep:
     def difference(self, weight: SupportsFloat | None, places: range | None = None) -> Gathered:
         """The gradient for these tensors, or for all. The next call reuses its memory."""
         start = self._start
-        difference = start.difference(places, buffer_share(self._adapter))
-        is_suspect = not (self._has_warned or start.is_void) and weight != 0
+        averaged = start.averaged if places is None else start.averaged.intersection(places)
+        share = buffer_share(self._adapter) if averaged else 1.0
+        difference = start.difference(places, share)
+        is_suspect = not (self._has_warned or start.is_void) and weight != 0 and share != 0
         if is_suspect and _is_zero(difference) and not (places and self._is_any_trained()):
             self._has_warned = True
             _log.warning(_UNTRAINED, self._adapter.session.id)

@@ -9,18 +9,6 @@ def period_of(adapter: Adapter) -> int | None:
     return int(optimizer["period"]) if optimizer["name"] == DELAYED else None
 
 
-def buffer_share(adapter: Adapter) -> float:
-    """The share of its change to an averaged tensor that a worker sends.
-
-    Async updates add up. If N workers each moved a BatchNorm statistic all the way from a value
-    that is N - 1 updates old, it would swing ever wider. This is the most that does not overshoot.
-    """
-    n = period_of(adapter) if adapter.is_shared else None
-    if not n or adapter.session.settings["workers"]["mode"] == "sync":
-        return 1.0
-    return (1 - 1 / n) ** (n - 1) / n
-
-
 class PeriodFollower:
     """Sets the period as workers come and go, since async workers have no `count` to take it from.
 
