@@ -165,7 +165,10 @@ class Adapter:
         return self.phase is Phase.UNDECIDED and self.resume is True and not self._starts_over
 
     def handle(self, on_patch: Callable[[Document, Document], None] | None = None) -> Session:
-        """A separate `Session` for the user's own calls. Steps treat those as another caller's."""
+        """A separate `Session` for the user's own calls. Steps treat those as another caller's.
+
+        Its checkpoints hold the rounding error that the steps have left by then.
+        """
 
         def note(changes: Document, info: Document) -> None:
             if self.phase is not Phase.FOLLOWING:
@@ -174,7 +177,7 @@ class Adapter:
                 on_patch(changes, info)
 
         session = self.client.session(self.session.id, worker=self._worker_name, join=False)
-        session.on_patch = note
+        session.on_patch, session.stands_in_for = note, lambda: self.session
         return session
 
     def count(self) -> int:
@@ -261,6 +264,7 @@ class Adapter:
     def adopt(self, session: Session, params: Tensors) -> None:
         """Go on from `params`, which the user has downloaded through `session`, a `handle`."""
         session.bind()
+        session.stands_in_for = None
         if session.stamp == self.session.stamp:
             session.feedback = self.session.feedback
         tensors = [params[name] for name in self.weights.layout.names]

@@ -67,6 +67,8 @@ class BaseSession:
         """False if this caller's `create` made the session, or gave it its first parameters."""
         self.on_patch: Callable[[Document, Document], None] | None = None
         """Called with the settings that a `patch` was given, and the description it returned."""
+        self.stands_in_for: Callable[[], BaseSession | None] | None = None
+        """For an `Adapter`: finds the caller whose rounding error this one's checkpoints hold."""
         self._link = link
         self._parts = parts
         self._path = session_path(self.id)
@@ -383,9 +385,10 @@ class BaseSession:
 
     def _to_save(self) -> checkpoint_files.EntriesFor | None:
         """What this caller adds to a checkpoint: its rounding error, if it has one."""
-        if (feedback := self.feedback) is None:
+        caller = (self.stands_in_for and self.stands_in_for()) or self
+        if (feedback := caller.feedback) is None:
             return None
-        position, _, _, unanswered, _ = self.stepper.status
+        position, _, _, unanswered, _ = caller.stepper.status
 
         def entries_for(metadata: Mapping[str, str]) -> checkpoint_files.Entries:
             ledger = json.loads(metadata["ledger"])

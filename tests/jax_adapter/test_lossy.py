@@ -66,6 +66,24 @@ def test_a_checkpoint_restores_it_from_a_handle_of_any_age(script, wire, tmp_pat
     assert_same(eagerly(optimizer, DATA[3:], carry)[0], calm)
 
 
+@pytest.mark.parametrize("inits", [False, True])
+def test_a_new_process_saves_it_before_and_after_its_first_update(script, inits):
+    calm, id = eagerly(script("int4"), DATA)[0], uuid.uuid4().hex
+    carry = jax.device_get(eagerly(script("int4", id), DATA[:3]))
+    optimizer = script("int4", id)
+    if inits:
+        optimizer.init(network(7))
+    session = optimizer.session(carry[1])
+    files = {3: session.checkpoint()}
+    eagerly(optimizer, DATA[3:4], carry)
+    files[4] = session.checkpoint()
+    for done, file in files.items():
+        optimizer = script("int4")
+        state = optimizer.restore(optimizer.init(network(7)), file)
+        carry = optimizer.load(state, network(7)), state
+        assert_same(eagerly(optimizer, DATA[done:], carry)[0], calm)
+
+
 def test_other_parameters_drop_it(script):
     def go_on(parameters_are_other, has_error):
         params, state = eagerly(script("int4"), DATA[:3])

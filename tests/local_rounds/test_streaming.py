@@ -251,6 +251,45 @@ def test_a_worker_that_leaves_in_flight_stays_out(client, impatient, proxy, id, 
     np.testing.assert_allclose(session.params()["b"], sent)
 
 
+def test_a_fragment_is_not_sent_again_once_its_whole_team_has_left(client, id):
+    team = {"id": id, "workers": {"mode": "sync", "count": 3}, **STREAM}
+    models, earlier = [new_model() for _ in range(3)], set(threading.enumerate())
+    first, *others = (LocalRounds(client, m, worker=n, **team) for n, m in enumerate(models))
+    run(first, models[0], range(2))
+    while not first.session.info()["roster"]["members"]:
+        time.sleep(0.01)
+    for rounds in first, *others:
+        with suppress(ZeroDivisionError), rounds:
+            raise ZeroDivisionError
+    for thread in set(threading.enumerate()) - earlier:
+        if thread.name == "gradwire-fragment":
+            thread.join(10)
+    assert {member["state"] for member in first.session.info()["roster"]["members"]} <= {"left"}
+
+
+@pytest.mark.parametrize("wire", ["int8", "int4", {"name": "top_k", "fraction": 0.3}])
+@pytest.mark.parametrize("workers", [None, {"mode": "sync", "count": 1}, {"mode": "async"}])
+def test_a_lossy_run_resumes_in_flight_with_the_same_bits(client, id, wire, workers):
+    settings = {"wire": wire, **STREAM, **({"workers": workers, "worker": 0} if workers else {})}
+    calm = LocalRounds(client, expected := new_model(), "diloco", **settings)
+    run(calm, expected, range(20))
+    with LocalRounds(client, model := new_model(), "diloco", id=id, **settings) as rounds:
+        run(rounds, model, range(8))
+        state = rounds.state_dict()
+        run(rounds, model, range(3))
+    rounds = LocalRounds(client, model := new_model(), "diloco", id=id, **settings)
+    rounds.load_state_dict(state)
+    assert bits(run(rounds, model, range(8, 20))) == bits(expected)
+
+
+def test_a_checkpoint_of_the_session_holds_the_rounding_error(client):
+    rounds = LocalRounds(client, model := new_model(), wire="int8", **STREAM)
+    run(rounds, model, range(8))
+    restored = client.restore(rounds.session.checkpoint())
+    assert rounds.session.rounding_error.any()
+    np.testing.assert_array_equal(restored.rounding_error, rounds.session.rounding_error)
+
+
 def test_a_dead_worker_can_be_removed_while_a_fragment_waits_for_it(client, id):
     rounds = LocalRounds(client, model := new_model(), id=id, worker=0, workers=PAIR, **STREAM)
     run(rounds, model, range(2))

@@ -2,6 +2,7 @@
 
 import threading
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -97,14 +98,19 @@ class Host:
         error = error and SavedError.of(result.feedback, error.values.size)
         return in_order(result.updates), after, error
 
-    def session(self, state: RemoteState) -> Session:
-        """A separate `Session` for the user. The run treats its calls as another caller's."""
+    def session(self, state: RemoteState, error: Callable[[], SavedError] | None = None) -> Session:
+        """A separate `Session` for the user. The run treats its calls as another caller's.
+
+        Its checkpoints hold the run's rounding error or, until that has begun, the state's `error`.
+        """
         id = id_in(state)
-        if not (run := self._runs.get(id)):
-            return self._client.session(id, worker=self._worker, join=False)
-        session = run.adapter.handle()
-        # Its checkpoints get the rounding error that the run has by then, since it has none itself.
-        session._to_save = lambda: self._runs[id].adapter.session._to_save()  # type: ignore[method-assign]
+        if run := self._runs.get(id):
+            session = run.adapter.handle()
+        else:
+            session = self._client.session(id, worker=self._worker, join=False)
+        session.stands_in_for = partial(self._stepping, id)  # A restore replaces the adapter.
+        if error and not self._stepping(id) and session.next_step == position_in(state).step:
+            session.feedback = error().feedback(session.layout)
         return session
 
     def load(self, state: RemoteState, like: Tensors, view: str | None) -> Tensors | None:
@@ -134,6 +140,11 @@ class Host:
     def dtype_for(self, params: Tensors) -> np.dtype[Any]:
         """The float type of the session that `init` makes for these."""
         return np.dtype(self.settings.get("dtype") or session_dtype(params.values()))
+
+    def _stepping(self, id: str) -> Session | None:
+        """The session that this run's steps go through, once it has begun."""
+        run = self._runs.get(id)
+        return run.adapter.session if run and run.has_begun else None
 
     def _open(self, params: Tensors) -> Run:
         shapes = {name: array.shape for name, array in params.items()}

@@ -118,11 +118,12 @@ class Remote(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
 
     def session(self, state: Tree) -> Session:
         """The session, to `save`, `patch`, `metric`, `leave` or `delete`."""
-        return self._host.session(_single_state(self._own(state)))
+        place, error = self._own(state)
+        return self._host.session(_single_state(place), error and partial(_single_error, error))
 
     def count(self, state: Tree) -> int:
         """How many times the run has called `update`: where a loop that resumes should start."""
-        return int(_single_state(self._own(state)).calls)
+        return int(self._place(state).calls)
 
     def load(self, state: Tree, params: Tree, view: str | None = None) -> Tree:
         """The session's parameters, in the form of `params`; `view="eval"` for those to ship.
@@ -130,13 +131,13 @@ class Remote(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
         If the run is about to start over, these are `params` themselves.
         """
         like = _named(params)
-        if (found := self._host.load(_single_state(self._own(state)), like, view)) is None:
+        if (found := self._host.load(self._place(state), like, view)) is None:
             return params
         return _as_tree_like({name: copy_like(found[name], like[name]) for name in like}, params)
 
     def restore(self, state: Tree, checkpoint: Source) -> Tree:
         """Put the session back to a checkpoint, even if it is gone, and return the new state."""
-        place, feedback = self._host.restore(_single_state(self._own(state)), checkpoint)
+        place, feedback = self._host.restore(self._place(state), checkpoint)
 
         def replaced(node: Tree) -> Tree:
             if not _is_state(node):
@@ -150,11 +151,14 @@ class Remote(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
 
         return jax.tree.map(replaced, state, is_leaf=_is_state)
 
-    def _own(self, state: Tree) -> RemoteState:
+    def _place(self, state: Tree) -> RemoteState:
+        return _single_state(self._own(state)[0])
+
+    def _own(self, state: Tree) -> tuple[RemoteState, SavedError | None]:
         found: list[State] = list(filter(_is_state, jax.tree.leaves(state, _is_state)))
         if len(found) != 1:
             raise Invalid(f"This state holds {len(found)} remote optimizers; pass a part with one.")
-        return _parts(found[0])[0]
+        return _parts(found[0])
 
 
 def _parts(state: State) -> tuple[RemoteState, SavedError | None]:
@@ -176,6 +180,11 @@ def _single_state(state: RemoteState) -> RemoteState:
             "`id` so that the devices share one."
         )
     return RemoteState(*(field[0] for field in copies))
+
+
+def _single_error(error: SavedError) -> SavedError:
+    """The first of the copies that `pmap` has stacked, or the only one."""
+    return SavedError(*(field[(0,) * (field.ndim - 1)] for field in map(np.asarray, error)))
 
 
 def _on_each_device(array: Any) -> list[Any]:
