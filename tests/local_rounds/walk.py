@@ -293,7 +293,7 @@ class Walk:
         resume, own = self.pick([None, False, *[True] * bool(self.id)]), held.read()
         self.reopen(held, resume)
         if self.team:
-            starts_over = resume is False and outer.rounds
+            starts_over = resume is False and (outer.rounds or not holds_the_sessions)
         else:
             starts_over = not self.id or resume is False or not (resume or outer.rounds)
         if starts_over:
