@@ -57,7 +57,9 @@ def test_previews_of_another_weight_are_not_vouched_for(http):
     preview = http.put(f"{path}/parts/u/0?{query}", content=np.ones(2).tobytes(), headers=RAW)
     assert np.frombuffer(preview.content).tolist() == [-1, -1]
     commit = http.post(f"{path}/step?{query}&upload=u&previewed=true&weight=2")
-    assert np.frombuffer(commit.content).tolist() == [-2, -2]
+    assert commit.headers["gradwire-basis"] != preview.headers["gradwire-basis"]
+    resend = http.post(f"{path}/step?{query}&upload=u&weight=2")
+    assert np.frombuffer(resend.content).tolist() == [-2, -2]
 
 
 def test_a_caller_from_before_a_put_and_a_restore_gets_the_params(http):

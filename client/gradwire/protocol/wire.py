@@ -35,7 +35,7 @@ class Wire(NamedTuple):
                         f" {quoted(key)} without a name; {advice}"
                     )
             return cls(_direction(given.get("up")), _direction(given.get("down")))
-        codec = None if setting is None else codec_of(setting)
+        codec = _direction(setting)
         return cls(codec, codec)
 
     @property
