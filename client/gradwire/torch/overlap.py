@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from gradwire.adapter import Adapter
+from gradwire.protocol.layout import Array
 from gradwire.session import Document, Session
 from gradwire.stepping.early import EarlyStep
 from gradwire.stepping.options import to_query
@@ -146,7 +147,7 @@ class Overlap:
         if (grad := param.grad) is None or grad.layout != torch.strided:
             self.cancel()
         else:
-            self._copies.deliver(grad, partial(early.offer, place))
+            self._copies.deliver(grad, partial(_offer_or_cancel, early, place))
 
     def _judge(self, was_right: bool) -> None:
         self._right_in_a_row = self._right_in_a_row + 1 if was_right else 0
@@ -168,6 +169,15 @@ def _on_gradient(owner: "weakref.ref[Overlap]", place: int, param: Tensor) -> No
     except Exception:  # The backward pass must go on. The step will report any lasting fault.
         _log.debug("A gradient could not be sent early.", exc_info=True)
         overlap.cancel()
+
+
+def _offer_or_cancel(early: EarlyStep, place: int, values: Array) -> None:
+    """A CUDA gradient arrives on another thread, whose errors the hook does not see."""
+    try:
+        early.offer(place, values)
+    except Exception:
+        _log.debug("A gradient could not be sent early.", exc_info=True)
+        early.cancel()
 
 
 def _are_same(predicted: Document | None, sent: Document) -> bool:
