@@ -51,6 +51,7 @@ def draw_losses(curves: Mapping[str, Mapping[float, float]], goal: float, file: 
         panel.plot(list(curve), list(curve.values()), label=name.replace("`", ""), **style)
     panel.axhline(goal, color="black", linewidth=0.8, linestyle=":")
     panel.set(xscale="log", xlabel="seconds", ylabel="held-out loss", ylim=(goal - 0.08, 2.5))
+    panel.set_xlim(left=min(t for c in curves.values() for t, loss in c.items() if loss < 2.5) / 2)
     panel.set_yticks([goal, 1.6, 1.8, 2.0, 2.2, 2.4])
     panel.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     panel.xaxis.set(major_formatter="{x:,g}", minor_formatter=NullFormatter())

@@ -39,8 +39,7 @@ class Effort(NamedTuple):
     cold_starts: int
 
 
-# A large model's snapshots come every 9 steps. So 9 turns of 10 steps hold whole cycles, and end
-# once at each point of the cycle.
+# A large model's snapshots come every 8 or 9 steps, so 9 turns of 10 steps hold ten or more.
 _FULL = Effort(
     turns=9,
     steps={"linear": 300, "resnet18": 10},

@@ -22,6 +22,7 @@ from benchmarks.training.team import Result, Run, team_on, warm_up_steps
 _LENGTH, _GOAL = 600, 1.36
 _SLOW, _UNLIMITED = Links(4, "20mbit"), Links(4, None)
 _LOSSLESS, _INT4 = Gradwire(), Gradwire("int4")
+_STREAMING = GradwireRounds(8, "int4", outer_lr=1.4, fragments=4, delay=1, ramp_rounds=90)
 
 _LINKS = {
     "4 workers, 20 Mb/s": _SLOW,
@@ -41,7 +42,7 @@ _STEPPERS: dict[str, tuple[Method, Method | None]] = {
 }
 # A step that waits seconds for the link hardly varies, so few are timed.
 _TIMED_STEPS: dict[Method, int] = {DDP(): 4, HalfDDP(): 5, _LOSSLESS: 6}
-_USUAL_TIMED_STEPS, _FEWEST_TIMED_PERIODS = 18, 2
+_USUAL_TIMED_STEPS = 18
 
 # Each row's wire, and its number of seeds.
 _CODECS = {
@@ -57,15 +58,15 @@ _CODECS = {
 _RACERS: dict[str, tuple[Method, int]] = {
     "DDP": (DDP(), _LENGTH),
     "DDP, fp16 hook": (HalfDDP(), _LENGTH),
-    "DDP, PowerSGD at rank 4": (PowerSGD(rank=4), 1400),
-    "Local SGD, every 100 steps": (LocalSGD(100), 1400),
+    "DDP, PowerSGD at rank 4": (PowerSGD(rank=4), 1200),
+    "Local SGD, every 150 steps": (LocalSGD(150), 1800),
     "Gradwire, lossless": (_LOSSLESS, _LENGTH),
     "Gradwire, `int4`": (_INT4, _LENGTH),
-    "Gradwire, local rounds of 8 steps, `int4`": (GradwireRounds(8, "int4"), 800),
+    "Gradwire, streaming local rounds, `int4`": (_STREAMING, 720),
 }
 # These compute the mean gradient as Gradwire does, so they take its curve once that is checked.
 _LIKE_LOSSLESS, _STEPS_TO_COMPARE, _TOLERANCE = (DDP(), HalfDDP()), 20, 1e-3
-_EVALUATED_SHARES = (0.05, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.85, 0.9, 0.95, 1)
+_EVALUATED_SHARES = (0.05, 0.1, 0.2, 0.35, 0.5, 0.6, 0.65, 0.75, 0.8, 0.85, 0.9, 0.95, 1)
 
 _results: dict[tuple[Links, Run], Result] = {}
 """Tables that are measured together share their runs."""
@@ -96,7 +97,7 @@ def codecs() -> Rows:
         excess = fmean(own) / fmean(losses["lossless"][: len(own)]) - 1
         by_seed = ", ".join(f"{loss:.3f}" for loss in own)
         kilobytes = first.sent_bytes / 1000, first.received_bytes / 1000
-        rows.append([name, *kilobytes, by_seed, None if name == "lossless" else f"{excess:+.2%}"])
+        rows.append([name, *kilobytes, by_seed, None if name == "lossless" else f"{excess:+z.2%}"])
     return rows
 
 
@@ -134,15 +135,23 @@ def steps_to_reach(goal: float, losses: Mapping[int, float]) -> float:
 
 
 def _race() -> dict[str, tuple[float, dict[int, float]]]:
-    """Each method's mean step on the slow links, and its losses, which no link changes."""
+    """Each method's mean step on the slow links, and its losses, which no link changes.
+
+    Those that exchange at every step would take long there, so they only time a few steps on them.
+    """
     _require_same_start(_LOSSLESS, *_LIKE_LOSSLESS)
     runs = {
-        name: _whole_run(_LOSSLESS if method in _LIKE_LOSSLESS else method, length)
-        for name, (method, length) in _RACERS.items()
+        method: _whole_run(_LOSSLESS if method in _LIKE_LOSSLESS else method, length)
+        for method, length in _RACERS.values()
     }
-    means = _means_ms(_SLOW, [method for method, _ in _RACERS.values()])
-    results = _measure(_UNLIMITED, runs.values())
-    return {name: (means[_RACERS[name][0]], results[run].losses) for name, run in runs.items()}
+    stepwise = {method: run for method, run in runs.items() if method.period == 1}
+    results = _measure(_UNLIMITED, stepwise.values())
+    means = _means_ms(_SLOW, stepwise)
+    for run, result in _measure(_SLOW, [r for r in runs.values() if r not in results]).items():
+        results[run], means[run.method] = result, result.mean_ms
+    return {
+        name: (means[method], results[runs[method]].losses) for name, (method, _) in _RACERS.items()
+    }
 
 
 def _require_same_start(*methods: Method) -> None:
@@ -164,10 +173,8 @@ def _whole_run(method: Method, length: int, seed: int = 0) -> Run:
 
 def _means_ms(links: Links, methods: Iterable[Method]) -> dict[Method, float]:
     def timing(method: Method) -> Run:
-        steps = _TIMED_STEPS.get(method, _USUAL_TIMED_STEPS)
-        periods = max(math.ceil(steps / method.period), _FEWEST_TIMED_PERIODS)
-        # The schedule is long, so that its end is never reached.
-        return Run(method, warm_up_steps(method) + periods * method.period, 10 * _LENGTH)
+        steps = warm_up_steps(method) + _TIMED_STEPS.get(method, _USUAL_TIMED_STEPS)
+        return Run(method, steps, 10 * _LENGTH)  # The schedule's end is never reached.
 
     results = _measure(links, map(timing, methods))
     return {run.method: result.mean_ms for run, result in results.items()}

@@ -132,6 +132,9 @@ class GradwireRounds(Method):
     outer_momentum: float = 0.6
     fragments: int = 1
     delay: int = 0
+    ramp_rounds: int | None = None
+    """The rounds in which the outer rate rises from `first_lr` to `outer_lr`."""
+    first_lr: float = 0.2
 
     @contextmanager
     def join(self, model: nn.Module, seat: Seat) -> Iterator[Training]:
@@ -141,6 +144,9 @@ class GradwireRounds(Method):
             "fragments": self.fragments,
             "delay": self.delay,
         }
+        if self.ramp_rounds:
+            rise = {"min_lr": self.first_lr, "step_size_up": self.ramp_rounds}
+            options["schedule"] = {"name": "cyclic", **rise}
         with Client(seat.url) as client, LocalRounds(client, model, "diloco", **options) as rounds:
             yield Training(model, _fused_adamw(model), lambda _: rounds.step())
 
