@@ -1,0 +1,1 @@
+"""The solvers behind `lbfgs` and `newton`. `solver.py` says what one is."""
