@@ -33,7 +33,7 @@ def minimize_in_box(matrix: Array, gradient: Array, low: Array, high: Array) -> 
     while patience:
         step = problem.lowest_on(sides)
         crossed, released = problem.crossed_by(step), problem.pulled_inwards(step, sides)
-        if not (misplaced := np.count_nonzero(crossed | released)):
+        if not (misplaced := int(np.count_nonzero(crossed | released))):
             return step
         fewest, patience = (misplaced, _PATIENCE) if misplaced < fewest else (fewest, patience - 1)
         sides = np.where(released, 0, sides + crossed)
