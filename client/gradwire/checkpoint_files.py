@@ -57,12 +57,12 @@ def upload(link: Link, path: str, source: files.Source) -> Operation[tuple[Any, 
         if not isinstance(source, bytes | bytearray | memoryview) and not source.seekable():
             source = source.read()
         if FOLDER.encode() not in _header(source):
-            return (yield from files.upload_file(link, path, source)), {}
+            return (yield from files.upload_file(link, path, source)).json(), {}
         arrays, metadata = safetensors.load(_content(source))
     own = {key: arrays.pop(key) for key in list(arrays) if key.startswith(FOLDER)}
     check_entries(own)
     pieces = safetensors.dump(arrays, metadata)
-    return (yield from files.upload_pieces(link, path, media.SAFETENSORS, pieces)), own
+    return (yield from files.upload_pieces(link, path, media.SAFETENSORS, pieces)).json(), own
 
 
 def _with_entries(file: memoryview, entries_for: EntriesFor) -> list[memoryview]:

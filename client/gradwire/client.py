@@ -25,7 +25,7 @@ from gradwire.stepping.options import escape
 from gradwire.transport import files
 from gradwire.transport.effects import Operation, awaitable, blocking
 from gradwire.transport.endpoint import Endpoint
-from gradwire.transport.link import Link, idempotent_headers, json_request
+from gradwire.transport.link import Link, idempotent_headers, json_request, to_json
 from gradwire.transport.messages import Request
 from gradwire.trees import Tree, session_dtype, to_array, trained_leaves
 
@@ -102,6 +102,28 @@ class BaseClient(Generic[S]):
                 with suppress(GradwireError):
                     yield from session._delete()
             raise
+        return session
+
+    def _create_from(
+        self,
+        file: files.Source,
+        *,
+        id: str | None = None,
+        worker: str | int | None = None,
+        exclude: str | Sequence[str] = (),
+        **settings: Any,
+    ) -> Operation[S]:
+        """`create` from a safetensors file of weights: a path, a binary file or bytes.
+
+        Tensors of integers or booleans are left out, as are those that match `exclude`.
+        """
+        settings["exclude"] = [exclude] if isinstance(exclude, str) else list(exclude)
+        fields = {"id": new_id() if id is None else str(id)}
+        fields |= {key: to_json(value) for key, value in _with_dtype_name(settings).items()}
+        query = "&".join(f"{escape(key)}={escape(text)}" for key, text in fields.items())
+        reply = yield from files.upload_file(self._link, f"/sessions?{query}", file, "POST")
+        session = self._attach((yield from self._join(reply.json(), worker)), worker)
+        session.joined = reply.status == 200
         return session
 
     def _session(
@@ -186,9 +208,15 @@ def _describe(params: Tree, shapes: Shapes | None, settings: Document) -> Docume
         dtype = session_dtype(arrays.values()) if dtype is None else dtype
     if isinstance(shapes, Mapping):
         shapes = [{"name": name, "shape": shape} for name, shape in shapes.items()]
-    if dtype is not None:
-        settings = {**settings, "dtype": dtype if isinstance(dtype, str) else np.dtype(dtype).name}
-    return {"shapes": shapes, **settings}
+    return {"shapes": shapes, **_with_dtype_name(settings | {"dtype": dtype})}
+
+
+def _with_dtype_name(settings: Document) -> Document:
+    """`dtype` may be one of NumPy's types, or None for the service's default."""
+    others = {key: value for key, value in settings.items() if key != "dtype"}
+    if (dtype := settings.get("dtype")) is None:
+        return others
+    return others | {"dtype": dtype if isinstance(dtype, str) else np.dtype(dtype).name}
 
 
 class Client(BaseClient[Session]):
@@ -197,6 +225,7 @@ class Client(BaseClient[Session]):
     _session_type = Session
 
     create = blocking(BaseClient[Session]._create)
+    create_from = blocking(BaseClient[Session]._create_from)
     session = blocking(BaseClient[Session]._session)
     restore = blocking(BaseClient[Session]._restore)
     sessions = blocking(BaseClient[Session]._sessions)
@@ -217,6 +246,7 @@ class AsyncClient(BaseClient[AsyncSession]):
     _session_type = AsyncSession
 
     create = awaitable(BaseClient[AsyncSession]._create)
+    create_from = awaitable(BaseClient[AsyncSession]._create_from)
     session = awaitable(BaseClient[AsyncSession]._session)
     restore = awaitable(BaseClient[AsyncSession]._restore)
     sessions = awaitable(BaseClient[AsyncSession]._sessions)

@@ -377,7 +377,7 @@ class BaseSession:
         if self._has_params:
             self.stepper.require_check()
         path = f"{self._path}/params" + "?initial=true" * initial
-        reply = yield from files.upload_pieces(self._link, path, kind, pieces)
+        reply = (yield from files.upload_pieces(self._link, path, kind, pieces)).json()
         self._has_params = True
         if reply["applied"] or not initial:
             self.stepper.move(Position(reply["step"], reply["stamp"]), held)

@@ -5,6 +5,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -49,6 +50,25 @@ def assert_names(limit, reply):
     assert refusal["limit"] == limit
     assert f"{LIMITS[limit]:,}" in refusal["detail"]
     assert f"GRADWIRE_{limit.upper()}" in refusal["detail"]
+
+
+@pytest.mark.parametrize(
+    ("limit", "tensors"),
+    [
+        ("max_parameters", {"w": np.zeros(4 * MB + 1, ml_dtypes.float8_e5m2)}),
+        ("max_tensors", {f"w{i}": np.zeros(1) for i in range(11)}),
+        ("max_name_length", {"w" * 21: np.zeros(1)}),
+        ("max_body_bytes", {"w": np.zeros(MB + 1)}),
+        ("max_json_bytes", {"w" * 50_000: np.zeros(1)}),
+        ("max_in_flight_bytes", {"w": np.zeros(2 * MB, np.float16)}),
+    ],
+)
+def test_a_file_of_weights_is_refused_by_its_header(limited, http, limit, tensors):
+    header, *data = safetensors.dump(tensors)
+    length = len(header) + sum(map(len, data))
+    start = head("POST", "/v1/sessions?optimizer=sgd", length, SAFETENSORS) + bytes(header)
+    with begun(limited, start) as line:
+        assert_names(limit, tools.read_reply(line))
 
 
 CREATIONS = {

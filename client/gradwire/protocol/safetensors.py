@@ -11,11 +11,13 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from gradwire.protocol.buffers import as_bytes
-from gradwire.protocol.errors import quoted
+from gradwire.protocol.errors import Refused, quoted
 from gradwire.protocol.layout import Array, Packed, Rows, Shape
 from gradwire.protocol.media import CURL_HINT
+from gradwire.protocol.other_formats import other_format
 from gradwire.protocol.safetensors_header import METADATA as METADATA
-from gradwire.protocol.safetensors_header import Section, broken, read_header, write_header
+from gradwire.protocol.safetensors_header import Header, Section, broken, write_header
+from gradwire.protocol.safetensors_header import read_header as read_header
 from gradwire.protocol.tensor_table import TensorTable
 
 INDICES = "__indices__."
@@ -95,17 +97,34 @@ def load(file: bytes | memoryview) -> tuple[dict[str, Array], dict[str, str]]:
 
 def load_table(file: bytes | memoryview) -> tuple[TensorTable, dict[str, str]]:
     """`load`, for a reader that may not need a view of each tensor."""
-    data_start = 8 + header_size(file)
-    if data_start > min(len(file), MAX_HEADER_BYTES):
-        raise broken("it is truncated, or does not start with its header's length", CURL_HINT)
-    columns, end, metadata = read_header(bytes(file[8:data_start]))
-    if end != (data_size := len(file) - data_start):
+    data_start = 8 + checked_header_size(bytes(file[:8]), len(file))
+    header = read_header(bytes(file[8:data_start]))
+    return table_of(header, memoryview(file)[data_start:]), header.metadata
+
+
+def checked_header_size(start: bytes, file_size: int | None) -> int:
+    """The length of the header, from the first 8 bytes of a file whose size may not be known."""
+    size = header_size(start)
+    if len(start) == 8 and 8 + size <= min(file_size or MAX_HEADER_BYTES, MAX_HEADER_BYTES):
+        return size
+    if advice := other_format(start):
+        raise Refused(f"This is not a safetensors file. {advice}")
+    raise broken("it is truncated, or does not start with its header's length", CURL_HINT)
+
+
+def check_data_size(header: Header, data_size: int) -> None:
+    if (end := header.data_size) != data_size:
         cause = "is truncated" if end > data_size else "is too long"
         raise broken(
             f"it {cause}: the header describes {end} bytes of data, not {data_size}",
             CURL_HINT * (end > data_size),
         )
-    return TensorTable(columns, np.frombuffer(file, np.uint8, offset=data_start)), metadata
+
+
+def table_of(header: Header, data: memoryview) -> TensorTable:
+    """The tensors in `data`, which is all that follows the header."""
+    check_data_size(header, len(data))
+    return TensorTable(header.columns, np.frombuffer(data, np.uint8))
 
 
 def is_whole(file: BinaryIO) -> bool:

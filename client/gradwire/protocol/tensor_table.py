@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import ItemsView, Iterator, Mapping, ValuesView
+from collections.abc import Container, ItemsView, Iterator, Mapping, ValuesView
 from functools import cached_property
 from itertools import compress, repeat
 from operator import not_
@@ -53,6 +53,12 @@ class TensorTable(Mapping[str, Array]):
 
     def has_prefix(self, prefix: str) -> bool:
         return any(map(str.startswith, self.columns.names, repeat(prefix)))
+
+    def only(self, names: Container[str]) -> TensorTable:
+        """The tensors whose names are among these."""
+        is_kept = list(map(names.__contains__, self.columns.names))
+        columns: list[Any] = [list(compress(column, is_kept)) for column in self.columns]
+        return TensorTable(Columns(*columns), self._data)
 
     def partition(self, prefix: str) -> tuple[TensorTable, TensorTable]:
         """The tensors whose names start with `prefix`, named without it; and the others."""

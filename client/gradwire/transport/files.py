@@ -14,7 +14,7 @@ from gradwire.protocol.errors import Unreachable
 from gradwire.transport import progress
 from gradwire.transport.effects import BlockingCall, Operation
 from gradwire.transport.link import Link, idempotent_headers
-from gradwire.transport.messages import Batches, Request
+from gradwire.transport.messages import Batches, Reply, Request
 
 FilePath = str | os.PathLike[str]
 Source = FilePath | bytes | bytearray | memoryview | BinaryIO
@@ -22,22 +22,24 @@ Source = FilePath | bytes | bytearray | memoryview | BinaryIO
 _CHUNK = 1 << 20
 
 
-def upload_pieces(link: Link, path: str, kind: str, pieces: list[memoryview]) -> Operation[Any]:
-    """PUT bytes that are in memory, and give the reply's JSON."""
+def upload_pieces(
+    link: Link, path: str, kind: str, pieces: list[memoryview], method: str = "PUT"
+) -> Operation[Reply]:
+    """Send bytes that are in memory."""
 
     def batches() -> Batches:
         for piece in pieces:
             for start in range(0, len(piece), _CHUNK):
                 yield [piece[start : start + _CHUNK]]
 
-    return _upload(link, path, kind, sum(map(len, pieces)), batches)
+    return _upload(link, method, path, kind, sum(map(len, pieces)), batches)
 
 
-def upload_file(link: Link, path: str, source: Source) -> Operation[Any]:
-    """PUT a safetensors file, and give the reply's JSON."""
+def upload_file(link: Link, path: str, source: Source, method: str = "PUT") -> Operation[Reply]:
+    """Send a safetensors file."""
     if isinstance(source, bytes | bytearray | memoryview):
         pieces = [memoryview(source).cast("B")]
-        return (yield from upload_pieces(link, path, media.SAFETENSORS, pieces))
+        return (yield from upload_pieces(link, path, media.SAFETENSORS, pieces, method))
     with ExitStack() as stack:
         named = isinstance(source, str | os.PathLike)
         file: Any = stack.enter_context(Path(source).open("rb")) if named else source  # type: ignore[arg-type]
@@ -50,10 +52,10 @@ def upload_file(link: Link, path: str, source: Source) -> Operation[Any]:
             file.seek(start)
             for done in range(0, length, _CHUNK):
                 if not (chunk := file.read(min(_CHUNK, length - done))):
-                    raise EOFError("The checkpoint file shrank while it was being sent.")
+                    raise EOFError("The file shrank while it was being sent.")
                 yield [memoryview(chunk)]
 
-        return (yield from _upload(link, path, media.SAFETENSORS, length, batches))
+        return (yield from _upload(link, method, path, media.SAFETENSORS, length, batches))
 
 
 def download(link: Link, path: str, file: BinaryIO) -> Operation[None]:
@@ -85,13 +87,13 @@ def download_file(link: Link, path: str, destination: FilePath) -> Operation[Non
 
 
 def _upload(
-    link: Link, path: str, kind: str, length: int, batches: Callable[[], Batches]
-) -> Operation[Any]:
+    link: Link, method: str, path: str, kind: str, length: int, batches: Callable[[], Batches]
+) -> Operation[Reply]:
     def body() -> Batches:
         with progress.transfer("Uploading", length) as advance:
             for batch in batches():
                 yield batch
                 advance(sum(map(len, batch)))
 
-    request = Request("PUT", path, idempotent_headers(kind), length, body)
-    return (yield from link.resend(partial(link.pipeline, [request]))).json()
+    request = Request(method, path, idempotent_headers(kind), length, body)
+    return (yield from link.resend(partial(link.pipeline, [request])))

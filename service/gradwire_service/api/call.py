@@ -1,5 +1,6 @@
 """A request: its headers, its query string, and a body that is checked before it takes memory."""
 
+import re
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Annotated, Any, TypeVar
@@ -33,6 +34,7 @@ Model = TypeVar("Model", bound=BaseModel)
 _AS_JSON = ("", "text/plain", "text/json", "application/x-www-form-urlencoded")
 _TEXT_FIELDS = ("worker", "after", "optimizer", "groups", "skip", "exact")
 _JSON_FIELDS = ("optimizer", "groups")
+_SPACE = re.compile(r"(?<=[^eE])\+")
 JSON_GROWTH = 24  # Two bytes, "0,", parse to a pointer, a number and an array element.
 _WIDTHS = {"float32": 4, "float64": 8}
 _LONGEST_KEY = 64
@@ -148,17 +150,26 @@ class Call:
         return default if accept is None else choose_encoding(accept, default)
 
     def query(self, model: type[Model]) -> Model:
-        fields: dict[str, Any] = {}
+        fields: dict[str, Any] = self.query_texts()
+        for name in _JSON_FIELDS:
+            if name in fields:
+                fields[name] = json_text.loads(fields[name].encode(), name)
+        return parse(model, fields)
+
+    def query_texts(self) -> dict[str, str]:
+        fields = {}
         for pair in filter(None, self._scope["query_string"].decode("latin-1").split("&")):
             name, _, text = pair.partition("=")
+            if "%" in name:
+                name = _unescaped(name.encode("latin-1"), "The query string")
             if name in fields:
                 raise Invalid(f"The query string has {quoted(name)} twice; give it once.")
             if not (text.isalnum() and text.isascii()):
-                # "+" stands for a space only in text, so that a number such as 1e+05 survives.
-                spaced = text.replace("+", " ") if name in _TEXT_FIELDS else text
+                # "+" stands for a space, except in a number such as 1e+05.
+                spaced = text.replace("+", " ") if name in _TEXT_FIELDS else _SPACE.sub(" ", text)
                 text = _unescaped(spaced.encode("latin-1"), name)
-            fields[name] = json_text.loads(text.encode(), name) if name in _JSON_FIELDS else text
-        return parse(model, fields)
+            fields[name] = text
+        return fields
 
     def check_path(self) -> None:
         _unescaped(self._scope["raw_path"], "The path")

@@ -59,6 +59,16 @@ class Replace(_Query):
     replace: bool = Field(False, description="Restore over a session that exists.")
 
 
+class WeightsFile(BaseModel):
+    """Beside a file of weights. Any other setting may be here too, as JSON or a bare word."""
+
+    id: Id | None = Field(None, description="With a file: by default, unguessable.")
+    optimizer: str | None = Field(None, description="With a file: a name, or JSON with options.")
+    lr: float | None = Field(None, description="With a file: the optimizer's learning rate.")
+    dtype: Dtype | None = Field(None, description="With a file: float32, unless it has float64.")
+    exclude: str | None = Field(None, description="With a file: patterns of tensors to leave out.")
+
+
 class Creation(Settings):
     model_config = _example(id="demo", optimizer={"name": "adam", "lr": 0.1}, params={"w": [1, 2]})
 

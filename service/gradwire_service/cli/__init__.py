@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from gradwire_service.cli import checkpoints, sessions
+from gradwire_service.cli.create import create
 from gradwire_service.cli.demo import demo
 from gradwire_service.cli.serve import serve
 from gradwire_service.cli.text import printable
@@ -27,6 +28,7 @@ app = typer.Typer(
 _COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
     "Service": {"serve": serve, "demo": demo},
     "Sessions": {
+        "create": create,
         "list": sessions.list_,
         "show": sessions.show,
         "watch": watch,

@@ -1,14 +1,21 @@
 """The commands that list, show, copy and delete sessions."""
 
 import csv
-import json
 import sys
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from gradwire_service.cli import tables
-from gradwire_service.cli.options import AsJson, SessionId, Token, Url, connect, print_json
+from gradwire_service.cli.options import (
+    AsJson,
+    SessionId,
+    Token,
+    Url,
+    connect,
+    parse_settings,
+    print_json,
+)
 
 
 def list_(as_json: AsJson = False, url: Url = None, token: Token = None) -> None:
@@ -70,9 +77,7 @@ def fork(
     token: Token = None,
 ) -> None:
     """Copy a session with its optimizer's state, and print the copy's id."""
-    settings = _parse_settings(assignments or [])
-    if reserved := sorted(settings.keys() & {"id", "worker", "self"}):
-        raise typer.BadParameter(f"{reserved[0]} is not a setting.", param_hint="--set")
+    settings = parse_settings(assignments or [])
     with connect(url, token) as client:
         copy = client.session(id).fork(new_id, **settings)
     if as_json:
@@ -103,43 +108,3 @@ def delete(
                 print(f"Deleted {session.id}")
     if as_json:
         print_json({"deleted": ids})
-
-
-def _parse_settings(assignments: list[str]) -> dict[str, Any]:
-    """Turn `optimizer.lr=0.1` into `{"optimizer": {"lr": 0.1}}`. What is not JSON is a string."""
-    settings: dict[str, Any] = {}
-    for assignment in assignments:
-        path, equals, text = assignment.partition("=")
-        *parents, key = path.split(".")
-        if not (equals and key and all(parents)):
-            raise typer.BadParameter(
-                f"{assignment!r} is not KEY=VALUE, as in optimizer.lr=0.01.", param_hint="--set"
-            )
-        _merge(settings, [*parents, key], _value(text))
-    return settings
-
-
-def _value(text: str) -> Any:
-    try:
-        return json.loads(text, parse_constant=str)
-    except ValueError:
-        return text
-
-
-def _merge(settings: dict[str, Any], path: list[str], value: Any) -> None:
-    key, *rest = path
-    old = settings.get(key)
-    if rest:
-        settings[key] = _as_object(old)
-        _merge(settings[key], rest, value)
-    elif isinstance(old, dict) and isinstance(value, str | dict):
-        old.update(_as_object(value))
-    else:
-        settings[key] = value
-
-
-def _as_object(value: Any) -> dict[str, Any]:
-    """A name stands for `{"name": name}`, so that `optimizer=sgd` can be given options."""
-    if isinstance(value, str):
-        return {"name": value}
-    return value if isinstance(value, dict) else {}

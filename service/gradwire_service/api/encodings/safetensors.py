@@ -31,6 +31,11 @@ async def read_step(call: Call) -> tuple[Mapping[str, Array | Rows], dict[str, A
 
 async def read_params(call: Call, setup: Setup) -> Packed:
     table = await _read_entries(call)
+    names, dtypes, _, _ = table.columns
+    # A creation from this same file left out its integers and booleans.
+    counters = {name for name, dtype in zip(names, dtypes, strict=True) if dtype.kind in "iub"}
+    if counters and not table.has_prefix(safetensors.INDICES):
+        table = table.only((set(names) - counters) | setup.layout.index.keys())
     named = safetensors.with_rows(table) if table.has_prefix(_SPECIAL) else table
     return await offload(setup.layout.nbytes, whole, setup.layout, named, "params")
 

@@ -7,12 +7,15 @@ from typing import Any
 from fastapi import APIRouter
 from starlette.convertors import PathConvertor, register_url_convertor
 
+from gradwire.protocol import media
 from gradwire.protocol.errors import Invalid, quoted
 from gradwire.protocol.layout import Packed, Rows
 from gradwire_service.api import openapi, schemas
-from gradwire_service.api.call import SessionId, ThisCall
+from gradwire_service.api.call import Call, SessionId, ThisCall
+from gradwire_service.api.encodings import ENCODINGS
 from gradwire_service.api.encodings.json import read_named
 from gradwire_service.api.replies import Reply, description, document
+from gradwire_service.api.weights_file import Creation, read_creation
 from gradwire_service.sessions import (
     Limits,
     RequestKey,
@@ -39,15 +42,25 @@ router = APIRouter(tags=["Sessions"])
 
 
 @router.post(
-    "/sessions", **openapi.route(schemas.Session, 201, also=200, body=schemas.Creation, keyed=True)
+    "/sessions",
+    **openapi.route(
+        schemas.Session,
+        201,
+        also=200,
+        body=schemas.Creation,
+        query=schemas.WeightsFile,
+        binary="body",
+        keyed=True,
+    ),
 )
 async def create_session(call: ThisCall) -> Reply:
-    """Create a session (201). The same `id`, shapes and settings again joins it unchanged (200)."""
-    given = await call.json()
-    effort = 64 * call.body.bytes_read
-    request = await offload(effort, call.request_key, given)
-    id = _new_id(given.pop("id", None), request, call.owner)
-    setup, params = await offload(effort, _read_creation, given, call.limits)
+    """Create a session (201). The same `id`, shapes and settings again joins it unchanged (200).
+
+    A binary body is a safetensors file of weights, with the settings in the query string.
+    """
+    is_json = call.encoding(*ENCODINGS) == media.JSON
+    name, setup, params, request = await (_from_json if is_json else read_creation)(call)
+    id = _new_id(name, request, call.owner)
     shown, is_new = await lifecycle.create(call.session(id), setup, params, request)
     return description(call, id, shown, 201 if is_new else 200)
 
@@ -153,6 +166,19 @@ def _new_id(given: Any, request: RequestKey | None, scope: str) -> str:
     if request and given in (None, {}, []):
         return hashlib.sha256(f"{scope}{request.route} {request.key}".encode()).hexdigest()[:32]
     return creation.read_id(given)
+
+
+async def _from_json(call: Call) -> Creation:
+    if fields := call.query_texts():
+        raise Invalid(
+            f"With JSON, this route takes no query string. Leave {quoted(next(iter(fields)))} out, "
+            f"or put it in the body. For a file of weights, set Content-Type: {media.SAFETENSORS}."
+        )
+    given = await call.json()
+    effort = 64 * call.body.bytes_read
+    request = await offload(effort, call.request_key, given)
+    id = given.pop("id", None)
+    return Creation(id, *await offload(effort, _read_creation, given, call.limits), request)
 
 
 def _read_creation(given: dict[str, Any], limits: Limits) -> tuple[Setup, Packed | None]:

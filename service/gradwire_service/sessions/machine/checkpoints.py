@@ -87,7 +87,8 @@ class Checkpoint:
         if not (version.isascii() and version.isdigit() and len(version) < 9):
             raise Invalid(
                 "This file is not a Gradwire checkpoint: its metadata has no gradwire_format. "
-                "To load plain weights, PUT them as the session's params."
+                "To make a session from plain weights, POST them to /v1/sessions?id=ID, or run: "
+                "gradwire create ID --from FILE. To load them into one, PUT them as its params."
             )
         formats.check_format(int(version), formats.FORMAT)
         if "settings" not in metadata:
