@@ -79,6 +79,7 @@ def test_a_listed_origin_may_call_and_read_the_replys_headers(opened):
     assert "PATCH" in allowed["Access-Control-Allow-Methods"]
     assert "HEAD" in allowed["Access-Control-Allow-Methods"]
     assert "idempotency-key" in allowed["Access-Control-Allow-Headers"]
+    assert allowed["Access-Control-Max-Age"] == "7200"
 
     reply = opened.post(f"{create(opened)}/step", json=STEP, headers={"Origin": LISTED})
     assert reply.raise_for_status().headers["Access-Control-Allow-Origin"] == LISTED

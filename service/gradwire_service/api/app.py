@@ -12,9 +12,8 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Match
-from starlette.types import ASGIApp, Lifespan, Receive, Scope, Send
+from starlette.types import Lifespan, Receive, Scope, Send
 
 from gradwire.protocol.errors import Invalid, MethodNotAllowed, NotFound, quoted
 from gradwire_service import dashboard
@@ -22,6 +21,7 @@ from gradwire_service.api import openapi
 from gradwire_service.api.body import BODY
 from gradwire_service.api.config import Config
 from gradwire_service.api.middleware.access import Access
+from gradwire_service.api.middleware.cors import with_cors
 from gradwire_service.api.middleware.gate import Gate
 from gradwire_service.api.middleware.metrics import Metrics
 from gradwire_service.api.middleware.plain import PlainRequest
@@ -80,7 +80,7 @@ class App:
                 self.replica = Replica.at(config.redis, config.data, config.limits)
                 await self.replica.open()
                 gate = Gate(self._routes, self.replica, Access(config), self._metrics)
-                self._handler = _with_cors(gate, config.cors_origins)
+                self._handler = with_cors(gate, config.cors_origins, _METHODS)
                 self._tidying = asyncio.create_task(self._tidy_every_second())
             return self._tidying
 
@@ -125,14 +125,6 @@ def _create_routes(lifespan: Lifespan[FastAPI]) -> FastAPI:
     app.include_router(dashboard.router)
     app.openapi = cache(partial(openapi.describe, app))  # type: ignore[method-assign]
     return app
-
-
-def _with_cors(app: ASGIApp, origins: list[str]) -> ASGIApp:
-    if not origins:
-        return app
-    return CORSMiddleware(
-        app, origins, _METHODS, ["*"], allow_private_network=True, expose_headers=["*"]
-    )
 
 
 async def _no_route(request: Request, error: HTTPException) -> Reply:

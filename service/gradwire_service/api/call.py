@@ -39,6 +39,7 @@ JSON_GROWTH = 24  # Two bytes, "0,", parse to a pointer, a number and an array e
 _WIDTHS = {"float32": 4, "float64": 8}
 _LONGEST_KEY = 64
 _FIRST_PIECE = 2 << 10
+_FIELDS_IN_HEADER = b"fields=header"
 
 
 class Call:
@@ -158,7 +159,7 @@ class Call:
 
     def query_texts(self) -> dict[str, str]:
         fields = {}
-        for pair in filter(None, self._scope["query_string"].decode("latin-1").split("&")):
+        for pair in filter(None, self._query_string().decode("latin-1").split("&")):
             name, _, text = pair.partition("=")
             if "%" in name:
                 name = _unescaped(name.encode("latin-1"), "The query string")
@@ -170,6 +171,27 @@ class Call:
                 text = _unescaped(spaced.encode("latin-1"), name)
             fields[name] = text
         return fields
+
+    def _query_string(self) -> bytes:
+        """The URL's, or the one in Gradwire-Fields, which lets a browser reuse its preflight.
+
+        The URL must announce the header. Otherwise a step whose header a proxy had removed would
+        pass for one without a number, and each resend of it would be applied.
+        """
+        in_url: bytes = self._scope["query_string"]
+        in_header = self.headers.get(b"gradwire-fields")
+        if in_header is None:
+            if in_url == _FIELDS_IN_HEADER:
+                raise Invalid(
+                    "The query string is fields=header, but there is no Gradwire-Fields header. "
+                    "If you sent one, a proxy has removed it."
+                )
+            return in_url
+        if in_url != _FIELDS_IN_HEADER:
+            raise Invalid(
+                "With a Gradwire-Fields header, the query string must be fields=header alone."
+            )
+        return in_header
 
     def check_path(self) -> None:
         _unescaped(self._scope["raw_path"], "The path")

@@ -25,9 +25,25 @@ _KEY = {
     "description": "With it, a resend changes nothing.",
     "schema": {"type": "string", "maxLength": 64},
 }
+_FIELDS_IN_HEADER = [
+    {
+        "name": "fields",
+        "in": "query",
+        "description": "Alone in the query string, it says that Gradwire-Fields has the fields.",
+        "schema": {"type": "string", "enum": ["header"]},
+    },
+    {
+        "name": "Gradwire-Fields",
+        "in": "header",
+        "description": "The query string. The URL then stays the same, which saves preflights.",
+        "schema": {"type": "string"},
+    },
+]
 _BINARY_FIELDS = {
     "Body": "`deltas`, `params`, or `previews` for a commit whose previews hold.",
     "Step": "As in JSON. So are Stamp, Applied, Lr, Grad-Norm and the other fields.",
+    "Done": "As in JSON. So is Converged, and Reason but for its percent-encoding.",
+    "Loss": "With `view=best`, the loss at that point.",
     "Settings": "In a step's reply, the session's `settings_digest`.",
     "Skip": "The tensors that a raw body leaves out.",
     "Wire": "The lossy form of a raw body, if it has one.",
@@ -64,6 +80,8 @@ def route(
         "responses": {str(code): success for code in (status, also) if code} | problems,
         "security": [] if public else [{"bearer": []}, {}],
     }
+    if binary == "both":
+        operation["parameters"] += _FIELDS_IN_HEADER
     if body:
         operation["requestBody"] = {"content": _content(body, binary in ("body", "both"))}
     return {"status_code": status, "response_model": None, "openapi_extra": {"x-own": operation}}

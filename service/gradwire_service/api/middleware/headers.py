@@ -7,7 +7,14 @@ from starlette.types import Scope
 from gradwire.protocol.errors import Refused
 
 # If one of these has two values, a proxy could act on one and the service on the other.
-_SINGLE = {b"authorization", b"content-type", b"host", b"idempotency-key", b"origin"}
+_SINGLE = {
+    b"authorization",
+    b"content-type",
+    b"gradwire-fields",
+    b"host",
+    b"idempotency-key",
+    b"origin",
+}
 _CONDITIONS = {b"content-range", b"if-match", b"if-none-match", b"if-unmodified-since"}
 _INSTEAD = "To guard a change, send step and stamp with a step, or initial=true with params."
 
