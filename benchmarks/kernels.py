@@ -37,7 +37,7 @@ class KernelTimes(NamedTuple):
 def kernel_times(
     shapes: Mapping[str, Shape], rules: Iterable[str] = RULES, seconds: float = SECONDS
 ) -> list[KernelTimes]:
-    """A row for each of `rules` that can serve these shapes, with its default options."""
+    """A row for each of `rules` whose update can serve these shapes, with its default options."""
     layout = Layout(shapes, np.float32)
     params, gradient = np.random.default_rng(0).standard_normal((2, layout.size), np.float32)
     given = layout, params, gradient, seconds
@@ -51,7 +51,8 @@ def kernel_times(
                 _time_torch(name, *given, fused=True) if name in FUSED_IN_TORCH else None,
             )
             for name in rules
-            if name != "newton" or layout.size <= newton.MAX_PARAMETERS
+            if not RULES[name].needs_solver
+            and (name != "newton" or layout.size <= newton.MAX_PARAMETERS)
         ]
 
 

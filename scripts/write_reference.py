@@ -83,6 +83,7 @@ def _summary_row(rule: Rule) -> list[str]:
     state = [slot.name for slot in (*rule.slots, *rule.scalars) if slot.used]
     if isinstance(rule, MatrixRule):
         state += [*rule.summaries((2, 2)), *rule.summaries((2,))]
+    state += ["solver/..."] * rule.needs_solver
     flags = ["yes" if flag else "no" for flag in (rule.decoupled_weight_decay, rule.elementwise)]
     names = ", ".join(f"`{name}`" for name in state)
     return [_link(rule.name), _value(rule.lr), _value(rule.weight_decay), *flags, names or "none"]

@@ -28,6 +28,7 @@ from tests.machine.choices import TIMEOUT
 from tests.machine.journal import LIMITS
 from tests.machine.model import PLACES, SHAPES, SIZE, Gradient
 
+APPLIED = ("gathered", "updated", "moved", "ended")
 # As a share of the largest value.
 LARGEST_ERRORS = {"bfloat16": 1 / 250, "int8": 1 / 250, "int4": 1 / 13, "top_k": 1, "low_rank": 3}
 
@@ -68,10 +69,14 @@ class Callers:
             self.callers[name] = Caller(params, state.ledger.step, state.ledger.stamp)
         return self.callers[name]
 
+    @property
+    def takes_bad_gradients(self):
+        return self.model.is_searching or self.model.is_solving
+
     def step(self):
         caller = self.caller(name := self.name())
         if caller.waits_since is None:
-            is_bad = self.model.is_searching and self.random.random() < 0.05
+            is_bad = self.takes_bad_gradients and self.random.random() < 0.05
             caller.last, caller.gradient = self.new_step(name, caller, is_bad)
             caller.expects = None
             if not is_bad and self.random.random() < 0.6:
@@ -126,7 +131,7 @@ class Callers:
     def spoil(self):
         caller = self.caller(name := self.name())
         is_new = caller.step > self.latest.get(name, -1) and caller.step >= self.model.replaced_at
-        if is_new and caller.stamp not in self.replaced and not self.model.is_searching:
+        if is_new and caller.stamp not in self.replaced and not self.takes_bad_gradients:
             with pytest.raises(Invalid, match="NaN"):
                 self.journal.run(self.new_step(name, caller, is_bad=True)[0])
             assert not self.journal.events
@@ -163,7 +168,10 @@ class Callers:
             coding.encode_with_feedback(values, vector.coded.data, error=None, **scratch)
             vector.decode(0, len(values))
         weight, loss = self.pick([1, 1, 1, 0.5, 3, 0]), self.random.uniform(1, 5)
-        lr = self.pick([None, None, None, 0.004])
+        has_no_rate = model.settings["optimizer"]["name"] == "lbfgs" or (
+            is_bad and model.is_solving
+        )
+        lr = None if has_no_rate else self.pick([None, None, None, 0.004])
         fields = StepFields(
             worker=name, step=caller.step, stamp=caller.stamp, weight=weight, loss=loss, lr=lr
         )
@@ -272,7 +280,8 @@ class Callers:
 
     def receive(self, caller, result):
         receipt, values = result.receipt, self.flat(result)
-        assert receipt.applied == (caller.expects in ("gathered", "updated")), caller.expects
+        assert receipt.applied == (caller.expects in APPLIED), caller.expects
+        assert result.notes.get("done", False) == self.model.is_done
         assert bool(receipt.restarted) == (caller.expects == "restarted")
         assert result.step == self.model.step
         if caller.forecast:

@@ -1,6 +1,16 @@
 """The settings that the random walks choose from."""
 
+from gradwire.protocol.wire import Wire
+
 TIMEOUT = 10
+SOLVERS = [{"name": "newton", "lr": 1}, {"name": "lbfgs", "lr": 1}]
+FIT_FOR_SOLVERS = {
+    "schedule": {"name": "constant", "warmup_steps": 0},
+    "groups": [],
+    "clip": None,
+    "ema": None,
+    "wire": None,
+}
 CHOICES = {
     "optimizer": [
         {"name": "sgd", "lr": 0.05, "momentum": 0.9},
@@ -8,8 +18,10 @@ CHOICES = {
         {"name": "adamw", "lr": 0.03, "betas": [0.8, 0.9], "eps": 0.1, "weight_decay": 0.2},
         {"name": "adagrad", "lr": 0.1, "eps": 0.1},
         {"name": "newton", "lr": 0.5},
+        *SOLVERS,
     ],
     "schedule": [
+        FIT_FOR_SOLVERS["schedule"],
         {"name": "constant", "warmup_steps": 3},
         {"name": "cosine", "total_steps": 40},
         {"name": "plateau", "patience": 0, "factor": 0.9, "every": None},
@@ -28,6 +40,12 @@ CHOICES = {
     "accumulate": [1, 1, 2, 3],
     "reduce": ["mean", "sum", {"name": "trimmed_mean", "fraction": 0.3}],
     "ema": [None, 0.9],
+    "bounds": [
+        None,
+        {"table": [-0.5, [0.25, None]], "b*": [[-1], 0.75]},
+        {"table": [[-1, None] * 4, 1], "b*": [None, 1.5]},
+    ],
+    "stop": [None, None, {"max_steps": 8}, {"max_steps": 25}],
 }
 STALE = {"max_staleness": 3, "staleness_scaling": "inverse"}
 WORKERS = [
@@ -45,3 +63,26 @@ WIRES = [
     {"up": None, "down": "int8"},
     {"up": "int8", "down": None},
 ]
+
+
+def can_solve(settings):
+    workers = settings["workers"]
+    return (
+        settings["optimizer"] in SOLVERS
+        and all(settings[key] == value for key, value in FIT_FOR_SOLVERS.items())
+        and not isinstance(settings["reduce"], dict)
+        and (not workers or (workers["mode"] == "sync" and "quorum" not in workers))
+    )
+
+
+def refusal(settings):
+    """A word of the message that these settings must be refused with, if they cannot work."""
+    name, workers = settings["optimizer"]["name"], settings["workers"]
+    gives_deltas = not workers or workers["mode"] == "sync"
+    refusals = {
+        "reduce": name == "newton" and isinstance(settings["reduce"], dict),
+        "lbfgs": name == "lbfgs" and not can_solve(settings),
+        "stop": settings["stop"] and (settings["wire"] or not gives_deltas),
+        "bounds": settings["bounds"] and gives_deltas and Wire.read(settings["wire"]).down,
+    }
+    return next((word for word, is_met in refusals.items() if is_met), None)

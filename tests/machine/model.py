@@ -5,8 +5,10 @@ It borrows only the schedules and the reading of `wire`, which have tests of the
 
 from copy import deepcopy
 from dataclasses import dataclass, field
+from fnmatch import fnmatch
 
 import numpy as np
+from scipy.optimize import lsq_linear
 
 from gradwire.protocol.wire import Wire
 from gradwire_service.optim import SCHEDULES, Progress
@@ -110,11 +112,11 @@ class Model:
         `send(exact)` gives the deltas that a lossy wire makes of the exact ones.
         """
         self.window.append(gradients)
-        is_bad = any(not np.isfinite([*g.values, g.loss]).all() for g in gradients)
+        every = [g for each in self.window for g in each]
+        is_bad = not is_finite(every)
         if len(self.window) < self.settings["accumulate"] and not is_bad:
             self.step += 1
             return "gathered"
-        every = [g for each in self.window for g in each]
         self.end_window()
         weight = sum(g.weight for g in every)
         if not weight and not is_bad:
@@ -144,7 +146,7 @@ class Model:
             exact = np.where(covers, deltas + self.error, 0)
             deltas = send(exact)
             self.error = np.where(covers, exact - deltas, self.error)
-        self.point.params = self.params + deltas
+        self.point.params = np.clip(self.params + deltas, *sides_of(self.settings))
         self.updates += 1
         self.update_steps += [self.step] * (mode in ("async", "ssp"))
         return "updated"
@@ -177,7 +179,10 @@ class Model:
                 is_sparse = tensor == "table" and _has_rows(every)
                 deltas[at] = self._update(tensor, rule, lr, at, g[at], is_sparse)
         if solved.any():
-            deltas[solved] *= np.linalg.solve(hessian[np.ix_(solved, solved)], g[solved])
+            root = np.linalg.cholesky(hessian[np.ix_(solved, solved)])
+            low, high = (sides_of(self.settings) - self.params)[:, solved] / (-deltas[solved])
+            target = np.linalg.solve(root, g[solved])
+            deltas[solved] *= lsq_linear(root.T, target, (-high, -low), "bvls", tol=1e-14).x
         return deltas, covers
 
     def _takes_own_rate(self, tensor):
@@ -219,6 +224,21 @@ class Model:
         eps = rule["eps"] / root if is_sparse else rule["eps"]  # As torch's SparseAdam.
         direction = m[at] / (1 - first**t) / (np.sqrt(v[at]) / root + eps)
         return -lr * (direction + rule["weight_decay"] * w)
+
+
+def sides_of(settings):
+    """The least and the greatest value of each parameter."""
+    sides = np.full((2, SIZE), np.nan)
+    for pattern, pair in (settings["bounds"] or {}).items():
+        for tensor in (name for name in SHAPES if fnmatch(name, pattern)):
+            for side, given in zip(sides, pair, strict=True):
+                # A row for all rows and a flat list both repeat to the tensor's size.
+                side[PLACES[tensor]] = np.resize(np.array(given, float), np.prod(SHAPES[tensor]))
+    return np.where(np.isnan(sides), [[-np.inf], [np.inf]], sides)
+
+
+def is_finite(gradients):
+    return all(np.isfinite([*g.values, g.loss]).all() for g in gradients)
 
 
 def _has_rows(gradients):

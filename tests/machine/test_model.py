@@ -11,6 +11,7 @@ COMMANDS = int(os.environ.get("GRADWIRE_TEST_COMMANDS", 6000))
 FIRST_SEED = int(os.environ.get("GRADWIRE_TEST_SEED", 0))
 MUST_OCCUR = {
     *("updated", "gathered", "dropped", "restarted", "declined", "held", "wait"),
+    *("moved", "ended"),
     *("resend gave deltas", "resend gave params", "restore", "fork", "reimport", "join", "leave"),
     *(f"{what} previews held: True" for what in ("deltas", "round", "params")),
     *(f"{what} previews held: False" for what in ("deltas", "round", "params")),

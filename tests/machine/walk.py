@@ -17,9 +17,18 @@ from gradwire_service.sessions import (
 from gradwire_service.sessions.machine import checkpoints, commands, lifecycle
 from gradwire_service.sessions.records import events
 from tests.machine.callers import Callers
-from tests.machine.choices import CHOICES, TIMEOUT, WIRES, WORKERS
+from tests.machine.choices import (
+    CHOICES,
+    FIT_FOR_SOLVERS,
+    SOLVERS,
+    TIMEOUT,
+    WIRES,
+    WORKERS,
+    refusal,
+)
+from tests.machine.goal_model import GoalModel
 from tests.machine.journal import LIMITS, Journal, created
-from tests.machine.model import SHAPES, SIZE, Model
+from tests.machine.model import SHAPES, SIZE, sides_of
 
 
 class Walk(Callers):
@@ -27,16 +36,26 @@ class Walk(Callers):
         self.random, self.normal = random.Random(seed), np.random.default_rng(seed).standard_normal
         self.seen, self.saved, self.keys = Counter(), None, 0
         self.dtype = self.pick(["float64", "float64", "float32"])
-        settings = {key: self.pick(choices) for key, choices in CHOICES.items()}
-        if settings["optimizer"]["name"] == "newton":
-            settings["reduce"] = "mean"
-        workers = self.pick(WORKERS)
-        settings["workers"] = self.workers = workers and workers | {"timeout_seconds": TIMEOUT}
-        settings["wire"] = self.pick(WIRES)
         shapes = [{"name": name, "shape": shape} for name, shape in SHAPES.items()]
-        params = self.normal(SIZE).astype(self.dtype)
-        self.model = Model(settings, params)
+        is_for_solver = seed % 4 == 3  # Chance alone would seldom give one what it needs.
+        while word := refusal(settings := self.new_settings(is_for_solver)):
+            with pytest.raises(Invalid, match=word):
+                created(shapes=shapes, **settings)
+        self.workers, params = settings["workers"], self.new_params(settings)
+        self.model = GoalModel(settings, params, lambda: self.journal.live)
         self.begin(created(params, shapes=shapes, dtype=self.dtype, **settings), 0.0)
+
+    def new_settings(self, is_for_solver):
+        settings = {key: self.pick(choices) for key, choices in CHOICES.items()}
+        workers = self.pick(WORKERS[:2] if is_for_solver else WORKERS)
+        settings["workers"] = workers and workers | {"timeout_seconds": TIMEOUT}
+        settings["wire"] = self.pick(WIRES)
+        if is_for_solver:
+            settings |= FIT_FOR_SOLVERS | {"optimizer": self.pick(SOLVERS)}
+        return settings
+
+    def new_params(self, settings):
+        return self.normal(SIZE).clip(*sides_of(settings)).astype(self.dtype)
 
     def begin(self, state, now):
         self.journal, self.callers, self.keyed = Journal(state, now), {}, []
@@ -70,6 +89,8 @@ class Walk(Callers):
         assert np.abs(params - model.params).max() <= self.tolerance * (1 + np.abs(params).max())
         error = state.tensors.named.get("carry", np.zeros(SIZE))
         assert np.abs(error - model.error).max() <= self.tolerance / 10 * (1 + np.abs(params).max())
+        assert np.array_equal(params, params.clip(*sides_of(model.settings)))
+        model.check()
         # So that the differences between float32 and float64 do not add up.
         model.point.params, model.error = params.astype(float), error.astype(float)
 
@@ -91,18 +112,23 @@ class Walk(Callers):
             assert all(isinstance(event, events.Closed) for event in self.journal.events)
 
     def changes(self, keys=tuple(CHOICES)):
-        """Some new settings, and the error that they should meet."""
+        """Some new settings, and the error that they should meet, with a word of its message."""
         key, model = self.pick(keys), self.model
         new = model.settings | (changes := {key: self.pick(CHOICES[key])})
+        if key == "schedule" and new["optimizer"] in SOLVERS:
+            changes["optimizer"] = new["optimizer"]  # Or a hunt would replace its default rate.
+        if word := refusal(new):
+            return changes, (Invalid, word)
+        points = [model.params, *([model.start[0].params] if model.start else [])]
+        if key == "bounds" and not np.array_equal(points, np.clip(points, *sides_of(new))):
+            return changes, (Invalid, "outside its bounds")
         is_batch, was_batch = (isinstance(each["reduce"], dict) for each in (new, model.settings))
-        if is_batch and new["optimizer"]["name"] == "newton":
-            return changes, Invalid
-        return changes, Conflict if model.window and is_batch != was_batch else None
+        return changes, (Conflict, "reduce") if model.window and is_batch != was_batch else None
 
     def patch(self):
         changes, error = self.changes()
         if error:
-            with pytest.raises(error, match="reduce"):
+            with pytest.raises(error[0], match=error[1]):
                 self.run_keyed(commands.Patch, changes)
         else:
             self.run_keyed(commands.Patch, changes)
@@ -110,8 +136,9 @@ class Walk(Callers):
 
     def meddle(self):
         """Something that can come between a gradient's first part and its commit."""
-        changes, _ = self.changes(["clip", "ema"])
-        if (kind := self.pick(["metric", "patch", None, None, None, None])) == "patch":
+        changes, error = self.changes(["clip", "ema"])
+        kind = self.pick(["metric", "patch", None, None, None, None])
+        if kind == "patch" and not error:
             self.run_keyed(commands.Patch, changes)
             self.model.change(changes)
         elif kind:
@@ -122,7 +149,7 @@ class Walk(Callers):
         self.run_keyed(commands.Measure, value, None)
 
     def put_params(self):
-        params, layout = self.normal(SIZE).astype(self.dtype), self.journal.live.setup.layout
+        params, layout = self.new_params(self.model.settings), self.journal.live.setup.layout
         self.settle(self.model.round, "unused")
         self.model.replace_params(params)
         if not self.model.step:

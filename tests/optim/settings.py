@@ -3,6 +3,11 @@
 The values are large enough that a missing term shows within a few steps.
 """
 
+from gradwire_service.optim import RULES
+
+UPDATE_RULES = {name: kind for name, kind in RULES.items() if not kind.needs_solver}
+"""Those with an update of their own. The others are tested in tests/solvers."""
+
 _DECAYS = {"weight_decay": 0.1, "maximize": True}
 _L2 = {**_DECAYS, "decoupled_weight_decay": False}
 _DECOUPLED = {**_DECAYS, "decoupled_weight_decay": True}

@@ -18,7 +18,7 @@ from gradwire_service.optim.kernels import cache, library, machine
 from gradwire_service.optim.kernels.maths import power
 from gradwire_service.optim.rule import StepInfo
 from tests.optim.engine import DTYPES, rule
-from tests.optim.settings import RULE_SETTINGS
+from tests.optim.settings import RULE_SETTINGS, UPDATE_RULES
 from tests.optim.test_state import digest
 
 USE_TWO_SMALL_KERNELS = """
@@ -85,7 +85,7 @@ def test_the_plainest_cpu_gives_the_bits_of_this_one(name, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", UPDATE_RULES)
 def test_no_rule_widens_float32(name):
     from numba import float32, njit, types
 

@@ -7,9 +7,9 @@ import pytest
 from gradwire_service.optim import RULES, SCHEDULES
 from tests.optim.engine import Run, assert_close, each, gradients
 from tests.optim.oracles import oracle_for, torch_class
-from tests.optim.settings import RULE_SETTINGS, SCHEDULE_SETTINGS
+from tests.optim.settings import RULE_SETTINGS, SCHEDULE_SETTINGS, UPDATE_RULES
 
-FIRST_ORDER = [name for name in RULES if name != "newton"]
+FIRST_ORDER = [name for name in UPDATE_RULES if name != "newton"]
 TOLERANCES = {"float32": 3e-5, "float64": 1e-11}
 BFLOAT16_TOLERANCE = 3e-3  # A sum in another order can tip one of Muon's roundings.
 HOW_TORCH_RUNS = {"params", "foreach", "fused", "capturable", "differentiable"}
@@ -67,7 +67,7 @@ def test_torchs_names_take_its_options_and_defaults():
 
 
 @pytest.mark.parametrize(
-    ("classes", "table"), [(RULES, RULE_SETTINGS), (SCHEDULES, SCHEDULE_SETTINGS)]
+    ("classes", "table"), [(UPDATE_RULES, RULE_SETTINGS), (SCHEDULES, SCHEDULE_SETTINGS)]
 )
 def test_the_settings_move_every_option_from_its_default(classes, table):
     for name, kind in classes.items():

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gradwire_service.optim import RULES, Optimizer, optimizer_bytes
+from gradwire_service.optim import Optimizer, optimizer_bytes
 from tests.optim.engine import DTYPES, SHAPES, Run, assert_close, each, gradients, rule
-from tests.optim.settings import RULE_SETTINGS
+from tests.optim.settings import RULE_SETTINGS, UPDATE_RULES
 
 
 def after(steps, settings, dtype="float64", **options):
@@ -45,7 +45,9 @@ def test_the_arrays_after_a_change_are_those_of_a_new_optimizer():
 
 
 @pytest.mark.parametrize("ema", [None, 0.9])
-@pytest.mark.parametrize("name", [name for name in RULES if name != "muon"])  # Its parts differ.
+@pytest.mark.parametrize(
+    "name", [name for name in UPDATE_RULES if name != "muon"]
+)  # Its parts differ.
 def test_the_declared_bytes_are_those_of_the_float32_arrays(name, ema):
     run = Run(name, "float32", ema=ema)
     arrays = [run.optimizer.params, *run.optimizer.arrays().values()]
@@ -95,7 +97,7 @@ def test_replacing_a_parameter_restarts_its_average_alone(settings, ema):
     assert changed <= {"params", "ema", "ax", "z"}
 
 
-@pytest.mark.parametrize("settings", each({"name": name} for name in RULES))
+@pytest.mark.parametrize("settings", each({"name": name} for name in UPDATE_RULES))
 def test_counts_go_on_past_32_bits(settings):
     run = after(3, settings, "float32")
     run.optimizer.arrays()["step"][:] = 2**40
@@ -146,7 +148,7 @@ def digest(settings, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("settings", each({"name": name} for name in RULES))
+@pytest.mark.parametrize("settings", each({"name": name} for name in UPDATE_RULES))
 def test_bits_are_those_that_stored_journals_were_written_with(settings, dtype):
     pinned = json.loads(Path(__file__).with_name("bits.json").read_text())[settings["name"]][dtype]
     same_rule = [one for one in RULE_SETTINGS if one["name"] == settings["name"]]

@@ -7,12 +7,12 @@ import pytest
 
 from gradwire.protocol.errors import Invalid
 from gradwire.protocol.layout import Rows
-from gradwire_service.optim import RULES, Average
+from gradwire_service.optim import Average
 from tests.optim.engine import DTYPES, SHAPES, Run, assert_close, each, gradients, rule
-from tests.optim.settings import RULE_SETTINGS
+from tests.optim.settings import RULE_SETTINGS, UPDATE_RULES
 
 EVERY_RULE = each(RULE_SETTINGS)
-DEFAULTS = each({"name": name} for name in RULES)
+DEFAULTS = each({"name": name} for name in UPDATE_RULES)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -91,7 +91,7 @@ def test_overflow_of_the_state_or_of_the_parameters_is_refused():
 @pytest.mark.parametrize("settings", DEFAULTS)
 def test_zero_over_zero_is_plus_zero(settings):
     eps = {"eps": [0, 0] if settings["name"] == "adafactor" else 0}
-    eps = eps if "eps" in RULES[settings["name"]].model_fields else {}
+    eps = eps if "eps" in UPDATE_RULES[settings["name"]].model_fields else {}
     zeros = {name: np.zeros(shape) for name, shape in {**SHAPES, "empty": (0, 3)}.items()}
     run = Run(settings | eps, "float32", zeros, ema=0.5)
     for _ in range(8):

@@ -205,7 +205,7 @@ class Session:
         encoding = ok(response).headers["content-type"]
         if encoding == JSON:
             fields = response.json()
-            kind = "deltas" if "deltas" in fields else "params"
+            kind = "params" if "params" in fields else "deltas"
             return fields | {kind: {n: self._from_json(n, t) for n, t in fields[kind].items()}}
         fields = header_fields(response)
         if encoding == RAW:

@@ -17,16 +17,16 @@ SAFETENSORS = "application/x-safetensors"
 CURL_HINT = "With curl, send binary data by --data-binary, since -d drops bytes."
 
 _PREFIX = "gradwire-"
-_FLAGS = {"applied", "restarted"}
+_FLAGS = {"applied", "restarted", "done", "converged"}
 _FLAG_TEXTS = {True: b"true", False: b"false"}
 _COUNTS = {"step", "staleness", "replaced_at"}
-_NUMBERS = {"lr", "grad_norm", "damping"}
+_NUMBERS = {"lr", "grad_norm", "damping", "loss"}
 
 
 def to_headers(fields: Mapping[str, Any]) -> list[tuple[bytes, bytes]]:
     """`grad_norm` becomes `gradwire-grad-norm`, and so on."""
     if "reason" in fields:
-        fields = {**fields, "reason": quote(fields["reason"], safe=" ',:;()")}
+        fields = {**fields, "reason": quote(fields["reason"], safe=" ',:;()=")}
     return [
         (_header(name), _FLAG_TEXTS[value] if name in _FLAGS else str(value).encode())
         for name, value in fields.items()

@@ -48,7 +48,9 @@ class Paging(_Query):
 
 
 class View(_Query):
-    view: Literal["train", "eval"] = Field("train", description="`eval` is the point to ship.")
+    view: Literal["train", "eval", "best"] = Field(
+        "train", description="`eval` is the point to ship, and `best` the one of the lowest loss."
+    )
 
 
 class Initial(_Query):
@@ -112,6 +114,7 @@ class NewParams(Options):
     step: int | None = Field(None, description="Ignored, so that a GET's reply can be sent back.")
     stamp: str | None = Field(None, description="Ignored too.")
     replaced_at: int | None = Field(None, description="Ignored too.")
+    loss: float | None = Field(None, description="Ignored too.")
 
 
 class Metric(Options):
@@ -167,7 +170,9 @@ class StepReply(Position):
     deltas: Gradients = Field(None, description="Add these to your parameters.")
     params: Tensors = Field(None, description="In place of `deltas`: these replace yours.")
     applied: bool = Field(description="Whether the gradient was used.")
-    reason: str | None = Field(None, description="If not, why.")
+    reason: str | None = Field(None, description="If not, why; or why the run is done.")
+    done: bool | None = Field(None, description="With `stop` or a solver: whether the run is over.")
+    converged: bool | None = Field(None, description="With `done`: false if the run gave up.")
     lr: float | None = None
     grad_norm: float | None = Field(None, description="Of the combined gradient, before clipping.")
     staleness: int | None = Field(None, description="Updates since the gradient's step.")
@@ -179,6 +184,7 @@ class StepReply(Position):
 class Params(Position):
     params: Tensors
     replaced_at: int | None = Field(None, description=_REPLACED_AT)
+    loss: float | None = Field(None, description="With `view=best`: the loss there.")
 
 
 class Replaced(Position):
@@ -232,6 +238,14 @@ class Roster(BaseModel):
     unseen: int = Field(description="How many of `count` have not called since the team formed.")
 
 
+class Status(BaseModel):
+    steps: int = Field(description="The evaluations that count against `stop.max_steps`.")
+    best_loss: float | None
+    done: bool
+    converged: bool | None
+    reason: str | None
+
+
 class Session(Settings, Summary, Position):
     model_config = ConfigDict(extra="forbid")
 
@@ -248,6 +262,7 @@ class Session(Settings, Summary, Position):
         description="What can come down while the parts of a step go up."
     )
     roster: Roster | None
+    status: Status | None = Field(None, description="With `stop` or a solver, after a step.")
 
 
 class Point(BaseModel):

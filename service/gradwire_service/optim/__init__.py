@@ -1,5 +1,6 @@
 """Update rules, schedules and the engine that runs them: maths only."""
 
+from gradwire_service.optim.box import Box
 from gradwire_service.optim.kernels.library import kernels_loaded, load_kernels, sum_of_squares
 from gradwire_service.optim.matrix_rule import CompiledMatrixRule, MatrixRule
 from gradwire_service.optim.optimizer import Optimizer
@@ -13,6 +14,7 @@ from gradwire_service.optim.schedules import SCHEDULES, AnySchedule
 from gradwire_service.optim.search import Search
 from gradwire_service.optim.sizes import Sizes
 from gradwire_service.optim.slot_arrays import optimizer_bytes
+from gradwire_service.optim.solver import Ending, Evaluation, Memory, Solver, Tolerances
 
 __all__ = [
     "EXTRAS",
@@ -21,10 +23,14 @@ __all__ = [
     "AnyRule",
     "AnySchedule",
     "Average",
+    "Box",
     "CompiledMatrixRule",
     "ElementwiseRule",
+    "Ending",
+    "Evaluation",
     "Extra",
     "MatrixRule",
+    "Memory",
     "Optimizer",
     "Options",
     "Plan",
@@ -34,6 +40,8 @@ __all__ = [
     "Search",
     "Sizes",
     "Solution",
+    "Solver",
+    "Tolerances",
     "kernels_loaded",
     "load_kernels",
     "optimizer_bytes",

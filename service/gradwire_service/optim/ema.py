@@ -31,9 +31,14 @@ class Ema:
         self._catch_up(self._struct, plan.segments, plan.selection.size)
         self._ages += 1
 
+    def before_move(self) -> None:
+        """Before all parameters change at once."""
+        self._catch_up_all()
+        self._ages += 1
+
     def set_decay(self, decay: float) -> None:
         if decay != self._decay:
-            self._catch_up(self._struct, segment_table(self._layout.everything), self._layout.size)
+            self._catch_up_all()
             self._decay = decay
 
     def move(self, values: Array) -> None:
@@ -60,6 +65,9 @@ class Ema:
     def _as_struct(self, values: Array, ages: Array, marks: Array) -> CStruct:
         offsets = self._layout.offsets
         return CStruct(EmaArrays(self._params, values, ages, marks, self._first_rows, offsets))
+
+    def _catch_up_all(self) -> None:
+        self._catch_up(self._struct, segment_table(self._layout.everything), self._layout.size)
 
     def _catch_up(self, averages: CStruct, segments: CStruct, size: int) -> None:
         run = kernel(Variant("catch_up", (), self._layout.dtype.char), size)

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple, Self
 from gradwire.protocol.layout import Array, Indices, Shape
 from gradwire_service.optim.rule import Floats, Rule
 
+ROOM = "room"
+"""In a session with bounds, an extra for `solve`: rows of the least and the greatest deltas."""
+
 
 class Draft(NamedTuple):
     """One tensor's results from `update`, which `refine` or `solve` turns into its delta."""

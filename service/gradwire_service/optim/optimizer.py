@@ -9,6 +9,7 @@ import numpy as np
 from gradwire.protocol import buffers
 from gradwire.protocol.errors import Invalid, quoted
 from gradwire.protocol.layout import Array, Indices, Layout, Selection
+from gradwire_service.optim.box import Box
 from gradwire_service.optim.drafts import Refiner
 from gradwire_service.optim.ema import Ema
 from gradwire_service.optim.kernels import abi
@@ -53,6 +54,17 @@ class Optimizer:
         if self._ema:
             self._ema.move(values)
         self.params[:] = values
+
+    def move_to(self, point: Array) -> None:
+        """For a move that no rule made. The moments stay as they are."""
+        if self._ema:
+            self._ema.before_move()
+        self._slots.move_points(point)
+        self.params[:] = point
+
+    def confine(self, box: Box) -> None:
+        """Keeps the rules' own points inside, or one could run on while the parameters stand."""
+        self._slots.confine_points(box)
 
     def plan(
         self,

@@ -19,6 +19,7 @@ from pydantic import Field
 from gradwire.protocol.layout import Array, Shape
 from gradwire_service.optim.fields import Decoupled, Rate, WeightDecay
 from gradwire_service.optim.options import Named
+from gradwire_service.optim.solver import Solver
 
 Floats = tuple[float, ...]
 
@@ -69,6 +70,7 @@ class Rule(Named):
     clipped: ClassVar[bool] = True  # Whether the session's `clip` applies.
     decays_itself: ClassVar[bool] = False  # Decoupled decay is part of `update`.
     scalars: ClassVar[tuple[Slot, ...]] = ()  # State with one float64 per tensor; two at most.
+    needs_solver: ClassVar[bool] = False  # It has no update of its own, only a `solver`.
     eval_point: ClassVar[Callable[..., Array] | None] = None  # (w, *slots) to `view=eval`'s tensor.
 
     @property
@@ -91,6 +93,10 @@ class Rule(Named):
 
     def check(self, shapes: Mapping[str, Shape]) -> None:
         """Raises `Invalid` if this rule cannot serve such a layout."""
+
+    def solver(self) -> Solver | None:
+        """What names the next point in place of `update`, when steps carry their loss."""
+        return None
 
     def state_kinds(self) -> dict[str, str]:
         """Each name under which this rule can keep state: "elementwise", "scalar" or "summary"."""

@@ -3,12 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradwire.protocol.layout import Array, Indices, Layout, Shape
+from gradwire_service.optim.box import Box
 from gradwire_service.optim.matrix_rule import MatrixRule
 from gradwire_service.optim.rule import Rule, Slot
 
@@ -121,10 +123,18 @@ class SlotArrays:
 
     def move_points(self, values: Array) -> None:
         """Restarts the points of those parameters that `values` is about to change."""
-        for name, pieces in self._pieces.items():
-            for tensor in (t for t, piece in pieces.items() if piece.slot.is_point):
-                old, new = (tensor_view(self._layout, w, tensor) for w in (self._params, values))
-                np.copyto(self.view(name, tensor), new, where=new != old)
+        for name, tensor in self._points:
+            old, new = (tensor_view(self._layout, w, tensor) for w in (self._params, values))
+            np.copyto(self.view(name, tensor), new, where=new != old)
+
+    def confine_points(self, box: Box) -> None:
+        for name, tensor in self._points:
+            low, high = (tensor_view(self._layout, side, tensor) for side in box)
+            np.clip(point := self.view(name, tensor), low, high, out=point)
+
+    @cached_property
+    def _points(self) -> list[tuple[str, int]]:
+        return [(name, t) for name, t in self.starts if self._pieces[name][t].slot.is_point]
 
 
 def tensor_view(layout: Layout, flat: Array, tensor: int) -> Array:

@@ -64,6 +64,8 @@ async def step(call: ThisCall, id: SessionId) -> Reply:
     fields = _fields(result)
     if encoding is not ENCODINGS[media.JSON]:
         fields["settings"] = result.settings_digest
+    elif result.nearest_deltas:  # For a loop that only ever adds.
+        fields["deltas"] = json.write_named(result.nearest_deltas.packed, flat)
     if query.upload and query.previewed and _was_previewed(result, query.skip):
         fields = {"body": "previews", "basis": result.basis, **fields}
         return Reply(200, media.RAW, (), media.to_headers(fields))
@@ -160,8 +162,8 @@ def _was_previewed(result: StepResult, skip: str) -> bool:
 
 
 def _fields(result: StepResult) -> dict[str, Any]:
-    fields = {"step": result.step, "stamp": result.stamp, **result.notes}
+    fields: dict[str, Any] = {"step": result.step, "stamp": result.stamp}
     for name in _RECEIPT_FIELDS:
         if (value := getattr(result.receipt, name)) is not None:
             fields[name] = value
-    return fields
+    return fields | result.notes

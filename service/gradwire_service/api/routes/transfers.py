@@ -24,7 +24,7 @@ async def get_params(call: ThisCall, id: SessionId) -> Reply:
         encoding.make_room(call, setup, setup.layout.everything, True)
         call.reserve(setup.layout.nbytes)
 
-    params, fields = await describe.params(call.session(id), view == "eval", make_room)
+    params, fields = await describe.params(call.session(id), view, make_room)
     return await encoding.write("params", params, fields)
 
 

@@ -8,8 +8,11 @@ from pydantic import Field
 from gradwire.protocol.errors import Invalid
 from gradwire.protocol.layout import Array, Shape
 from gradwire_service.optim.fields import Rate
-from gradwire_service.optim.matrix_rule import Drafts, MatrixRule
+from gradwire_service.optim.matrix_rule import ROOM, Drafts, MatrixRule
 from gradwire_service.optim.rule import Extra
+from gradwire_service.optim.solver import Solver
+from gradwire_service.optim.solvers.box_quadratic import minimize_in_box
+from gradwire_service.optim.solvers.trust_region import TrustRegion
 
 MAX_PARAMETERS = 4096
 _LEAST_CURVATURE = 1e-6  # As a share of the greatest.
@@ -59,7 +62,9 @@ class Newton(MatrixRule):
     L2 decay adds weight_decay I to H. If the matrix is not positive definite, damping is added
     until its most negative curvature has changed sign, so that the step goes downhill.
 
-    Nocedal and Wright 2006, "Numerical optimization", section 3.4.
+    When steps carry `loss` and `lr` is 1, a trust region shortens steps that go too far.
+
+    Nocedal and Wright 2006, "Numerical optimization", section 3.4 and chapter 4.
     """
 
     name: Literal["newton"] = "newton"
@@ -76,6 +81,9 @@ class Newton(MatrixRule):
                 f"{size:,}: its n² Hessian would need {HESSIAN.nbytes(size) // 10**6:,} MB of "
                 "memory at every step. Use a first-order optimizer, such as adam."
             )
+
+    def solver(self) -> Solver:
+        return TrustRegion()
 
     @classmethod
     def solve(cls, drafts: Drafts, extras: Mapping[str, Array]) -> float:
@@ -94,7 +102,12 @@ class Newton(MatrixRule):
         try:
             extra = 0.0 if _is_positive_definite(matrix) else _extra_damping(matrix)
             matrix[diagonal] += extra
-            direction = np.linalg.solve(matrix, gradient)
+            if ROOM in extras:
+                # The room is for the step after `lr` has scaled it, so that it reaches a bound.
+                rates = np.repeat([draft.lr or 1.0 for draft in drafts], sizes)
+                direction = -minimize_in_box(matrix, gradient, *extras[ROOM][:, places] / rates)
+            else:
+                direction = np.linalg.solve(matrix, gradient)
         except np.linalg.LinAlgError:
             raise Invalid("hessian has values too large or small to solve: rescale it.") from None
         for draft, own in zip(drafts, np.split(direction, np.cumsum(sizes[:-1])), strict=True):

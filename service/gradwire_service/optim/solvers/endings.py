@@ -15,6 +15,10 @@ NOT_FINITE = Ending.surrender(
     "the loss or gradient is not finite just beyond the best point. Set bounds that keep the "
     "parameters where both are defined."
 )
+SETTLED_HIGHER = Ending.surrender(
+    "the run has settled at a higher loss than its best. The rate may have been too large, the "
+    "loss noisy or the gradient wrong."
+)
 UNBOUNDED = Ending.surrender("the loss seems to fall without end. Check its sign, or set bounds.")
 
 

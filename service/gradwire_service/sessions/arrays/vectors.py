@@ -15,6 +15,8 @@ from gradwire_service.optim import EXTRAS
 VALUES, FORM, EXACT = "values", "form", "exact"
 CODED_DELTAS = "coded"
 """An event's array of bytes, for a codec whose encoding another CPU might not repeat."""
+SOLVER = "solver/"
+"""How the stored names of a solver's arrays start. Each has a dtype of its own."""
 
 
 class Coded(NamedTuple):

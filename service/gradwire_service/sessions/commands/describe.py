@@ -7,10 +7,10 @@ import msgspec
 
 from gradwire.protocol.errors import Conflict
 from gradwire.protocol.layout import Packed
-from gradwire_service.sessions.arrays import arithmetic
 from gradwire_service.sessions.arrays.vectors import Vector
 from gradwire_service.sessions.machine import checkpoints, views
 from gradwire_service.sessions.machine.decide import require_epoch, team
+from gradwire_service.sessions.machine.points import POINTS
 from gradwire_service.sessions.machine.setup import Setup
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.views import Document
@@ -43,19 +43,16 @@ async def raise_if_recreated(session: HotSession, state: State) -> None:
 
 
 async def params(
-    session: HotSession, for_eval: bool, make_room: Callable[[Setup], None]
+    session: HotSession, view: str, make_room: Callable[[Setup], None]
 ) -> tuple[Vector, Document]:
     async def look(state: State) -> tuple[Vector, Document]:
-        layout, ledger, optimizer = state.setup.layout, state.ledger, state.tensors.optimizer
+        layout, ledger = state.setup.layout, state.ledger
         if not ledger.has_params:
             raise Conflict("This session has only the shapes of its tensors. PUT its params first.")
         make_room(state.setup)
-        if for_eval:
-            values = await offload(layout.nbytes, optimizer.eval_params)
-        else:
-            values = await offload(layout.nbytes, arithmetic.copy, optimizer.params)
+        values, notes = await offload(layout.nbytes, POINTS[view], state)
         position = {"step": ledger.step, "stamp": ledger.stamp} | views.replacement(state)
-        return Vector(Packed(layout.everything, values)), position
+        return Vector(Packed(layout.everything, values)), position | notes
 
     return await read_once(session, look)
 

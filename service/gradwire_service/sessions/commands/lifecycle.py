@@ -30,6 +30,8 @@ async def create(
 
     async def make() -> State:
         setup.check_effects()
+        if params and setup.bounding:
+            await offload(setup.layout.nbytes, setup.bounding.require_inside, params.values)
         await load_kernels(setup)
         return State(setup, Ledger(has_params=params is not None))
 

@@ -60,7 +60,8 @@ class Stepping:
 
     @property
     def may_get_params(self) -> bool:
-        return bool(self.state.search) or not self.state.setup.policy.gives_deltas
+        setup = self.state.setup
+        return bool(self.state.search or setup.goal) or not setup.policy.gives_deltas
 
     @property
     def seconds(self) -> dict[str, float]:

@@ -23,7 +23,7 @@ class Grouping:
         self._layout = layout
         self._unmatched: list[tuple[int, str]] = []
         self._shadowed: list[tuple[int, int]] = []
-        names = _Names(layout.names if matches else [])
+        names = Names(layout.names if matches else [])
         for place, texts in enumerate(matches):
             matched: set[int] = set()
             for text in texts:
@@ -57,7 +57,7 @@ class Grouping:
                 )
 
 
-class _Names:
+class Names:
     """Searches all names as one text, so that a pattern is tried only where it could match."""
 
     def __init__(self, names: Sequence[str]) -> None:

@@ -16,6 +16,7 @@ from pydantic import (
 from gradwire.protocol.errors import Invalid, quoted, suggestion
 from gradwire_service.optim import RULES, SCHEDULES, AnyRule, AnySchedule, Options, Search
 from gradwire_service.optim.aggregators import AGGREGATORS, AnyAggregator
+from gradwire_service.sessions.config.bounds import BoundsSetting
 from gradwire_service.sessions.config.wire import WireSetting
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -39,6 +40,18 @@ class Clip(Options):
 
     value: float | None = Field(None, gt=0, description="Each element is clamped to this size.")
     norm: float | None = Field(None, gt=0, description="The global norm is scaled down to this.")
+
+
+class Stop(Options):
+    """When a run is done. The first of these that is met ends it, at its best point."""
+
+    gtol: float | None = Field(
+        None, ge=0, description="No part of the gradient is larger, but for those held by a bound."
+    )
+    ftol: float | None = Field(
+        None, ge=0, description="The loss changes by less than this times max(|loss|, 1)."
+    )
+    max_steps: Count | None = Field(None, description="Give up after this many evaluations.")
 
 
 class Group(Options):
@@ -121,6 +134,8 @@ class Settings(Options):
     schedule: AnySchedule = Field(default_factory=SCHEDULES["constant"])
     groups: list[Group] = Field([], max_length=4096, description="The first match wins.")
     clip: Clip | None = None
+    bounds: BoundsSetting = Field(None, description="[low, high] by name or fnmatch pattern.")
+    stop: Stop | None = None
     accumulate: Count = Field(1, description="Update once per this many gradients or rounds.")
     reduce: AnyAggregator = Field(default_factory=AGGREGATORS["mean"])
     ema: float | None = Field(None, ge=0, lt=1, description="Decay of the average for view=eval.")
@@ -152,7 +167,7 @@ class Settings(Options):
                 change = unboxed(change)
                 change = {"name": change} if isinstance(change, str) and "name" in old else change
             tag = "mode" if key == "workers" else "name"
-            same_kind = _kind(change, tag) in ("", _kind(old, tag))
+            same_kind = key == "bounds" or _kind(change, tag) in ("", _kind(old, tag))
             if same_kind and isinstance(old, dict) and isinstance(change, dict):
                 change = old | change
             merged[key] = changes[key] if key == "wire" else change  # A wire is replaced whole.

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gradwire_service.sessions.arrays.vectors import Vector
 from gradwire_service.sessions.config.settings import Settings
-from gradwire_service.sessions.machine import window
+from gradwire_service.sessions.machine import descending, goal, window
 from gradwire_service.sessions.machine.preview import Preview
 from gradwire_service.sessions.machine.setup import Setup
 from gradwire_service.sessions.machine.state import State
@@ -17,6 +17,7 @@ from gradwire_service.sessions.machine.workers import membership, roll_call
 from gradwire_service.sessions.machine.workers.policy import TeamPolicy
 from gradwire_service.sessions.records import events
 from gradwire_service.sessions.records.base import Event, Image
+from gradwire_service.sessions.records.descent import Descent
 from gradwire_service.sessions.records.history import Point
 from gradwire_service.sessions.records.ledger import UPDATES_KEPT, Ledger
 from gradwire_service.sessions.records.repeats import BEFORE_DIGEST, FirstReply, RequestKey
@@ -24,6 +25,8 @@ from gradwire_service.sessions.records.steps import Arrival, Gives, Outcome, Rec
 
 _KEYS_KEPT, _SKIPS_KEPT, _STAMPS_KEPT = 32, 256, 256
 _GIVES: dict[str, Gives] = {"updated": "deltas", "dropped": "zeros", "restarted": "params"}
+_GIVES |= {"moved": "deltas", "returned": "params"}
+_APPLIED = {"updated", "moved", "returned"}
 
 
 class Transition(msgspec.Struct, frozen=True):
@@ -83,12 +86,14 @@ def apply(state: State, event: Event) -> Transition:
                 setup = event.prepared
             elif settings != setup.stored_settings:
                 setup = setup.with_settings(Settings.read(settings))
+            ledger.descent = goal.carried_over(ledger.descent, state.setup.goal, setup.goal)
             work, effort = partial(Tensors.reconfigure, setup=setup), _effort_of_all(setup)
         case events.Replaced():
             if ledger.has_params and not event.step:
                 ledger.first_stamps = [*ledger.first_stamps[1 - _STAMPS_KEPT :], ledger.stamp]
                 ledger.stamps = [event.commit]
             ledger.has_params, ledger.search_began = True, None
+            ledger.descent = ledger.descent and Descent()
             _start_over(ledger, event.step, "The parameters were replaced.")
             work, effort = partial(_replace_params, event.vector), _effort_of_all(setup)
         case events.Restored():
@@ -149,16 +154,18 @@ def _count_gradients(
         ledger.window = ledger.window.plus(arrivals, state.setup.keeps_each_gradient)
         return
     ledger.window, ledger.progress = Window(), outcome.progress
+    if outcome.finding:
+        ledger.descent = outcome.finding.descent
     if not state.search:
         ledger.search_began = None
     elif ledger.search_began is None:
         ledger.search_began = ledger.updates
     if outcome.result == "restarted":
         ledger.updates, ledger.replaced_at = ledger.search_began or 0, event.step
-    elif outcome.hyperparameters:
+    elif outcome.result in _APPLIED:
         ledger.updates += 1
         step, staleness = event.step - ledger.history_lag, arrivals[-1].staleness
-        measures = outcome.hyperparameters.rates[-1], outcome.grad_norm, outcome.update_norm
+        measures = outcome.lr, outcome.grad_norm, outcome.update_norm
         point = Point(step, event.time, outcome.loss, None, *measures, staleness, ledger.updates)
         ledger.history = ledger.history.plus(point)
         if staleness is not None:
@@ -185,6 +192,8 @@ def _use_gradients(
         tensors.search_start = None
     elif tensors.search_start is None:
         tensors.search_start = new_optimizer(before.setup, tensors.places())
+    if outcome.finding:
+        descending.remember(before, outcome.finding, arrivals, vectors, event.arrays)
     if outcome.hyperparameters:
         if not isinstance(prepared, Preview):
             combined, _ = window.combine(before, arrivals, vectors, event.arrays)
@@ -196,6 +205,8 @@ def _use_gradients(
         tensors.basis = prepared.basis
     elif outcome.result == "restarted":
         tensors.return_to_start()
+    elif outcome.result in _APPLIED:
+        descending.make_move(tensors, outcome, event.arrays)
     tensors.window = []
 
 
@@ -207,7 +218,7 @@ def _hold_gradient(worker: str, gradient: Vector | None, tensors: Tensors) -> No
 def _replace_params(params: Vector | None, tensors: Tensors) -> None:
     assert params
     tensors.optimizer.replace_params(params.packed.values)
-    tensors.search_start, tensors.named = None, {}
+    tensors.search_start, tensors.named, tensors.memory = None, {}, {}
     _drop_round(tensors)
 
 
@@ -246,9 +257,9 @@ def _receipt(step: int, arrival: Arrival, outcome: Outcome | None) -> Receipt:
         return Receipt(step, True, "zeros", staleness=arrival.staleness)
     return Receipt(
         step,
-        applied=outcome.result == "updated",
+        applied=outcome.result in _APPLIED,
         gives=_GIVES[outcome.result],
-        lr=outcome.hyperparameters.rates[-1] if outcome.hyperparameters else None,
+        lr=outcome.lr,
         grad_norm=outcome.grad_norm,
         staleness=arrival.staleness,
         damping=outcome.damping,

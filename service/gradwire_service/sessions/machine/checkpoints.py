@@ -19,12 +19,13 @@ from gradwire.protocol.tensor_table import TensorTable
 from gradwire_service.optim import Optimizer
 from gradwire_service.optim.state_layouts import state_layouts
 from gradwire_service.sessions.arrays.params import whole
-from gradwire_service.sessions.arrays.vectors import Vector, take_extras, vector_of
+from gradwire_service.sessions.arrays.vectors import SOLVER, Vector, take_extras, vector_of
 from gradwire_service.sessions.config.limits import Limits
 from gradwire_service.sessions.config.settings import Settings
 from gradwire_service.sessions.machine.setup import Setup, read_setup
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.tensors import (
+    BEST,
     NAMED,
     START,
     Tensors,
@@ -32,13 +33,15 @@ from gradwire_service.sessions.machine.tensors import (
     new_optimizer,
 )
 from gradwire_service.sessions.records import formats, history
+from gradwire_service.sessions.records.descent import Descent
 from gradwire_service.sessions.records.ledger import Ledger
 
 _LARGEST_COUNT = 2**52
 _CALLERS = "caller/"  # The Python client keeps its own state here, which the service ignores.
+_TRAVEL = "travel"  # Without params, a solver still needs to know how far it has come.
 # The largest come first, as each is looked for among the entries that are left.
 _FOLDERS = [f"{start}{name}/" for start in ("", START) for name in ("state", "params")]
-_FOLDERS += [*(f"{name}/" for name in NAMED), _CALLERS]
+_FOLDERS += [*(f"{name}/" for name in (*NAMED, _TRAVEL)), SOLVER, _CALLERS]
 _PENDING = re.compile(r"pending(\.[0-9]+)?/")
 
 
@@ -49,6 +52,8 @@ def write(state: State) -> list[memoryview]:
     """
     setup, layout, tensors = state.setup, state.setup.layout, state.tensors
     flat = {"params/": tensors.optimizer.params} if state.ledger.has_params else {}
+    if state.ledger.descent and not state.ledger.has_params:
+        flat[f"{_TRAVEL}/"] = tensors.optimizer.params
     flat |= {f"{name}/": array for name, array in tensors.named.items()}
     optimizers = {"": tensors.optimizer}
     if start := tensors.search_start:
@@ -63,11 +68,14 @@ def write(state: State) -> list[memoryview]:
         blocks += safetensors.blocks_of(held.packed, folder := folder_of("pending", place))
         for name, array in held.extras.items():
             blocks.append(Block(folder, [safetensors.extra_entry(name)], [array.shape], array))
+    blocks += [
+        Block(SOLVER, [name], [array.shape], array) for name, array in tensors.memory.items()
+    ]
     shapes: Any = dict(zip(layout.names, layout.shapes, strict=True))
     if setup.ordered:
         shapes = [{"name": name, "shape": shape} for name, shape in shapes.items()]
     metadata = {
-        "gradwire_format": str(formats.format_of(setup.stored_settings, state.ledger.origin)),
+        "gradwire_format": str(_format_of(setup, state.ledger.origin, bool(state.ledger.descent))),
         "settings": json.dumps(
             {"shapes": shapes, "dtype": setup.dtype_name} | setup.stored_settings
         ),
@@ -103,7 +111,7 @@ class Checkpoint:
         if origin := self._ledger.get("origin"):
             self._origin = self.setup.with_settings(Settings.read(origin)).stored_settings
         if self._has_ledger:  # Someone who took the ledger out may have left its stamp behind.
-            needed = formats.format_of(self.setup.stored_settings, self._origin)
+            needed = _format_of(self.setup, self._origin, "descent" in self._ledger)
             formats.check_format(int(version), needed)
         self._folders: dict[str, TensorTable] = {}
         for folder in _FOLDERS:
@@ -112,6 +120,8 @@ class Checkpoint:
         self.nbytes = self.setup.state_bytes + 8 * pending
         """About what its `state` takes."""
         self._pending_entries = self._by_pending_folder(rest)
+        self.needs_its_order = bool(self.setup.extras or self._folders[SOLVER])
+        """Whether it holds arrays over the flat layout, which fit no other order of tensors."""
 
     def _by_pending_folder(self, rest: TensorTable) -> dict[str, dict[str, Array | Rows]]:
         """The entries that no other folder holds. Only pending gradients may have sparse rows."""
@@ -141,7 +151,12 @@ class Checkpoint:
         ledger.origin, ledger.has_params = self._origin, bool(self._folders["params/"])
         if self._has_ledger and self._history_step is not None:
             ledger.history_lag = ledger.step - self._history_step
-        return State(setup, ledger, tensors)
+        if (travel := self._flat(layout, _TRAVEL)) is not None and not ledger.has_params:
+            tensors.optimizer.replace_params(travel)
+        if setup.bounding and ledger.has_params:
+            setup.bounding.require_inside(tensors.optimizer.params, "Change them, or the bounds.")
+        self._load_descent(state := State(setup, ledger, tensors))
+        return state
 
     def resumed(self, state: State, step: int, live: Ledger) -> State:
         """If the file gives its `updates`, count on from them at the session's `step`."""
@@ -182,6 +197,20 @@ class Checkpoint:
                 raise Invalid(f"This optimizer keeps no {quoted(name)}; {suggestion(name, places)}")
             _fill(f"{prefix}state/{name}", places[name], given)
 
+    def _load_descent(self, state: State) -> None:
+        tensors, goal, descent = state.tensors, state.setup.goal, state.ledger.descent or Descent()
+        tensors.memory = {name: np.array(a) for name, a in sorted(self._folders[SOLVER].items())}
+        solver, arrays = goal and goal.solver, tensors.memory.values()
+        if tensors.memory and not (
+            solver
+            and all(array.ndim == 1 and array.dtype.char in "fd" for array in arrays)
+            and solver.fits(tensors.memory, state.setup.layout.size)
+        ):
+            raise Invalid(f"The checkpoint's {SOLVER} entries do not fit its optimizer.")
+        lacks_best = descent.best_loss is not None and BEST not in tensors.named
+        if lacks_best or (descent.is_searching and not (arrays and descent.best_loss is not None)):
+            raise Invalid(f"The checkpoint's ledger and its {BEST}/ or {SOLVER} entries disagree.")
+
     def _flat(self, layout: Layout, folder: str) -> Array | None:
         named = self._folders[f"{folder}/"]
         return whole(layout, named, f"The checkpoint's {folder}").values if named else None
@@ -211,6 +240,10 @@ def without_round(ledger: Ledger) -> Ledger:
     """For a copy of the session: the waiting workers can send their gradients to it again."""
     members = {n: replace(m, latest=None) if m.in_round else m for n, m in ledger.members.items()}
     return replace(ledger, round=[], members=members)
+
+
+def _format_of(setup: Setup, origin: Mapping[str, Any], has_descent: bool) -> int:
+    return 2 if has_descent else formats.format_of(setup.stored_settings, origin)
 
 
 def _state_layouts(setup: Setup) -> dict[str, Layout]:

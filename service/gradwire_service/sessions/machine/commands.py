@@ -51,6 +51,8 @@ class StepResult(msgspec.Struct, frozen=True):
     """Any further fields of the reply."""
     basis: str | None = None
     """Previews with this basis are this vector."""
+    nearest_deltas: Vector | None = None
+    """Beside the best point's `params`: the deltas that come closest to them."""
 
 
 class Command(msgspec.Struct, Generic[Result], frozen=True, kw_only=True):

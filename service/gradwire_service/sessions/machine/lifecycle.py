@@ -12,6 +12,7 @@ from gradwire_service.sessions.config.limits import Limits
 from gradwire_service.sessions.config.settings import OF_CREATION, Settings, sets_lr
 from gradwire_service.sessions.machine.apply import remember_key
 from gradwire_service.sessions.machine.checkpoints import Checkpoint, without_round
+from gradwire_service.sessions.machine.goal import carried_over
 from gradwire_service.sessions.machine.setup import Setup
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.records.ledger import Ledger
@@ -56,6 +57,9 @@ def changed(state: State, changes: Mapping[str, Any], limits: Limits) -> tuple[S
             f"reduce cannot change from {old.reduce.name} to {new.reduce.name} while gradients are "
             "accumulating, since only one of them keeps each gradient. Change it after an update."
         )
+    if setup.bounding and new.bounds != old.bounds and state.ledger.has_params:
+        for optimizer in filter(None, (state.tensors.optimizer, state.tensors.search_start)):
+            setup.bounding.require_inside(optimizer.params, "PUT params inside them first.")
     has_new_lr = new.optimizer.lr != old.optimizer.lr or sets_lr(changes)
     return setup, new.schedule.carried_over(old.schedule, state.ledger.progress, has_new_lr)
 
@@ -69,7 +73,8 @@ def forked(source: State, changes: Mapping[str, Any], limits: Limits) -> State:
     origin = {}
     with suppress(Invalid):  # The changes may fit only the settings of today.
         origin = setup.with_settings(Settings.read(ledger.origin).changed(changes)).stored_settings
-    return State(setup, replace(ledger, progress=progress, origin=origin), tensors)
+    descent = carried_over(ledger.descent, source.setup.goal, setup.goal)
+    return State(setup, replace(ledger, progress=progress, origin=origin, descent=descent), tensors)
 
 
 def imported(checkpoint: Checkpoint) -> State:

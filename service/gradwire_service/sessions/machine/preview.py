@@ -15,6 +15,7 @@ from gradwire.protocol.errors import Invalid, quoted
 from gradwire.protocol.layout import Array
 from gradwire.protocol.spans import Spans
 from gradwire_service.optim import sum_of_squares
+from gradwire_service.optim.matrix_rule import ROOM
 from gradwire_service.optim.schedule import finite
 from gradwire_service.optim.search import Trial
 from gradwire_service.sessions.arrays import arithmetic
@@ -60,7 +61,7 @@ def outcome_of(
         return norm
 
     try:
-        if any(arrival.diverged for arrival in arrivals):
+        if totals.diverged:
             raise Invalid("A gradient or its loss is not finite.")
         if totals.count < settings.accumulate:
             norm_of((held := window.gather(state, arrivals, gradients))[-1])
@@ -187,6 +188,8 @@ class Preview:
         self.basis: str | None = None
         """What callers know it by, if they may hold previews of it."""
         self._optimizer = state.tensors.optimizer
+        self._bounding = bounding = setup.bounding
+        self._fence = bounding and bounding.fence(self._optimizer.params, selection)
         self._plan = self._optimizer.plan(
             selection,
             rules=setup.rules_with(hyperparameters.options),
@@ -220,6 +223,8 @@ class Preview:
     def solve(self) -> None:
         """Do the part that another CPU might round differently. Replay sets `recorded` instead."""
         values, extras = self.gradient.packed.values, self.gradient.extras
+        if extras and self._bounding:
+            extras = {**extras, ROOM: self._bounding.room(self._optimizer.params)}
         self.recorded, self.damping = self._optimizer.solve(self._plan, values, extras)
 
     def work_out(self, start: int, stop: int) -> None:
@@ -232,6 +237,8 @@ class Preview:
                 self.is_finite &= self._optimizer.preview(
                     self._plan, gradient, deltas, first, last, self.recorded
                 )
+                if self._fence:
+                    self._fence.confine(deltas, first, last)
                 if self._rounding:
                     self._rounding.round(deltas, first, last, self.recorded)
                 self._squares += sum_of_squares(deltas, first, last)
@@ -245,5 +252,7 @@ class Preview:
     def make_change(self, tensors: Tensors) -> None:
         gradient, deltas = self.gradient.packed.values, self.deltas.packed.values
         self._optimizer.apply(self._plan, gradient, self.recorded, deltas)
+        if self._bounding:
+            self._optimizer.confine(self._bounding.box)
         if self._rounding:
             self._rounding.keep_error(tensors)

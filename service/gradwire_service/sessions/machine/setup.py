@@ -11,7 +11,7 @@ from xxhash import xxh3_64_hexdigest
 from gradwire.protocol.errors import Conflict, Invalid, quoted
 from gradwire.protocol.layout import Layout, Packed
 from gradwire.protocol.safetensors import INDICES, METADATA, extra_entry
-from gradwire_service.optim import EXTRAS, Average, Rule, Search, Sizes, optimizer_bytes
+from gradwire_service.optim import EXTRAS, Average, Box, Rule, Search, Sizes, optimizer_bytes
 from gradwire_service.optim.aggregator import BatchAggregator
 from gradwire_service.sessions.arrays.norms import Norm
 from gradwire_service.sessions.config.creation import read_creation
@@ -19,6 +19,8 @@ from gradwire_service.sessions.config.grouping import Grouping
 from gradwire_service.sessions.config.limits import Limits
 from gradwire_service.sessions.config.rules import rules_of, with_options
 from gradwire_service.sessions.config.settings import Settings
+from gradwire_service.sessions.machine.bounding import Bounding
+from gradwire_service.sessions.machine.goal import Goal, check_goal
 from gradwire_service.sessions.machine.wiring import Wiring
 from gradwire_service.sessions.machine.workers import POLICIES
 from gradwire_service.sessions.machine.workers.policy import Duplex
@@ -28,7 +30,7 @@ _TENSOR_BYTES = 1024
 
 
 class Setup:
-    """The rules, worker policy, aggregator, search and wire that some settings select.
+    """The rules, policy, aggregator, search, wire, bounds and goal that some settings select.
 
     `rules` has one rule for each group, then the optimizer's own for the other tensors. A setup
     never changes: new settings make a new one.
@@ -65,6 +67,12 @@ class Setup:
         self.averaged = averaged if averaged.any() else None
         """Marks the tensors that are averaged and not trained, if there are any."""
         self.wiring = Wiring(layout, settings.wire, self.averaged)
+        self.bounding: Bounding | None = None
+        if earlier and earlier.settings.bounds == settings.bounds:
+            self.bounding = earlier.bounding
+        elif settings.bounds:
+            self.bounding = Bounding(layout, settings.bounds)
+        self.goal = Goal.of(layout, settings, self.rules, self.group_of)
         self._last_overridden: tuple[list[dict[str, Any]], list[Rule]] = [], self.rules
 
     def with_settings(self, settings: Settings) -> "Setup":
@@ -77,9 +85,14 @@ class Setup:
         return Norm(packed, self.averaged, clip_value)
 
     @cached_property
+    def box(self) -> Box:
+        layout = self.layout
+        return self.bounding.box if self.bounding else Box.endless(layout.size, layout.dtype)
+
+    @cached_property
     def duplex(self) -> Duplex | None:
         """The policy's, if a stretch of the deltas follows from that stretch of the gradients."""
-        is_stretchwise = self.elementwise and self.wiring.is_divisible
+        is_stretchwise = self.elementwise and self.wiring.is_divisible and not self.goal
         if not is_stretchwise or self.keeps_each_gradient or self.settings.accumulate > 1:
             return None
         # Previews of parameters would be several times a lossy upload, and hold up its commit.
@@ -102,6 +115,7 @@ class Setup:
         """About what a fork copies. It shares the window's gradients, which never change."""
         sizes = self.sizes
         held = self.search.held_bytes(sizes) if self.search else 0
+        held += self.goal.held_bytes if self.goal else 0
         held += sizes.model * (2 if self.wiring.down else 1)  # The last deltas, and their error.
         return sizes.optimizer + held + _TENSOR_BYTES * len(self.layout)
 
@@ -115,7 +129,9 @@ class Setup:
     @cached_property
     def nbytes(self) -> int:
         """About what a hot copy takes."""
-        return self.snapshot_bytes + self.aggregator.working_bytes(self.sizes)
+        working = self.goal.working_bytes if self.goal else 0
+        working += 2 * self.layout.nbytes if self.bounding else 0
+        return self.snapshot_bytes + self.aggregator.working_bytes(self.sizes) + working
 
     @cached_property
     def stored_settings(self) -> dict[str, Any]:
@@ -174,6 +190,12 @@ class Setup:
                     f"reduce: {self.aggregator.name} cannot combine the {name} that comes with "
                     "each gradient. Use mean or sum."
                 )
+        check_goal(self.settings, self.used_rules)
+        if self.bounding and self.wiring.down and self.policy.gives_deltas:
+            raise Invalid(
+                "bounds cannot be used with a wire that rounds the deltas, which could take the "
+                'parameters outside them. Round only the gradients: "wire":{"up":...}.'
+            )
         limits.check("max_cache_bytes", self.nbytes, "The memory that this session needs")
 
     def check_effects(self, before: "Setup | None" = None) -> None:

@@ -7,6 +7,7 @@ import msgspec
 from gradwire.protocol.layout import Layout
 from gradwire_service.optim import Search
 from gradwire_service.sessions.config.settings import Settings
+from gradwire_service.sessions.machine.goal import Goal
 from gradwire_service.sessions.machine.setup import Setup
 from gradwire_service.sessions.machine.tensors import Tensors
 from gradwire_service.sessions.records import formats
@@ -49,6 +50,11 @@ class State(NamedTuple):
         return self.loaded
 
     @property
+    def goal(self) -> Goal:
+        assert self.setup.goal
+        return self.setup.goal
+
+    @property
     def search(self) -> Search | None:
         """The session's search, while that is active."""
         search = self.setup.search
@@ -65,7 +71,7 @@ class State(NamedTuple):
         if not (self.setup.elementwise and self.setup.wiring.is_divisible):
             return LARGE  # Work on whole tensors can take far longer than their bytes suggest.
         passes = _SORTING_PASSES if self.setup.keeps_each_gradient else 1
-        if passes * self.setup.nbytes < LARGE or self.search or not self.loaded:
+        if passes * self.setup.nbytes < LARGE or self.search or self.setup.goal or not self.loaded:
             return passes * self.setup.nbytes
         pending = [*self.loaded.round.values(), *self.loaded.window]
         return passes * (gradient_bytes + sum(vector.nbytes for vector in pending))

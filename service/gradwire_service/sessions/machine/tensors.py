@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from gradwire.protocol.layout import Array
-from gradwire_service.optim import Optimizer
+from gradwire_service.optim import Memory, Optimizer
 from gradwire_service.sessions.arrays import arithmetic
 from gradwire_service.sessions.arrays.vectors import VALUES, Vector
+from gradwire_service.sessions.machine import solver_memory
 from gradwire_service.sessions.machine.setup import Setup
 from gradwire_service.sessions.records.steps import Arrival
 
@@ -15,8 +16,8 @@ if TYPE_CHECKING:
     from gradwire_service.sessions.machine.forecast import Forecast, Share
 
 PARAMS, START, DELTAS = "params", "start/", "deltas/"
-ROUNDING_ERROR = "carry"
-NAMED = (ROUNDING_ERROR,)
+ROUNDING_ERROR, BEST = "carry", "best"
+NAMED = (ROUNDING_ERROR, BEST)
 """The names that `Tensors.named` may have."""
 _ROUND = "round/"
 
@@ -28,6 +29,9 @@ class Tensors:
         """The parameters and state that a search returns to."""
         self.named: dict[str, Array] = {}
         """Flat arrays with a value for each parameter. They go when the parameters are replaced."""
+        self.memory: Memory = {}
+        """The solver's. It goes when the parameters are replaced, or the optimizer changes."""
+        self._memory_is_of = setup.settings.optimizer
         self.window: list[Vector] = []
         """The gradients that await an update: each of them, or just their weighted sum."""
         self.round: dict[str, Vector] = {}
@@ -64,11 +68,17 @@ class Tensors:
         self.drop_forecasts()
         for optimizer in filter(None, (self.optimizer, self.search_start)):
             optimizer.reconfigure(setup.rules, setup.group_of, setup.settings.ema)
+        if not (
+            setup.goal and setup.goal.solver and setup.settings.optimizer == self._memory_is_of
+        ):
+            self.memory, self._memory_is_of = {}, setup.settings.optimizer
+        if not setup.goal:
+            self.named.pop(BEST, None)
 
     def return_to_start(self) -> None:
         if self.search_start:
             _assign(self.optimizer, _arrays_of(self.search_start))
-            self.named = {}
+            self.named.pop(ROUNDING_ERROR, None)
 
     def copy(self, setup: Setup) -> "Tensors":
         """Without the open round, and sharing nothing that changes in place."""
@@ -78,7 +88,7 @@ class Tensors:
             setup, _arrays_of(self.search_start)
         )
         copy.named = {name: arithmetic.copy(array) for name, array in self.named.items()}
-        copy.window = self.window
+        copy.window, copy.memory = self.window, self.memory
         return copy
 
     def places(self) -> dict[str, Array]:
@@ -86,7 +96,7 @@ class Tensors:
         return _arrays_of(self.optimizer)
 
     def stored_arrays(self) -> dict[str, Array]:
-        arrays = self.places() | self.named
+        arrays = self.places() | self.named | solver_memory.stored(self.memory)
         if self.search_start:
             arrays |= {START + name: array for name, array in _arrays_of(self.search_start).items()}
         vectors = {folder_of("window", place): each for place, each in enumerate(self.window)}
@@ -100,6 +110,7 @@ class Tensors:
         """Take a snapshot's arrays, as bytes. Those among `places` are there already."""
         layout = setup.layout
         self.named = {name: arrays[name].view(layout.dtype) for name in NAMED if name in arrays}
+        self.memory = solver_memory.stored_in(arrays)
         if START + PARAMS in arrays:
             self.search_start = new_optimizer(setup, {n: arrays[START + n] for n in self.places()})
         while held := Vector.stored_in(arrays, layout, folder_of("window", len(self.window))):

@@ -45,6 +45,7 @@ def describe(state: State, now: float, first: FirstReply | None = None) -> Docum
         "previews": setup.duplex == "deltas",
         "duplex": setup.duplex,
         "roster": workers and _roster(state, Roster(ledger, workers, now)),
+        **({"status": _status(state)} if setup.goal and ledger.descent else {}),
         **(first.fields if first else {}),
     }
 
@@ -55,10 +56,29 @@ def replacement(state: State) -> Document:
     return {"replaced_at": step} if step and state.setup.wiring.up else {}
 
 
+def ending(state: State) -> Document:
+    """Whether a session that has a goal is done, and if so why."""
+    if (descent := state.ledger.descent) and (end := descent.ending):
+        return {"done": True, "converged": end.converged, "reason": end.reason}
+    return {"done": False} if descent or state.goal.follows_every_step else {}
+
+
+def best_loss(state: State) -> float | None:
+    """With the caller's own sign."""
+    loss = state.ledger.descent.best_loss if state.ledger.descent else None
+    return None if loss is None else state.goal.objective.sign * loss
+
+
 def points(state: State) -> list[Document]:
     merged = history.merge(state.ledger.history, state.ledger.metrics)
     shown = [name for name in history.Point.__struct_fields__ if name != "updates"]
     return [{name: getattr(point, name) for name in shown} for point in merged]
+
+
+def _status(state: State) -> Document:
+    assert state.ledger.descent
+    status = {"steps": state.ledger.descent.steps, "best_loss": best_loss(state)}
+    return status | {"converged": None, "reason": None} | ending(state)
 
 
 def _roster(state: State, roster: Roster) -> Document:

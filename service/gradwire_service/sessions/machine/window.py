@@ -20,6 +20,8 @@ _COMBINED = "combined"
 
 def gather(state: State, arrivals: Sequence[Arrival], gradients: Sequence[Vector]) -> list[Vector]:
     """What the window holds once these gradients have joined it."""
+    if any(arrival.diverged for arrival in arrivals):  # The window will not be used.
+        return [Vector.zeros(state.setup.layout.everything)]
     if not state.setup.keeps_each_gradient:
         return [_sum(state, arrivals, gradients, 1.0)]
     terms = [Term(g, 1.0, a.scale) for a, g in zip(arrivals, gradients, strict=True)]

@@ -6,7 +6,14 @@ from typing import Annotated, Any, cast
 import msgspec
 
 from gradwire.protocol.layout import Array, Layout
-from gradwire_service.sessions.arrays.vectors import CODED_DELTAS, EXACT, FORM, VALUES, Vector
+from gradwire_service.sessions.arrays.vectors import (
+    CODED_DELTAS,
+    EXACT,
+    FORM,
+    SOLVER,
+    VALUES,
+    Vector,
+)
 
 Natural = Annotated[int, msgspec.Meta(ge=0)]
 Amount = Annotated[float, msgspec.Meta(ge=0)]
@@ -67,7 +74,7 @@ class Event(Stored, tag_field="kind", tag=str.lower, kw_only=True, dict=True):
         """Take the bytes of each of its sections, as read from the store."""
         self.vector = Vector.stored_in(stored, layout)
         self.arrays = {
-            name: array if name == CODED_DELTAS else array.view(layout.dtype)
+            name: array if name.startswith((CODED_DELTAS, SOLVER)) else array.view(layout.dtype)
             for name, array in stored.items()
             if name not in (VALUES, FORM, EXACT)
         }

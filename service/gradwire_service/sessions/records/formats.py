@@ -124,10 +124,13 @@ def _lowest_format(record: Event | Image) -> int:
     if isinstance(record, Image):
         if any(section.name.endswith("/" + EXACT) for section in record.sections):
             return 2
-        origin = _OBJECTS.decode(record.ledger).get("origin", b"{}")
-        return format_of(record.settings, decode(origin))
+        ledger = _OBJECTS.decode(record.ledger)
+        origin = decode(ledger.get("origin", b"{}"))
+        return 2 if "descent" in ledger else format_of(record.settings, origin)
     if isinstance(record, (events.Changed, events.RollActed)):
         return format_of(record.settings)
+    if (outcome := getattr(record, "outcome", None)) and outcome.finding:
+        return 2
     return 1 if _EVENT_ARRAYS.issuperset([section.name for section in record.sections]) else 2
 
 

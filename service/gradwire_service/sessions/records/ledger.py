@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from gradwire_service.optim import Progress
 from gradwire_service.sessions.records.base import Amount, Natural, Stored
+from gradwire_service.sessions.records.descent import Descent
 from gradwire_service.sessions.records.history import Series
 from gradwire_service.sessions.records.lineage import Lineage
 from gradwire_service.sessions.records.repeats import Repeats
@@ -46,6 +47,8 @@ class Ledger(Stored):
     search_began: Natural | None = field(default=None, name="hunt_began")
     """The count of updates that a search's restart returns to."""
     progress: Progress = field(default_factory=Progress)
+    descent: Descent | None = None
+    """Once a session has one, it needs format 2."""
     reports: Natural = 0
     keys: list[str] = []
     """The latest Idempotency-Keys, which release 0.1.0 reads in place of `repeats`."""

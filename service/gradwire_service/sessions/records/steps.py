@@ -7,6 +7,7 @@ from msgspec import field
 
 from gradwire_service.optim import Progress
 from gradwire_service.sessions.records.base import Amount, Frozen, Natural
+from gradwire_service.sessions.records.descent import Finding
 
 Gives = Literal["deltas", "zeros", "params"]
 
@@ -27,7 +28,7 @@ class Arrival(Frozen, frozen=True):
     """In ssp, the worker's gradients so far. One that comes back starts level with the slowest."""
     loss: float | None = None
     diverged: bool = False
-    """It was not finite, during a search. Its values are not stored."""
+    """It was not finite, in a search or a solver. Its values are not stored."""
     options: list[dict[str, Any]] = []
     """This step's own options, `lr` among them: for each of the setup's rules, or for none."""
 
@@ -41,17 +42,20 @@ class Window(Frozen, frozen=True):
     loss_weight: Amount = 0.0
     weights: tuple[Amount, ...] = ()
     """Each gradient's, if the aggregator needs them all at once."""
+    diverged: bool = False
 
     def plus(self, arrivals: Sequence[Arrival], keeps_each: bool = False) -> "Window":
         weight, loss, loss_weight = self.weight, self.loss, self.loss_weight
+        diverged = self.diverged
         for arrival in arrivals:
             weight += arrival.weight
+            diverged |= arrival.diverged
             if arrival.loss is not None and arrival.weight:
                 loss_weight += arrival.weight
                 share = arrival.weight / loss_weight
                 loss = (loss or 0.0) * (1 - share) + arrival.loss * share
         weights = (*self.weights, *(each.weight for each in arrivals)) if keeps_each else ()
-        return Window(self.count + 1, weight, loss, loss_weight, weights)
+        return Window(self.count + 1, weight, loss, loss_weight, weights, diverged)
 
 
 class Hyperparameters(Frozen, frozen=True):
@@ -66,7 +70,8 @@ class Hyperparameters(Frozen, frozen=True):
 class Outcome(Frozen, frozen=True):
     """What came of the gradients in a full window."""
 
-    result: Literal["updated", "dropped", "restarted"]
+    result: Literal["updated", "dropped", "restarted", "moved", "returned"]
+    """A move is by deltas that no rule made. A return is to a best point that none reach."""
     progress: Progress = Progress()
     hyperparameters: Hyperparameters | None = field(default=None, name="terms")
     loss: float | None = None
@@ -74,6 +79,11 @@ class Outcome(Frozen, frozen=True):
     update_norm: float | None = None
     damping: float | None = None
     reason: str | None = None
+    finding: Finding | None = None
+
+    @property
+    def lr(self) -> float | None:
+        return self.hyperparameters.rates[-1] if self.hyperparameters else None
 
 
 class Receipt(Frozen, frozen=True):

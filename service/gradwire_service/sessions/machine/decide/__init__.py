@@ -45,8 +45,11 @@ def effort(state: State, command: Command[Any], now: Now) -> int:
         case commands.Step(gradient=gradient) if gradient:
             is_done = state.tensors.has_finished_with(gradient.vector)
             return state.effort(0 if is_done else gradient.vector.nbytes)
-        case commands.Patch():
-            return 1024 * len(state.setup.layout)
+        case commands.Patch(changes=changes):
+            is_bounded = "bounds" in changes or state.setup.bounding
+            return 1024 * len(state.setup.layout) + (state.setup.nbytes if is_bounded else 0)
+        case commands.ReplaceParams() if state.setup.bounding:
+            return state.setup.layout.nbytes
         case commands.Restore(checkpoint=checkpoint):
             return checkpoint.nbytes
     return 0

@@ -64,6 +64,8 @@ def replace_params(state: State, command: ReplaceParams, now: Now) -> Decision:
         return Answer(lambda: {"step": first.step, "stamp": first.stamp, "applied": True})
     if command.initial and ledger.has_params:
         return Answer(lambda: reply(state, applied=False))
+    if bounding := state.setup.bounding:
+        bounding.require_inside(command.params.values)
     event = events.Replaced(**at(state, now, command.key))
     # A new step sends callers to the new parameters. None can hold others before the first step.
     event.step += bool(ledger.step or (state.setup.mode and ledger.has_params))
@@ -82,7 +84,7 @@ def restore(live: State, command: Restore, now: Now) -> Decision:
         raise StepConflict(detail, step=ledger.step)
     advice = "Restore it under a new id instead."
     live.setup.require_same_tensors(checkpoint.setup, advice)
-    if checkpoint.setup.extras and checkpoint.setup.layout.names != live.setup.layout.names:
+    if checkpoint.needs_its_order and checkpoint.setup.layout.names != live.setup.layout.names:
         raise Conflict(f"The checkpoint has the tensors in another order. {advice}")
     setup = live.setup.with_settings(checkpoint.setup.settings)
     if not setup.has_same_protocol(live.setup):

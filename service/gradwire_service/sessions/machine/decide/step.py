@@ -4,6 +4,7 @@ import math
 import re
 from typing import Literal
 
+import numpy as np
 from msgspec.structs import replace
 
 from gradwire.protocol.errors import (
@@ -20,7 +21,7 @@ from gradwire_service.optim import EXTRAS, RULES
 from gradwire_service.sessions.arrays import arithmetic
 from gradwire_service.sessions.arrays.vectors import Vector
 from gradwire_service.sessions.config.rules import options_by_rule
-from gradwire_service.sessions.machine import preview, views
+from gradwire_service.sessions.machine import descending, preview, views
 from gradwire_service.sessions.machine.commands import (
     Answer,
     Commit,
@@ -128,9 +129,10 @@ def _checked_arrival(
     options = options_by_rule(fields, setup.settings.groups, setup.rules)
     rules, schedule = setup.rules_with(options), setup.settings.schedule
     if not ledger.has_params and (
-        worker or search or any(rules[group].needs_params for group in setup.used_groups)
+        worker or search or setup.bounding or any(rules[g].needs_params for g in setup.used_groups)
     ):
         need = "Workers need" if worker else f"The {search.name} needs" if search else ""
+        need = "bounds need" if setup.bounding else need
         raise Conflict(
             f"{need or 'This update needs'} the parameters, as weight decay does, and this session "
             "has only their shapes. PUT its params first."
@@ -146,10 +148,16 @@ def _checked_arrival(
     setup.wiring.refuse_rounded_variances(vector)
     loss = fields.loss if fields.loss is not None and math.isfinite(fields.loss) else None
     is_empty = not len(selection.tensors)
+    is_solved = bool(setup.goal) and descending.solver_takes(state, fields.loss, options)
+    if is_solved and ledger.descent and ledger.descent.is_searching:
+        extras = (np.isfinite(extra).all() for extra in vector.extras.values())
+        diverged = loss is None or gradient.norm == math.inf or not all(extras)
+    else:
+        diverged = bool(search) and (loss is None or gradient.norm == math.inf or is_empty)
     arrival = Arrival(
         *(worker, step, gradient.fingerprint, now.wall, command.upload, fields.weight),
         loss=loss,
-        diverged=bool(search) and (loss is None or gradient.norm == math.inf or is_empty),
+        diverged=diverged,
         options=options,
     )
     if arrival.diverged:
@@ -164,7 +172,8 @@ def _checked_arrival(
         )
     for name, extra in setup.extras.items():
         extra.check(vector.extras.get(name))
-    if search or setup.policy.holds_rounds or setup.settings.accumulate > 1 or ledger.window.count:
+    is_shared = setup.policy.holds_rounds or setup.settings.accumulate > 1 or ledger.window.count
+    if (search or is_shared) and not is_solved:
         preview.try_alone(state, arrival, vector, gradient.norm)
     return arrival
 
@@ -172,12 +181,14 @@ def _checked_arrival(
 def _commit_update(state: State, command: Step, gradient: Gradient, placement: Apply) -> Commit:
     arrival, wake, setup = placement.arrival, placement.wake, state.setup
     norm = gradient.norm if gradient.setup is setup else None
-    outcome, prepared, arrays = preview.outcome_of(state, [arrival], [gradient.vector], norm)
+    outcome_of = descending.outcome_of if setup.goal else preview.outcome_of
+    outcome, prepared, arrays = outcome_of(state, [arrival], [gradient.vector], norm)
     key = command.key and command.key.text
     event = events.Stepped(arrival, outcome, step=state.ledger.step + 1, time=arrival.time, key=key)
     event.vector = None if arrival.diverged else gradient.vector
     event.prepared, event.arrays = prepared, arrays
-    reply_bytes = setup.layout.nbytes if state.search or not setup.policy.gives_deltas else 0
+    may_give_params = state.search or setup.goal or not setup.policy.gives_deltas
+    reply_bytes = setup.layout.nbytes if may_give_params else 0
     if not (isinstance(prepared, preview.Preview) and setup.policy.gives_deltas):
         return Commit(event, wake, then=_once_stored(command, arrival), reply_bytes=reply_bytes)
     basis = prepared.basis
@@ -239,7 +250,8 @@ def _close_round(state: State, command: Step, now: Now) -> Decision:
         return _wait(state, command, Wait(due - now.steady), now)
     arrivals, held = state.ledger.round_in_order(), state.tensors.round
     vectors = [held[arrival.worker] for arrival in arrivals if not arrival.diverged]
-    outcome, prepared, arrays = preview.outcome_of(state, arrivals, vectors)
+    outcome_of = descending.outcome_of if state.setup.goal else preview.outcome_of
+    outcome, prepared, arrays = outcome_of(state, arrivals, vectors)
     event = events.Closed(outcome, step=state.ledger.step + 1, time=now.wall)
     event.prepared, event.arrays = prepared, arrays
     return Commit(event, wake=True)
@@ -294,4 +306,9 @@ def _result(
 ) -> StepResult:
     ledger, digest = state.ledger, state.setup.settings_digest
     notes = views.replacement(state) if kind == "params" else {}
-    return StepResult(receipt, ledger.step, ledger.stamp, digest, kind, vector, notes, basis)
+    result = StepResult(receipt, ledger.step, ledger.stamp, digest, kind, vector, notes, basis)
+    if not state.setup.goal:
+        return result
+    is_return = kind == "params" and receipt.step == ledger.step and receipt.applied
+    deltas = state.tensors.deltas if is_return else None
+    return replace(result, notes=notes | views.ending(state), nearest_deltas=deltas)

@@ -87,6 +87,7 @@ class Need(NamedTuple):
         down = setup.wiring.down
         records_deltas = bool(down and not down.is_portable and setup.policy.gives_deltas)
         recorded = layout.nbytes * ((not setup.elementwise) + setup.keeps_each_gradient)
+        recorded = max(recorded, setup.goal.recorded_bytes) if setup.goal else recorded
         event = _EVENT_BYTES + options
         gradients = setup.sizes.per_round * in_store(setup.sizes.gradient + event)
         snapshot = in_store(setup.snapshot_bytes + extra_bytes + recorded + ledger, arrays=4)

@@ -1,0 +1,99 @@
+"""The model of a session that has `stop` or a solver.
+
+A solver's moves have tests of their own, so they are taken from the live session. The model checks
+when a solver may move, what is counted, and that a run ends on its best point.
+"""
+
+import numpy as np
+
+from tests.machine.choices import can_solve
+from tests.machine.model import Model, is_finite
+
+
+class GoalModel(Model):
+    def __init__(self, settings, params, live):
+        """`live()` is the state that has just taken the same gradients."""
+        super().__init__(settings, params)
+        self.live, self.evaluations = live, None
+        self.start_run()
+
+    def start_run(self):
+        self.best_loss = self.best = None
+        self.is_done = self.is_solving = False
+
+    @property
+    def has_goal(self):
+        return bool(self.settings["stop"] or can_solve(self.settings))
+
+    def change(self, changes):
+        old, had_goal = self.settings, self.has_goal
+        super().change(changes)
+        new = self.settings
+        differs = {key for key in changes if old[key] != new[key]}
+        is_other = "bounds" in differs or old["optimizer"]["name"] != new["optimizer"]["name"]
+        goes_on = self.is_done and differs & {"stop", "optimizer"}
+        if is_other or goes_on or not (had_goal and self.has_goal):
+            self.start_run()
+        self.is_solving &= can_solve(new) and "optimizer" not in differs
+
+    def replace_params(self, params):
+        super().replace_params(params)
+        self.start_run()
+        self.evaluations = self.evaluations and 0
+
+    def take(self, gradients, send):
+        settings, stop = self.settings, self.settings["stop"]
+        if self.is_done and stop:
+            self.end_window()
+            return "dropped"
+        every = [g for each in [*self.window, gradients] for g in each]
+        is_bad, weight = not is_finite(every), sum(g.weight for g in every)
+        is_full = len(self.window) + 1 >= settings["accumulate"]
+        is_lbfgs = settings["optimizer"]["name"] == "lbfgs"
+        solves = can_solve(settings) and (is_lbfgs or not any(g.lr for g in gradients))
+        if not (is_lbfgs or stop) and self.evaluations is None and self.updates:
+            solves &= bool(self.live().ledger.descent)  # It may keep to its plain steps.
+        if solves and not is_full:
+            self.window, self.step = [*self.window, gradients], self.step + 1
+            return "gathered"
+        is_followed = self.has_goal and (solves or stop or self.evaluations is not None)
+        if not (is_followed and is_full and (weight or is_bad)):
+            return super().take(gradients, send)
+        is_bad |= self.needs_hessian and any(g.hessian is None for g in every)
+        if solves and is_bad and not self.is_solving:
+            self.end_window()
+            return "dropped"
+        self._count(None if is_bad else sum(g.weight * g.loss for g in every), weight)
+        ledger = self.live().ledger
+        self.is_done = bool(stop and self.evaluations >= stop["max_steps"])
+        self.is_done |= solves and bool(ledger.descent.ending)
+        self.is_solving = solves and not self.is_done
+        if not (solves or (self.is_done and self.best is not None)):
+            return super().take(gradients, send)
+        self.end_window()
+        self.updates += 1
+        moved = self.live().tensors.optimizer.params.astype(float)
+        assert not self.is_done or np.array_equal(moved, self.best)
+        self.point.params = moved
+        return "ended" if self.is_done else "moved"
+
+    def _count(self, total_loss, weight):
+        if self.is_done:
+            self.start_run()
+        self.evaluations = 1 + (self.updates if self.evaluations is None else self.evaluations)
+        if total_loss is not None:
+            loss = total_loss if self.settings["reduce"] == "sum" else total_loss / weight
+            if self.best_loss is None or loss < self.best_loss:
+                self.best_loss, self.best = loss, self.params.copy()
+
+    def check(self):
+        state = self.live()
+        descent = state.ledger.descent
+        assert (descent and descent.steps) == self.evaluations
+        assert bool(descent and descent.ending) == self.is_done
+        assert bool(descent and descent.is_searching) == self.is_solving
+        if self.best is None:
+            assert not descent or descent.best_loss is None
+        else:
+            assert np.isclose(descent.best_loss, self.best_loss, rtol=1e-12)
+            assert np.array_equal(state.tensors.named["best"], self.best)
