@@ -1,8 +1,9 @@
 """Install the programs that tests run, where missing: python -m scripts.install_programs [NAME...]
 
-Those from conda-forge and PyPI go in .tools/, with links in .tools/bin.
+Those from conda-forge, PyPI and npm go in .tools/, with links in .tools/bin.
 """
 
+import json
 import os
 import shutil
 import subprocess
@@ -12,7 +13,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from tests.support.programs import TOOLS, program
+from tests.support.programs import ROOT, TOOLS, program, search_path
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,16 @@ class Recipe:
     homebrew: str = ""
     conda: str = ""
     pypi: str = ""
+    npm: str = ""  # One of NPM_PINS.
     executable: str = ""  # Its name in the package, if we know it by another.
     probe: tuple[str, ...] = ()  # Arguments with which it succeeds only if it is complete.
 
 
 # Fails for a version manager's stub, and for Debian's Python without python3-venv.
 MAKES_VENVS = ("-c", "import ensurepip")
+# Debian 12 has Node 18, which lacks the global `crypto`.
+IS_NODE_20 = ("-e", "process.exit(parseInt(process.versions.node) >= 20 ? 0 : 1)")
+NPM_PINS = json.loads((ROOT / "client" / "js" / "package.json").read_text())["devDependencies"]
 
 RECIPES = {
     "redis-server": Recipe(debian="redis-server", homebrew="redis", conda="redis-server=7"),
@@ -43,7 +48,11 @@ RECIPES = {
     "curl-config": Recipe(debian="libcurl4-openssl-dev", homebrew="curl", conda="libcurl"),
     "jq": Recipe(debian="jq", homebrew="jq", conda="jq"),
     "cc": Recipe(debian="gcc libc6-dev"),
-    "node": Recipe(debian="nodejs", homebrew="node", conda="nodejs"),
+    "node": Recipe(debian="nodejs", homebrew="node", conda="nodejs", probe=IS_NODE_20),
+    "npm": Recipe(debian="npm", homebrew="node", conda="nodejs"),
+    "tsc": Recipe(npm="typescript", probe=("--version",)),
+    "prettier": Recipe(npm="prettier", probe=("--version",)),
+    "go": Recipe(debian="golang-go", homebrew="go", conda="go"),
     "Rscript": Recipe(
         debian="r-base-core r-cran-curl r-cran-jsonlite",
         conda="r-base r-curl r-jsonlite",
@@ -67,8 +76,11 @@ def is_installed(name: str) -> bool:
         path = program(name)
     except FileNotFoundError:
         return False
-    probe = RECIPES[name].probe
-    return not probe or subprocess.run([path, *probe], capture_output=True).returncode == 0
+    recipe = RECIPES[name]
+    if not recipe.probe:
+        return True
+    probed = subprocess.run([path, *recipe.probe], capture_output=True, text=True)
+    return probed.returncode == 0 and NPM_PINS.get(recipe.npm, "") in probed.stdout
 
 
 def link(name: str) -> None:
@@ -120,16 +132,26 @@ def from_pypi(name: str, recipe: Recipe) -> bool:
     return True
 
 
+def from_npm(name: str, recipe: Recipe) -> bool:
+    if not recipe.npm:
+        return False
+    package = f"{recipe.npm}@{NPM_PINS[recipe.npm]}"
+    run(program("npm"), "install", "--silent", "--global", "--prefix", TOOLS / name, package)
+    link(name)
+    return True
+
+
 def install(name: str) -> None:
-    sources: list[Callable[[str, Recipe], bool]] = [from_pypi, from_conda, from_homebrew]
+    sources: list[Callable[[str, Recipe], bool]] = [from_pypi, from_npm, from_conda, from_homebrew]
     # Ask for a password only when there is no other way.
     sources.insert(0 if os.geteuid() == 0 else len(sources), from_debian)
-    if not (any(source(name, RECIPES[name]) for source in sources) and is_installed(name)):
+    if not any(source(name, RECIPES[name]) and is_installed(name) for source in sources):
         hint = ", or micromamba to get it from conda-forge" if RECIPES[name].conda else ""
         sys.exit(f"The tests need {name}. Put it on PATH{hint}, and run this again.")
 
 
 if __name__ == "__main__":
+    os.environ["PATH"] = search_path()  # Programs from npm look for `node` there.
     for name in sys.argv[1:] or RECIPES:
         if not is_installed(name):
             install(name)

@@ -34,7 +34,7 @@ class Exchange(BaseHTTPRequestHandler):
         self.length = int(self.headers.get("Content-Length", 0))
         self.server.fault_for(self)(self)
 
-    do_POST = do_PUT = do_PATCH = do_DELETE = do_GET
+    do_POST = do_PUT = do_PATCH = do_DELETE = do_OPTIONS = do_GET
 
     @cached_property
     def body(self):

@@ -1,0 +1,79 @@
+// The service's address and the caller's token, checked, with defaults from Node's environment.
+
+import { Invalid } from "./errors.js";
+
+const DEFAULT_URL = "http://127.0.0.1:8000";
+const host = /** @type {{process?: {env?: Record<string, string>}, origin?: string}} */ (
+  globalThis
+);
+
+export class Endpoint {
+  /**
+   * @param {string | URL | undefined} url
+   * @param {string | undefined} token
+   */
+  constructor(url, token) {
+    const parsed = parse(String(url || host.process?.env?.GRADWIRE_URL || DEFAULT_URL).trim());
+    this.url = parsed.origin + parsed.pathname.replace(/(\/v1)?\/*$/, "");
+    /** The origin of the page that calls, if that is not the service's own. */
+    this.foreignPage = host.origin === parsed.origin ? undefined : host.origin;
+    const secret = (token ?? host.process?.env?.GRADWIRE_TOKEN ?? "").trim();
+    if (/[^ -~]/.test(secret)) {
+      throw new Invalid("The token holds a line break or a character that is not ASCII.");
+    }
+    /** @type {Record<string, string>} */
+    this.headers = secret ? { authorization: `Bearer ${secret}` } : {};
+  }
+}
+
+/** @param {string} text */
+function parse(text) {
+  const advice = `Write it as in ${DEFAULT_URL}.`;
+  let url;
+  try {
+    // A page may give a path on its own origin.
+    if (text.startsWith("/")) url = new URL(text, host.origin);
+    else url = new URL(text.includes("://") ? text : `http://${text}`);
+  } catch {
+    throw new Invalid(`The service's URL is not valid. ${advice}`);
+  }
+  if (url.username || url.password) {
+    throw new Invalid("The service's URL holds a user name. Pass the secret as `token`.");
+  }
+  if (!/^https?:$/.test(url.protocol) || url.search) {
+    throw new Invalid(`The service's URL needs http or https, and no query. ${advice}`);
+  }
+  return url;
+}
+
+/** @param {string} id */
+export function sessionPath(id) {
+  return `/sessions/${segment("A session's id", id)}`;
+}
+
+/**
+ * @param {string} id
+ * @param {string} worker
+ */
+export function workerPath(id, worker) {
+  return `${sessionPath(id)}/workers/${segment("A worker's name", worker, true)}`;
+}
+
+/**
+ * Refuses what would lead to another route even when escaped.
+ * @param {string} what
+ * @param {unknown} name
+ */
+function segment(what, name, allowsSlash = false) {
+  const text = String(name ?? "");
+  if (/^\.{0,2}$/.test(text) || (!allowsSlash && text.includes("/"))) {
+    throw new Invalid(`${what} cannot be ${JSON.stringify(name)}.`);
+  }
+  return encodeURIComponent(text);
+}
+
+/** For ids and idempotency keys. Pages on plain HTTP have no `crypto.randomUUID`. */
+export function randomName() {
+  const bytes = crypto.getRandomValues(new Uint8Array(16));
+  return Array.from(bytes, (byte) => byte.toString(16).padStart(2, "0")).join("");
+}

@@ -1,0 +1,170 @@
+// A client's way to its service, and what it does when a request fails.
+
+/** @import { ClientOptions } from "../types/index.js" */
+/** @import { Reply } from "./replies.js" */
+
+import { Endpoint, randomName } from "./endpoint.js";
+import { GradwireError, Invalid, Refused, Unreachable, WorkersMissing } from "./errors.js";
+import { exchange, sleep } from "./exchange.js";
+import { refuseOthers, toJson } from "./options.js";
+import { documentOf, errorOf } from "./replies.js";
+
+/**
+ * @typedef {object} Request
+ * @property {string} method
+ * @property {string} path Under /v1, with any query.
+ * @property {Record<string, string>} [headers]
+ * @property {string | Uint8Array<ArrayBuffer>} [body]
+ * @property {number} [waitSeconds] How long the service may hold it for other workers.
+ * @property {number} [attempts] How often it has been sent. The link counts.
+ */
+
+const FIRST_PAUSE_SECONDS = 0.02;
+const LONGEST_PAUSE_SECONDS = 2;
+const MAX_TIMEOUT_SCALE = 16;
+
+/** Sends each request until it is answered, is refused, or has failed for too long. */
+export class Link {
+  #fetch;
+  #timeout;
+  #patience;
+  #firstPatience;
+  #hasAnswered = false;
+
+  /** @param {ClientOptions} options */
+  constructor({ url, token, fetch, ...times }) {
+    const { timeoutSeconds = 60, patienceSeconds = 120, firstPatienceSeconds, ...others } = times;
+    refuseOthers(
+      others,
+      "url, token, fetch, timeoutSeconds, patienceSeconds, firstPatienceSeconds",
+    );
+    this.endpoint = new Endpoint(url, token);
+    this.#fetch = fetch;
+    this.#timeout = timeoutSeconds;
+    this.#patience = patienceSeconds;
+    this.#firstPatience = firstPatienceSeconds ?? Math.min(patienceSeconds, 3);
+    if (!(this.#timeout > 0 && this.#patience >= 0 && this.#firstPatience >= 0)) {
+      throw new Invalid("The timeout must be a number above 0, and a patience at least 0.");
+    }
+  }
+
+  /**
+   * A request and a reply in JSON. A request with a document takes effect once.
+   * @param {string} method
+   * @param {string} path
+   * @param {object | undefined} document
+   * @param {AbortSignal | undefined} signal
+   */
+  async call(method, path, document, signal) {
+    const content = document && { headers: once("application/json"), body: toJson(document) };
+    return documentOf(await this.send({ method, path, ...content }, signal));
+  }
+
+  /**
+   * @param {Request} request
+   * @param {AbortSignal | undefined} signal
+   */
+  send(request, signal) {
+    return this.resend((attempt) => attempt(request), signal, request.waitSeconds);
+  }
+
+  /**
+   * Repeats `action`, which makes its requests through the function that it is given.
+   * @template T
+   * @param {(attempt: (request: Request) => Promise<Reply>) => Promise<T>} action
+   * @param {AbortSignal | undefined} signal
+   * @returns {Promise<T>}
+   */
+  async resend(action, signal, waitSeconds = 0) {
+    let [longestPause, timeoutScale, failingSince] = [FIRST_PAUSE_SECONDS, 1, Infinity];
+    for (;;) {
+      const began = now();
+      try {
+        return await action((request) => this.#attempt(request, timeoutScale, signal));
+      } catch (error) {
+        if (!(error instanceof GradwireError) || error instanceof Refused) throw error;
+        // Or a service that is only slow would be cut off at the same point every time.
+        if (isTimeout(error.cause)) timeoutScale = Math.min(2 * timeoutScale, MAX_TIMEOUT_SCALE);
+        // Node and browsers hang up after five minutes, and proxies sooner. A worker may have to
+        // wait longer, so that time is not held against the service.
+        const waited = error instanceof WorkersMissing ? 0 : Math.min(now() - began, waitSeconds);
+        waitSeconds -= waited;
+        failingSince = Math.min(failingSince + waited, now());
+        // Jitter keeps workers from all coming back at the same instant.
+        const pause = longestPause * (0.5 + Math.random() / 2) + (error.facts.retry_after ?? 0);
+        const patience = this.#hasAnswered ? this.#patience : this.#firstPatience;
+        if (now() - failingSince + pause >= patience) throw error;
+        await sleep(pause, signal);
+        longestPause = Math.min(2 * longestPause, LONGEST_PAUSE_SECONDS);
+      }
+    }
+  }
+
+  /**
+   * @param {Request} request
+   * @param {number} timeoutScale
+   * @param {AbortSignal | undefined} signal
+   */
+  async #attempt(request, timeoutScale, signal) {
+    signal?.throwIfAborted();
+    const { method, path, headers, body, waitSeconds = 0 } = request;
+    const { url, headers: always } = this.endpoint;
+    /** @type {RequestInit} */
+    const init = { method, headers: { ...always, ...headers }, body, ...redirectPolicy(request) };
+    const seconds = timeoutScale * this.#timeout + waitSeconds;
+    request.attempts = (request.attempts ?? 0) + 1;
+    let reply;
+    try {
+      reply = await exchange(this.#fetch ?? fetch, `${url}/v1${path}`, init, seconds, signal);
+    } catch (cause) {
+      signal?.throwIfAborted();
+      throw this.#unreachable(cause);
+    }
+    const error = reply.status >= 200 && reply.status < 300 ? undefined : errorOf(reply);
+    this.#hasAnswered ||= !error?.facts.from_proxy;
+    if (error) throw error;
+    return reply;
+  }
+
+  /** @param {any} cause */
+  #unreachable(cause) {
+    const { url, foreignPage } = this.endpoint;
+    let advice = "Check that the service is still running.";
+    if (!this.#hasAnswered) {
+      // A page cannot tell a service that is down from one that refuses its origin.
+      advice = foreignPage
+        ? `Start it with \`gradwire serve --cors-origins ${foreignPage}\`, or give its url.`
+        : "Start it with `gradwire serve`, or give its address as url or GRADWIRE_URL.";
+    }
+    const detail = cause?.cause?.message || cause?.cause?.code || cause?.message;
+    return new Unreachable(`No reply from Gradwire at ${url} (${detail}). ${advice}`, { cause });
+  }
+}
+
+/**
+ * The headers of a request that takes effect once, however often it is sent.
+ * @param {string} [contentType]
+ * @returns {Record<string, string>}
+ */
+export function once(contentType) {
+  return { "idempotency-key": randomName(), ...(contentType && { "content-type": contentType }) };
+}
+
+/**
+ * No redirect is followed, since that would turn a POST into a GET. "manual" lets an error name the
+ * target, but makes `fetch` keep a second copy of the body, which is too slow for tensors.
+ * @param {Request} request
+ * @returns {RequestInit}
+ */
+function redirectPolicy({ body }) {
+  return body instanceof Uint8Array ? { redirect: "error", window: null } : { redirect: "manual" };
+}
+
+/** @param {unknown} cause */
+function isTimeout(cause) {
+  return cause instanceof DOMException && cause.name === "TimeoutError";
+}
+
+function now() {
+  return performance.now() / 1000;
+}

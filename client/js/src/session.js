@@ -1,0 +1,223 @@
+// One caller's handle on a session. The calls are documented in types/index.d.ts.
+
+/** @import * as api from "../types/index.js" */
+/** @import { Link, Request } from "./link.js" */
+
+import { SAFETENSORS } from "./bodies.js";
+import { randomName, sessionPath, workerPath } from "./endpoint.js";
+import { Conflict, Invalid, NotFound } from "./errors.js";
+import { kindOf } from "./kinds.js";
+import { Layout } from "./layout.js";
+import { once } from "./link.js";
+import { refuseOthers, withNamedBounds } from "./options.js";
+import { requireSeparate } from "./overlap.js";
+import { documentOf } from "./replies.js";
+import { Stepper } from "./stepper.js";
+import { copyOf } from "./trees.js";
+
+/** @implements {api.Session<any>} */
+export class Session {
+  joined = true;
+  #link;
+  #path;
+  #layout;
+  #stepper;
+  #mayBeDeleted = false;
+
+  /**
+   * @param {Link} link
+   * @param {api.SessionInfo} info
+   * @param {string | number | null | undefined} worker
+   */
+  constructor(link, info, worker) {
+    this.id = info.id;
+    this.worker = worker == null ? null : String(worker);
+    this.settings = info;
+    this.#link = link;
+    this.#path = sessionPath(info.id);
+    this.#layout = new Layout(info.layout, info.dtype);
+    this.#stepper = new Stepper(link, this.#layout, info, this.worker);
+  }
+
+  /**
+   * Attaches to a described session, and makes `values` equal to its parameters.
+   * @param {Link} link
+   * @param {api.SessionInfo} info
+   * @param {api.OpenOptions<any> & {offers?: boolean}} options With `offers`, the values become the
+   *   session's parameters if it has none.
+   */
+  static async attach(link, info, { worker, values, signal, offers = false }) {
+    const session = new Session(link, await withWorker(link, info, worker, signal), worker);
+    const stepper = session.#stepper;
+    if (values != null) {
+      requireSeparate(session.#layout.writable(values));
+      stepper.values = values;
+    }
+    if (offers && !info.has_params && (await stepper.put(values, true, signal))) {
+      session.joined = false;
+    } else if (values !== null && (offers || info.has_params)) {
+      const flat = await stepper.load(signal);
+      stepper.values ??= session.#layout.tree(flat, null);
+    }
+    return session;
+  }
+
+  get values() {
+    return this.#stepper.values;
+  }
+
+  get nextStep() {
+    return this.#stepper.position.step;
+  }
+
+  get isSettled() {
+    return this.#stepper.isSettled;
+  }
+
+  /** @type {api.Session["step"]} */
+  step(gradient, options = {}) {
+    return this.#stepper.alone(() => this.#stepper.step(gradient, options));
+  }
+
+  /** @type {api.Session["settle"]} */
+  settle({ signal } = {}) {
+    return this.#stepper.alone(() => this.#stepper.settle(signal));
+  }
+
+  /** @type {api.Session["params"]} */
+  async params(options = {}) {
+    const { view, signal, ...others } = typeof options === "string" ? { view: options } : options;
+    refuseOthers(others, "view, signal");
+    return this.#layout.tree((await this.#stepper.fetch(view, signal)).flat, this.values);
+  }
+
+  /** @type {api.Session["load"]} */
+  async load({ signal } = {}) {
+    const flat = await this.#stepper.alone(() => this.#stepper.load(signal));
+    return this.values ?? this.#layout.tree(flat, null);
+  }
+
+  /** @type {api.Session["setParams"]} */
+  async setParams(params = this.values, { signal } = {}) {
+    await this.#stepper.alone(() => this.#stepper.put(params, false, signal));
+  }
+
+  /** @type {api.Session["patch"]} */
+  async patch({ signal, ...settings }) {
+    const changes = withNamedBounds(settings, this.#layout.tensors);
+    return this.#note(await this.#link.call("PATCH", this.#path, changes, signal));
+  }
+
+  /** @type {api.Session["info"]} */
+  async info({ signal } = {}) {
+    return this.#note(await this.#link.call("GET", this.#path, undefined, signal));
+  }
+
+  /** @type {api.Session["metric"]} */
+  metric(value, { signal, ...options } = {}) {
+    return this.#link.call("POST", `${this.#path}/metric`, { value, ...options }, signal);
+  }
+
+  /** @type {api.Session["history"]} */
+  async history({ signal } = {}) {
+    return (await this.#link.call("GET", `${this.#path}/history`, undefined, signal)).points;
+  }
+
+  /** @type {api.Session["checkpoint"]} */
+  async checkpoint({ signal } = {}) {
+    const request = { method: "GET", path: `${this.#path}/checkpoint` };
+    return (await this.#link.send(request, signal)).bytes;
+  }
+
+  /** @type {api.Session["restore"]} */
+  restore(checkpoint, { signal } = {}) {
+    const stepper = this.#stepper;
+    return stepper.alone(async () => {
+      const info = this.#note(await stepper.replace(upload(this.id, checkpoint, true), signal));
+      if (info.has_params) await stepper.load(signal);
+      else stepper.move(info);
+    });
+  }
+
+  /** @type {api.Session["fork"]} */
+  async fork({ id = randomName(), worker, signal, ...settings } = {}) {
+    const changes = { id, ...withNamedBounds(settings, this.#layout.tensors) };
+    const info = await this.#link.call("POST", `${this.#path}/fork`, changes, signal);
+    worker ??= info.workers ? (this.worker ?? undefined) : undefined;
+    return Session.attach(this.#link, info, { worker, values: copyOf(this.values), signal });
+  }
+
+  /** @type {api.Session["leave"]} */
+  async leave(worker = this.worker ?? undefined, { signal } = {}) {
+    if (worker === undefined) {
+      throw new Invalid("This caller is not a worker. Name the worker that is to leave.");
+    }
+    /** @type {Request} */
+    const request = { method: "DELETE", path: workerPath(this.id, `${worker}`), headers: once() };
+    await this.#link.send(request, signal).catch((error) => {
+      // After a resend, the first attempt may have worked before the session was deleted.
+      if (!(error instanceof NotFound) || request.attempts === 1) throw error;
+    });
+  }
+
+  /** @type {api.Session["delete"]} */
+  async delete({ signal } = {}) {
+    const path = this.#path;
+    try {
+      await this.#link.resend(async (attempt) => {
+        // An earlier DELETE may have worked, and another session may have taken the id since.
+        if (this.#mayBeDeleted) {
+          const now = await attempt({ method: "GET", path }).then(documentOf, (error) => {
+            if (error instanceof Conflict) return this.settings; // Delete an unreadable one too.
+            throw error;
+          });
+          if (now.created_at !== this.settings.created_at) return;
+        }
+        this.#mayBeDeleted = true;
+        await attempt({ method: "DELETE", path });
+      }, signal);
+    } catch (error) {
+      if (!(error instanceof NotFound)) throw error;
+    }
+  }
+
+  /** @param {api.SessionInfo} info */
+  #note(info) {
+    this.#stepper.configure(info);
+    return (this.settings = info);
+  }
+}
+
+/**
+ * The request that makes a session from a checkpoint.
+ * @param {string} id
+ * @param {unknown} checkpoint
+ * @param {boolean} replace
+ * @returns {Request}
+ */
+export function upload(id, checkpoint, replace) {
+  if (!(checkpoint instanceof ArrayBuffer || checkpoint instanceof Uint8Array)) {
+    throw new Invalid(`A checkpoint is a Uint8Array or an ArrayBuffer, not ${kindOf(checkpoint)}.`);
+  }
+  const path = `${sessionPath(id)}/checkpoint${replace ? "?replace=true" : ""}`;
+  // Copied, so that a resend has the same bytes whatever the caller does with its own.
+  const body = new Uint8Array(checkpoint instanceof ArrayBuffer ? checkpoint.slice(0) : checkpoint);
+  return { method: "PUT", path, headers: once(SAFETENSORS), body };
+}
+
+/**
+ * If a worker has left, puts `worker` in its place. Gives the up-to-date description.
+ * @param {Link} link
+ * @param {api.SessionInfo} info
+ * @param {string | number | undefined} worker
+ * @param {AbortSignal | undefined} signal
+ * @returns {Promise<api.SessionInfo>}
+ */
+async function withWorker(link, info, worker, signal) {
+  if (worker == null || !info.roster?.members.some(({ state }) => state === "left")) return info;
+  await link.send(
+    { method: "PUT", path: workerPath(info.id, `${worker}`), headers: once() },
+    signal,
+  );
+  return link.call("GET", sessionPath(info.id), undefined, signal);
+}

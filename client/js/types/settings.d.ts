@@ -1,0 +1,124 @@
+// The protocol's documents, under the protocol's names.
+
+export type Dtype = "float32" | "float64";
+
+/** An optimizer, schedule, aggregator or codec, with its options. */
+export interface Named {
+  name?: string;
+  [option: string]: unknown;
+}
+
+/** A number for all the values, or an array that broadcasts. Null or infinity is no bound. */
+export type Bound = number | null | Float32Array | Float64Array | readonly Bound[];
+
+/**
+ * `[low, high]` by name or pattern. For a lone tensor, also one pair for all its values, or a list
+ * with a pair for each.
+ */
+export type Bounds =
+  | { readonly [nameOrPattern: string]: readonly Bound[] | null }
+  | readonly (number | null)[]
+  | readonly (readonly (number | null)[] | null)[];
+
+export interface Stop {
+  gtol?: number | null;
+  ftol?: number | null;
+  max_steps?: number | null;
+}
+
+export interface Workers {
+  mode?: "sync" | "async" | "ssp";
+  count?: number;
+  quorum?: number | null;
+  grace_seconds?: number;
+  timeout_seconds?: number | null;
+  max_lead?: number;
+  max_staleness?: number | null;
+  staleness_scaling?: "none" | "inverse" | "inverse_sqrt";
+}
+
+/** In a change, objects merge, lists replace and null resets. */
+export interface Settings {
+  optimizer?: string | Named | null;
+  schedule?: string | Named | null;
+  groups?: readonly (Named & { match: string | readonly string[] })[] | null;
+  bounds?: Bounds | null;
+  stop?: Stop | null;
+  clip?: { value?: number | null; norm?: number | null } | null;
+  accumulate?: number | null;
+  reduce?: string | Named | null;
+  ema?: number | null;
+  workers?: Workers | null;
+  /** This client's own steps are never compressed. */
+  wire?: string | Named | null;
+  ttl_seconds?: number | null;
+}
+
+export interface PlacedTensor {
+  name: string;
+  shape: number[];
+  /** In values, not bytes. */
+  offset: number;
+}
+
+export interface Member {
+  name: string;
+  step: number | null;
+  gradients: number;
+  staleness: number | null;
+  heard_at: number;
+  state: "active" | "waiting" | "ahead" | "silent" | "left";
+}
+
+export interface SessionSummary {
+  id: string;
+  optimizer: string;
+  mode: "sync" | "async" | "ssp" | null;
+  dtype: Dtype;
+  parameters: number;
+  step: number;
+  loss: number | null;
+  steps_per_second: number | null;
+  created_at: number;
+  updated_at: number;
+}
+
+export interface SessionInfo extends Settings, Omit<SessionSummary, "optimizer"> {
+  optimizer: Named;
+  schedule: Named;
+  groups: (Named & { match: string[] })[];
+  layout: PlacedTensor[];
+  ordered: boolean;
+  has_params: boolean;
+  stamp: string;
+  updates: number;
+  accumulated: number;
+  /** The learning rate of the next update. */
+  lr: number;
+  roster: { members: Member[]; waiting_for: string[]; unseen: number } | null;
+  /** With `stop` or a solver, from the first step on. */
+  status?: {
+    steps: number;
+    best_loss: number | null;
+    done: boolean;
+    converged: boolean | null;
+    reason: string | null;
+  } | null;
+}
+
+export interface HistoryPoint {
+  step: number;
+  time: number;
+  loss: number | null;
+  metric: number | null;
+  lr: number | null;
+  grad_norm: number | null;
+  update_norm: number | null;
+  staleness: number | null;
+}
+
+/** By name. Each option is a JSON Schema with its `default`. */
+export type Catalogue = Record<
+  string,
+  { description: string; options: Record<string, Record<string, unknown>> }
+>;

@@ -1,0 +1,91 @@
+// The calls of a client and of a session.
+
+import { Client, Conflict, NotFound, StepConflict, Unauthorized } from "gradwire";
+import { SGD, equal, matches, rejects } from "./check.mjs";
+
+export async function aSessionWithoutWeightsGivesDeltas(access) {
+  const session = await new Client(access).create(null, { ...SGD, shapes: { w: 2, b: [] } });
+  const { deltas, lr, grad_norm } = await session.step({ w: [3, 0], b: 4 }, { lr: 0.5 });
+  equal([deltas, lr, grad_norm], [{ w: Float64Array.of(-1.5, 0), b: -2 }, 0.5, 5]);
+  equal([session.joined, (await session.info()).has_params], [false, false]);
+}
+
+export async function aSecondCallerJoinsOrOpens(access) {
+  const client = new Client(access);
+  const first = await client.create({ k: [1, 2] }, SGD);
+  await first.step({ k: [1, 1] });
+  const second = await client.create({ k: [7, 7] }, { ...SGD, id: first.id });
+  equal([first.joined, second.joined, second.values], [false, true, { k: [0, 1] }]);
+  equal((await client.open(first.id)).values, { k: Float64Array.of(0, 1) });
+
+  await first.step({ k: [1, 1] });
+  await rejects(() => second.step({ k: [5, 5] }), StepConflict, /step/);
+  equal(await second.load(), { k: [-1, 0] });
+}
+
+export async function replacedParametersReachTheOtherCaller(access) {
+  const client = new Client(access);
+  const session = await client.create([1], SGD);
+  await (await client.open(session.id)).setParams([5]);
+  const { applied, replaced } = await session.step([1]);
+  equal([applied, replaced, session.values], [false, true, [5]]);
+}
+
+export async function forksAndCheckpointsGoOnWithTheSameBits(access) {
+  const client = new Client(access);
+  const session = await client.create({ x: [1, 2] }, { optimizer: "adam" });
+  const twoSteps = async (each) => {
+    for (let i = 0; i < 2; i++) await each.step(each.values);
+    return Array.from(each.values.x);
+  };
+  await twoSteps(session);
+  const [fork, checkpoint] = [await session.fork(), await session.checkpoint()];
+  const wanted = await twoSteps(session);
+  await session.restore(checkpoint);
+  for (const each of [fork, session, await client.restore(checkpoint.buffer)]) {
+    equal(await twoSteps(each), wanted);
+  }
+}
+
+export async function settingsMetricsAndHistory(access) {
+  const client = new Client(access);
+  const session = await client.create([0], { ...SGD, ema: 0.5 });
+  equal((await session.patch({ optimizer: { lr: 2 } })).lr, 2);
+  await session.step([1], { loss: 3 });
+  await session.step([1], { optimizer: { maximize: true } });
+  equal(await session.metric(0.25), { step: 2, lr: 2 });
+  equal([session.values, await session.params("eval")], [[0], [-0.5]]);
+  const points = await session.history();
+  equal([points[0].loss, points.at(-1).metric], [3, 0.25]);
+  equal((await client.optimizers()).adam.options.lr.default, 0.001);
+  equal("cosine" in (await client.schedules()), true);
+
+  const isListed = async () => (await client.list()).some(({ id }) => id === session.id);
+  equal(await isListed(), true);
+  await session.delete();
+  await session.delete();
+  equal(await isListed(), false);
+  await rejects(() => session.step([1]), NotFound, /session/);
+}
+
+export async function aSessionWithAWireGetsPlainValues(access) {
+  const session = await new Client(access).create(new Float32Array(3), { ...SGD, wire: "int8" });
+  await session.step([0.3, 1, 2]);
+  equal(session.values, await session.params());
+  equal(session.values[2], -2);
+}
+
+export async function aStepThatWasNotAwaitedIsNoticed(access) {
+  const session = await new Client(access).create([0], SGD);
+  const first = session.step([1]);
+  await rejects(() => session.step([2]), Conflict, /Await that first/);
+  await first;
+  equal(session.values, [-1]);
+}
+
+export async function errorsHaveTheirKindAndCode({ url }) {
+  const client = new Client(url, { token: "wrong" });
+  const error = await rejects(() => client.list(), Unauthorized, /token is not known/);
+  equal([error.status, error.code], [401, "unauthorized"]);
+  matches(`${error}`, /^Unauthorized: /);
+}
