@@ -1,6 +1,5 @@
 """The examples in other languages, run as a user would run them."""
 
-import json
 import shlex
 import subprocess
 import time
@@ -9,13 +8,12 @@ from email.utils import formatdate
 import numpy as np
 import pytest
 
+from tests.languages.running import EXAMPLES, run, train
 from tests.support import proxy as faults
-from tests.support.programs import ROOT, TOOLS, program
-from tests.support.server import clean_environment
+from tests.support.programs import program
 
 pytestmark = pytest.mark.slow
 
-EXAMPLES = ROOT / "examples" / "languages"
 RUNNERS = {".sh": "bash", ".mjs": "node", ".R": "Rscript"}
 BEST_FIT = np.polyfit([-2, -1, 0, 1, 2], [-8.2, -4.9, -2.1, 1.3, 3.9], 1)
 
@@ -36,29 +34,6 @@ def command(request, tmp_path_factory):
 def calm(command, service, http):
     with faults.Proxy(service.port) as proxy:
         return train(command, proxy, http), proxy.requests
-
-
-def run(command, proxy, **variables):
-    environment = clean_environment(GRADWIRE_URL=proxy.url, no_proxy="127.0.0.1", **variables)
-    environment["PATH"] = f"{TOOLS / 'bin'}:{environment['PATH']}"
-    return subprocess.run(command, env=environment, capture_output=True, text=True)
-
-
-def train(command, proxy, http, last_fault=faults.relay):
-    """What the example prints, having checked it against the service's last parameters."""
-    final = {}
-
-    def read_before_deleting(exchange):
-        final.update(http.get(f"{exchange.path}/params").json())
-        last_fault(exchange)
-
-    proxy.once(read_before_deleting, "DELETE")
-    done = run(command, proxy)
-    assert done.returncode == 0, done.stderr
-    printed = json.loads(done.stdout)
-    assert printed == final["params"] | {"step": final["step"]}
-    assert http.get(proxy.requests[-1].removeprefix("DELETE ")).status_code == 404
-    return printed
 
 
 def test_converges_with_a_request_for_each_step(calm):
