@@ -65,8 +65,8 @@ func main() {
 		"ttl_seconds": 3600,
 	})
 	for !last.Done {
-		// The bounds keep both finite. If yours can overflow, send the loss as the string "NaN",
-		// with zeros for the gradient, since json.Marshal refuses such floats.
+		// The bounds keep both finite. If yours can overflow, send the loss as the string "NaN"
+		// and no gradient, since json.Marshal refuses such floats.
 		loss, grads := evaluate(x)
 		step := object{"step": last.Step, "stamp": last.Stamp, "loss": loss, "grads": grads}
 		last = call("POST", "/sessions/"+id+"/step", step)

@@ -102,6 +102,7 @@ function evaluationOf(result, tensors) {
     );
   }
   if (gradient == null) {
+    // A solver backs off from these. Another optimizer refuses them, which ends the run.
     const nans = tensors.map(({ name, shape }) => [name, Array(sizeOf(shape)).fill(NaN)]);
     return { loss, gradient: Object.fromEntries(nans) };
   }
