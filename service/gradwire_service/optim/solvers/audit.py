@@ -1,8 +1,9 @@
 """Probes that tell a wrong gradient and a noisy loss from rounding.
 
 A probe is a step just long enough for the loss to show it. If the slopes do not explain the change,
-a step a quarter as long tells why. The mismatch of a wrong gradient is then a quarter as large,
-that of a sharply curved loss is far smaller, and that of noise is about the same.
+steps that are each a quarter as long tell why. The mismatch of a wrong gradient falls to a quarter
+each time, or to a sixteenth if only its scale is wrong and the probes start from a minimum. That of
+a sharply curved loss falls faster, and that of noise stays about the same.
 """
 
 import math
@@ -16,7 +17,9 @@ from gradwire_service.optim.solvers.chord import Chord
 
 _CLEAR = 100
 """A change is clear if it is this many times the noise."""
-_MOST_PROBES = 16
+_MOST_PROBES = 24
+_JUMPS_OF_NOISE = 4
+_WRONG_SHARES = (1 / 4, 1 / 16)
 
 
 class Stage(IntEnum):
@@ -45,11 +48,19 @@ class Audit:
     mismatch: float = 0.0
     """That of the last probe of full length."""
     is_explained: float = False
+    suspected_share: float = 0.0
+    """What the last quartering left of the mismatch, if a wrong gradient would leave as much."""
+    jumps: float = 0
+    """Quarterings that left a harmful mismatch about as large. A cliff nearby can cause a few."""
     noise: float = 0.0
     """The jumps that have been found in the loss."""
 
     def begin(self, length: float) -> None:
-        self.stage, self.length, self.probes = Stage.PROBE, length, 0
+        self.stage, self.length, self.probes, self.jumps = Stage.PROBE, length, 0, 0
+
+    def clear_change(self, limits: Limits) -> float:
+        """The least change in the loss that a probe must cause."""
+        return _CLEAR * max(self.noise, limits.negligible)
 
     def hear(self, chord: Chord, limits: Limits, excused: float) -> Ending | None:
         """Takes the result of a probe. The stage is IDLE once the audit has found no fault.
@@ -64,6 +75,7 @@ class Audit:
             self.length /= 4
         elif self.probes > _MOST_PROBES:
             self.stage = Stage.IDLE
+            return endings.NOISY_LOSS if self.jumps and self.noise else None
         elif not chord.is_finite:
             self.stage, self.length = Stage.PROBE, self.length / 30
         elif self.stage == Stage.PROBE:
@@ -73,29 +85,35 @@ class Audit:
         return None
 
     def _hear_probe(self, chord: Chord, limits: Limits, excused: float) -> None:
-        clear = _CLEAR * max(self.noise, limits.negligible)
+        clear = self.clear_change(limits)
         size = max(chord.signal, abs(chord.rise))
         if size < clear:
             self.length *= min(2 * math.sqrt(clear / size), 1e4) if size else 1e4
             return
-        self.mismatch = chord.mismatch
+        self.mismatch, self.suspected_share = chord.mismatch, 0
         self.is_explained = abs(chord.mismatch) <= max(0.01 * chord.signal, excused)
         is_exact = abs(chord.mismatch) <= max(limits.rounding, excused)
         self.stage = Stage.IDLE if is_exact else Stage.REPEAT
 
     def _hear_quarter(self, chord: Chord, limits: Limits) -> Ending | None:
-        share = chord.mismatch / self.mismatch
-        if abs(share - 0.25) < 0.05:
-            if chord.rise or abs(self.mismatch) > limits.harmful:
-                return endings.WRONG_GRADIENT
-        elif abs(share) < 0.2:
-            self.mismatch = chord.mismatch
-            self.length /= 4
-            if abs(chord.mismatch) <= 4 * max(self.noise, limits.negligible):
-                self.stage = Stage.IDLE
-            return None
-        self.noise = max(self.noise, abs(chord.mismatch), abs(self.mismatch))
-        if self.noise > limits.harmful:
-            return endings.NOISY_LOSS
-        self.stage, self.length = Stage.PROBE, self.length * 40
+        share = chord.mismatch / self.mismatch if self.mismatch else math.inf
+        suspected = next((each for each in _WRONG_SHARES if abs(share / each - 1) < 0.2), 0)
+        # A loss that does not change at all may only be coarsely rounded.
+        is_stuck = not chord.rise and abs(self.mismatch) <= limits.harmful
+        if suspected and suspected == self.suspected_share and not is_stuck:
+            return endings.WRONG_GRADIENT if chord.rise else endings.COARSE_LOSS
+        if abs(share) >= 0.3 or is_stuck:
+            jump = max(abs(chord.mismatch), abs(self.mismatch))
+            if jump <= limits.harmful:
+                self.noise = max(self.noise, jump)
+                self.stage, self.length = Stage.PROBE, self.length * 40
+                return None
+            self.jumps += 1
+            if self.jumps >= _JUMPS_OF_NOISE:
+                return endings.NOISY_LOSS
+        self.mismatch, self.suspected_share = chord.mismatch, suspected
+        self.length /= 4
+        tolerated = limits.rounding if suspected else limits.negligible
+        if abs(chord.mismatch) <= 4 * max(self.noise, tolerated):
+            self.stage = Stage.IDLE
         return None

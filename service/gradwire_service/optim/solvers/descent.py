@@ -1,4 +1,9 @@
-"""One step of `lbfgs`: what an evaluation teaches, and where to go or why to stop."""
+"""One step of `lbfgs`: what an evaluation teaches, and where to go or why to stop.
+
+A run is a chain of line searches. When they stall, it drops its curvature and tries again, unless
+the gradient is plainly zero. It converges only after an audit has found that the loss and the
+gradient agree, along a line that moves every parameter.
+"""
 
 import math
 
@@ -7,11 +12,19 @@ import numpy as np
 from gradwire.protocol.layout import Array
 from gradwire_service.optim.box import Box
 from gradwire_service.optim.solver import Ending, Evaluation, Tolerances
-from gradwire_service.optim.solvers import curvature, endings
-from gradwire_service.optim.solvers.audit import Limits, Stage
+from gradwire_service.optim.solvers import directions, endings
+from gradwire_service.optim.solvers.audit import Stage
 from gradwire_service.optim.solvers.chord import TOO_FAR, Chord
+from gradwire_service.optim.solvers.curvature import dot, pair_of
 from gradwire_service.optim.solvers.descent_state import State
 from gradwire_service.optim.solvers.line_search import LineSearch
+from gradwire_service.optim.solvers.precision import Precision
+
+_MOST_CONTRADICTIONS = 8
+_PATIENCE, _MOST_IDLE_STEPS = 20, 60
+"""Evaluations without a worthwhile gain: if the model expects none, and whatever it expects."""
+_BOLDNESS = 16
+"""A step that tests the model aims at this many worthwhile gains."""
 
 
 class Descent:
@@ -20,159 +33,180 @@ class Descent:
     def __init__(self, state: State, box: Box, wanted: Tolerances, most_pairs: int) -> None:
         self.state, self.box, self.wanted, self.most_pairs = state, box, wanted, most_pairs
         self.progress = state.progress
-        self.eps = float(np.finfo(state.point.dtype).eps)
-        self._measure_rounding()
-
-    def _measure_rounding(self) -> None:
-        state = self.state
-        free = ~self.box.blocks(state.point, state.gradient)
-        of_point = float(np.linalg.norm((state.gradient * state.point * free).astype(np.float64)))
-        self.rounding = self.eps * (4 * abs(self.progress.loss) + of_point)
-
-    @property
-    def noise(self) -> float:
-        return max(self.rounding, self.state.audit.noise)
-
-    @property
-    def gained(self) -> float:
-        return self.progress.first_loss - self.progress.loss
+        self.precision = Precision(state, box)
 
     def hear(self, found: Evaluation) -> Array | Ending:
-        state, progress = self.state, self.progress
+        state, progress, noise = self.state, self.progress, self.precision.noise
         step, chord = found.point - state.point, TOO_FAR
         if found.loss is not None and found.gradient is not None:
-            slopes = float(state.gradient @ step), float(found.gradient @ step)
+            slopes = dot(state.gradient, step), dot(found.gradient, step)
             chord = Chord(found.loss - progress.loss, *slopes)
+            if found.loss < progress.lowest_loss:
+                progress.lowest_loss = found.loss
+                state.lowest_point, state.lowest_gradient = found.point, found.gradient
         if state.audit.stage:
             return self._hear_probe(found, step, chord)
         progress.idle_steps += 1
-        progress.met_wall = progress.met_wall or not chord.is_finite
-        self._weigh(chord)
-        if not state.search.lowers(chord, self.noise):
-            return self._trial() if state.search.back_off(chord, self.noise) else self._stall()
-        self._move(found, step)
-        if self._is_unbounded():
-            return endings.UNBOUNDED
-        if state.search.go_further(chord) and not self._within_gtol():
-            return self._trial()
-        if progress.contradictions > 8:
-            return self._audit()
-        return self.new_search(-chord.rise)
-
-    def _weigh(self, chord: Chord) -> None:
-        """Notes whether the loss and the gradient agree."""
-        progress, mismatch = self.progress, abs(chord.mismatch)
-        if mismatch > max(self.noise, 1e-4 * chord.signal):
-            progress.is_doubtful = True
-        elif chord.signal > 1e4 * self.noise:
-            progress.is_doubtful = False
-        if mismatch > max(self.noise, abs(chord.bend)):
-            progress.contradictions += 1
-        elif mismatch < 0.1 * abs(chord.bend):
-            progress.contradictions = max(progress.contradictions - 1, 0)
-
-    def _move(self, found: Evaluation, step: Array) -> None:
+        if not chord.is_finite and _largest(step) < self.precision.eps**0.5 * progress.first_size:
+            progress.met_wall = True
+        self._count_contradiction(chord)
+        if not state.search.lowers(chord, noise):
+            return self._trial() if state.search.back_off(chord, noise) else self._stall()
         assert found.loss is not None
         assert found.gradient is not None
-        state, progress = self.state, self.progress
-        if pair := curvature.pair_of(step, found.gradient - state.gradient):
-            state.pairs = [*state.pairs, pair][-self.most_pairs :]
-        state.point, state.gradient, progress.loss = found.point, found.gradient, found.loss
-        progress.longest_step = max(progress.longest_step, _largest(step))
-        self._measure_rounding()
-        if progress.loss < progress.marked_loss - 4 * self.noise:
-            progress.marked_loss = progress.loss
-            progress.idle_steps = progress.has_restarted = 0
-
-    def _is_unbounded(self) -> bool:
-        progress, vast = self.progress, self.eps**-2
-        has_sunk = self.gained > vast * max(abs(progress.first_loss), progress.first_gain)
-        return has_sunk or progress.longest_step > vast * progress.first_size
-
-    def _within_gtol(self) -> bool:
-        return self.box.steepest(self.state.point, self.state.gradient) <= (self.wanted.gtol or 0)
+        if pair := pair_of(step, found.gradient - state.gradient, chord, noise):
+            state.add_pair(pair)
+            state.keep_pairs(self.most_pairs)
+        self._move(found.point, found.loss, found.gradient)
+        if self._is_unbounded():
+            return endings.UNBOUNDED
+        if state.search.go_further(chord) and not self._is_within_gtol():
+            return self._trial()
+        if progress.contradictions > _MOST_CONTRADICTIONS:
+            return self._audit(is_final=False)
+        return self.new_search(-chord.rise)
 
     def new_search(self, last_gain: float = math.inf) -> Array | Ending:
-        state, progress = self.state, self.progress
-        if self._within_gtol():
-            return self._conclude()
-        direction = curvature.direction(state.pairs, state.point, state.gradient, self.box)
-        if not state.pairs or not -math.inf < state.gradient @ direction < 0:
-            state.pairs = []
-            direction = curvature.direction([], state.point, state.gradient, self.box)
-            direction /= _largest(direction)
-            direction /= np.linalg.norm(direction)
-        expected = -float(state.gradient @ direction)
-        progress.first_gain = progress.first_gain or expected
-        has_vanished = abs(progress.loss) < self.eps**2 * self.gained
-        if has_vanished and _largest(direction) < self.eps * progress.longest_step:
-            progress.has_restarted = True
-            return self._stall()
-        if max(expected, last_gain) <= self._ftol_gain() or (
-            progress.idle_steps > (20 if self.wanted.gtol else 3) and expected <= self.noise
-        ):
-            return self._stall()
-        state.direction, state.search, progress.met_wall = direction, LineSearch(), False
+        state, progress, worthwhile = self.state, self.progress, self._worthwhile
+        if self._is_within_gtol():
+            return self._audit(is_final=True)
+        diagonal = self._diagonal()
+        direction = self._model_step(diagonal)
+        if direction is None:
+            state.pairs = {}
+            is_restart = progress.restart_loss < math.inf
+            gain = _BOLDNESS * worthwhile if is_restart else progress.loss
+            direction = directions.steepest(state.point, state.gradient, self.box, gain)
+            progress.first_gain = progress.first_gain or -dot(state.gradient, direction)
+        elif (expected := -dot(state.gradient, direction)) <= worthwhile:
+            is_flat = self.precision.is_flat(worthwhile)
+            if progress.idle_steps >= self._patience(is_flat, last_gain):
+                return self._stall()
+            if not is_flat:  # The diagonal may overrate the curvature where no step has yet gone.
+                bolder = self._model_step(diagonal * (expected / (_BOLDNESS * worthwhile)))
+                direction = direction if bolder is None else bolder
+        state.direction, state.search = direction.astype(state.point.dtype), LineSearch()
         return self._trial()
 
-    def _ftol_gain(self) -> float:
-        return (self.wanted.ftol or 0) * max(abs(self.progress.loss), 1)
+    def _diagonal(self) -> Array:
+        """It is zero if no curvature is known."""
+        state = self.state
+        if not state.pairs:
+            return np.zeros(len(state.point))
+        diagonal = state.scaling.refit(list(state.pairs.values()), self.precision.free)
+        self.progress.term_size = max(0, dot(state.point * diagonal, state.point))
+        return diagonal
+
+    def _model_step(self, diagonal: Array) -> Array | None:
+        """None if there is no model, or if rounding has spoilt it."""
+        state, pairs = self.state, list(self.state.pairs.values())
+        if not pairs:
+            return None
+        step = directions.to_minimum(pairs, diagonal, state.point, state.gradient, self.box)
+        return step if -math.inf < dot(state.gradient, step) < 0 else None
+
+    def _patience(self, is_flat: bool, last_gain: float) -> int:
+        """How many idle steps to allow, once the model expects no worthwhile gain."""
+        gtol, ftol = self.wanted
+        if gtol and not (ftol and last_gain <= self._worthwhile):
+            return _PATIENCE  # The slopes can still lead to gtol where the loss shows nothing.
+        return 1 if is_flat else min(2 * len(self.state.point) + 4, _PATIENCE)
 
     def _along(self, length: float) -> Array:
         return self.box.clip(self.state.point + length * self.state.direction)
 
     def _trial(self) -> Array | Ending:
-        point = self._along(self.state.search.length)
-        if self.progress.idle_steps > 60 or np.array_equal(point, self.state.point):
-            if self.state.search.advances and not self.state.search.rejections:
-                return self.new_search()
+        state, search = self.state, self.state.search
+        point = self._along(search.length)
+        if not np.isfinite(point).all():
+            return endings.UNBOUNDED
+        if self.progress.idle_steps > _MOST_IDLE_STEPS:
             return self._stall()
-        return point if np.isfinite(point).all() else endings.UNBOUNDED
+        if not np.array_equal(point, state.point):
+            return point
+        return self.new_search() if search.advances and not search.rejections else self._stall()
+
+    def _move(self, point: Array, loss: float, gradient: Array) -> None:
+        state, progress = self.state, self.progress
+        state.point, progress.loss, state.gradient = point, loss, gradient
+        self.precision = Precision(state, self.box)
+        if loss < progress.marked_loss - self._worthwhile:
+            progress.marked_loss, progress.idle_steps = loss, 0
+            progress.met_wall = progress.met_wall and state.search.rejections > 0
+
+    def _count_contradiction(self, chord: Chord) -> None:
+        """Unless the slope has a peak within a step, the mismatch is under half of the bend."""
+        progress, mismatch = self.progress, abs(chord.mismatch)
+        if mismatch > max(self.precision.noise, abs(chord.bend)):
+            progress.contradictions += 1
+        elif mismatch < 0.1 * abs(chord.bend):
+            progress.contradictions = max(progress.contradictions - 1, 0)
+
+    def _is_unbounded(self) -> bool:
+        progress, vast = self.progress, self.precision.eps**-2
+        scale = max(abs(progress.first_loss), progress.first_gain)
+        has_sunk = self.precision.gained > vast * scale
+        return has_sunk or _largest(self.state.point) > vast * progress.first_size
+
+    def _is_within_gtol(self) -> bool:
+        return self.box.steepest(self.state.point, self.state.gradient) <= (self.wanted.gtol or 0)
+
+    @property
+    def _worthwhile(self) -> float:
+        """The least gain that the run goes on for."""
+        return max(
+            self.precision.visible, (self.wanted.ftol or 0) * max(abs(self.progress.loss), 1)
+        )
 
     def _stall(self) -> Array | Ending:
-        self.progress.is_stalled = True
-        return self._conclude()
+        """Curvature from far away can hold a run back, so try once more without it."""
+        progress, worthwhile = self.progress, self._worthwhile
+        has_tried = progress.loss >= progress.restart_loss - worthwhile
+        if has_tried or self.precision.is_flat(worthwhile):
+            return self._audit(is_final=True)
+        self.state.pairs, progress.restart_loss, progress.idle_steps = {}, progress.loss, 0
+        return self.new_search()
+
+    def _audit(self, is_final: bool) -> Array | Ending:
+        state, progress, diagonal = self.state, self.progress, self._diagonal()
+        rise = state.audit.clear_change(self.precision.limits)
+        direction = directions.uphill(state.point, state.gradient, diagonal, self.box, 4 * rise)
+        state.direction = np.nan_to_num(direction.astype(state.point.dtype), posinf=1, neginf=-1)
+        progress.is_final_audit, progress.contradictions = is_final, 0
+        if is_final and np.array_equal(self._along(1), state.point):
+            return self._conclude()
+        state.audit.begin(1)
+        return self._along(1)
+
+    def _hear_probe(self, found: Evaluation, step: Array, chord: Chord) -> Array | Ending:
+        audit, limits = self.state.audit, self.precision.limits
+        is_repeat = audit.stage == Stage.REPEAT
+        if is_repeat and step.any():  # One delta may not reach a point exactly.
+            return self.state.point
+        excused = (self.wanted.gtol or 0) * _largest(step) if self._is_within_gtol() else 0
+        if ending := audit.hear(chord, limits, excused):
+            return ending
+        if is_repeat and found.gradient is not None:
+            wobble = dot(abs(found.gradient - self.state.gradient), abs(self.state.direction))
+            if wobble > limits.negligible:
+                return endings.NOISY_GRADIENT
+        if audit.stage:
+            return self._along(0 if audit.stage == Stage.REPEAT else audit.length)
+        return self._conclude() if self.progress.is_final_audit else self.new_search()
 
     def _conclude(self) -> Array | Ending:
         state, progress = self.state, self.progress
-        if progress.is_doubtful:
-            return self._audit()
-        if self._within_gtol():
-            gtol = self.wanted.gtol
-            return endings.AT_PRECISION if gtol is None else endings.within_gtol(gtol)
-        if not progress.has_restarted:
-            progress.has_restarted, progress.is_stalled, progress.idle_steps = True, False, 0
-            state.pairs = []
+        if progress.lowest_loss < progress.loss - 4 * self.precision.visible:
+            # A probe left a saddle, or a trial that was rejected has stayed the lowest.
+            self._move(state.lowest_point, progress.lowest_loss, state.lowest_gradient)
             return self.new_search()
-        if progress.met_wall and state.search.too_long * _largest(state.direction) < math.sqrt(
-            self.eps
-        ) * _largest(state.point):
+        gtol, ftol = self.wanted
+        if self._is_within_gtol():
+            return endings.AT_PRECISION if gtol is None else endings.within_gtol(gtol)
+        if progress.met_wall and not self.precision.is_flat(self._worthwhile):
             return endings.NOT_FINITE
-        ftol = self.wanted.ftol
         return endings.within_ftol(ftol) if ftol else endings.AT_PRECISION
-
-    def _audit(self) -> Array:
-        state = self.state
-        if np.array_equal(self._along(1e10), state.point):
-            state.direction = -state.direction
-        shortest = 1e3 * self.eps * _largest(state.point * (state.direction != 0))
-        state.audit.begin(max(state.search.length, shortest / _largest(state.direction)))
-        return self._along(state.audit.length)
-
-    def _hear_probe(self, found: Evaluation, step: Array, chord: Chord) -> Array | Ending:
-        audit, progress, loss = self.state.audit, self.progress, abs(self.progress.loss)
-        negligible = max(self.rounding, 1e-8 * min(loss, self.gained), self.eps**1.5 * self.gained)
-        limits = Limits(self.rounding, negligible, 1e-4 * max(loss, self.gained))
-        excused = (self.wanted.gtol or 0) * _largest(step) if self._within_gtol() else 0
-        if ending := audit.hear(chord, limits, excused):
-            return ending
-        if audit.stage:
-            return self._along(0 if audit.stage == Stage.REPEAT else audit.length)
-        progress.is_doubtful = progress.contradictions = 0
-        if progress.is_stalled or self._within_gtol():
-            return self._conclude()
-        return self.new_search()
 
 
 def _largest(vector: Array) -> float:
-    return float(abs(vector).max())
+    return float(abs(vector).max(initial=0))

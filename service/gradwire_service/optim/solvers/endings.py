@@ -11,6 +11,14 @@ WRONG_GRADIENT = Ending.surrender(
     "the gradient looks wrong: the loss does not change as the gradient says it should. Check it "
     "against finite differences. A noisy loss or a kink can look the same."
 )
+NOISY_GRADIENT = Ending.surrender(
+    "the gradient is noisy: it was not the same when a point was evaluated again. Use a fixed seed "
+    "and batch, or an optimizer such as adam."
+)
+COARSE_LOSS = Ending.surrender(
+    "the loss stays the same where the gradient says it should change. Either it is rounded, which "
+    "acts as noise, so send all its digits; or the gradient is wrong."
+)
 NOT_FINITE = Ending.surrender(
     "the loss or gradient is not finite just beyond the best point. Set bounds that keep the "
     "parameters where both are defined."

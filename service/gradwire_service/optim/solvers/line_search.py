@@ -1,6 +1,6 @@
 """A search for a step that meets the weak Wolfe conditions, one evaluation at a time.
 
-Its origin moves up to each trial that lowers the loss enough, so it is always the best point.
+Its origin moves up to each trial that lowers the loss enough, so no gain is thrown away.
 """
 
 import math
@@ -10,7 +10,7 @@ from gradwire_service.optim.solvers.chord import Chord
 
 _SUFFICIENT_DECREASE = 1e-4
 _SUFFICIENT_FLATTENING = 0.9
-_MOST_REJECTIONS = 30
+_MOST_REJECTIONS, _MOST_HIDDEN_REJECTIONS = 30, 3
 
 
 @dataclass
@@ -45,7 +45,7 @@ class LineSearch:
         if self.rejections and self.advances > 2:
             return False
         self.too_long -= self.length
-        growth = min(max(chord.lowest() - 1, 1), 4**self.advances)
+        growth = min(max(chord.lowest() - 1, 1), 4 ** min(self.advances, 8))
         self.length = min(self.length * growth, self.too_long / 2)
         return True
 
@@ -54,11 +54,24 @@ class LineSearch:
         self.rejections += 1
         self.too_long = self.length
         least = 0.1 ** min(self.rejections, 8)
+        is_hidden = chord.is_finite and max(chord.signal, abs(chord.rise)) <= noise
         if not chord.is_finite:
             self.length *= 2 * least
         elif chord.first_slope >= 0:
             self.length *= 0.1
         else:
-            self.length *= min(max(chord.lowest(), least), 0.5)
-        is_hidden = chord.is_finite and max(chord.signal, chord.rise) <= noise
-        return self.rejections < _MOST_REJECTIONS and not is_hidden
+            if abs(chord.mismatch) <= noise:
+                chord = chord._replace(rise=chord.rise - chord.mismatch)
+            self.length *= min(max(least, _interpolated(chord)), 0.5)
+        return self.rejections < (_MOST_HIDDEN_REJECTIONS if is_hidden else _MOST_REJECTIONS)
+
+
+def _interpolated(chord: Chord) -> float:
+    """The cubic's minimum, drawn towards the parabola's if a steep wall makes that one nearer.
+
+    Moré and Thuente 1994, "Line search algorithms with guaranteed sufficient decrease".
+    """
+    cubic = chord.lowest()
+    above_tangent = chord.rise - chord.first_slope
+    parabola = -chord.first_slope / (2 * above_tangent) if above_tangent > 0 else math.inf
+    return min(cubic, (cubic + parabola) / 2)

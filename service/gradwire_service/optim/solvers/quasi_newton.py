@@ -6,7 +6,12 @@ from gradwire_service.optim.box import Box
 from gradwire_service.optim.solver import Evaluation, Memory, Move, Solver, Tolerances
 from gradwire_service.optim.solvers import descent_state
 from gradwire_service.optim.solvers.descent import Descent
-from gradwire_service.optim.solvers.descent_state import Progress, State
+from gradwire_service.optim.solvers.descent_state import State
+from gradwire_service.optim.solvers.directions import MOST_FOR_MATRIX
+
+_FEWEST_PAIRS, _MOST_PAIRS = 10, 100
+_CHEAP_ENTRIES = 1_000_000  # Pairs times parameters. A step then takes some milliseconds.
+_WORKING_VECTORS, _WORKING_MATRICES = 12, 6  # In float64.
 
 
 class QuasiNewton(Solver):
@@ -16,7 +21,8 @@ class QuasiNewton(Solver):
         self.history_size = history_size
 
     def _most_pairs(self, size: int) -> int:
-        return self.history_size or min(max(1_000_000 // max(size, 1), 10), 40)
+        cheap = _CHEAP_ENTRIES // max(size, 1)
+        return self.history_size or min(max(cheap, _FEWEST_PAIRS), _MOST_PAIRS)
 
     @np.errstate(all="ignore")
     def advance(self, memory: Memory, found: Evaluation, box: Box, wanted: Tolerances) -> Move:
@@ -25,7 +31,11 @@ class QuasiNewton(Solver):
             state = State.read(memory)
             to = Descent(state, box, wanted, most_pairs).hear(found)
         else:
-            state = _first_state(found, memory)
+            assert found.loss is not None
+            assert found.gradient is not None
+            pairs = descent_state.read_pairs(memory)
+            state = State.first(found.point, found.loss, found.gradient, pairs)
+            state.keep_pairs(most_pairs)
             to = Descent(state, box, wanted, most_pairs).new_search()
         return Move(state.memory(), to)
 
@@ -33,15 +43,9 @@ class QuasiNewton(Solver):
         return not memory or descent_state.is_readable(memory, size)
 
     def held_bytes(self, size: int, itemsize: int) -> int:
-        return (2 * self._most_pairs(size) + 3) * size * itemsize + 8 * descent_state.NUMBER_COUNT
+        vectors = 2 * self._most_pairs(size) + len(descent_state.VECTORS)
+        return vectors * size * itemsize + 8 * descent_state.NUMBER_COUNT
 
     def working_bytes(self, size: int, itemsize: int) -> int:
-        return (self._most_pairs(size) + 12) * size * itemsize
-
-
-def _first_state(found: Evaluation, memory: Memory) -> State:
-    point, loss, gradient = found.point, found.loss, found.gradient
-    assert loss is not None
-    assert gradient is not None
-    progress = Progress(loss, loss, float(abs(point).max(initial=1)), marked_loss=loss)
-    return State(point, gradient, gradient, descent_state.read_pairs(memory), progress)
+        matrix = size * size if size <= MOST_FOR_MATRIX else 0
+        return 8 * (_WORKING_VECTORS * size + _WORKING_MATRICES * matrix)
