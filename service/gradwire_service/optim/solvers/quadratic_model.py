@@ -29,26 +29,27 @@ class Step(NamedTuple):
     """The norm of the vector times the scale."""
     gain: float
     """How far the model says that the loss falls."""
-    is_whole: bool = False
-    """Whether it leads to the model's minimum in the box."""
 
 
 class QuadraticModel:
-    """It works on the parameters times `scale`, so that their units do not matter.
-
-    Its curvature is `hessian` times `factor`.
-    """
+    """It works on the parameters times `scale`, so that their units do not matter."""
 
     def __init__(
-        self, point: Array, gradient: Array, hessian: Array, factor: float, scale: Array, box: Box
+        self, point: Array, gradient: Array, hessian: Array, scale: Array, box: Box
     ) -> None:
-        self._point, self._factor, self._scale, self._box = point.astype(float), factor, scale, box
-        self._keep(box.low < box.high, gradient, hessian)
+        """It overwrites `hessian`."""
+        self._point, self._scale, self._box = point.astype(float), scale, box
+        hessian /= scale
+        hessian /= scale[:, None]
+        self._movable, self._matrix = np.ones(len(point), bool), hessian
+        self._hold(box.low == box.high)
         ridge = _least_ridge(self._matrix)
         if ridge is None and (blocked := box.blocks(point, gradient) & (gradient != 0)).any():
             # The negative curvature may be out of reach, behind the bounds that hold the point.
-            self._keep(self._movable & ~blocked, gradient, hessian)
+            self._hold(blocked)
             ridge = _least_ridge(self._matrix)
+        self._gradient = (gradient / scale)[self._movable]
+        self._low, self._high = (((side - self._point) * scale)[self._movable] for side in box)
         self.is_convex = ridge is not None
         self._is_definite = ridge == 0 and self._matrix.diagonal().all()
         self._diagonal = self._matrix.diagonal().copy()
@@ -59,25 +60,25 @@ class QuadraticModel:
         else:
             self._convex_diagonal = _with_ridge(self._diagonal, ridge)
 
-    def _keep(self, movable: Array, gradient: Array, hessian: Array) -> None:
-        self._movable = movable
-        scale = self._scale[movable]
-        self._matrix = hessian[np.ix_(movable, movable)]
-        self._matrix /= scale / self._factor
-        self._matrix /= scale[:, None]
-        self._gradient = gradient[movable] / scale
-        self._low, self._high = ((side - self._point)[movable] * scale for side in self._box)
+    def _hold(self, held: Array) -> None:
+        if not (kept := ~held[self._movable]).all():
+            self._movable, self._matrix = self._movable & ~held, self._matrix[np.ix_(kept, kept)]
 
     @cached_property
     def whole(self) -> Step:
         """The step to the minimum in the box, once the Hessian has been made positive definite."""
-        return self._as_step(self._undamped, self.is_convex)
+        return self._as_step(self._undamped)
 
     @property
     def has_minimum(self) -> bool:
         """A singular Hessian has none if the gradient slopes along a direction that is flat."""
         is_near = self.whole.length <= _FAR * np.linalg.norm(self._gradient)
         return self.is_convex and bool(self._is_definite or is_near)
+
+    @property
+    def gain_left(self) -> float:
+        """The gain of an ill-conditioned step can be far below 0, and that is no minimum."""
+        return abs(self.whole.gain) if self.has_minimum else math.inf
 
     def within(self, radius: float) -> Step:
         """The best step of about this length or less."""
@@ -97,7 +98,11 @@ class QuadraticModel:
 
     def _damped(self, damping: float) -> Array:
         np.fill_diagonal(self._matrix, self._convex_diagonal + damping)
-        return minimize_in_box(self._matrix, self._gradient, self._low, self._high)
+        try:
+            return minimize_in_box(self._matrix, self._gradient, self._low, self._high)
+        except np.linalg.LinAlgError:  # Elimination can meet a zero pivot where Cholesky did not.
+            np.fill_diagonal(self._matrix, self._matrix.diagonal() * (1 + _RIDGES[2]))
+            return minimize_in_box(self._matrix, self._gradient, self._low, self._high)
 
     def _damped_to(self, radius: float) -> Array:
         """Finds the damping by secants on radius / length, which is almost linear in it."""
@@ -128,7 +133,7 @@ class QuadraticModel:
             direction /= np.linalg.norm(direction)
         return direction
 
-    def _as_step(self, scaled: Array, is_whole: bool = False) -> Step:
+    def _as_step(self, scaled: Array) -> Step:
         np.fill_diagonal(self._matrix, self._diagonal)
         gain = -float(scaled @ (self._gradient + self._matrix @ scaled / 2))
         vector = np.zeros(len(self._point))
@@ -137,7 +142,7 @@ class QuadraticModel:
         for own, side in zip((self._low, self._high), self._box, strict=True):
             blocked = np.flatnonzero(self._movable)[scaled == own]
             vector[blocked] = side[blocked] - self._point[blocked]
-        return Step(vector, float(np.linalg.norm(scaled)), gain, is_whole)
+        return Step(vector, float(np.linalg.norm(scaled)), gain)
 
 
 def _with_ridge(diagonal: Array, ridge: float) -> Array:

@@ -17,24 +17,24 @@ import numpy as np
 from gradwire.protocol.layout import Array
 from gradwire_service.optim.box import Box
 from gradwire_service.optim.solvers.quadratic_model import QuadraticModel
-from gradwire_service.optim.solvers.trust_state import Sample, State
+from gradwire_service.optim.solvers.trust_state import Sample, State, without_zeros
 
 # Shares of its promise that a step has gained.
 _ENOUGH = 0.1
 _POOR = 0.25
 _GOOD = 0.75
-_BOLD = 0.75
+_GOOD_IF_CORRECTED = 0.5
+_EXACT_WITHIN = 1e-3
 
 _GROWTH = 2.0
-_CORRECTED_GOOD = 0.5
-_CORRECTED_GROWTH = 1.5
-_MOST_CORRECTIONS = 3
-_CORRECTION_LENGTH = 0.6
-_WORTH_CORRECTING = 0.5
+_GROWTH_IF_CORRECTED = 1.5
 _FIRST_RADIUS = 0.1
-_SCALE_MEMORY = 0.8
-_EVAPORATED = 0.1
-_MATCH = 0.1
+_PLATEAU = 0.1  # The share of its slope and stiffness below which a parameter is being lost.
+
+_MOST_CORRECTIONS = 3
+# Lengths, as shares of the failed step. A long correction would itself climb the valley's wall.
+_CORRECTION = 0.2
+_CORRECTION_WITH_NO_EDGE = 0.6
 
 
 class Stepper:
@@ -50,56 +50,58 @@ class Stepper:
 
     def propose(self) -> Array:
         region, model = self.region, self.model
-        if region.radius == math.inf and not model.has_minimum:
+        if not region.has_edge and not model.has_minimum:
             region.radius = self._slope_length() or math.sqrt(max(abs(self.state.centre.loss), 1))
         step = model.within(region.radius)
         region.length, region.promise, region.corrections = step.length, step.gain, 0
         return self.box.clip(self.state.centre.point + step.vector)
 
-    def accepts(self, trial: Sample, noise: float) -> bool:
+    def accepts(self, trial: Sample) -> bool:
         """Judges a trial, and fits the radius to one that passes."""
         region, centre = self.region, self.state.centre
         chord = centre.chord_to(trial)
         by_slopes = -(chord.first_slope + chord.last_slope) / 2
-        is_hidden = max(region.promise, abs(chord.rise)) <= noise
+        # Where the loss is too coarse to show the gain, the slopes still can.
+        is_hidden = max(region.promise, abs(chord.rise)) <= self.state.noise
         share = np.divide(by_slopes if is_hidden else -chord.rise, region.promise)
-        is_bold = region.radius == math.inf and not region.corrections
-        if not share > (_BOLD if is_bold else _ENOUGH) or self._loses_a_parameter(trial, share):
+        needed = _ENOUGH if region.has_edge or region.corrections else _GOOD
+        if not share > needed or self._loses_a_parameter(trial, share):
             return False
         if region.corrections:
-            growth = _CORRECTED_GROWTH if share > _CORRECTED_GOOD else 0
+            growth = _GROWTH_IF_CORRECTED if share > _GOOD_IF_CORRECTED else 0
             region.radius = max(region.radius, growth * region.length)
         elif share > _GOOD:
-            growth = _GROWTH if abs(share - 1) > 1e-3 else _GROWTH**2
+            growth = _GROWTH if abs(share - 1) > _EXACT_WITHIN else _GROWTH**2
             region.radius = max(region.radius, growth * region.length)
         elif share < _POOR:
             region.radius = region.length / 2
         return True
 
     def centre_on(self, centre: Sample) -> None:
-        state, stiffness = self.state, centre.stiffness * math.sqrt(self.region.factor)
+        state = self.state
         state.centre, self.region.rejections = centre, 0
         self.region.moves += 1
-        scale = np.where(stiffness, np.maximum(stiffness, _SCALE_MEMORY * state.scale), state.scale)
+        scale = np.maximum(centre.stiffness, state.scale)
         # A parameter with a slope and no curvature gets a scale at which the loss would reach 0.
         sloped = (scale == 0) & (centre.gradient != 0)
         slope = np.linalg.norm(centre.gradient[sloped].astype(float))
         scale[sloped] = slope / math.sqrt(max(abs(centre.loss), 1))
         state.scale = scale
 
-    def correct(self, trial: Sample, noise: float) -> Array | None:
+    def correct(self, trial: Sample) -> Array | None:
         """A step on from a failed trial, if its model promises a point well below the centre."""
         region, centre = self.region, self.state.centre
         is_failing = region.corrections and trial.loss > region.corrected_loss
         is_first = region.moves == 1 and not region.rejections
         if is_first or is_failing or region.corrections >= _MOST_CORRECTIONS:
             return None
-        if region.promise <= noise or self._loses_a_parameter(trial, 0):
+        if region.promise <= self.state.noise or self._loses_a_parameter(trial, 0):
             return None
-        scale = np.maximum(self.state.scale, trial.stiffness * math.sqrt(region.factor))
+        scale = np.maximum(self.state.scale, trial.stiffness)
         length = float(np.linalg.norm(scale * centre.step_to(trial)))
-        step = self._model_at(trial, scale).within(_CORRECTION_LENGTH * length)
-        if not trial.loss - step.gain < centre.loss - _WORTH_CORRECTING * region.promise:
+        share = _CORRECTION if region.has_edge else _CORRECTION_WITH_NO_EDGE
+        step = self._model_at(trial, scale).within(share * length)
+        if not trial.loss - step.gain < centre.loss - _GOOD_IF_CORRECTED * region.promise:
             return None
         region.corrections += 1
         region.corrected_loss = trial.loss
@@ -111,25 +113,24 @@ class Stepper:
         if trial:
             chord = self.state.centre.chord_to(trial)
             lowest = np.divide(chord.first_slope, 2 * (chord.first_slope - chord.rise))
-            share = min(lowest, 0.5) if lowest > 0.25 else 0.25 if region.rejections < 3 else 0.1
+            shortest = 0.25 if region.rejections < 3 else 0.1
+            share = min(lowest, 0.5) if lowest > 0.25 else shortest
         region.retreat = share * region.length
-        if region.radius == math.inf and region.moves == 1:
+        if not region.has_edge and region.moves == 1:
             region.retreat = min(region.retreat, _FIRST_RADIUS * self._slope_length())
 
     def retreat(self) -> None:
         self.region.radius = self.region.retreat
         self.region.rejections += 1
 
-    def calibrate(self, trial: Sample) -> None:
-        """Learns of Hessians that are a constant times the true ones, as JᵀJ is for Σr²."""
-        centre, weights = self.state.centre, _known(self.state.scale)
-        step = centre.step_to(trial)
-        change = (trial.gradient.astype(float) - centre.gradient) / weights
-        first, last = (each.hessian @ step / weights for each in (centre, trial))
-        factor = float(2 * (change @ (first + last)) / ((first + last) @ (first + last)))
-        error = max(np.linalg.norm(change - factor * each) for each in (first, last))
-        if 0 < factor < math.inf and error < _MATCH * np.linalg.norm(change):
-            self.region.factor = 1.0 if abs(factor - 1) < _MATCH else factor
+    def learn_curvature(self, trial: Sample) -> None:
+        state, centre = self.state, self.state.centre
+        if self.region.promise <= state.noise:  # The gradient's change may be only rounding.
+            return
+        step, change = centre.step_to(trial), trial.gradient.astype(float) - centre.gradient
+        expected = np.stack([centre.hessian @ step, trial.hessian @ step])
+        scale = without_zeros(np.maximum(centre.stiffness, trial.stiffness))
+        state.repair = state.repair.after(step, change, expected, scale)
 
     def level_scale(self) -> None:
         """Weighs all parameters alike, as their own scales have led nowhere."""
@@ -141,9 +142,9 @@ class Stepper:
         """Whether one has run onto a plateau, as a rate does, from where it would not return."""
         centre = self.state.centre
         on_bound = (trial.point <= self.box.low) | (trial.point >= self.box.high)
-        if (on_bound & (trial.point != centre.point)).any() or abs(1 - share) < 1e-3:
+        if (on_bound & (trial.point != centre.point)).any() or abs(1 - share) < _EXACT_WITHIN:
             return False
-        limit = _EVAPORATED * math.sqrt(min(abs(1 - share), 1))
+        limit = _PLATEAU * math.sqrt(min(abs(1 - share), 1))
         is_flat = trial.stiffness < limit * centre.stiffness
         return bool((is_flat & (abs(trial.gradient) < limit * abs(centre.gradient))).any())
 
@@ -151,12 +152,8 @@ class Stepper:
         """The length of Newton's step if the parameters did not interact."""
         centre = self.state.centre
         free = ~self.box.blocks(centre.point, centre.gradient)
-        return float(np.linalg.norm((centre.gradient / _known(self.state.scale))[free]))
+        return float(np.linalg.norm((centre.gradient / without_zeros(self.state.scale))[free]))
 
     def _model_at(self, at: Sample, scale: Array) -> QuadraticModel:
-        factor = self.region.factor
-        return QuadraticModel(at.point, at.gradient, at.hessian, factor, _known(scale), self.box)
-
-
-def _known(scale: Array) -> Array:
-    return np.where(scale, scale, scale.max() or 1)
+        hessian = self.state.repair.applied_to(at.hessian)
+        return QuadraticModel(at.point, at.gradient, hessian, without_zeros(scale), self.box)
