@@ -1,4 +1,4 @@
-"""Measure the tables of docs/speed.md, and write them and their charts into the docs."""
+"""Measure the tables of the docs, and write them and their charts into their pages."""
 
 import argparse
 import subprocess

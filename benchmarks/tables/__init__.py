@@ -1,4 +1,4 @@
-"""The tables of docs/speed.md. Each is measured in one run, in a private network."""
+"""The tables of the docs. Each is measured in one run, in a private network."""
 
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ class Table(NamedTuple):
     measure: str
     link: str = LOOPBACK
     draw: str | None = None
+    page: str = "speed.md"
 
 
 TABLES = {
@@ -33,6 +34,7 @@ TABLES = {
     "calls": Table("features:other_calls"),
     "budgets": Table("budgets:budgets"),
     "plumbing": Table("plumbing:plumbing"),
+    "nist": Table("regressions:nist", page="solver-results.md"),
 }
 
 

@@ -1,4 +1,4 @@
-"""Measure tables in this process's network, print them, and write them into docs/speed.md."""
+"""Measure tables in this process's network, print them, and write them into the docs."""
 
 import argparse
 import pkgutil
@@ -9,8 +9,6 @@ from typing import Any
 from benchmarks.tables import TABLES, shown
 from benchmarks.two_hosts import ROOT
 
-PAGE = ROOT / "docs" / "speed.md"
-
 
 def markdown(rows: list[list[str]]) -> str:
     heading, *body = (f"| {' | '.join(row)} |" for row in rows)
@@ -19,7 +17,8 @@ def markdown(rows: list[list[str]]) -> str:
 
 def write(name: str, table: str) -> None:
     place = re.compile(rf"(<!-- {name} -->\n)(?:\|.*\n)*")
-    PAGE.write_text(place.sub(lambda found: f"{found[1]}{table}\n", PAGE.read_text()))
+    page = ROOT / "docs" / TABLES[name].page
+    page.write_text(place.sub(lambda found: f"{found[1]}{table}\n", page.read_text()))
 
 
 def function(name: str) -> Callable[..., Any]:
