@@ -17,9 +17,11 @@ import numpy as np
 
 from gradwire.checkpoint import Checkpoint, layout_settings
 from gradwire.client import Client
+from gradwire.narrow_floats import check_narrow_floats
 from gradwire.protocol.errors import Conflict, Invalid, NotFound, StepConflict, quoted
 from gradwire.protocol.layout import Array, Layout
 from gradwire.session import Document, Session
+from gradwire.settings import chosen_name, for_service
 from gradwire.stepping.early import EarlyStep
 from gradwire.stepping.gathering import Gathered, Gatherer
 from gradwire.stepping.options import StepOptions
@@ -112,6 +114,7 @@ class Adapter:
         if resume and id is None:
             raise Invalid("resume=True goes on from a named session: give its `id`.")
         self.client, self.weights = client, weights
+        settings = for_service(settings, weights.layout.shapes_by_name)
         self.settings = {key: value for key, value in settings.items() if key != "dtype"}
         """The settings that create or join the session, without `dtype`, which the layout gives."""
         self.resume = None if resume is None else bool(resume)
@@ -177,6 +180,7 @@ class Adapter:
                 on_patch(changes, info)
 
         session = self.client.session(self.session.id, worker=self._worker_name, join=False)
+        session.check_patch = lambda changes: check_narrow_floats(self.weights, changes)
         session.on_patch, session.stands_in_for = note, lambda: self.session
         return session
 
@@ -399,6 +403,7 @@ class Adapter:
     def _open(self, id: str | None) -> None:
         weights = self.weights
         weights.flat[:] = weights.refined({})
+        check_narrow_floats(weights, self.settings)
         create = functools.partial(
             self.client.create, id=id, worker=self._worker_name, **self.settings
         )
@@ -413,7 +418,13 @@ class Adapter:
                 if self.session.settings["workers"] or not may_replace:
                     raise
         if id is None or not (self.mismatch or self.session.settings["has_params"]):
-            self.session = create(params=weights.named, dtype=weights.layout.dtype)
+            try:
+                self.session = create(params=weights.named, dtype=weights.layout.dtype)
+            except Invalid:
+                # A start outside the bounds must not leave the empty session made above.
+                if id is not None and not self.session.joined:
+                    self.session.delete()
+                raise
             if not self.session.joined:
                 self.phase = Phase.FOLLOWING
         if not self.mismatch and self.session.layout.names != weights.layout.names:
@@ -431,8 +442,8 @@ class Adapter:
             {*zip(layout.names, layout.shapes, strict=True)}
             for layout in (self.weights.layout, self.session.layout)
         )
-        name = rule if isinstance(rule, str) else rule["name"]
-        is_alike = info["optimizer"]["name"] == name.lower() and (ours <= theirs or theirs <= ours)
+        has_same_rule = info["optimizer"]["name"] == chosen_name(rule)
+        is_alike = has_same_rule and (ours <= theirs or theirs <= ours)
         return bool(is_alike and info["updates"])
 
     def _join(self, worker: Worker) -> None:
@@ -496,8 +507,7 @@ class Adapter:
         weights = self.weights
         values = weights.refined(checkpoint.params)
         settings = checkpoint.settings | self._patched
-        params, entries = weights.layout.split(values), checkpoint.entries_for(values)
-        whole = replace(checkpoint, params=params, entries=entries, settings=settings)
+        whole = replace(checkpoint.with_params(weights.layout, values), settings=settings)
         id = self.session.id
         session = whole.restore(self.client, id, weights.layout, self.settings, self._worker_name)
         session.bind()

@@ -21,6 +21,8 @@ _PARAMS = "params/"
 _CHECKSUM = f"{saved_error.FOLDER}params_crc32"
 ROUNDING_ERRORS = ("carry/", saved_error.FOLDER)
 """The folders of entries that hold the service's rounding error and the caller's."""
+SEARCH = ("best/", "solver/")
+"""The folders of a run that looks for a minimum. They go with the ledger's `descent`."""
 
 
 @dataclass
@@ -102,11 +104,12 @@ class Checkpoint:
         return session
 
     def tied_to_params(self, layout: Layout) -> Self:
-        """A copy that records which parameters its rounding errors belong to, if it has any.
+        """A copy that records which parameters its rounding errors or its search belong to.
 
         An adapter may save the state apart from the parameters, and be given others with it.
         """
-        if not (self.params and any(key.startswith(ROUNDING_ERRORS) for key in self.entries)):
+        has_errors = any(key.startswith(ROUNDING_ERRORS) for key in self.entries)
+        if not (self.params and (has_errors or has_search(self.ledger))):
             return self
         crc = checksum(self.params[name] for name in layout.names)
         return replace(self, entries=self.entries | {_CHECKSUM: np.array(crc, np.int64)})
@@ -116,7 +119,14 @@ class Checkpoint:
         saved = self.entries.get(_CHECKSUM)
         if saved is None or saved == checksum([params]):
             return self.entries
-        return {key: a for key, a in self.entries.items() if not key.startswith(ROUNDING_ERRORS)}
+        tied = (*ROUNDING_ERRORS, *SEARCH)
+        return {key: array for key, array in self.entries.items() if not key.startswith(tied)}
+
+    def with_params(self, layout: Layout, params: Array) -> Self:
+        """A copy that goes on from these flat parameters. From others, a search starts afresh."""
+        entries = self.entries_for(params)
+        ledger = self.ledger if entries is self.entries else without_search(self.ledger)
+        return replace(self, params=layout.split(params), entries=entries, ledger=ledger)
 
     def has_state_of(self, other: "Checkpoint") -> bool:
         """Whether this looks like a copy of `other`.
@@ -158,6 +168,16 @@ def layout_settings(layout: Layout) -> Document:
 
 def updates_in(ledger: str | None) -> int:
     return int(_parsed(ledger).get("updates", 0))
+
+
+def has_search(ledger: str | None) -> bool:
+    return bool(_parsed(ledger).get("descent"))
+
+
+def without_search(ledger: str | None) -> str | None:
+    if not has_search(ledger):
+        return ledger
+    return json.dumps({key: value for key, value in _parsed(ledger).items() if key != "descent"})
 
 
 def _parsed(ledger: str | None) -> Document:

@@ -21,6 +21,7 @@ from gradwire.session import (
     session_path,
     worker_path,
 )
+from gradwire.settings import for_service
 from gradwire.stepping.options import escape
 from gradwire.transport import files
 from gradwire.transport.effects import Operation, awaitable, blocking
@@ -97,8 +98,10 @@ class BaseClient(Generic[S]):
             return session
         try:
             yield from session._start_from(params, info["has_params"])
-        except Refused:
-            if id is None:  # Only this call knows the new id, so it must clean up.
+        except Refused as error:
+            # Only this call knows an id that it chose. A named session whose start is refused must
+            # go too, or it would block the same call with other bounds.
+            if id is None or (reply.status == 201 and isinstance(error, Invalid)):
                 with suppress(GradwireError):
                     yield from session._delete()
             raise
@@ -118,6 +121,9 @@ class BaseClient(Generic[S]):
         Tensors of integers or booleans are left out, as are those that match `exclude`.
         """
         settings["exclude"] = [exclude] if isinstance(exclude, str) else list(exclude)
+        if not isinstance(settings.get("bounds"), Mapping | None):
+            raise Invalid('With a file, give the bounds by name or pattern, as in {"*": (0, 1)}.')
+        settings = for_service(settings, {})
         fields = {"id": new_id() if id is None else str(id)}
         fields |= {key: to_json(value) for key, value in _with_dtype_name(settings).items()}
         query = "&".join(f"{escape(key)}={escape(text)}" for key, text in fields.items())
@@ -208,6 +214,10 @@ def _describe(params: Tree, shapes: Shapes | None, settings: Document) -> Docume
         dtype = session_dtype(arrays.values()) if dtype is None else dtype
     if isinstance(shapes, Mapping):
         shapes = [{"name": name, "shape": shape} for name, shape in shapes.items()]
+    by_name = {}
+    if settings.get("bounds") is not None:  # Only they need the shapes, which may be many.
+        by_name = {each["name"]: tuple(np.atleast_1d(each["shape"]).tolist()) for each in shapes}
+    settings = for_service(settings, by_name)
     return {"shapes": shapes, **_with_dtype_name(settings | {"dtype": dtype})}
 
 

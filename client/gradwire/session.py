@@ -16,6 +16,7 @@ from gradwire import checkpoint_files
 from gradwire.protocol import buffers, media
 from gradwire.protocol.errors import Conflict, Invalid, NotFound, quoted
 from gradwire.protocol.layout import Array, Layout
+from gradwire.settings import for_service
 from gradwire.stepping.bodies import named_body
 from gradwire.stepping.early import EarlyStep
 from gradwire.stepping.gathering import Gathered, Gatherer
@@ -65,6 +66,8 @@ class BaseSession:
         self.layout = Layout({t["name"]: t["shape"] for t in info["layout"]}, info["dtype"])
         self.joined = True
         """False if this caller's `create` made the session, or gave it its first parameters."""
+        self.check_patch: Callable[[Document], None] | None = None
+        """Called with the settings of a `patch` before it is sent, to refuse them by raising."""
         self.on_patch: Callable[[Document, Document], None] | None = None
         """Called with the settings that a `patch` was given, and the description it returned."""
         self.stands_in_for: Callable[[], BaseSession | None] | None = None
@@ -147,7 +150,8 @@ class BaseSession:
         """Send a gradient and return new arrays of deltas, to be added to the parameters.
 
         If the service answers with parameters instead, this raises `ParamsReplaced`, which holds
-        them. `update` handles both kinds of answer.
+        them. `update` handles both kinds of answer. The reply's fields, such as `done`, are in
+        `last`.
         """
         leaves = self._structure.leaves(grads, are_params=False)
         deltas = NewArrays(self.layout, partial(self._structure.build, like=grads), leaves)
@@ -176,7 +180,7 @@ class BaseSession:
         return reply
 
     def _params(self, view: str | None = None) -> Operation[Tree]:
-        """New arrays of the service's parameters; `view="eval"` for the point to evaluate."""
+        """New arrays of the service's parameters, or of their `view`: "eval" or "best"."""
         params = NewArrays(self.layout, self._structure.build)
         yield from self.stepper.peek(params, view)
         return params.tree
@@ -198,6 +202,9 @@ class BaseSession:
 
     def _patch(self, **settings: Any) -> Operation[Document]:
         """Change settings from the next step on, and return the session's description."""
+        settings = for_service(settings, self.layout.shapes_by_name, self.settings.get("bounds"))
+        if self.check_patch:
+            self.check_patch(settings)
         info = self._note_settings((yield from self._link.call("PATCH", self._path, settings)))
         if self.on_patch:
             self.on_patch(settings, info)
@@ -238,6 +245,7 @@ class BaseSession:
         self, id: str | None = None, *, worker: str | int | None = None, **settings: Any
     ) -> Operation[Self]:
         """A copy of this session, with any settings changed."""
+        settings = for_service(settings, self.layout.shapes_by_name, self.settings.get("bounds"))
         body = {"id": new_id() if id is None else id, **settings}
         info = yield from self._link.call("POST", f"{self._path}/fork", body)
         if worker is None and info.get("workers"):

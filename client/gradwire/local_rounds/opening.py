@@ -10,10 +10,15 @@ from gradwire.local_rounds.array_model import ArrayModel
 from gradwire.local_rounds.methods import Choice, former_optimizer, outer_optimizer
 from gradwire.local_rounds.model import Model
 from gradwire.protocol.errors import Conflict, Invalid
+from gradwire.settings import chosen_name
 
 _FORMER_RULE = (
     "The session %s has options or a past from release 0.1.0, so it uses %s. "
     "For the paper's numbers from here on, call rounds.session.patch(optimizer=%r)."
+)
+_NO_MINIMUM = (
+    "LocalRounds cannot be used with {}, which needs the loss and its gradient at the session's "
+    "weights. A round gives the change that training made, and a loss from other weights."
 )
 _log = logging.getLogger("gradwire")
 
@@ -37,6 +42,8 @@ def open_session(
 ) -> Adapter:
     """Create or join the session, even one that release 0.1.0 made from the same arguments."""
     outer = outer_optimizer(method, optimizer, settings)
+    if settings.get("stop") or chosen_name(outer) == "lbfgs":
+        raise Invalid(_NO_MINIMUM.format("stop" if settings.get("stop") else "lbfgs"))
     try:
         return create(optimizer=outer)
     # Invalid means an option that only the 0.1.0 optimizer has.

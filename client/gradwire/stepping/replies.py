@@ -19,6 +19,10 @@ class StepReply(NamedTuple):
     staleness: int | None
     damping: float | None
     restarted: bool
+    done: bool = False
+    """Whether the run is over, at its best point; `reason` says why. Needs `stop` or a solver."""
+    converged: bool = False
+    """Whether it is `done` because it found a minimum, and did not give up."""
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> "StepReply":
@@ -34,6 +38,8 @@ class StepReply(NamedTuple):
             get("staleness"),
             get("damping"),
             get("restarted", False),
+            get("done", False),
+            get("converged", False),
         )
 
     @classmethod

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradwire.protocol import buffers, media
+from gradwire.protocol import buffers, media, packing
 from gradwire.protocol.errors import PartsMissing, TooLarge, Unavailable
-from gradwire.protocol.layout import Array, Layout, Selection
+from gradwire.protocol.layout import Array, Layout, Packed, Selection
 from gradwire.stepping.bodies import RawBody, RawFormat, ValueReader, named_body, read_tensors
 from gradwire.stepping.chooser import Cut, PartsChooser
 from gradwire.stepping.clipping import NormClip
@@ -22,7 +22,7 @@ from gradwire.stepping.receivers import Receiver
 from gradwire.stepping.replies import StepReply
 from gradwire.transport.effects import BlockingCall, Operation
 from gradwire.transport.link import Link
-from gradwire.transport.messages import Batches, Request
+from gradwire.transport.messages import Batches, Reply, Request
 
 __all__ = ["Position", "PreparedStep", "Sender"]
 
@@ -123,6 +123,16 @@ class Sender:
         self.settings_digest = answer[0].headers.get("gradwire-settings")
         return answer
 
+    def nearest_deltas(self, step: PreparedStep, timeout_scale: float) -> Operation[Packed | None]:
+        """For a step that was answered with the best point: the deltas that come closest to it.
+
+        Only a JSON reply has them, so this resends the step, which applies nothing.
+        """
+        reply = yield from self._post_named(step, _NAMED | {"Accept": media.JSON}, timeout_scale)
+        if (deltas := reply.json().get("deltas")) is None:
+            return None
+        return packing.pack(self._layout, {name: np.ravel(each) for name, each in deltas.items()})
+
     def position_after(
         self, step: PreparedStep, reply: StepReply, stamp: str, earlier: StepReply | None
     ) -> Position:
@@ -162,11 +172,16 @@ class Sender:
         return answer
 
     def _send_named(self, step: PreparedStep, timeout_scale: float) -> Operation[ReplyAndTensors]:
+        reply = yield from self._post_named(step, _NAMED, timeout_scale)
+        return reply, read_tensors(self._layout, reply)
+
+    def _post_named(
+        self, step: PreparedStep, headers: Mapping[str, str], timeout_scale: float
+    ) -> Operation[Reply]:
         pieces = named_body(step.gradient, step.extras)
         path, nbytes = f"{self._path}/step{step.query}", sum(map(len, pieces))
-        request = Request("POST", path, _NAMED, nbytes, lambda: step.count_attempt([pieces]))
-        reply = yield from self._link.pipeline((request,), timeout_scale, self._route.timeout)
-        return reply, read_tensors(self._layout, reply)
+        request = Request("POST", path, headers, nbytes, lambda: step.count_attempt([pieces]))
+        return self._link.pipeline((request,), timeout_scale, self._route.timeout)
 
     def _send_raw(
         self, step: PreparedStep, body: RawBody, receiver: Receiver, timeout_scale: float

@@ -315,9 +315,19 @@ class Stepper:
         if reply.replaced and were_replaced(step.position, fields):
             position = Position(position.step, position.stamp)
         if not step.needs_params:
-            return _Result(reply, position, tensors)
+            result = _Result(reply, position, tensors)
+            if reply.done and reply.applied and reply.replaced and isinstance(receiver, NewArrays):
+                return (yield from self._as_deltas(step, result))
+            return result
         latest, tensors = yield from self._fetch(None, position)
         return _Result(reply._replace(step=latest.step, replaced=True), latest, tensors)
+
+    def _as_deltas(self, step: PreparedStep, result: _Result) -> Operation[_Result]:
+        """A loop that only adds should end within a rounding of the best point, not in an error."""
+        with suppress(Refused):  # The model may be too large for JSON.
+            if deltas := (yield from self._link.resend(partial(self._sender.nearest_deltas, step))):
+                return _Result(result.reply._replace(replaced=False), result.position, deltas)
+        return result
 
     def _fetch(
         self, view: str | None, before: Position | None = None
