@@ -28,11 +28,16 @@ def name_leaves(tree: Tree) -> dict[str, Any]:
 
 def map_leaves(change: Callable[[Any], Any], tree: Tree) -> Tree:
     """The same tree with each tensor changed."""
-    if _is_numbers(tree):
-        return change(tree)
+    return map_named_leaves(lambda _, leaf: change(leaf), tree)
+
+
+def map_named_leaves(change: Callable[[str, Any], Any], tree: Tree) -> Tree:
+    """`map_leaves`, where `change` also gets the name that `name_leaves` gives the tensor."""
+    if _is_numbers(tree) or not _is_branch(tree):
+        return None if tree is None else change(LONE_NAME, tree)
     return _map(
         tree,
-        lambda _, leaf: None if leaf is None else change(leaf),
+        lambda name, leaf: None if leaf is None else change(name, leaf),
         lambda _, node: _is_numbers(node),
     )
 
