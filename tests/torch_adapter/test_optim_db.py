@@ -52,11 +52,19 @@ def database(tmp_path_factory):
     return torch.load(path, weights_only=False)
 
 
-def test_lbfgs_alone_is_refused(client, database):
+def test_lbfgs_takes_every_input_and_finds_the_minimum(client, database):
     assert database.keys() == {*SHARED, "LBFGS"}
     for options in database["LBFGS"]["inputs"]:
-        with pytest.raises(Invalid, match="no optimizer 'LBFGS'"):
-            RemoteOptimizer(tensors("LBFGS"), "LBFGS", client=client, **options)
+        param = torch.zeros(3, requires_grad=True)
+        optimizer = RemoteOptimizer([param], "LBFGS", client=client, **options)
+
+        def closure(param=param):
+            param.grad = None
+            (loss := (param - torch.arange(3)).square().sum()).backward()
+            return loss
+
+        assert optimizer.step(closure) == 5
+        assert param.tolist() == pytest.approx([0, 1, 2], abs=1e-3)
 
 
 @pytest.mark.parametrize("name", SHARED)

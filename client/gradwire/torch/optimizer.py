@@ -18,10 +18,12 @@ from gradwire.adapter import counts_once
 from gradwire.client import Client
 from gradwire.protocol.errors import Invalid
 from gradwire.session import Document, Session
+from gradwire.settings import chosen_name
 from gradwire.stepping.replies import StepReply
 from gradwire.torch import saving
 from gradwire.torch.eval_mode import EvalMode, is_training
 from gradwire.torch.first_forward import before_forward
+from gradwire.torch.lbfgs import NEEDS_CLOSURE, ClosureStep, LbfgsRule, is_number
 from gradwire.torch.options import SETTINGS
 from gradwire.torch.overlap import Overlap
 from gradwire.torch.parameters import Group, listed
@@ -75,7 +77,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
             overlap: Whether to send gradients during the backward pass, on links where that pays.
                 It changes no result.
             options: The rule's, such as `lr`, and the session's `schedule`, `clip`, `accumulate`,
-                `reduce`, `ema`, `wire` and `ttl_seconds`.
+                `reduce`, `ema`, `wire`, `bounds`, `stop` and `ttl_seconds`.
         """
         if client is not None and (url, token) != (None, None):
             raise Invalid("Give either `client`, or `url` and `token`.")
@@ -87,7 +89,11 @@ class RemoteOptimizer(torch.optim.Optimizer):
             settings["workers"] = {"mode": "sync", "count": workers} if is_count else workers
             worker = _own_name() if worker is None else worker
         self._owns_client, client = client is None, client or Client(url, token)
-        rule = Rule(client, optimizer, options)
+        if chosen_name(optimizer) == "lbfgs":
+            rule: Rule = LbfgsRule(client, optimizer, options, settings)
+            overlap = False  # Its deltas depend on the loss and on the whole gradient.
+        else:
+            rule = Rule(client, optimizer, options)
         super().__init__(params, dict(rule.defaults))
         identity, sender = RunIdentity(id, worker, resume), Overlap() if overlap else None
         with torch.no_grad():
@@ -170,19 +176,25 @@ class RemoteOptimizer(torch.optim.Optimizer):
         """Send the gradients and update the parameters, wholly or not at all.
 
         Args:
-            closure: Computes the gradients, and returns the loss, which this returns too.
+            closure: Computes the gradients, and returns the loss, which this returns too. `lbfgs`
+                needs one, calls it several times, and returns the first loss.
             loss: For the session's history and schedule. By default the closure's.
             weight: This gradient's weight among the workers', such as its batch size.
             hessian: For `newton`.
         """
         if not is_training(self.param_groups):
             raise Invalid(_NOT_TRAINING)
+        if isinstance(self._remote.rule, LbfgsRule):
+            if closure is None:
+                raise Invalid(NEEDS_CLOSURE)
+            self._take_early()
+            return ClosureStep(self._synced(), closure).run()
         result = None
         if closure is not None:
             self._take_early()
             with torch.enable_grad():
                 result = closure()
-            if loss is None and _is_number(result):
+            if loss is None and is_number(result):
                 loss = result
         matrix = None if hessian is None else hessian.numpy(force=True)
         with torch.no_grad():
@@ -291,7 +303,9 @@ class RemoteOptimizer(torch.optim.Optimizer):
     def _rebuild_arguments(self) -> tuple[list[Group], Document, StateDict]:
         """The arguments for `_rebuild`. A copy gets its own unnamed session, without workers."""
         rule, settings = self._remote.rule, self._remote.adapter.session.settings
-        own = {key: settings[key] for key in SETTINGS if key != "ttl_seconds"}
+        own = {key: settings[key] for key in SETTINGS if key in settings and key != "ttl_seconds"}
+        if isinstance(rule, LbfgsRule):  # The session's `stop` is only that of the latest call.
+            own["stop"] = self._remote.settings.get("stop")
         own["overlap"] = self._remote.overlap is not None
         return (
             self.param_groups,
@@ -312,7 +326,3 @@ class RemoteOptimizer(torch.optim.Optimizer):
 
 def _own_name() -> str:
     return os.environ.get("RANK") or f"{socket.gethostname()}-{os.getpid()}"
-
-
-def _is_number(value: Any) -> bool:
-    return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, int | float)

@@ -10,7 +10,17 @@ from gradwire.session import Document, Session
 from gradwire.torch.parameters import Group, ParamSet
 from gradwire.torch.rule import Rule, plain
 
-SETTINGS = ("schedule", "clip", "accumulate", "reduce", "ema", "wire", "ttl_seconds")
+SETTINGS = (
+    "schedule",
+    "clip",
+    "accumulate",
+    "reduce",
+    "ema",
+    "wire",
+    "ttl_seconds",
+    "bounds",
+    "stop",
+)
 """The constructor's keyword arguments that are settings of the session, not of its rule."""
 
 _MOST_NUMBERS = 100  # The most in a step's query string, whose length proxies limit.
@@ -147,6 +157,8 @@ class Options:
         return left
 
     def _need_patch(self, adapter: Adapter, changes: Sequence[Document]) -> bool:
+        if not self._rule.takes_step_options:
+            return any(changes)
         # As in torch, an option that is off from the start has no slot until it is switched on.
         if not _has_updates(adapter) and any(map(self._rule.switched_off, changes)):
             return True

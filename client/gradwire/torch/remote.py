@@ -2,7 +2,7 @@
 
 import operator
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,9 +10,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from gradwire.adapter import Adapter, Checkpoint, Phase
+from gradwire.bounds import Setting, to_setting
 from gradwire.client import Client
+from gradwire.narrow_floats import check_narrow_floats
 from gradwire.protocol.errors import Conflict, Invalid, NotFound
 from gradwire.session import Document, Session
+from gradwire.stepping.replies import StepReply
 from gradwire.torch import dummy_step, lease
 from gradwire.torch.first_forward import is_gradient_under_way
 from gradwire.torch.gradients import are_dense, has_rows, row_indices
@@ -69,7 +72,10 @@ class RemoteCore:
         self.client, self.rule, self.groups = client, rule, groups
         self.is_named, self.is_shared = identity.id is not None, bool(settings.get("workers"))
         self._identity, self.overlap = identity, overlap
-        self._settings = {"ttl_seconds": lease.default_ttl(self.is_named), **settings}
+        self.settings = {"ttl_seconds": lease.default_ttl(self.is_named), **settings}
+        """As the constructor was given them."""
+        if settings.get("bounds") is not None:
+            self.settings["bounds"] = _bounds_setting(settings["bounds"], groups)
         self.options = Options(rule, groups)
         self._author = secrets.token_hex(8)
         self._exported: Checkpoint | None = None
@@ -80,7 +86,7 @@ class RemoteCore:
         self.is_state_hidden = False
         """True while torch saves or loads the groups, so that it leaves the state alone."""
         disposable = not self.is_named and "ttl_seconds" not in settings
-        id, ttl = self.adapter.session.id, self._settings["ttl_seconds"]
+        id, ttl = self.adapter.session.id, self.settings["ttl_seconds"]
         self.lease = lease.Lease(client, id, ttl, disposable)
 
     @property
@@ -106,31 +112,40 @@ class RemoteCore:
         if entries is not self.state:
             self.state = self.state.successor(entries)
 
-    def step(self, fields: Document) -> None:
+    def step(
+        self, fields: Document, before_sending: Callable[[], None] | None = None
+    ) -> StepReply | None:
+        """Returns None if nothing was sent.
+
+        `before_sending` runs once the session has the weights and the options.
+        """
         groups, overlap = self.groups, self.overlap
         if overlap:
             overlap.before_step()
         is_usual = self.adapter.has_stepped and not self.state.is_fetched and self._fits()
         if not ((is_usual and not self._must_upload_state_with_weights()) or self._get_ready()):
-            return
+            return None
         adapter, weights = self.adapter, self.weights
         grads = list(map(_grad_of, weights.param_set.params))
         if not (dense := are_dense(grads)) or self.rule.needs_sparse:
             if all(grad is None for grad in grads):
-                return
+                return None
             weights.rows = self._prepare_sparse(grads)
         try:
             if not adapter.prepare():
-                return
+                return None
         finally:
             weights.rows = {}
         self._exported = None
         options = fields | self.options.for_step(adapter, groups, weights.param_set)
-        adapter.step(weights.gradients.gather(grads, dense), **options)
+        if before_sending:
+            before_sending()
+        reply = adapter.step(weights.gradients.gather(grads, dense), **options)
         self.options.after_step(adapter, groups)
         if overlap and adapter.session.may_start_early:
             predict = partial(self.options.predict, adapter, groups)
             overlap.after_step(adapter, weights.param_set.params, options, predict)
+        return reply
 
     def begin(self) -> int:
         """Apply the rule for resuming now, and return the number of steps so far."""
@@ -264,7 +279,7 @@ class RemoteCore:
         if all(param.grad is None for param in listed(self.groups)):
             return False
         if dummy_step.is_dummy(self.groups) and not any(self.state.values()):
-            ema = self._settings.get("ema")
+            ema = self.settings.get("ema")
             made = dummy_step.state_after(self.client, self.rule, self.groups, ema)
             for param, slots in made.items():
                 self.state[param].update(slots)
@@ -313,7 +328,8 @@ class RemoteCore:
         self.options.note_new(self.groups)
         kept = {*old.params, *slots}
         weights = MasterWeights(ParamSet(self.groups, lambda p: is_trained(p) or p in kept))
-        self.adapter.settings = self._creation_settings(weights.param_set)
+        check_narrow_floats(weights, settings := self._creation_settings(weights.param_set))
+        self.adapter.settings = settings
         return weights
 
     def _prepare_sparse(self, grads: list[Any]) -> dict[int, Tensor]:
@@ -344,13 +360,13 @@ class RemoteCore:
 
     def _creation_settings(self, param_set: ParamSet) -> Document:
         """The settings that create the session, and with which a rerun of the script joins it."""
-        return self._settings | self.rule.settings(self.options.first, param_set.names_by_group)
+        return self.settings | self.rule.settings(self.options.first, param_set.names_by_group)
 
     def _settings_for(self, weights: MasterWeights, slots: Slots, held: Document) -> Document:
         """The groups' options, and the other settings as `held` has them."""
         groups = self.rule.keeping_slots(self.groups, self.options.first, slots)
         own = self.rule.settings(groups, weights.param_set.names_by_group)
-        return self._settings | {key: held[key] for key in SETTINGS if key in held} | own
+        return self.settings | {key: held[key] for key in SETTINGS if key in held} | own
 
     def _patched_settings(self) -> Document:
         if self.adapter.mismatch:
@@ -358,6 +374,17 @@ class RemoteCore:
         with suppress(NotFound):
             self.adapter.session.info()
         return self.adapter.session.settings
+
+
+def _bounds_setting(given: Any, groups: Sequence[Group]) -> Setting:
+    """A key may be the parameter itself, since torch's parameters often have no names."""
+    params = by_name(groups)
+    if isinstance(given, Mapping):
+        names = {id(param): name for name, param in params.items()}
+        if any(isinstance(key, Tensor) and id(key) not in names for key in given):
+            raise Invalid("bounds has a tensor as a key that is not one of the parameters.")
+        given = {names.get(id(key), key): pair for key, pair in given.items()}
+    return to_setting(given, {name: tuple(p.shape) for name, p in params.items() if is_trained(p)})
 
 
 def _copy(value: Any) -> Any:

@@ -39,6 +39,11 @@ class Rule:
     the service has are in a group only if the user gave them.
     """
 
+    own_options: tuple[str, ...] = ()
+    """Options of torch's class that the client carries out, and the service never sees."""
+    takes_step_options = True
+    """If not, every change to a group's options is patched."""
+
     def __init__(self, client: Client, name: str, given: Mapping[str, Any]) -> None:
         if not isinstance(name, str):
             raise TypeError(f'Name the optimizer, as in "adamw", instead of {quoted(name)}.')
@@ -57,6 +62,7 @@ class Rule:
         self.others_slots -= self.slots.keys()
         self.keeps_points = self.name in ("asgd", "schedule_free_adamw")
         """Whether its state has points in parameter space, which torch keeps if weights change."""
+        self.has_solver = self.name in ("lbfgs", "newton")
         self.needs_sparse = self.asked == "sparseadam"
         self._check_names(name)
         self._torch_optimizer, self._service_options = self._make_torch_optimizer()
@@ -205,9 +211,10 @@ class Rule:
     def _check_names(self, name: str) -> None:
         if self.given.get("differentiable"):
             raise Invalid("A step on the service cannot be differentiable.")
+        known = [*self._service_defaults, *self.own_options]
         for key in self.given:
-            if key not in (*self._service_defaults, *_KERNEL_CHOICES, "differentiable"):
-                advice = suggestion(key, self._service_defaults)
+            if key not in (*known, *_KERNEL_CHOICES, "differentiable"):
+                advice = suggestion(key, known)
                 raise TypeError(f"{name} takes no option {quoted(key)}; {advice}")
 
     def _make_torch_optimizer(self) -> tuple[torch.optim.Optimizer | None, Document]:

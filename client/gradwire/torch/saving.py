@@ -93,4 +93,5 @@ def reserve_entry(remote: RemoteCore) -> None:
 def _needs_progress(remote: RemoteCore) -> bool:
     """Whether the next step depends on something that torch's state has no place for."""
     info = remote.adapter.session.settings
-    return bool(is_scheduled(info) or info["accumulate"] > 1 or info["wire"])
+    is_search = info.get("stop") or remote.rule.has_solver
+    return bool(is_search or is_scheduled(info) or info["accumulate"] > 1 or info["wire"])

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import StateDict
 
-from gradwire.checkpoint import ROUNDING_ERRORS, Checkpoint, updates_in
+from gradwire.checkpoint import ROUNDING_ERRORS, SEARCH, Checkpoint, updates_in, without_search
 from gradwire.protocol import safetensors
 from gradwire.protocol.errors import Invalid, quoted
 from gradwire.protocol.layout import Array
@@ -62,7 +62,8 @@ class RunProgress:
         `torch.distributed.checkpoint` keeps only groups and state, and wants the same keys in a
         file as in the optimizer. So the group gets this key only if the next step depends on it.
         """
-        ledger = {} if self.ledger is None else {"ledger": self.ledger}
+        text = self.ledger if is_needed else without_search(self.ledger)  # That needs its arrays.
+        ledger = {} if text is None else {"ledger": text}
         if is_needed:
             packed = b"".join(safetensors.dump(self.arrays, ledger))
             state_dict["param_groups"][0][ENTRY] = packed
@@ -72,10 +73,9 @@ class RunProgress:
 
     def for_another_layout(self) -> Self:
         """A copy without the arrays that must cover every tensor of the layout."""
-        whole = (*ROUNDING_ERRORS, "start/")
-        return type(self)(
-            self.ledger, {k: a for k, a in self.arrays.items() if not k.startswith(whole)}
-        )
+        whole = (*ROUNDING_ERRORS, *SEARCH, "start/")
+        arrays = {key: array for key, array in self.arrays.items() if not key.startswith(whole)}
+        return type(self)(without_search(self.ledger), arrays)
 
 
 def is_remote(slot: Any, rule: Rule) -> bool:
