@@ -105,7 +105,7 @@ class Host:
         """
         id = id_in(state)
         if run := self._runs.get(id):
-            session = run.adapter.handle()
+            session = run.handle()
         else:
             session = self._client.session(id, worker=self._worker, join=False)
         session.stands_in_for = partial(self._stepping, id)  # A restore replaces the adapter.

@@ -11,7 +11,7 @@ from gradwire.jax.lossy_state import SavedError
 from gradwire.jax.state import RunPosition
 from gradwire.jax.weights import CallerWeights
 from gradwire.protocol.errors import Conflict, Invalid, StepConflict, quoted, suggestion
-from gradwire.session import Session
+from gradwire.session import Document, Session
 from gradwire.weights import Tensors
 
 _USED = (
@@ -56,6 +56,7 @@ class Run:
         is_restored: bool = False,
     ) -> None:
         self.adapter, self.weights = adapter, weights
+        self._note_bounds(adapter.session.settings)
         self._is_restored = is_restored
         self._gatherer = Gatherer(weights.layout)
         self._next = _NextUpdate(start, [], threading.Lock())
@@ -72,6 +73,10 @@ class Run:
     def has_begun(self) -> bool:
         """Whether it is too late for a saved state to replace this run."""
         return self._is_restored or self.adapter.has_stepped or bool(self._next.results)
+
+    def handle(self) -> Session:
+        """A `Session` for the user's own calls."""
+        return self.adapter.handle(lambda _, info: self._note_bounds(info))
 
     def load(self, view: str | None) -> Tensors | None:
         """The session's parameters, or None if the run is to start over from the caller's."""
@@ -120,6 +125,9 @@ class Run:
                 result.devices_to_come -= 1
                 return result
         raise StepConflict(_USED, step=self.position.session_step)
+
+    def _note_bounds(self, info: Document) -> None:
+        self.weights.is_bounded = bool(info.get("bounds"))
 
     def _resume_error(self, start: RunPosition, error: SavedError) -> None:
         """Take a saved state's rounding error. An upload of other parameters drops it again."""

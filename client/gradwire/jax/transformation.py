@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax  # type: ignore[import-untyped]
 
+from gradwire.bounds import Setting, to_setting
 from gradwire.client import Client
 from gradwire.jax.bundles import Bundles
 from gradwire.jax.callback import Shaped, on_host
@@ -20,13 +21,14 @@ from gradwire.jax.placement import calling_devices, copy_like, placed_like, vary
 from gradwire.jax.state import STATE_SHAPES, RemoteState
 from gradwire.protocol.errors import Invalid, quoted
 from gradwire.session import Session
+from gradwire.settings import chosen_name
 from gradwire.transport.files import Source
 from gradwire.trees import LONE_NAME, Tree
 
 State = RemoteState | LossyState
 
 _SETTINGS = {"accumulate", "clip", "dtype", "ema", "groups", "reduce", "schedule", "ttl_seconds"}
-_SETTINGS |= {"wire", "workers"}
+_SETTINGS |= {"bounds", "stop", "wire", "workers"}
 _STEP_OPTIONS = ("loss", "lr", "weight")
 
 
@@ -60,10 +62,14 @@ def remote(
         options["lr"] = options.pop("learning_rate")
     if settings.get("dtype") is not None:
         settings["dtype"] = np.dtype(settings["dtype"]).name
+    if settings.get("bounds") is not None:
+        settings["bounds"] = _bounds_setting(settings["bounds"])
     settings["optimizer"] = rule = rule | options
     rate = rule.pop("lr") if callable(rule.get("lr")) else None
     if rate and settings.get("schedule"):
         raise Invalid("Give either an Optax schedule as `lr`, or `schedule`, not both.")
+    if rate and chosen_name(rule) == "lbfgs":
+        raise Invalid("lbfgs finds each step's length itself, so it takes no schedule as `lr`.")
     return Remote(Host(client or Client(url, token), id, worker, resume, settings), rate)
 
 
@@ -126,7 +132,7 @@ class Remote(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
         return int(self._place(state).calls)
 
     def load(self, state: Tree, params: Tree, view: str | None = None) -> Tree:
-        """The session's parameters, in the form of `params`; `view="eval"` for those to ship.
+        """The session's parameters, in the form of `params`; `view` is "eval" or "best".
 
         If the run is about to start over, these are `params` themselves.
         """
@@ -159,6 +165,11 @@ class Remote(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
         if len(found) != 1:
             raise Invalid(f"This state holds {len(found)} remote optimizers; pass a part with one.")
         return _parts(found[0])
+
+
+def _bounds_setting(given: Any) -> Setting:
+    """The tensors are not known before `init`, so sides without a name hold for each of them."""
+    return to_setting(given if isinstance(given, Mapping) else {"*": given}, {})
 
 
 def _parts(state: State) -> tuple[RemoteState, SavedError | None]:

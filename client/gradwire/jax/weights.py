@@ -32,6 +32,8 @@ class CallerWeights(Weights):
         """What the caller should hold, for the tensors where that may not be the session's."""
         self.deltas: Array | None = None
         """The deltas that have been added to this copy, until they are returned to the caller."""
+        self.is_bounded = False
+        """Whether the session has bounds, which no update may then round past."""
 
     def read(self) -> Tensors:
         return self._expected if self.given is None else self.given
@@ -96,18 +98,30 @@ class CallerWeights(Weights):
                 if before is None:
                     changes.append(bundle.part_of(deltas))
                 else:
-                    changes.append(_towards(bundle.part_of(self.flat), before, before.dtype))
+                    changes.append(self._towards(bundle.part_of(self.flat), before, before.dtype))
                     after.append(before + changes[-1])
             others = like.bundling.without(self.layout.dtype)
             return Bundles(like.bundling, changes), Bundles(others, after)
         updates, held, model = self.layout.split(deltas), dict(self.held), self.read()
         for name in self.held.keys() & like.keys():
             before, theirs = held[name].astype(model[name].dtype, copy=False), self.named[name]
-            updates[name] = _towards(theirs, before, like[name].dtype)
+            updates[name] = self._towards(theirs, before, like[name].dtype)
             held[name] = np.asarray(before + updates[name], before.dtype)
             if _is_same(held[name], theirs):
                 del held[name]
         return {name: updates[name] for name in like}, held
+
+    def _towards(self, wanted: Array, held: Array, dtype: np.dtype[Any]) -> Array:
+        """The update that takes `held` as near to `wanted` as its float type allows."""
+        with np.errstate(over="ignore"):
+            wanted = wanted.astype(held.dtype, copy=False)
+            update = np.asarray(wanted - held, dtype)
+            if not self.is_bounded:
+                return update
+            # `wanted` may be on a bound, so stop short of it where the sum would round past it.
+            landing = np.asarray(held + update, held.dtype)
+            is_past = np.where(held < wanted, landing > wanted, landing < wanted)
+            return np.where(is_past, np.nextafter(update, np.zeros_like(update)), update)
 
     def _bundled(self, tensors: Tensors) -> list[tuple[Bundle, Array, Array | None]] | None:
         """Each bundle of `tensors`, its values, and its part of `held` if it has another dtype.
@@ -144,12 +158,6 @@ class CallerWeights(Weights):
         """Copy what the caller holds of these tensors, before the session's values change."""
         copies = {name: self.named[name].copy() for name in names if name not in self.held}
         self.held = {**self.held, **copies}
-
-
-def _towards(wanted: Array, held: Array, dtype: np.dtype[Any]) -> Array:
-    """The update that takes `held` as near to `wanted` as its float type allows."""
-    with np.errstate(over="ignore"):
-        return np.asarray(wanted.astype(held.dtype, copy=False) - held, dtype)
 
 
 def _is_same(array: Array, other: Array) -> bool:
