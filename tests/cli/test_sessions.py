@@ -49,6 +49,17 @@ def test_show(gradwire, trained):
     assert words_of(out, "w") == ["[40,", "50]"]
 
 
+def test_show_says_how_a_solver_ended(gradwire, client):
+    session = client.create([0.0], optimizer="lbfgs", bounds={"w": [0, 1]}, stop={"max_steps": 2})
+    for loss in 0.5, 7:
+        session.step([-1.0], loss=loss)
+    out = gradwire("show", session.id).out
+    assert words_of(out, "loss") == ["0.5"]
+    assert words_of(out, "bounds") == ["w=[0.0,1.0]"]
+    assert words_of(out, "stop") == ["max_steps=2"]
+    assert "Gave up" in out
+
+
 def test_show_as_json_is_the_services_description(gradwire, trained):
     shown = json.loads(gradwire("show", trained.id, "--json").out)
     assert shown | {"steps_per_second": 0} == trained.info() | {"steps_per_second": 0}

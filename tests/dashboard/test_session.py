@@ -37,6 +37,16 @@ def session(page, client, new_id):
     return session
 
 
+def test_a_solver_shows_how_it_ended(page, client):
+    session = client.create([0.0], optimizer="lbfgs", bounds={"w": [0, 1]}, stop={"max_steps": 2})
+    for loss in 0.5, 7:
+        session.step([-1.0], loss=loss)
+    page.goto(f"/#session={session.id}")
+    expect(figure(page, "Loss")).to_have_text("0.5")
+    expect(page.locator(".facts")).to_contain_text("Gave up: the run has taken max_steps=2.")
+    expect(page.locator(".settings")).to_contain_text("bounds")
+
+
 def test_a_resumed_run_shows_both_counts(page, session):
     for updates, text in {4: "11 (5 in the charts)", 50: "13 (51 in the charts)"}.items():
         session.restore(rewritten(session.checkpoint(), updates=str(updates)))

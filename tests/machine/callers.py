@@ -71,7 +71,7 @@ class Callers:
 
     @property
     def takes_bad_gradients(self):
-        return self.model.is_searching or self.model.is_solving
+        return self.model.is_searching or self.model.can_back_off
 
     def step(self):
         caller = self.caller(name := self.name())
@@ -168,10 +168,12 @@ class Callers:
             coding.encode_with_feedback(values, vector.coded.data, error=None, **scratch)
             vector.decode(0, len(values))
         weight, loss = self.pick([1, 1, 1, 0.5, 3, 0]), self.random.uniform(1, 5)
-        has_no_rate = model.settings["optimizer"]["name"] == "lbfgs" or (
-            is_bad and model.is_solving
+        is_lbfgs = model.settings["optimizer"]["name"] == "lbfgs"
+        lr = (
+            None
+            if is_lbfgs or (is_bad and model.can_back_off)
+            else self.pick([None, None, None, 0.004])
         )
-        lr = None if has_no_rate else self.pick([None, None, None, 0.004])
         fields = StepFields(
             worker=name, step=caller.step, stamp=caller.stamp, weight=weight, loss=loss, lr=lr
         )

@@ -45,7 +45,7 @@ CHOICES = {
         {"table": [-0.5, [0.25, None]], "b*": [[-1], 0.75]},
         {"table": [[-1, None] * 4, 1], "b*": [None, 1.5]},
     ],
-    "stop": [None, None, {"max_steps": 8}, {"max_steps": 25}],
+    "stop": [None, None, None, None, None, {"max_steps": 8}, {"max_steps": 25}],
 }
 STALE = {"max_staleness": 3, "staleness_scaling": "inverse"}
 WORKERS = [

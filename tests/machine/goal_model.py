@@ -18,7 +18,7 @@ class GoalModel(Model):
         self.start_run()
 
     def start_run(self):
-        self.best_loss = self.best = None
+        self.best_loss = self.best = self.workers = None
         self.is_done = self.is_solving = False
 
     @property
@@ -30,16 +30,24 @@ class GoalModel(Model):
         super().change(changes)
         new = self.settings
         differs = {key for key in changes if old[key] != new[key]}
-        is_other = "bounds" in differs or old["optimizer"]["name"] != new["optimizer"]["name"]
-        goes_on = self.is_done and differs & {"stop", "optimizer"}
-        if is_other or goes_on or not (had_goal and self.has_goal):
+        goes_on = self.is_done and differs & {"stop", "optimizer", "bounds"}
+        is_new_solver = can_solve(new) and not can_solve(old)
+        if is_new_solver or goes_on or not (had_goal and self.has_goal):
             self.start_run()
-        self.is_solving &= can_solve(new) and "optimizer" not in differs
+        self.is_solving &= can_solve(new) and not differs & {"optimizer", "bounds"}
 
     def replace_params(self, params):
         super().replace_params(params)
         self.start_run()
         self.evaluations = self.evaluations and 0
+        is_lbfgs = self.settings["optimizer"]["name"] == "lbfgs"
+        if is_lbfgs or self.settings["stop"] or self.evaluations is not None:
+            self.window = []
+
+    @property
+    def can_back_off(self):
+        is_dropping = self.is_done and self.settings["stop"]
+        return bool(is_dropping or (can_solve(self.settings) and self.best is not None))
 
     def take(self, gradients, send):
         settings, stop = self.settings, self.settings["stop"]
@@ -60,31 +68,38 @@ class GoalModel(Model):
         if not (is_followed and is_full and (weight or is_bad)):
             return super().take(gradients, send)
         is_bad |= self.needs_hessian and any(g.hessian is None for g in every)
-        if solves and is_bad and not self.is_solving:
+        if is_bad and (self.is_done or (solves and self.best is None)):
             self.end_window()
             return "dropped"
-        self._count(None if is_bad else sum(g.weight * g.loss for g in every), weight)
-        ledger = self.live().ledger
+        if not is_bad:
+            if self.is_done or (solves and len(gradients) != self.workers):
+                self.start_run()
+            self.workers = len(gradients)
+        is_best = self._count(None if is_bad else sum(g.weight * g.loss for g in every), weight)
+        goes_back = solves and not (self.is_solving or is_best)
         self.is_done = bool(stop and self.evaluations >= stop["max_steps"])
-        self.is_done |= solves and bool(ledger.descent.ending)
+        self.is_done |= solves and bool(self.live().ledger.descent.ending)
         self.is_solving = solves and not self.is_done
         if not (solves or (self.is_done and self.best is not None)):
             return super().take(gradients, send)
         self.end_window()
         self.updates += 1
         moved = self.live().tensors.optimizer.params.astype(float)
-        assert not self.is_done or np.array_equal(moved, self.best)
+        assert not (self.is_done or goes_back) or np.array_equal(moved, self.best)
+        if goes_back and not self.is_done:
+            self.start_run()
         self.point.params = moved
         return "ended" if self.is_done else "moved"
 
     def _count(self, total_loss, weight):
-        if self.is_done:
-            self.start_run()
+        """Says whether this is the best evaluation."""
         self.evaluations = 1 + (self.updates if self.evaluations is None else self.evaluations)
         if total_loss is not None:
             loss = total_loss if self.settings["reduce"] == "sum" else total_loss / weight
             if self.best_loss is None or loss < self.best_loss:
                 self.best_loss, self.best = loss, self.params.copy()
+                return True
+        return False
 
     def check(self):
         state = self.live()

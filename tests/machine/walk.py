@@ -37,7 +37,7 @@ class Walk(Callers):
         self.seen, self.saved, self.keys = Counter(), None, 0
         self.dtype = self.pick(["float64", "float64", "float32"])
         shapes = [{"name": name, "shape": shape} for name, shape in SHAPES.items()]
-        is_for_solver = seed % 4 == 3  # Chance alone would seldom give one what it needs.
+        is_for_solver = seed % 6 == 3  # Chance alone would seldom give one what it needs.
         while word := refusal(settings := self.new_settings(is_for_solver)):
             with pytest.raises(Invalid, match=word):
                 created(shapes=shapes, **settings)
@@ -120,6 +120,7 @@ class Walk(Callers):
         if word := refusal(new):
             return changes, (Invalid, word)
         points = [model.params, *([model.start[0].params] if model.start else [])]
+        points += [] if model.best is None else [model.best]
         if key == "bounds" and not np.array_equal(points, np.clip(points, *sides_of(new))):
             return changes, (Invalid, "outside its bounds")
         is_batch, was_batch = (isinstance(each["reduce"], dict) for each in (new, model.settings))

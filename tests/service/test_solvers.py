@@ -107,6 +107,7 @@ def test_what_is_not_finite_is_too_far(create, name, encoding):
         *({"loss": loss, "grads": {"x": [1]}} for loss in (None, "NaN", "Infinity", "-Infinity")),
         {"loss": 0, "grads": {"x": [None]}},
         {"loss": "NaN"},
+        {"loss": "NA", "grads": []},
     ],
     ids=str,
 )
@@ -179,14 +180,70 @@ def test_a_loss_may_come_in_shares(create, team, reduce):
     np.testing.assert_allclose(params["x"], 1e-3, rtol=1e-4)
 
 
-def test_a_tensor_without_a_gradient_stands_still(create):
+@pytest.mark.parametrize("offset", [0, 1e6, 1e9])
+def test_a_run_ends_on_the_point_that_met_gtol_and_not_on_a_later_probe(create, offset):
+    def fun(x):
+        return offset + np.sum(scales * (np.cosh(x - 0.7) - 1)), scales * np.sinh(x - 0.7)
+
+    scales = np.array([0.2, 1, 7])
+    run = descend(create({"x": np.zeros(3)}, optimizer="lbfgs", stop={"gtol": 1e-8}), fun)
+    assert run.last["converged"]
+    assert "gtol" not in run.last["reason"] or abs(fun(run.x)[1]).max() <= 1e-8
+
+
+@pytest.mark.parametrize("loss", [1e6, "NaN"])
+@pytest.mark.parametrize(
+    "change", [{"bounds": {"x": [-9, 9]}}, {"optimizer": {"history_size": 3}}], ids=str
+)
+def test_a_search_that_new_settings_break_off_goes_on_from_its_best_point(create, change, loss):
+    session = create(START, optimizer="lbfgs", stop={"gtol": 1e-6})
+    trial = descend(session, valley("lbfgs"), most=1).x
+    session.patch(**change)
+    assert bits(session.params(view="best")) == bits(START)
+    back = follow({"x": trial}, session.step({"x": np.ones(4)}, loss=loss))
+    assert bits(back) == bits(START)
+    assert descend(session, valley("lbfgs")).last["converged"]
+
+
+def test_a_worker_that_leaves_takes_its_share_of_the_function_along(create):
+    session = create(
+        x := {"x": np.zeros(1)}, optimizer="lbfgs", workers={"mode": "sync", "count": 2}
+    )
+
+    def send(worker):
+        gap, least = (x["x"] - 1, 0) if worker == "a" else (x["x"] - 5, 50)
+        return session.step({"x": 2 * gap}, loss=gap @ gap + least, worker=worker, step=step)
+
+    step, reply, team = 0, {"done": False}, "ab"
+    with ThreadPoolExecutor(2) as pool:
+        while not reply["done"]:
+            *_, reply = pool.map(send, team)
+            x, step, team = follow(x, reply), reply["step"], "b"
+            ok(session.request("DELETE", "/workers/a"), 204)
+    assert reply["converged"]
+    assert x["x"] == pytest.approx([5])
+
+
+def test_without_a_stop_another_gradient_alone_starts_a_new_run(create):
+    session = create({"x": [0.0]}, optimizer="newton")
+    assert descend(session, lambda x: ((x - 3) @ (x - 3), 2 * (x - 3), 2 * np.eye(1))).last["done"]
+    assert not session.step({"x": [4]}, loss=0, hessian=[[2]])["done"]
+
+
+@pytest.mark.parametrize("frozen_from", [0, 4])
+def test_a_tensor_without_a_gradient_stands_still(create, frozen_from):
     optimizer = {"name": "lbfgs", "weight_decay": 0.5}
-    session = create(params := {"x": np.ones(2), "frozen": np.ones(3)}, optimizer=optimizer)
-    for _ in range(6):
-        x = params["x"]
-        params = follow(params, session.step({"x": 2 * (x - 5)}, RAW, loss=((x - 5) ** 2).sum()))
-    assert params["frozen"].tolist() == [1, 1, 1]
-    np.testing.assert_allclose(params["x"], 4)
+    session = create(params := {"x": np.ones(2), "frozen": np.ones(2)}, optimizer=optimizer)
+    for step in range(100):
+        x, frozen = params["x"], params["frozen"]
+        gap = x - 5 * frozen - 1
+        grads = {"x": 2 * gap} | ({"frozen": -10 * gap} if step < frozen_from else {})
+        params = follow(params, reply := session.step(grads, RAW, loss=gap @ gap))
+        if reply["done"]:
+            break
+        assert step < frozen_from or bits(params)["frozen"] == bits({"f": frozen})["f"]
+    assert reply["done"]
+    assert frozen_from or (reply["converged"] and params["x"] == pytest.approx([4.8, 4.8]))
 
 
 def test_adam_hands_over_to_lbfgs(create):

@@ -101,6 +101,7 @@ def test_a_run_stays_done_until_its_stop_or_parameters_change(create):
     later = session.step({"x": [5]}, loss=-1)
     assert (later["deltas"]["x"], later["applied"], later["done"]) == ([0], False, True)
     assert later["reason"] == run.last["reason"]
+    assert ok(session.request("POST", "/step", json={"loss": "NaN"})).json()["done"]
     assert session.show()["status"] == {
         "steps": 3,
         "best_loss": run.losses[-1],
@@ -122,6 +123,34 @@ def test_the_best_point_outlasts_a_change_of_rate_and_a_hunts_restart(create):
     best = ok(session.request("GET", "/params?view=best")).json()
     assert (best["params"]["x"], best["loss"]) == (x["x"], 1)
     ok(session.request("PUT", "/params", json=best))
+
+
+@pytest.mark.parametrize("change", [{"bounds": {"x": [-99, 99]}}, {"optimizer": "adam"}], ids=str)
+def test_the_best_point_outlasts_other_bounds_or_another_rule(create, change):
+    session = create(start(1.1), optimizer={"name": "sgd", "lr": 1.2}, stop={"max_steps": 10})
+    descend(session, bowl, most=8)
+    refusal = session.request("PATCH", json={"bounds": {"x": [2, 99]}})
+    refused(refusal, 422, "outside its bounds", "best point")
+    session.patch(**change)
+    assert descend(session, bowl).x == [1.1]
+    assert session.show()["loss"] == bowl(np.array([1.1]))[0]
+
+
+def test_a_best_point_has_every_share_of_its_loss_and_from_that_point(create):
+    session = create(start(0), optimizer=SGD, stop={"max_steps": 9}, accumulate=2)
+    for loss in 5, 5, 1, "NaN", 0:
+        session.step({"x": [1]}, loss=loss)
+    assert session.show()["status"]["best_loss"] == 5
+    ok(session.send_params(start(10)))
+    for _ in range(2):
+        session.step({"x": [1]}, loss=81)
+    assert session.show()["status"]["best_loss"] == 81
+
+
+def test_gtol_leaves_out_averaged_buffers(create):
+    groups = [{"match": ["mean"], "average": True}]
+    session = create({"x": 0, "mean": 0}, groups=groups, stop={"gtol": 1e-6})
+    assert session.step({"x": 0, "mean": 1})["converged"]
 
 
 def test_a_loss_that_is_missing_or_not_finite_is_no_convergence(create):

@@ -12,7 +12,17 @@ from gradwire_service.cli import text
 Document = Mapping[str, Any]
 
 QUANTITIES = ("loss", "metric", "lr", "grad_norm", "update_norm", "staleness")
-_SETTINGS = ("optimizer", "schedule", "clip", "ema", "workers", "wire", "ttl_seconds")
+_SETTINGS = (
+    "optimizer",
+    "schedule",
+    "clip",
+    "bounds",
+    "stop",
+    "ema",
+    "workers",
+    "wire",
+    "ttl_seconds",
+)
 _NUMERIC = {"PARAMS", "STEP", "LOSS", "STEPS/S", "GRADIENTS", "STALENESS"}
 _TENSORS_SHOWN = 20
 
@@ -61,6 +71,9 @@ def description(session: Document) -> Group:
         ("created", text.ago(session["created_at"])),
         ("active", text.ago(session["updated_at"])),
     ]
+    if status := session.get("status"):
+        facts.append(("best loss", text.number(status["best_loss"])))
+        facts.append(("status", status["reason"] or f"{status['steps']:,} evaluations so far"))
     settings = [(k, text.setting(session[k])) for k in _SETTINGS if session.get(k) is not None]
     settings += [(f"groups.{i}", text.setting(group)) for i, group in enumerate(session["groups"])]
     settings.append(
@@ -93,7 +106,7 @@ def history_step_note(session: Document) -> str:
 
 def latest(points: Sequence[Document]) -> dict[str, float | None]:
     """The last metric, and the last update's quantities even if null, as after a NaN loss."""
-    update = next((point for point in reversed(points) if point["lr"] is not None), {})
+    update = next((point for point in reversed(points) if _is_update(point)), {})
     metric = next((p["metric"] for p in reversed(points) if p["metric"] is not None), None)
     return {name: update.get(name) for name in QUANTITIES} | {"metric": metric}
 
@@ -103,6 +116,11 @@ def awaited_workers(roster: Document) -> list[str]:
     is_blocked = any(member["state"] in ("waiting", "ahead") for member in roster["members"])
     unseen = [f"{roster['unseen']} not yet seen"] if is_blocked and roster["unseen"] else []
     return [*roster["waiting_for"], *unseen]
+
+
+def _is_update(point: Document) -> bool:
+    """A solver's move has no rate."""
+    return point["lr"] is not None or point["update_norm"] is not None
 
 
 def _workers(session: Document) -> list[RenderableType]:

@@ -35,7 +35,7 @@ async def read_step(
     """The step's fields, its gradient's tensors, and its extras."""
     body = parse(schemas.StepBody, given := await _read_body(call, "grads holds no gradient"))
     effort, extras = 8 * call.body.bytes_read, {}
-    named = await offload(effort, read_named, body.grads, "grads")
+    named = await offload(effort, read_named, body.grads or {}, "grads")
     for name in EXTRAS:
         if (value := getattr(body, name)) not in (None, []):
             extras[name] = await offload(effort, read_array, name, value)

@@ -58,8 +58,8 @@ export async function listSessions(pages, signal) {
   return { sessions, hasMore: Boolean(next) };
 }
 
-/** A point of the history is an update's, or holds only a metric. */
-export const isUpdate = (point) => point.lr != null;
+/** A point of the history is an update's, or holds only a metric. A solver's has no rate. */
+export const isUpdate = (point) => point.lr != null || point.update_norm != null;
 
 /** Makes a function that reads a session, and reads its history only if the session changed. */
 export function follow(id, signal) {

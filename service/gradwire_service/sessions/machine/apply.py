@@ -94,8 +94,10 @@ def apply(state: State, event: Event) -> Transition:
                 ledger.stamps = [event.commit]
             ledger.has_params, ledger.search_began = True, None
             ledger.descent = ledger.descent and Descent()
+            if ledger.descent or (setup.goal and setup.goal.follows_every_step):
+                ledger.window = Window()  # An evaluation's shares must all be from one point.
             _start_over(ledger, event.step, "The parameters were replaced.")
-            work, effort = partial(_replace_params, event.vector), _effort_of_all(setup)
+            work, effort = partial(_replace_params, event.vector, ledger), _effort_of_all(setup)
         case events.Restored():
             if ledger.roll.starts:
                 ledger.roll.restored_at_step = event.step
@@ -215,8 +217,9 @@ def _hold_gradient(worker: str, gradient: Vector | None, tensors: Tensors) -> No
         tensors.round[worker] = gradient
 
 
-def _replace_params(params: Vector | None, tensors: Tensors) -> None:
+def _replace_params(params: Vector | None, after: Ledger, tensors: Tensors) -> None:
     assert params
+    tensors.window = tensors.window if after.window.count else []
     tensors.optimizer.replace_params(params.packed.values)
     tensors.search_start, tensors.named, tensors.memory = None, {}, {}
     _drop_round(tensors)

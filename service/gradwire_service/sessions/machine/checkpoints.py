@@ -210,6 +210,8 @@ class Checkpoint:
         lacks_best = descent.best_loss is not None and BEST not in tensors.named
         if lacks_best or (descent.is_searching and not (arrays and descent.best_loss is not None)):
             raise Invalid(f"The checkpoint's ledger and its {BEST}/ or {SOLVER} entries disagree.")
+        if state.setup.bounding and descent.best_loss is not None:
+            state.setup.bounding.require_inside(tensors.named[BEST], f"That is in {BEST}/.")
 
     def _flat(self, layout: Layout, folder: str) -> Array | None:
         named = self._folders[f"{folder}/"]

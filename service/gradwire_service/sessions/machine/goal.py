@@ -72,12 +72,13 @@ def carried_over(descent: Descent | None, old: Goal | None, new: Goal | None) ->
     if descent is None or not (old and new):
         return descent and Descent(descent.steps)
     was, now = old._settings, new._settings
-    has_new_rule, has_new_bounds = was.optimizer != now.optimizer, was.bounds != now.bounds
-    goes_on = descent.ending and (has_new_rule or was.stop != now.stop)
-    is_other_method = was.optimizer.name != now.optimizer.name
-    if goes_on or has_new_bounds or is_other_method or not new.objective.is_same_as(old.objective):
+    has_new_path = was.optimizer != now.optimizer or was.bounds != now.bounds
+    goes_on = descent.ending and (has_new_path or was.stop != now.stop)
+    # A rule's losses may have been those of mini-batches, which a solver's cannot compete with.
+    needs_exact_losses = new.solver and not old.solver
+    if goes_on or needs_exact_losses or not new.objective.is_same_as(old.objective):
         return Descent(descent.steps)
-    return replace(descent, is_searching=False) if has_new_rule or not new.solver else descent
+    return replace(descent, is_searching=False) if has_new_path or not new.solver else descent
 
 
 def check_goal(settings: Settings, used_rules: Sequence[Rule]) -> None:

@@ -15,6 +15,7 @@ from gradwire_service.sessions.machine.checkpoints import Checkpoint, without_ro
 from gradwire_service.sessions.machine.goal import carried_over
 from gradwire_service.sessions.machine.setup import Setup
 from gradwire_service.sessions.machine.state import State
+from gradwire_service.sessions.machine.tensors import BEST
 from gradwire_service.sessions.records.ledger import Ledger
 from gradwire_service.sessions.records.repeats import RequestKey
 from gradwire_service.sessions.records.team import Team
@@ -60,6 +61,9 @@ def changed(state: State, changes: Mapping[str, Any], limits: Limits) -> tuple[S
     if setup.bounding and new.bounds != old.bounds and state.ledger.has_params:
         for optimizer in filter(None, (state.tensors.optimizer, state.tensors.search_start)):
             setup.bounding.require_inside(optimizer.params, "PUT params inside them first.")
+        if state.ledger.descent and state.ledger.descent.best_loss is not None:
+            advice = "That is at the best point so far. PUT params first, which forgets it."
+            setup.bounding.require_inside(state.tensors.named[BEST], advice)
     has_new_lr = new.optimizer.lr != old.optimizer.lr or sets_lr(changes)
     return setup, new.schedule.carried_over(old.schedule, state.ledger.progress, has_new_lr)
 

@@ -12,13 +12,16 @@ Document = dict[str, Any]
 
 def summary(state: State) -> Document:
     setup, ledger = state.setup, state.ledger
+    loss = ledger.history.latest and ledger.history.latest.loss
+    if ledger.descent and ledger.descent.ending:  # The session has gone back to its best point.
+        loss = best_loss(state)
     return {
         "optimizer": setup.settings.optimizer.name,
         "mode": setup.mode,
         "dtype": setup.dtype_name,
         "parameters": setup.layout.size,
         "step": ledger.step,
-        "loss": ledger.history.latest and ledger.history.latest.loss,
+        "loss": loss,
         "steps_per_second": 1 / ledger.seconds_per_step if ledger.seconds_per_step else None,
         "created_at": ledger.created_at,
         "updated_at": ledger.updated_at,

@@ -11,6 +11,10 @@ class Descent(Frozen, frozen=True):
     """The evaluations that count against `max_steps`."""
     first_loss: float | None = None
     best_loss: float | None = None
+    best_slope: float | None = None
+    """The steepest part of the gradient at the best point, as `gtol` measures it."""
+    workers: Natural = 0
+    """How many shared the latest loss. With more or fewer, it would be another function."""
     recent_losses: tuple[float, ...] = ()
     is_searching: bool = False
     """Whether a solver named the current point, and so can back away from it."""

@@ -58,11 +58,13 @@ export function sessionView(id, signal) {
 
 function describe(session) {
   const atRest = session.roster && isHeld(session.roster) ? "waiting" : "idle";
-  const state = format.isRunning(session) ? "running" : atRest;
+  const { done, reason } = session.status ?? {};
+  const state = done ? "done" : format.isRunning(session) ? "running" : atRest;
   const facts = [
     session.optimizer.name,
     `${session.schedule.name} schedule`,
     `changed ${format.ago(session.updated_at)}`,
+    ...(done ? [reason] : []),
   ];
   return [
     h("span", { class: `state ${state}` }, state),

@@ -9,6 +9,8 @@ const SETTINGS = [
   "schedule",
   "groups",
   "clip",
+  "bounds",
+  "stop",
   "workers",
   "accumulate",
   "reduce",

@@ -148,8 +148,7 @@ def _checked_arrival(
     setup.wiring.refuse_rounded_variances(vector)
     loss = fields.loss if fields.loss is not None and math.isfinite(fields.loss) else None
     is_empty = not len(selection.tensors)
-    is_solved = bool(setup.goal) and descending.solver_takes(state, fields.loss, options)
-    if is_solved and ledger.descent and ledger.descent.is_searching:
+    if setup.goal and descending.check_step(state, fields.loss, options):
         extras = (np.isfinite(extra).all() for extra in vector.extras.values())
         diverged = loss is None or gradient.norm == math.inf or not all(extras)
     else:
@@ -173,7 +172,7 @@ def _checked_arrival(
     for name, extra in setup.extras.items():
         extra.check(vector.extras.get(name))
     is_shared = setup.policy.holds_rounds or setup.settings.accumulate > 1 or ledger.window.count
-    if (search or is_shared) and not is_solved:
+    if (search or is_shared) and not (setup.goal and setup.goal.solves_with(options)):
         preview.try_alone(state, arrival, vector, gradient.norm)
     return arrival
 
