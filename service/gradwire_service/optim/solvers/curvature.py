@@ -13,7 +13,8 @@ from gradwire.protocol.layout import Array
 from gradwire_service.optim.solvers.chord import Chord
 
 _MOST_CORRECTION = 2.0
-_LEAST_FREE_BEND = 0.01
+_LEAST_FREE_BEND = 0.5
+"""A pair is left out if most of its curvature came from parameters that are now held."""
 
 
 class Pair(NamedTuple):

@@ -20,7 +20,7 @@ from gradwire_service.optim.solvers.descent_state import State
 from gradwire_service.optim.solvers.line_search import LineSearch
 from gradwire_service.optim.solvers.precision import Precision
 
-_MOST_CONTRADICTIONS = 8
+_MOST_CONTRADICTIONS, _MOST_WALLS = 8, 8
 _PATIENCE, _MOST_IDLE_STEPS = 20, 60
 """Evaluations without a worthwhile gain: if the model expects none, and whatever it expects."""
 _BOLDNESS = 16
@@ -33,7 +33,7 @@ class Descent:
     def __init__(self, state: State, box: Box, wanted: Tolerances, most_pairs: int) -> None:
         self.state, self.box, self.wanted, self.most_pairs = state, box, wanted, most_pairs
         self.progress = state.progress
-        self.precision = Precision(state, box)
+        self.precision = Precision(state, box, wanted.ftol)
 
     def hear(self, found: Evaluation) -> Array | Ending:
         state, progress, noise = self.state, self.progress, self.precision.noise
@@ -47,8 +47,10 @@ class Descent:
         if state.audit.stage:
             return self._hear_probe(found, step, chord)
         progress.idle_steps += 1
-        if not chord.is_finite and _largest(step) < self.precision.eps**0.5 * progress.first_size:
-            progress.met_wall = True
+        if not chord.is_finite and -dot(state.gradient, step) <= self._gain_near_wall:
+            progress.walls += 1
+            if progress.walls >= _MOST_WALLS:
+                return self._stall()
         self._count_contradiction(chord)
         if not state.search.lowers(chord, noise):
             return self._trial() if state.search.back_off(chord, noise) else self._stall()
@@ -67,7 +69,7 @@ class Descent:
         return self.new_search(-chord.rise)
 
     def new_search(self, last_gain: float = math.inf) -> Array | Ending:
-        state, progress, worthwhile = self.state, self.progress, self._worthwhile
+        state, progress, worthwhile = self.state, self.progress, self.precision.worthwhile
         if self._is_within_gtol():
             return self._audit(is_final=True)
         diagonal = self._diagonal()
@@ -79,11 +81,12 @@ class Descent:
             direction = directions.steepest(state.point, state.gradient, self.box, gain)
             progress.first_gain = progress.first_gain or -dot(state.gradient, direction)
         elif (expected := -dot(state.gradient, direction)) <= worthwhile:
-            is_flat = self.precision.is_flat(worthwhile)
+            is_flat = self.precision.is_flat()
             if progress.idle_steps >= self._patience(is_flat, last_gain):
                 return self._stall()
-            if not is_flat:  # The diagonal may overrate the curvature where no step has yet gone.
-                bolder = self._model_step(diagonal * (expected / (_BOLDNESS * worthwhile)))
+            if not is_flat:
+                self._soften(diagonal, expected)
+                bolder = self._model_step(diagonal)
                 direction = direction if bolder is None else bolder
         state.direction, state.search = direction.astype(state.point.dtype), LineSearch()
         return self._trial()
@@ -105,10 +108,21 @@ class Descent:
         step = directions.to_minimum(pairs, diagonal, state.point, state.gradient, self.box)
         return step if -math.inf < dot(state.gradient, step) < 0 else None
 
+    def _soften(self, diagonal: Array, expected: float) -> None:
+        """The diagonal may overrate the curvature where no step has yet gone, so test a lower one.
+
+        It is at most what would gain as much if each parameter's unit were its own size.
+        """
+        state, aim = self.state, _BOLDNESS * self.precision.worthwhile
+        diagonal *= expected / aim
+        sizes = np.square(state.point, dtype=np.float64)
+        reach = dot(sizes * state.gradient * self.precision.free, state.gradient)
+        np.fmin(diagonal, (reach / aim or math.inf) / sizes, out=diagonal)
+
     def _patience(self, is_flat: bool, last_gain: float) -> int:
         """How many idle steps to allow, once the model expects no worthwhile gain."""
         gtol, ftol = self.wanted
-        if gtol and not (ftol and last_gain <= self._worthwhile):
+        if gtol and not (ftol and last_gain <= self.precision.worthwhile):
             return _PATIENCE  # The slopes can still lead to gtol where the loss shows nothing.
         return 1 if is_flat else min(2 * len(self.state.point) + 4, _PATIENCE)
 
@@ -129,10 +143,15 @@ class Descent:
     def _move(self, point: Array, loss: float, gradient: Array) -> None:
         state, progress = self.state, self.progress
         state.point, progress.loss, state.gradient = point, loss, gradient
-        self.precision = Precision(state, self.box)
-        if loss < progress.marked_loss - self._worthwhile:
+        self.precision = Precision(state, self.box, self.wanted.ftol)
+        if loss < progress.marked_loss - self.precision.worthwhile:
             progress.marked_loss, progress.idle_steps = loss, 0
-            progress.met_wall = progress.met_wall and state.search.rejections > 0
+            progress.walls = progress.walls if state.search.rejections else 0
+
+    @property
+    def _gain_near_wall(self) -> float:
+        """If a trial that promised no more than this is not finite, the origin is at a wall."""
+        return max(self.precision.limits.negligible, 4 * _BOLDNESS * self.precision.worthwhile)
 
     def _count_contradiction(self, chord: Chord) -> None:
         """Unless the slope has a peak within a step, the mismatch is under half of the bend."""
@@ -151,19 +170,14 @@ class Descent:
     def _is_within_gtol(self) -> bool:
         return self.box.steepest(self.state.point, self.state.gradient) <= (self.wanted.gtol or 0)
 
-    @property
-    def _worthwhile(self) -> float:
-        """The least gain that the run goes on for."""
-        return max(
-            self.precision.visible, (self.wanted.ftol or 0) * max(abs(self.progress.loss), 1)
-        )
-
     def _stall(self) -> Array | Ending:
         """Curvature from far away can hold a run back, so try once more without it."""
-        progress, worthwhile = self.progress, self._worthwhile
-        has_tried = progress.loss >= progress.restart_loss - worthwhile
-        if has_tried or self.precision.is_flat(worthwhile):
+        progress, precision = self.progress, self.precision
+        if precision.is_flat():
             return self._audit(is_final=True)
+        least_gain = self._gain_near_wall if progress.walls else precision.worthwhile
+        if progress.loss >= progress.restart_loss - least_gain:
+            return endings.NOT_FINITE if progress.walls else self._audit(is_final=True)
         self.state.pairs, progress.restart_loss, progress.idle_steps = {}, progress.loss, 0
         return self.new_search()
 
@@ -190,6 +204,8 @@ class Descent:
             wobble = dot(abs(found.gradient - self.state.gradient), abs(self.state.direction))
             if wobble > limits.negligible:
                 return endings.NOISY_GRADIENT
+        if not any(chord) and _largest(step) > 0.1 * max(_largest(self.state.point), 1):
+            audit.stage = Stage.IDLE  # The loss is level, so no longer probe would show more.
         if audit.stage:
             return self._along(0 if audit.stage == Stage.REPEAT else audit.length)
         return self._conclude() if self.progress.is_final_audit else self.new_search()
@@ -203,8 +219,6 @@ class Descent:
         gtol, ftol = self.wanted
         if self._is_within_gtol():
             return endings.AT_PRECISION if gtol is None else endings.within_gtol(gtol)
-        if progress.met_wall and not self.precision.is_flat(self._worthwhile):
-            return endings.NOT_FINITE
         return endings.within_ftol(ftol) if ftol else endings.AT_PRECISION
 
 

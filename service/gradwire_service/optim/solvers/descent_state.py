@@ -45,8 +45,8 @@ class Progress:
     """Evaluations since the loss was marked."""
     contradictions: float = 0
     """Recent steps whose change in loss the slopes could not explain."""
-    met_wall: float = False
-    """Whether a trial very near the origin was not finite, since the loss was marked."""
+    walls: float = 0
+    """Very near trials that were not finite, since a search last gained with no rejection."""
     is_final_audit: float = False
     """Whether the run converges if the audit finds no fault."""
 
@@ -107,7 +107,9 @@ def is_readable(memory: Memory, size: int) -> bool:
         shapes[f"step{number}"] = shapes[f"change{number}"] = (size,)
     if shapes != {name: array.shape for name, array in memory.items()}:
         return False
-    return not np.isnan(memory["numbers"]).any() and State.read(memory).search.length > 0
+    search = State.read(memory).search
+    is_in_range = search.length > 0 and min(search.advances, search.rejections) >= 0
+    return is_in_range and not np.isnan(memory["numbers"]).any()
 
 
 def _pair_numbers(memory: Memory) -> list[int]:

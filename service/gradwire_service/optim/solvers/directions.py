@@ -68,7 +68,7 @@ def uphill(point: Array, gradient: Array, diagonal: Array, box: Box, rise: float
 
     The shares are uneven, so that errors in the gradient do not cancel.
     """
-    shares = (0.5 + np.arange(len(point)) * _GOLDEN_RATIO % 1) * (rise / len(point))
+    shares = (0.5 + np.arange(len(point)) * _GOLDEN_RATIO % 1) * (rise / max(len(point), 1))
     step: Array = np.fmin(shares / abs(gradient), np.sqrt(2 * shares / diagonal))
     eps = float(np.finfo(point.dtype).eps)
     np.fmin(step, eps**0.25 * np.maximum(abs(point), 1), out=step)

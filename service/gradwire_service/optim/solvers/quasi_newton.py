@@ -12,6 +12,7 @@ from gradwire_service.optim.solvers.directions import MOST_FOR_MATRIX
 _FEWEST_PAIRS, _MOST_PAIRS = 10, 100
 _CHEAP_ENTRIES = 1_000_000  # Pairs times parameters. A step then takes some milliseconds.
 _WORKING_VECTORS, _WORKING_MATRICES = 12, 6  # In float64.
+_BYTES_OF_BUFFERS, _BYTES_OF_NAMING_A_PAIR = 1 << 17, 1 << 10
 
 
 class QuasiNewton(Solver):
@@ -48,4 +49,5 @@ class QuasiNewton(Solver):
 
     def working_bytes(self, size: int, itemsize: int) -> int:
         matrix = size * size if size <= MOST_FOR_MATRIX else 0
-        return 8 * (_WORKING_VECTORS * size + _WORKING_MATRICES * matrix)
+        overhead = _BYTES_OF_BUFFERS + _BYTES_OF_NAMING_A_PAIR * self._most_pairs(size)
+        return 8 * (_WORKING_VECTORS * size + _WORKING_MATRICES * matrix) + overhead

@@ -15,6 +15,8 @@ from gradwire.protocol.layout import Array
 from gradwire_service.optim.solvers.curvature import Pair, dot
 
 _FADING = 0.9
+_HANDICAP = 3.0
+"""A diagonal that keeps changing spoils a short memory, so it must be clearly better than none."""
 
 
 @dataclass
@@ -34,12 +36,16 @@ class Scaling:
         if older:
             self._judge(_halfway(steps, changes), newest, free)
         _add_squares([newest], steps, changes)
-        misfits = [self.uniform_misfit, self.halfway_misfit, self.own_misfit]
-        shape = _halfway(steps, changes) ** misfits.index(min(misfits))
+        coverage = min(len(pairs) / len(free), 1)
+        misfits = np.array([self.uniform_misfit, self.halfway_misfit, self.own_misfit])
+        power = int(np.argmin(misfits + _HANDICAP * (1 - coverage) * np.arange(3)))
+        shape: Array = _halfway(steps, changes) ** power if power else np.ones(len(free))
         of_step, of_change = _sizes(shape, newest, free)
         if not (of_step and of_change):  # Only parameters that are now blocked took part.
             of_step, of_change = _sizes(shape, newest, np.ones_like(free))
-        shape *= np.sqrt(np.divide(of_change, of_step))
+        # `of_change` is the usual, cautious factor, and 1 / `of_step` a bold one. Once the pairs
+        # span the space, they correct what is too bold, and the geometric mean does best.
+        shape *= of_change / np.power(of_step * of_change, coverage / 2)
         return shape
 
     def _judge(self, halfway: Array, pair: Pair, free: Array) -> None:
