@@ -59,3 +59,24 @@ def draw_losses(curves: Mapping[str, Mapping[float, float]], goal: float, file: 
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
     figure.suptitle("A small transformer on four workers with 20 Mb/s links", weight="bold")
     figure.savefig(IMAGES / file, dpi=130)
+
+
+def draw_profile(counts: Mapping[str, list[float]], title: str, file: str) -> None:
+    """A performance profile of two solvers, with ours first. A failure counts as infinity."""
+    figure, panel = plt.subplots(figsize=(8, 4.2), layout="constrained")
+    fewest, widest = np.min(list(counts.values()), axis=0), 16
+    factors = np.geomspace(1, widest, 1000)
+    colours = _OUR_COLOURS[1], _PEER_COLOURS[0]
+    for (name, own), colour in zip(counts.items(), colours, strict=True):
+        shares = np.mean(np.array(own) <= factors[:, None] * fewest, axis=1)
+        panel.step(factors, 100 * shares, where="post", label=name, color=colour, linewidth=2.2)
+    panel.set_xscale("log", base=2)
+    panel.set(xlim=(1, widest), xlabel="evaluations, as a multiple of the better solver's")
+    panel.set(ylim=(0, 100), ylabel="problems solved")
+    panel.xaxis.set_major_formatter("{x:g}x")
+    panel.yaxis.set_major_formatter("{x:g}%")
+    panel.grid(alpha=0.25)
+    panel.spines[["top", "right"]].set_visible(False)
+    panel.legend(loc="lower right", frameon=False)
+    figure.suptitle(title, weight="bold")
+    figure.savefig(IMAGES / file, dpi=130)

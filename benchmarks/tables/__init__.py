@@ -34,6 +34,7 @@ TABLES = {
     "calls": Table("features:other_calls"),
     "budgets": Table("budgets:budgets"),
     "plumbing": Table("plumbing:plumbing"),
+    "cutest": Table("minima:against_scipy", draw="minima:draw_profile", page="solver-results.md"),
     "nist": Table("regressions:nist", page="solver-results.md"),
 }
 
