@@ -63,6 +63,12 @@ WIRES = [
     {"up": None, "down": "int8"},
     {"up": "int8", "down": None},
 ]
+_FOR_SOLVERS = {key: [value] for key, value in FIT_FOR_SOLVERS.items()}
+_FOR_SOLVERS |= {"optimizer": SOLVERS, "workers": WORKERS[:2], "stop": [None, {"max_steps": 8}]}
+_FOR_PREVIEWS = {"optimizer": CHOICES["optimizer"][:4], "reduce": ["mean", "sum"]}
+_FOR_PREVIEWS |= {"accumulate": [1], "stop": [None], "workers": WORKERS[:4]}
+LEANINGS = [{}, {}, _FOR_PREVIEWS, _FOR_SOLVERS, {}]
+"""Narrower choices, in turn. Chance alone would seldom give a solver or previews what they need."""
 
 
 def can_solve(settings):

@@ -180,7 +180,8 @@ class Model:
                 deltas[at] = self._update(tensor, rule, lr, at, g[at], is_sparse)
         if solved.any():
             root = np.linalg.cholesky(hessian[np.ix_(solved, solved)])
-            low, high = (sides_of(self.settings) - self.params)[:, solved] / (-deltas[solved])
+            rates = np.where(deltas[solved], -deltas[solved], 1)
+            low, high = (sides_of(self.settings) - self.params)[:, solved] / rates
             target = np.linalg.solve(root, g[solved])
             deltas[solved] *= lsq_linear(root.T, target, (-high, -low), "bvls", tol=1e-14).x
         return deltas, covers

@@ -7,7 +7,7 @@ import pytest
 
 from tests.machine.walk import Walk
 
-COMMANDS = int(os.environ.get("GRADWIRE_TEST_COMMANDS", 6000))
+COMMANDS = int(os.environ.get("GRADWIRE_TEST_COMMANDS", 9000))
 FIRST_SEED = int(os.environ.get("GRADWIRE_TEST_SEED", 0))
 MUST_OCCUR = {
     *("updated", "gathered", "dropped", "restarted", "declined", "held", "wait"),

@@ -19,7 +19,7 @@ from gradwire_service.sessions.records import events
 from tests.machine.callers import Callers
 from tests.machine.choices import (
     CHOICES,
-    FIT_FOR_SOLVERS,
+    LEANINGS,
     SOLVERS,
     TIMEOUT,
     WIRES,
@@ -37,22 +37,18 @@ class Walk(Callers):
         self.seen, self.saved, self.keys = Counter(), None, 0
         self.dtype = self.pick(["float64", "float64", "float32"])
         shapes = [{"name": name, "shape": shape} for name, shape in SHAPES.items()]
-        is_for_solver = seed % 6 == 3  # Chance alone would seldom give one what it needs.
-        while word := refusal(settings := self.new_settings(is_for_solver)):
+        while word := refusal(settings := self.new_settings(LEANINGS[seed % len(LEANINGS)])):
             with pytest.raises(Invalid, match=word):
                 created(shapes=shapes, **settings)
         self.workers, params = settings["workers"], self.new_params(settings)
         self.model = GoalModel(settings, params, lambda: self.journal.live)
         self.begin(created(params, shapes=shapes, dtype=self.dtype, **settings), 0.0)
 
-    def new_settings(self, is_for_solver):
-        settings = {key: self.pick(choices) for key, choices in CHOICES.items()}
-        workers = self.pick(WORKERS[:2] if is_for_solver else WORKERS)
-        settings["workers"] = workers and workers | {"timeout_seconds": TIMEOUT}
-        settings["wire"] = self.pick(WIRES)
-        if is_for_solver:
-            settings |= FIT_FOR_SOLVERS | {"optimizer": self.pick(SOLVERS)}
-        return settings
+    def new_settings(self, leaning):
+        every = CHOICES | {"workers": WORKERS, "wire": WIRES} | leaning
+        settings = {key: self.pick(choices) for key, choices in every.items()}
+        workers = settings["workers"]
+        return settings | {"workers": workers and workers | {"timeout_seconds": TIMEOUT}}
 
     def new_params(self, settings):
         return self.normal(SIZE).clip(*sides_of(settings)).astype(self.dtype)

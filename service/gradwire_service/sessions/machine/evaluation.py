@@ -46,9 +46,8 @@ def evaluate(
         combined, _ = window.combine(state, arrivals, gradients)
         if values := _of_objective(state, combined, totals, point):
             reading = Reading(values.loss, _slope(setup, values), point.itemsize)
-            return Found(
-                values, reading, _box(setup, combined.packed.selection, point), totals.loss
-            )
+            box = _box(setup, combined.packed.selection, point)
+            return Found(values, reading, box, totals.loss)
     return Found(*nothing, totals.loss)
 
 
@@ -61,9 +60,8 @@ def _of_objective(state: State, given: Vector, totals: Window, point: Array) -> 
     gradient = objective.gradient(given, point)
     if (hessian := given.extras.get(HESSIAN.name)) is not None:
         hessian = objective.hessian(hessian, getattr(setup.settings.optimizer, "damping", 0.0))
-    is_finite = all(
-        np.isfinite(part).all() for part in (loss, gradient, hessian) if part is not None
-    )
+    parts = (part for part in (loss, gradient, hessian) if part is not None)
+    is_finite = all(np.isfinite(part).all() for part in parts)
     is_whole = setup.extras.keys() <= given.extras.keys()
     return Evaluation(point, loss, gradient, hessian) if is_finite and is_whole else None
 
