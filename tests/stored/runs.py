@@ -1,5 +1,6 @@
 """The runs that the fixtures hold. Each release or format has a folder, which never changes."""
 
+import math
 from contextlib import suppress
 
 import numpy as np
@@ -33,7 +34,7 @@ FORMAT_1 = {
     "async": {"workers": {"mode": "async", "staleness_scaling": "inverse"}, "accumulate": 2},
 }
 FEDERATED_RULES = ["fedadagrad", "fedadam", "fedyogi"]
-NEW_RULES = [*FEDERATED_RULES, "delayed_nesterov"]
+NEW_RULES = [*FEDERATED_RULES, "delayed_nesterov", "lbfgs"]
 TRIMMED = {"name": "trimmed_mean", "fraction": 0.25}
 FORMAT_2 = {
     **{rule: {"optimizer": rule} for rule in FEDERATED_RULES},
@@ -48,9 +49,22 @@ FORMAT_2_WIRES = {
     "down-only": {"wire": {"down": "int4"}},
     "exact": {"wire": "int8", "groups": [{"match": ["bias"], "average": True}]},
 }
-RUNS = FORMAT_1 | FORMAT_2 | FORMAT_2_WIRES
-RUNS_IN = {"0.1.0": FORMAT_1, "format-2": FORMAT_2, "format-2-wires": FORMAT_2_WIRES}
-USES_BLAS = ("muon", "newton", "low_rank")
+BOUNDS = {"matrix": [-1, None], "b*": [-1, 1]}
+FORMAT_2_SOLVERS = {
+    "lbfgs": {"optimizer": "lbfgs", "bounds": BOUNDS, "stop": {"gtol": 1e-9}},
+    "lbfgs-float32": {"optimizer": "lbfgs", "dtype": "float32"},
+    "newton-trust": {"optimizer": "newton", "bounds": BOUNDS},
+    "bounded": {"optimizer": {"name": "adam", "lr": 0.5}, "bounds": BOUNDS, "stop": {"ftol": 1e-9}},
+    "done": {"stop": {"max_steps": 4}},
+}
+RUNS = FORMAT_1 | FORMAT_2 | FORMAT_2_WIRES | FORMAT_2_SOLVERS
+RUNS_IN = {
+    "0.1.0": FORMAT_1,
+    "format-2": FORMAT_2,
+    "format-2-wires": FORMAT_2_WIRES,
+    "format-2-solvers": FORMAT_2_SOLVERS,
+}
+USES_BLAS = ("muon", "newton", "low_rank", "lbfgs")
 
 
 def values(run, seed):
@@ -71,14 +85,28 @@ def send(client, run, step, worker=None, id=None):
     session.update(params, grads, loss=1 / (step + 1), hessian=hessian)
 
 
+def evaluate(client, run, id=None):
+    """One step on a smooth bowl, since a solver needs losses that fit their gradients."""
+    session, centre = client.session(id or run), values(run, 5)
+    session.load(params := values(run, 0))
+    gaps = {name: 1.5 * centre[name] - params[name] for name in params}
+    squares = np.concatenate([gap.ravel() for gap in gaps.values()]).astype(float) ** 2
+    grads = {name: -gap - gap * gap * gap for name, gap in gaps.items()}
+    hessian = np.diag(1 + 3 * squares) if run.startswith("newton") else None
+    loss = math.fsum(squares / 2 + squares * squares / 4)
+    session.update(params, grads, loss=loss, hessian=hessian)
+
+
 def advance(url, run, steps, id=None):
     with Client(url, patience=0, first_patience=0) as client:
         for step in steps:
-            if run != "sync":
+            if run in FORMAT_2_SOLVERS:
+                evaluate(client, run, id)
+            elif run == "sync":
+                start_round(client, step, id)
+                send(client, run, step, "b", id)
+            else:
                 send(client, run, step, "ab"[step % 2] if run == "async" else None, id)
-                continue
-            start_round(client, step, id)
-            send(client, run, step, "b", id)
 
 
 def start_round(client, step, id=None):

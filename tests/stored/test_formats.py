@@ -59,6 +59,13 @@ def test_a_new_wire_needs_format_2(wire):
     assert stamps(Journal(created(wire=wire))) == [2, 2]
 
 
+@pytest.mark.parametrize(
+    "settings", [{"optimizer": "lbfgs"}, {"bounds": {"w": [-9, 9]}}, {"stop": {"gtol": 0.1}}]
+)
+def test_a_solver_bounds_or_a_stop_need_format_2(settings):
+    assert stamps(Journal(created(**settings))) == [2, 2]
+
+
 def test_exact_tensors_need_format_2_while_they_are_stored():
     journal = Journal(created(wire="int8"))
     step = gradient_step(journal.live, [0.0])
