@@ -2,6 +2,7 @@ from typing import Literal
 
 from pydantic import Field, field_validator
 
+from gradwire_service.optim.fields import Rate
 from gradwire_service.optim.matrix_rule import MatrixRule
 from gradwire_service.optim.solver import Solver
 from gradwire_service.optim.solvers.quasi_newton import QuasiNewton
@@ -19,7 +20,7 @@ class Lbfgs(MatrixRule):
     """
 
     name: Literal["lbfgs"] = "lbfgs"
-    lr: float = Field(1.0, description="Always 1: the line search finds each step's length.")
+    lr: Rate = Field(1.0, description="Always 1: the line search finds each step's length.")
     history_size: int | None = Field(
         None, ge=1, le=1000, description="The steps to remember. By default, all that are cheap."
     )
