@@ -38,7 +38,9 @@ def point_of(state: State) -> Array:
 def evaluate(
     state: State, arrivals: Sequence[Arrival], gradients: Sequence[Vector], totals: Window
 ) -> Found:
-    setup, point = state.setup, point_of(state)
+    # A solver keeps the point, so it needs a copy. A rule's tolerances only look at it.
+    setup, params = state.setup, state.tensors.optimizer.params
+    point = point_of(state) if setup.bounding or state.goal.solver else params
     nothing = Evaluation(point, None, None), Reading(None, None, point.itemsize), setup.box
     if totals.diverged:
         return Found(*nothing, None)
@@ -71,7 +73,9 @@ def _slope(setup: Setup, values: Evaluation) -> float:
     assert gradient is not None
     if setup.averaged is not None:  # What is sent for a buffer is no slope of the loss.
         gradient = np.where(setup.averaged.repeat(setup.layout.sizes), 0, gradient)
-    return setup.box.steepest(values.point, gradient)
+    if setup.bounding:
+        return setup.box.steepest(values.point, gradient)
+    return float(max(gradient.max(initial=0), -gradient.min(initial=0)))
 
 
 def _box(setup: Setup, sent: Selection, point: Array) -> Box:
