@@ -31,6 +31,7 @@ TABLES = {
     "interfaces": Table("interfaces:by_interface"),
     "features": Table("features:by_feature"),
     "rules": Table("features:by_rule"),
+    "solver_steps": Table("features:by_solver_size"),
     "calls": Table("features:other_calls"),
     "budgets": Table("budgets:budgets"),
     "plumbing": Table("plumbing:plumbing"),

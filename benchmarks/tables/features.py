@@ -1,21 +1,25 @@
 """What each setting, rule and other call costs, on sizes that the step was not tuned to."""
 
 import io
+from collections.abc import Callable
 from functools import partial
 from itertools import count
 from time import perf_counter
 
 import numpy as np
+import scipy.optimize
 
 from benchmarks.deployment import deployed, local
 from benchmarks.peers.caller import random_arrays
 from benchmarks.steps import settled_mean_ms, stepping
 from benchmarks.tables import Rows
 from benchmarks.timing import mean_ms
-from gradwire import Client
+from gradwire import Client, minimize
 
 _SECONDS = 0.7
 _LAYOUTS = ["linear", "5000-tiny", "char-gpt", "resnet18"]
+_SOLVER_SIZES, _EVALUATIONS = [30, 1000, 100_000, 1_000_000], 60
+_SCIPY_OPTIONS = {"maxfun": _EVALUATIONS, "ftol": 0}
 _SETTINGS = {
     "none": {},
     "`dtype: float64`": {"dtype": "float64"},
@@ -24,6 +28,8 @@ _SETTINGS = {
     "`schedule: cosine`": {"schedule": {"name": "cosine", "total_steps": 10**6}},
     "`accumulate: 4`": {"accumulate": 4},
     "`ema`": {"ema": 0.99},
+    "`bounds`": {"bounds": {"*": [-100, 100]}},
+    "`stop`": {"stop": {"gtol": 1e-9}},
     "`wire: bfloat16`": {"wire": "bfloat16"},
     "`wire: int8`": {"wire": "int8"},
     "`wire: int4`": {"wire": "int4"},
@@ -44,7 +50,7 @@ def by_rule() -> Rows:
     layouts = _LAYOUTS[:3]
     rows: Rows = [["ms a step", *layouts]]
     with deployed() as url, Client(url) as client:
-        for rule in sorted(client.optimizers().keys() - {"newton"}):
+        for rule in sorted(client.optimizers().keys() - {"lbfgs", "newton"}):
             rows.append(
                 [f"`{rule}`", *(_step_ms(client, each, optimizer=rule) for each in layouts)]
             )
@@ -52,6 +58,17 @@ def by_rule() -> Rows:
         session, hessian = client.create([weights, bias], optimizer="newton"), np.eye(1001) + 0.1
         step = partial(session.update, [weights, bias], grads, hessian=hessian)
         rows.append(["`newton`", mean_ms(step, _SECONDS), None, None])
+    return rows
+
+
+def by_solver_size() -> Rows:
+    rows: Rows = [["ms an evaluation", *(f"{size:,}" for size in _SOLVER_SIZES)]]
+    with deployed() as url, Client(url) as client:
+        ours = partial(minimize, client=client, maxiter=_EVALUATIONS)
+        theirs = partial(scipy.optimize.minimize, method="L-BFGS-B", options=_SCIPY_OPTIONS)
+        for name, solve in {"`lbfgs`": ours, "SciPy's L-BFGS-B, in process": theirs}.items():
+            for suffix, limit in ("", None), (", with bounds", 0.5):
+                rows.append([name + suffix, *(_solver_ms(solve, n, limit) for n in _SOLVER_SIZES)])
     return rows
 
 
@@ -71,6 +88,23 @@ def _step_ms(client: Client, layout: str, **settings: object) -> float:
         settings["groups"] = [{"match": names[n::groups], "lr": 1 / (n + 9)} for n in range(groups)]
     with stepping(client, layout, **settings) as step:
         return settled_mean_ms(step, client.url, layout, _SECONDS)
+
+
+def _solver_ms(solve: Callable[..., object], size: int, limit: float | None) -> float:
+    """The time between evaluations of an ill-conditioned bowl, apart from the bowl's own."""
+    curvatures, centre = np.geomspace(1, 1e6, size), np.sin(np.arange(size))
+    entered, left = [], []
+
+    def bowl(x: np.ndarray) -> tuple[float, np.ndarray]:
+        entered.append(perf_counter())
+        gap = x - centre
+        found = curvatures @ np.cosh(gap), curvatures * np.sinh(gap)
+        left.append(perf_counter())
+        return found
+
+    solve(bowl, np.zeros(size), jac=True, bounds=limit and scipy.optimize.Bounds(-limit, limit))
+    # The session is created after the first evaluation.
+    return 1000 * float(np.mean(np.subtract(entered[2:], left[1:-1])))
 
 
 def _calls_ms(layout: str) -> dict[str, float]:
