@@ -180,15 +180,16 @@ def test_a_loss_may_come_in_shares(create, team, reduce):
     np.testing.assert_allclose(params["x"], 1e-3, rtol=1e-4)
 
 
-@pytest.mark.parametrize("offset", [0, 1e6, 1e9])
-def test_a_run_ends_on_the_point_that_met_gtol_and_not_on_a_later_probe(create, offset):
+@pytest.mark.parametrize("size", [3, 5, 8, 11])
+@pytest.mark.parametrize("offset", [1e3, 1e6, 1e9])
+def test_a_run_ends_on_the_point_that_met_gtol_and_not_on_a_later_probe(create, offset, size):
     def fun(x):
         return offset + np.sum(scales * (np.cosh(x - 0.7) - 1)), scales * np.sinh(x - 0.7)
 
-    scales = np.array([0.2, 1, 7])
-    run = descend(create({"x": np.zeros(3)}, optimizer="lbfgs", stop={"gtol": 1e-8}), fun)
-    assert run.last["converged"]
-    assert "gtol" not in run.last["reason"] or abs(fun(run.x)[1]).max() <= 1e-8
+    scales = np.geomspace(0.2, 20, size)
+    run = descend(create({"x": np.zeros(size)}, optimizer="lbfgs", stop={"gtol": 1e-9}), fun)
+    assert run.last["reason"] == "Converged: the gradient is within gtol=1e-09."
+    assert abs(fun(run.x)[1]).max() <= 1e-9
 
 
 @pytest.mark.parametrize("loss", [1e6, "NaN"])

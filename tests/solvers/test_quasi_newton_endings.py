@@ -107,18 +107,6 @@ def test_a_level_loss_is_not_probed_far_away():
     found = run(LBFGS, lambda x: (1, 0 * x), [1, 2])
     assert found.ending == endings.AT_PRECISION
     assert np.abs(found.points).max() < 100
-    assert found.points[-1].tolist() == [1, 2]
-
-
-@pytest.mark.parametrize("size", range(4, 12))
-def test_a_gtol_finer_than_the_loss_holds_at_the_last_of_the_lowest_points(size):
-    loss, _ = bowl(size, 100, least=1000)
-    found = run(LBFGS, loss, np.zeros(size), gtol=1e-10)
-    assert found.ending == endings.within_gtol(1e-10)
-    is_last_a_tie = found.losses[-1] <= min(found.losses) + 1e-12
-    last_lowest = found.points[::-1][np.argmin(found.losses[::-1])]
-    end = found.points[-1] if is_last_a_tie else last_lowest
-    assert abs(loss(end)[1]).max() <= 1e-10
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])

@@ -58,10 +58,6 @@ class Audit:
     def begin(self, length: float) -> None:
         self.stage, self.length, self.probes, self.jumps = Stage.PROBE, length, 0, 0
 
-    def repeat(self) -> None:
-        """Asks for the origin once more, after an audit that found no fault."""
-        self.stage, self.is_explained = Stage.REPEAT, True
-
     def clear_change(self, limits: Limits) -> float:
         """The least change in the loss that a probe must cause."""
         return _CLEAR * max(self.noise, limits.negligible)

@@ -208,21 +208,14 @@ class Descent:
             audit.stage = Stage.IDLE  # The loss is level, so no longer probe would show more.
         if audit.stage:
             return self._along(0 if audit.stage == Stage.REPEAT else audit.length)
-        if not self.progress.is_final_audit:
-            return self.new_search()
-        has_rival = chord.rise <= 0 or self.progress.lowest_loss < self.progress.loss
-        return self._conclude(must_return=has_rival and bool(step.any()))
+        return self._conclude() if self.progress.is_final_audit else self.new_search()
 
-    def _conclude(self, must_return: bool = False) -> Array | Ending:
+    def _conclude(self) -> Array | Ending:
         state, progress = self.state, self.progress
         if progress.lowest_loss < progress.loss - 4 * self.precision.visible:
             # A probe left a saddle, or a trial that was rejected has stayed the lowest.
             self._move(state.lowest_point, progress.lowest_loss, state.lowest_gradient)
             return self.new_search()
-        if must_return:
-            # Of losses that tie, a session ends on the last, and only the origin has been judged.
-            state.audit.repeat()
-            return state.point
         gtol, ftol = self.wanted
         if self._is_within_gtol():
             return endings.AT_PRECISION if gtol is None else endings.within_gtol(gtol)
