@@ -73,7 +73,23 @@ def test_noise_that_is_the_same_at_the_same_point(problem, size):
 
 
 @each_problem
-def test_a_noisy_gradient(problem):
+@with_and_without_tolerances
+@pytest.mark.parametrize("size", [1e-5, 1e-3, 0.1, 10])
+def test_a_noisy_gradient_is_named_unless_it_did_no_harm(problem, stop, size):
+    def noisy(x):
+        loss, gradient = fun(x)
+        return loss, gradient + noise(0, size, len(gradient))
+
+    (fun, start, box), noise = PROBLEMS[problem], np.random.default_rng(0).normal
+    least = min(run(LBFGS, fun, start, box).losses)
+    for _ in range(8):
+        found = run(LBFGS, noisy, start, box, max_steps=2000, **stop)
+        is_solved = min(found.losses) == pytest.approx(least, rel=1e-8, abs=1e-8)
+        assert found.ending in (endings.NOISY_GRADIENT, endings.WRONG_GRADIENT) or is_solved
+
+
+@each_problem
+def test_a_noisy_gradient_is_told_from_a_wrong_one(problem):
     noise = np.random.default_rng(0).normal
     ending = ending_of(
         problem, lambda x, loss, g: (loss, g + noise(0, 0.1, len(g))), max_steps=2000

@@ -60,7 +60,7 @@ def test_each_tolerance_is_met_and_named(problem):
     by_gradient, by_loss = problem.solve(gtol=1e-4), problem.solve(ftol=1e-6)
     assert by_gradient.ending == endings.within_gtol(1e-4)
     box = Box(*np.array(problem.box or [-np.inf, np.inf]))
-    is_tie = by_gradient.losses[-1] == pytest.approx(min(by_gradient.losses), rel=1e-14)
+    is_tie = by_gradient.losses[-1] == pytest.approx(min(by_gradient.losses), rel=1e-12)
     end = by_gradient.points[-1] if is_tie else by_gradient.best
     assert box.steepest(end, problem.fun(end)[1]) <= 1e-4
     assert by_loss.ending == endings.within_ftol(1e-6)

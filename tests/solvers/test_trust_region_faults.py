@@ -51,6 +51,17 @@ def test_a_noisy_loss_is_named(problem, size):
 
 
 @each_problem
+@pytest.mark.parametrize("size", [1e-5, 1e-3, 0.1, 10])
+def test_a_noisy_gradient_is_named_unless_it_did_no_harm(problem, size):
+    noise, least = np.random.default_rng(0).normal, min(problem.solve().losses)
+    noisy = problem.spoiled(gradient=lambda gradient: gradient + noise(0, size, len(gradient)))
+    for _ in range(8):
+        run = noisy.solve()
+        is_solved = min(run.losses) == pytest.approx(least, rel=1e-6, abs=1e-6)
+        assert run.ending in (endings.NOISY_GRADIENT, endings.WRONG_GRADIENT) or is_solved
+
+
+@each_problem
 def test_noise_that_repeats_at_each_point_is_no_convergence(problem):
     def fun(x):
         loss, *derivatives = problem.fun(x)

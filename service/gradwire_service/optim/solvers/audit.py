@@ -11,9 +11,11 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
+from gradwire.protocol.layout import Array
 from gradwire_service.optim.solver import Ending
 from gradwire_service.optim.solvers import endings
 from gradwire_service.optim.solvers.chord import Chord
+from gradwire_service.optim.solvers.curvature import dot
 
 _CLEAR = 100
 """A change is clear if it is this many times the noise."""
@@ -62,15 +64,18 @@ class Audit:
         """The least change in the loss that a probe must cause."""
         return _CLEAR * max(self.noise, limits.negligible)
 
-    def hear(self, chord: Chord, limits: Limits, excused: float) -> Ending | None:
+    def hear(self, chord: Chord, limits: Limits, excused: float, wobble: float) -> Ending | None:
         """Takes the result of a probe. The stage is IDLE once the audit has found no fault.
 
-        `excused` is the mismatch that an error within gtol would cause.
+        `excused` is the mismatch that an error within gtol would cause. `wobble` compares the
+        probe's gradient with the origin's, and in a repeat they should be the same.
         """
         self.probes += 1
         if self.stage == Stage.REPEAT:
             if not abs(chord.rise) <= 16 * limits.rounding:
                 return endings.NOISY_LOSS
+            if wobble * self.length > limits.negligible:
+                return endings.NOISY_GRADIENT
             self.stage = Stage.IDLE if self.is_explained else Stage.QUARTER
             self.length /= 4
         elif self.probes > _MOST_PROBES:
@@ -117,3 +122,8 @@ class Audit:
         if abs(chord.mismatch) <= 4 * max(self.noise, tolerated):
             self.stage = Stage.IDLE
         return None
+
+
+def wobble_of(first: Array, second: Array, direction: Array) -> float:
+    """The most by which two gradients can disagree on the change along this direction."""
+    return dot(abs(second - first), abs(direction))

@@ -13,7 +13,7 @@ from gradwire.protocol.layout import Array
 from gradwire_service.optim.box import Box
 from gradwire_service.optim.solver import Ending, Evaluation, Tolerances
 from gradwire_service.optim.solvers import directions, endings
-from gradwire_service.optim.solvers.audit import Stage
+from gradwire_service.optim.solvers.audit import Stage, wobble_of
 from gradwire_service.optim.solvers.chord import TOO_FAR, Chord
 from gradwire_service.optim.solvers.curvature import dot, pair_of
 from gradwire_service.optim.solvers.descent_state import State
@@ -198,12 +198,11 @@ class Descent:
         if is_repeat and step.any():  # One delta may not reach a point exactly.
             return self.state.point
         excused = (self.wanted.gtol or 0) * _largest(step) if self._is_within_gtol() else 0
-        if ending := audit.hear(chord, limits, excused):
+        wobble = 0.0
+        if found.gradient is not None:
+            wobble = wobble_of(self.state.gradient, found.gradient, self.state.direction)
+        if ending := audit.hear(chord, limits, excused, wobble):
             return ending
-        if is_repeat and found.gradient is not None:
-            wobble = dot(abs(found.gradient - self.state.gradient), abs(self.state.direction))
-            if wobble > limits.negligible:
-                return endings.NOISY_GRADIENT
         if not any(chord) and _largest(step) > 0.1 * max(_largest(self.state.point), 1):
             audit.stage = Stage.IDLE  # The loss is level, so no longer probe would show more.
         if audit.stage:

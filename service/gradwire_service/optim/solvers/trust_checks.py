@@ -8,7 +8,7 @@ import numpy as np
 from gradwire.protocol.layout import Array
 from gradwire_service.optim.box import Box
 from gradwire_service.optim.solver import Ending
-from gradwire_service.optim.solvers.audit import Stage
+from gradwire_service.optim.solvers.audit import Stage, wobble_of
 from gradwire_service.optim.solvers.chord import TOO_FAR
 from gradwire_service.optim.solvers.trust_state import Sample, State, without_zeros
 
@@ -75,7 +75,8 @@ class Checker:
         if probe and self.box.steepest(centre.point, centre.gradient) <= gtol:
             excused = gtol * float(abs(centre.step_to(probe)).max())
         chord = centre.chord_to(probe) if probe else TOO_FAR
-        if fault := state.audit.hear(chord, state.limits, excused):
+        wobble = wobble_of(centre.gradient, probe.gradient, state.direction) if probe else 0.0
+        if fault := state.audit.hear(chord, state.limits, excused, wobble):
             return fault
         return self._probe() if state.audit.stage else None
 
