@@ -58,7 +58,7 @@ def test_200_steps_match_the_oracle(settings, dtype):
 
 @pytest.mark.slow
 def test_torchs_names_take_its_options_and_defaults():
-    shared = {name: kind for name in RULES if (kind := torch_class(name))}
+    shared = {name: kind for name in UPDATE_RULES if (kind := torch_class(name))}
     assert len(shared) == 14
     for name, kind in shared.items():
         parameters = inspect.signature(kind).parameters

@@ -149,16 +149,24 @@ async def test_the_bytes_of_a_record_are_fixed():
 
 
 async def test_other_processes_hear_of_waking_commits_and_of_deletions(journal, store, connect):
-    quiet, anonymous = SessionKey("ann", "quiet"), SessionKey("", "a.b_c-d")
+    async def own_news(listener):
+        """A cluster may still be passing on what earlier tests published."""
+        while (key := await next_news(listener)) not in (quiet, loud, anonymous):
+            pass
+        return key
+
+    quiet, loud = SessionKey("ann", "quiet"), SessionKey("ann", "loud")
+    anonymous = SessionKey("", "a.b_c-d")
     listeners = [await connect(store.url), await connect(store.url)]
     await start(journal, 1, quiet)
     await start(journal, 0, anonymous)
-    await start(journal)
-    await journal.append(KEY, event(1), LISTING, wake=True)
-    assert [await next_news(listener) for listener in listeners] == [KEY, KEY]
+    await start(journal, 0, loud)
+    await journal.append(loud, event(1), LISTING, wake=True)
+    assert [await own_news(listener) for listener in listeners] == [loud, loud]
     await journal.delete(anonymous)
-    assert [await next_news(listener) for listener in listeners] == [anonymous, anonymous]
-    assert journal.news.empty()
+    assert [await own_news(listener) for listener in listeners] == [anonymous, anonymous]
+    await listeners[0].delete(quiet)
+    assert await own_news(journal) == quiet  # It has not heard its own.
 
 
 async def test_a_closed_journal_is_unavailable(journal):

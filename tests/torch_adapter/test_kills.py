@@ -42,7 +42,11 @@ def run(processes, job, folder, dtype, workers, kill_after=None, **run):
             assert [process.exitcode for process in team] == [0] * len(team)
             return [torch.load(folder / f"final-{rank}.pt") for rank in range(len(team))]
         count, seconds = kill_after
-        assert all(steps.acquire(timeout=120) for _ in range(count * len(team)))
+        for _ in range(count * len(team)):
+            # An earlier attempt may have outrun its kill, and left this one fewer steps to take.
+            while not steps.acquire(timeout=0.1) and any(each.is_alive() for each in team):
+                pass
+        assert not any(process.exitcode for process in team)
         return time.sleep(seconds)
     finally:
         for process in team:
