@@ -53,16 +53,6 @@ def sides_for(setting: Setting | None, name: str, shape: Shape) -> tuple[Array, 
     return low, high
 
 
-def rounded_inwards(low: Array, high: Array, dtype: np.dtype[Any]) -> tuple[Array, Array]:
-    """The nearest values of a narrower float type that are not outside these sides."""
-    with np.errstate(over="ignore"):
-        near_low, near_high, up = low.astype(dtype), high.astype(dtype), np.array(np.inf, dtype)
-        return (
-            np.where(near_low.astype(float) < low, np.nextafter(near_low, up), near_low),
-            np.where(near_high.astype(float) > high, np.nextafter(near_high, -up), near_high),
-        )
-
-
 def _flattened(tree: Mapping[Any, Any], path: str = "") -> Iterator[tuple[str, Any]]:
     """Nested keys are joined with dots, as those of the parameters are."""
     for key, value in tree.items():

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from gradwire.bounds import rounded_inwards, sides_for
+from gradwire.bounds import sides_for
 from gradwire.protocol.errors import Invalid, quoted
+from gradwire.protocol.inward_rounding import rounded_inwards
 from gradwire.settings import chosen_name
 from gradwire.weights import Weights
 

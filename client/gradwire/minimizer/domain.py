@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from gradwire.bounds import rounded_inwards, sides_for, to_setting
+from gradwire.bounds import sides_for, to_setting
+from gradwire.protocol.inward_rounding import rounded_inwards
 from gradwire.protocol.layout import Array
 from gradwire.trees import Tree, map_named_leaves, session_dtype, to_array
 

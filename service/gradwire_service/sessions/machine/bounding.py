@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradwire.protocol.errors import Invalid
+from gradwire.protocol.inward_rounding import rounded_inwards
 from gradwire.protocol.layout import Array, Layout, Packed, Selection
 from gradwire_service.optim import Box
 from gradwire_service.optim.slot_arrays import tensor_view
@@ -37,7 +38,7 @@ class Bounding:
         layout = self._layout
         box = Box(*map(np.array, Box.endless(layout.size, layout.dtype)))
         for tensor, (low, high) in self._pairs.items():
-            for side, values in zip(box, _rounded_inwards(low, high, layout.dtype), strict=True):
+            for side, values in zip(box, _held_sides(low, high, layout.dtype), strict=True):
                 tensor_view(layout, side, tensor)[...] = values
         return box
 
@@ -70,10 +71,8 @@ class Bounding:
 
 
 @np.errstate(over="ignore")
-def _rounded_inwards(low: Array, high: Array, dtype: np.dtype[Any]) -> tuple[Array, Array]:
-    """The float32 nearest to 0.1 is above it, so that one is no high side for a bound of 0.1."""
-    near_low, near_high, up = low.astype(dtype), high.astype(dtype), dtype.type(np.inf)
-    inner_low = np.where(near_low < low, np.nextafter(near_low, up), near_low)
-    inner_high = np.where(near_high > high, np.nextafter(near_high, -up), near_high)
+def _held_sides(low: Array, high: Array, dtype: np.dtype[Any]) -> tuple[Array, Array]:
+    inner_low, inner_high = rounded_inwards(low, high, dtype)
     is_empty = inner_low > inner_high  # No float32 is between them, so the nearest must do.
+    near_low, near_high = low.astype(dtype), high.astype(dtype)
     return np.where(is_empty, near_low, inner_low), np.where(is_empty, near_high, inner_high)
