@@ -31,3 +31,13 @@ def train(command, proxy, http, last_fault=faults.relay):
     assert printed == final["params"] | {"step": final["step"]}
     assert http.get(proxy.requests[-1].removeprefix("DELETE ")).status_code == 404
     return printed
+
+
+def train_through_faults(command, proxy, http):
+    """Six requests fail, each of which the example must send again."""
+    proxy.once(faults.drop_reply, "POST /v1/sessions")
+    busy = faults.answer(503, headers={"Retry-After": "0"})
+    for fault in faults.drop_reply, faults.cut_reply, faults.drop_request, busy:
+        proxy.once(fault, "/step")
+        proxy.once(faults.duplicate, "/step")
+    return train(command, proxy, http, faults.drop_reply)

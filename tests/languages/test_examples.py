@@ -8,7 +8,7 @@ from email.utils import formatdate
 import numpy as np
 import pytest
 
-from tests.languages.running import EXAMPLES, run, train
+from tests.languages.running import EXAMPLES, run, train, train_through_faults
 from tests.support import proxy as faults
 from tests.support.programs import program
 
@@ -43,12 +43,7 @@ def test_converges_with_a_request_for_each_step(calm):
 
 
 def test_lost_replies_change_no_bit(command, calm, proxy, http):
-    proxy.once(faults.drop_reply, "POST /v1/sessions")
-    busy = faults.answer(503, headers={"Retry-After": "0"})
-    for fault in faults.drop_reply, faults.cut_reply, faults.drop_request, busy:
-        proxy.once(fault, "/step")
-        proxy.once(faults.duplicate, "/step")
-    assert train(command, proxy, http, faults.drop_reply) == calm[0]
+    assert train_through_faults(command, proxy, http) == calm[0]
     assert len(proxy.requests) == len(calm[1]) + 6
 
 
