@@ -1,6 +1,6 @@
 """What silence changes, on a clock that the test sets: a real one would make these flaky."""
 
-from gradwire_service.sessions.config.settings import Workers
+from gradwire_service.sessions.config.workers import Workers
 from gradwire_service.sessions.machine.apply import apply
 from gradwire_service.sessions.machine.workers.policy import Blocked
 from gradwire_service.sessions.machine.workers.roster import Roster

@@ -11,7 +11,6 @@ from gradwire.protocol import safetensors
 from gradwire.protocol.errors import Conflict
 from gradwire_service.optim import RULES, SCHEDULES
 from gradwire_service.sessions import Checkpoint
-from gradwire_service.sessions.config.settings import Clip, Workers
 from gradwire_service.sessions.machine import checkpoints, commands
 from gradwire_service.sessions.records import formats
 from gradwire_service.sessions.records.base import Section
@@ -100,5 +99,6 @@ def test_a_stamp_above_what_this_release_sees_is_refused(optimizer, stamp):
 def test_no_setting_of_format_1_has_gained_an_option():
     """Every option is stored, and release 0.1.0 refuses one that it does not know."""
     stored = json.loads((Path(__file__).parent / "format-1-options.json").read_text())
-    kinds = RULES | SCHEDULES | {"clip": Clip, "workers": Workers}
-    assert {name: sorted(kinds[name].model_fields) for name in stored} == stored
+    options = {name: kind.model_fields for name, kind in (RULES | SCHEDULES).items()}
+    options |= created(clip={"norm": 1}, workers={"mode": "async"}).setup.stored_settings
+    assert {name: sorted(options[name]) for name in stored} == stored

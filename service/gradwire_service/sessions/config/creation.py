@@ -14,7 +14,8 @@ from gradwire.protocol.errors import Invalid, quoted
 from gradwire.protocol.layout import Layout, Shape
 from gradwire_service.optim import Options
 from gradwire_service.sessions.config.limits import Limits
-from gradwire_service.sessions.config.settings import IN_ANY_CASE, Settings, parse, unboxed
+from gradwire_service.sessions.config.quantities import IN_ANY_CASE
+from gradwire_service.sessions.config.settings import Settings, parse, unboxed
 
 ID_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
 _LONGEST_SIDE, _MOST_SIDES = 2**40, 32

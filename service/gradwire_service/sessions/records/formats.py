@@ -5,7 +5,7 @@ both releases can serve one store. Facts that format 1 has no field for go where
 without reading it: among the ledger's `keys`, and in the names of empty sections.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import reduce
 from operator import or_
 from typing import Any, TypeVar
@@ -34,8 +34,14 @@ _CHOICES = {
     "wsd",
     "reduce": "mean sum",
     "wire": "bfloat16 int8",
+    "workers": "sync async ssp",
 }
-_SETTINGS = {*_CHOICES, "groups", "clip", "accumulate", "ema", "workers", "ttl_seconds"}
+_OPTIONS = {
+    "clip": "value norm",
+    "workers": "mode count quorum grace_seconds timeout_seconds max_lead max_staleness "
+    "staleness_scaling",
+}
+_SETTINGS = {*_CHOICES, *_OPTIONS, "groups", "accumulate", "ema", "ttl_seconds"}
 _EVENT_ARRAYS = {"values", "form", "solved"}
 
 _FIELDS = Ledger.__struct_fields__
@@ -76,20 +82,31 @@ def format_of(*settings: Mapping[str, Any]) -> int:
     """The lowest format that can hold all of these stored settings."""
     for each in settings:
         groups = [("optimizer", group) for group in each.get("groups", ())]
-        for key, choice in [*each.items(), *groups]:
-            name = choice.get("name") if isinstance(choice, dict) else choice
-            if key == "wire" and isinstance(choice, dict):
-                return 2
-            if key not in _SETTINGS or (
-                key in _CHOICES and name and name not in _CHOICES[key].split()
-            ):
-                return 2
+        if not all(_is_in_format_1(key, choice) for key, choice in [*each.items(), *groups]):
+            return 2
     return 1
 
 
+def _is_in_format_1(key: str, choice: Any) -> bool:
+    if isinstance(choice, dict):
+        if key == "wire" or (key in _OPTIONS and choice.keys() - _OPTIONS[key].split()):
+            return False
+        choice = choice.get("mode" if key == "workers" else "name")
+    is_new_choice = key in _CHOICES and choice and choice not in _CHOICES[key].split()
+    return key in _SETTINGS and not is_new_choice
+
+
 def stored_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """A setting that format 1 lacks is left out while it is null, since 0.1.0 would refuse it."""
-    return {key: value for key, value in settings.items() if key in _SETTINGS or value is not None}
+    """What format 1 lacks is left out while it is null, since 0.1.0 would refuse it."""
+    stored = _without_new_nulls(settings, _SETTINGS)
+    for key, known in _OPTIONS.items():
+        if stored.get(key):
+            stored[key] = _without_new_nulls(stored[key], known.split())
+    return stored
+
+
+def _without_new_nulls(given: dict[str, Any], known: Collection[str]) -> dict[str, Any]:
+    return {key: value for key, value in given.items() if key in known or value is not None}
 
 
 def write_ledger(ledger: Ledger, for_checkpoint: bool = False) -> bytes:

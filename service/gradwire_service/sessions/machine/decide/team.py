@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from gradwire.protocol.errors import NotFound, quoted, suggestion
 from gradwire_service.sessions.config.limits import Limits
-from gradwire_service.sessions.config.settings import Workers
+from gradwire_service.sessions.config.workers import Workers
 from gradwire_service.sessions.machine.commands import (
     ActInRoll,
     Answer,

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from gradwire_service.sessions.config.settings import Workers
+from gradwire_service.sessions.config.workers import Workers
 from gradwire_service.sessions.records.ledger import Ledger
 from gradwire_service.sessions.records.team import Start
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gradwire_service.sessions.config.settings import Workers
+from gradwire_service.sessions.config.workers import Workers
 from gradwire_service.sessions.machine.workers.attendance import Attendance
 from gradwire_service.sessions.records.ledger import Ledger
 from gradwire_service.sessions.records.steps import Arrival
