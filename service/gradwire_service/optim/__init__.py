@@ -3,17 +3,18 @@
 from gradwire_service.optim.box import Box
 from gradwire_service.optim.kernels.library import kernels_loaded, load_kernels, sum_of_squares
 from gradwire_service.optim.matrix_rule import CompiledMatrixRule, MatrixRule
+from gradwire_service.optim.numpy_rule import NumpyRule
 from gradwire_service.optim.optimizer import Optimizer
 from gradwire_service.optim.options import Options
 from gradwire_service.optim.plan import Plan, Solution
-from gradwire_service.optim.rule import ElementwiseRule, Extra, Rule
+from gradwire_service.optim.rule import ElementwiseRule, Extra, Rule, StepInfo
+from gradwire_service.optim.rule_bytes import optimizer_bytes, recorded_state_bytes, working_bytes
 from gradwire_service.optim.rules import EXTRAS, RULES, AnyRule
 from gradwire_service.optim.rules.average import Average
 from gradwire_service.optim.schedule import Progress, Schedule
 from gradwire_service.optim.schedules import SCHEDULES, AnySchedule
 from gradwire_service.optim.search import Search
 from gradwire_service.optim.sizes import Sizes
-from gradwire_service.optim.slot_arrays import optimizer_bytes
 from gradwire_service.optim.solver import Ending, Evaluation, Memory, Solver, Tolerances
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "Extra",
     "MatrixRule",
     "Memory",
+    "NumpyRule",
     "Optimizer",
     "Options",
     "Plan",
@@ -41,9 +43,12 @@ __all__ = [
     "Sizes",
     "Solution",
     "Solver",
+    "StepInfo",
     "Tolerances",
     "kernels_loaded",
     "load_kernels",
     "optimizer_bytes",
+    "recorded_state_bytes",
     "sum_of_squares",
+    "working_bytes",
 ]

@@ -20,6 +20,8 @@ from gradwire_service.optim.matrix_rule import (
     MatrixRule,
     Stack,
 )
+from gradwire_service.optim.numpy_rule import NumpyRule
+from gradwire_service.optim.numpy_steps import NEW_STATE, NumpySteps
 from gradwire_service.optim.plan import Plan, Solution
 from gradwire_service.optim.rule import Rule
 from gradwire_service.optim.slot_arrays import SlotArrays, tensor_view
@@ -33,10 +35,14 @@ class _Covered(NamedTuple):
     to_solve: dict[type[MatrixRule], DraftTable]
     solved_runs: list[tuple[slice, slice]]  # Each run's place when packed, and when recorded.
     in_numpy: DraftTable  # Those with a `summarise` or `refine` to call.
+    with_delta: DraftTable  # Those of a `NumpyRule`.
 
 
 class Refiner:
-    """Runs the matrix rules of one layout. Only `abi.STORE_SUMMARIES` changes any state."""
+    """Runs the matrix rules of one layout.
+
+    Only `store_recorded` and `abi.STORE_SUMMARIES` change any state.
+    """
 
     def __init__(
         self,
@@ -51,7 +57,10 @@ class Refiner:
         self._layout, self._slots, self._params = layout, slots, params
         self._part_of = np.array(part_of, np.int64)
         used = {p: rule for p in set(part_of) if isinstance(rule := rules[p], MatrixRule)}
-        self._solvers = {p: type(rule) for p, rule in used.items() if rule.solves()}
+        self._recorded = [p for p, rule in used.items() if rule.solves()]
+        self._with_delta = [p for p in self._recorded if isinstance(used[p], NumpyRule)]
+        self._solvers = {p: type(used[p]) for p in self._recorded if p not in self._with_delta}
+        self._numpy_steps = NumpySteps(layout, slots, params)
         self._in_numpy = [p for p, rule in used.items() if rule.uses_numpy()]
         self._kernels = [
             (number, refining)
@@ -62,15 +71,15 @@ class Refiner:
         self._scratch_size = int(self._geometries[:, -abi.MAX_SUMMARIES :].sum(1).max())
         self._everything = self._cover(layout.everything)
         self._latest = layout.everything, self._everything
-        self.solves = bool(self._solvers)
+        self.solves = bool(self._recorded)
         # Outside `solve`, that is: its recorded results replace the drafts of its tensors.
-        self.reads_drafts = bool(self._kernels or self._in_numpy or used.keys() - self._solvers)
+        self.reads_drafts = bool(self._kernels or self._in_numpy or used.keys() - self._recorded)
         self.summarises = bool(self._scratch_size)
 
     @np.errstate(all="ignore")
     def solve(self, plan: Plan, drafts: Array, extras: Mapping[str, Array]) -> Solution:
         covered, dampings = self._covered(plan.selection), []
-        if not covered.to_solve:
+        if not covered.solved_runs:
             return Solution({}, None)
         for kind, table in covered.to_solve.items():
             for extra in kind.extras:
@@ -79,12 +88,12 @@ class Refiner:
                     wanted = " by ".join(map(str, shape))
                     raise Invalid(f"{extra.name} has shape {list(given)}: send {wanted} values.")
             dampings.append(kind.solve(self._drafts(plan, drafts, table), extras))
+        new_state = self._numpy_steps.work_out(plan, covered.with_delta, drafts)
         solved = buffers.empty(covered.solved_runs[-1][1].stop, drafts.dtype)
         for packed, recorded in covered.solved_runs:
             solved[recorded] = drafts[packed]
-        return Solution(
-            {_SOLVED: solved}, max((d for d in dampings if d is not None), default=None)
-        )
+        damping = max((d for d in dampings if d is not None), default=None)
+        return Solution({_SOLVED: solved, **new_state}, damping)
 
     def refine(self, plan: Plan, drafts: Array, recorded: Mapping[str, Array], work: int) -> bool:
         """Does `abi.REFINE`, `abi.STORE_SUMMARIES` or both. A preview learns if all was finite."""
@@ -100,13 +109,20 @@ class Refiner:
         if self._in_numpy:
             for draft in self._drafts(plan, drafts, covered.in_numpy):
                 finite &= self._refine_in_numpy(draft, work)
-        if work & abi.REFINE and covered.to_solve:
+        if work & abi.REFINE and covered.solved_runs:
             if _SOLVED not in recorded:
-                name = plan.parts.rules[next(iter(covered.to_solve.values())).parts[0]].name
+                name = plan.parts.rules[self._recorded[0]].name
                 raise ValueError(f"{name} needs the values from solve()")
             for packed, place in covered.solved_runs:
                 drafts[packed] = recorded[_SOLVED][place]
+        if NEW_STATE in recorded and not work & abi.STORE_SUMMARIES:
+            finite &= bool(np.isfinite(recorded[NEW_STATE]).all())
         return finite
+
+    def store_recorded(self, plan: Plan, recorded: Mapping[str, Array]) -> None:
+        """Gives the `NumpyRule`s the state that `solve` worked out for them."""
+        if self._with_delta:
+            self._numpy_steps.store(self._covered(plan.selection).with_delta, recorded)
 
     @np.errstate(all="ignore")
     def _refine_in_numpy(self, draft: Draft, work: int) -> bool:
@@ -136,7 +152,7 @@ class Refiner:
         return Drafts(table, packed, plan.parts.rules, rates, draft)
 
     def _covered(self, selection: Selection) -> _Covered:
-        if selection.is_everything or not (self._solvers or self._in_numpy):
+        if selection.is_everything or not (self._recorded or self._in_numpy):
             return self._everything
         latest = self._latest  # One update asks several times.
         if latest[0] is not selection:
@@ -161,10 +177,10 @@ class Refiner:
             kind: table_of([part for part, own in self._solvers.items() if own is kind])
             for kind in set(self._solvers.values())
         }
-        solved = places_of(list(self._solvers))
+        solved = places_of(self._recorded)
         runs = _runs(selection.starts[solved].tolist(), selection.sizes[solved].tolist())
         to_solve = {kind: table for kind, table in tables.items() if len(table.tensors)}
-        return _Covered(to_solve, runs, table_of(self._in_numpy))
+        return _Covered(to_solve, runs, table_of(self._in_numpy), table_of(self._with_delta))
 
     def _describe(self, rules: Mapping[int, MatrixRule]) -> Indices:
         """An `abi.Geometry` for each tensor of these parts."""
@@ -175,7 +191,7 @@ class Refiner:
             if key[0] in rules:
                 alike.setdefault(key, []).append(tensor)
         for (part, shape), tensors in alike.items():
-            summaries = rules[part].summaries(shape)
+            summaries = {} if part in self._with_delta else rules[part].summaries(shape)
             sizes = [math.prod(own) for own in summaries.values()]
             if isinstance(rules[part], CompiledMatrixRule) and len(sizes) > abi.MAX_SUMMARIES:
                 raise TypeError(f"a compiled rule can keep {abi.MAX_SUMMARIES} summaries at most")

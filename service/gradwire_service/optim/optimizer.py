@@ -8,7 +8,7 @@ import numpy as np
 
 from gradwire.protocol import buffers
 from gradwire.protocol.errors import Invalid, quoted
-from gradwire.protocol.layout import Array, Indices, Layout, Selection
+from gradwire.protocol.layout import Array, Indices, Layout, Selection, Shape
 from gradwire_service.optim.box import Box
 from gradwire_service.optim.drafts import Refiner
 from gradwire_service.optim.ema import Ema
@@ -17,7 +17,12 @@ from gradwire_service.optim.kernels.abi import CStruct, Variant, address
 from gradwire_service.optim.kernels.library import kernel
 from gradwire_service.optim.plan import Plan, RuleParts, Solution, segment_table
 from gradwire_service.optim.rule import Rule
-from gradwire_service.optim.slot_arrays import SlotArrays, aligned_zeros, tensor_view
+from gradwire_service.optim.slot_arrays import (
+    SlotArrays,
+    aligned_zeros,
+    summary_shapes,
+    tensor_view,
+)
 
 _NO_SOLUTION = Solution({}, None)
 
@@ -130,6 +135,8 @@ class Optimizer:
             deltas = buffers.empty(size, self.layout.dtype)
             work = abi.STORE_SUMMARIES | (abi.REFINE if sent is None else 0)
             self._refine(refiner, plan, gradient, deltas, recorded, work)
+        if refiner:
+            refiner.store_recorded(plan, recorded)
         if self._ema:
             self._ema.before_update(plan)
         if sent is None:
@@ -163,8 +170,17 @@ class Optimizer:
         self._part_of: list[int] = [
             self._parts.firsts[group] + rules[group].part_for(shape) for group, shape in grouped
         ]
+        self._whole_shapes: list[tuple[int, Shape]] = []  # Each once, with its matrix rule's part.
+        if not all(rule.elementwise for rule in rules):
+            served = dict.fromkeys(zip(self._part_of, self.layout.shapes, strict=True))
+            self._whole_shapes = [s for s in served if not self._parts.rules[s[0]].elementwise]
+        self._summary_shapes = self._summary_shapes_for(self._parts)
         # While this stays the same, so do the kernels and the places of their state.
-        self._structure = self._part_of, [(type(rule), rule.slots) for rule in self._parts.rules]
+        kinds = [(type(rule), rule.slots) for rule in self._parts.rules]
+        self._structure = self._part_of, kinds, self._summary_shapes
+
+    def _summary_shapes_for(self, parts: RuleParts) -> list[dict[str, Shape]]:
+        return [summary_shapes(parts.rules[part], shape) for part, shape in self._whole_shapes]
 
     def _lay_out(self, old: SlotArrays | None) -> None:
         by_tensor = [self._parts.rules[part] for part in self._part_of]
@@ -219,6 +235,8 @@ class Optimizer:
                         f"This step's options need {wanted.name}, which the session's {old.name} "
                         "does not keep: set them with PATCH first."
                     )
+        if self._summary_shapes_for(parts) != self._summary_shapes:
+            raise Invalid("This step's options need state of other shapes: set them with PATCH.")
         return parts
 
     def _sweep(

@@ -143,7 +143,7 @@ def members_of(kind: Callable[..., Kind], *packages: str) -> dict[str, type[Kind
     for member in classes:
         classes += [each for each in member.__subclasses__() if each not in classes]
         name, where = member.model_fields["name"].default, f"{member.__module__}.{member.__name__}"
-        if not isinstance(name, str) and member.__subclasses__():
+        if not isinstance(name, str) and (member.__subclasses__() or inspect.isabstract(member)):
             continue  # A base class.
         if not (isinstance(name, str) and name.islower()) or name in members:
             raise TypeError(

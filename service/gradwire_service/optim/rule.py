@@ -1,8 +1,8 @@
 """What every update rule has, and the base class for rules that treat each parameter alone.
 
-To add a rule, put a subclass of `ElementwiseRule`, `MatrixRule` or `CompiledMatrixRule` in its own
-file under `rules/`. Its fields are its options, and its docstring (summary, equations, paper)
-goes into the reference.
+To add a rule, put a subclass of `NumpyRule`, `ElementwiseRule`, `MatrixRule` or
+`CompiledMatrixRule` in its own file under `rules/`. Its fields are its options, and its docstring
+(summary, equations, paper) goes into the reference.
 
 `coefficients`, `update` and `advance` are compiled into one loop, which also clips the gradient,
 applies weight decay and checks for overflow. They may use arithmetic, `math.sqrt`, the numeric

@@ -1,7 +1,6 @@
 """The rules' state, in a few flat arrays."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import repeat
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradwire.protocol.layout import Array, Indices, Layout, Shape
+from gradwire.protocol.layout import Array, Layout, Shape
 from gradwire_service.optim.box import Box
 from gradwire_service.optim.matrix_rule import MatrixRule
 from gradwire_service.optim.rule import Rule, Slot
@@ -25,27 +24,16 @@ class Piece(NamedTuple):
     is_scalar: bool
 
 
+def summary_shapes(rule: Rule, shape: Shape) -> dict[str, Shape]:
+    return rule.summaries(shape) if isinstance(rule, MatrixRule) else {}
+
+
 def pieces_of(rule: Rule, shape: Shape) -> list[Piece]:
-    summaries = rule.summaries(shape) if isinstance(rule, MatrixRule) else {}
     return [
         *(Piece(slot, shape, False) for slot in rule.slots if slot.used),
         *(Piece(slot, (), True) for slot in rule.scalars),
-        *(Piece(Slot(name), own, False) for name, own in summaries.items()),
+        *(Piece(Slot(name), own, False) for name, own in summary_shapes(rule, shape).items()),
     ]
-
-
-def optimizer_bytes(
-    layout: Layout, rules: Sequence[Rule], group_of: Indices, ema: float | None
-) -> int:
-    """About what such an `Optimizer` holds. It counts the most slots that any rule has."""
-    slots = max(sum(slot.used for slot in part.slots) for r in rules for part, _ in r.parts())
-    values = (1 + slots + (ema is not None)) * layout.size
-    if not all(rule.elementwise for rule in rules):
-        tensors = Counter(zip(group_of.tolist(), layout.shapes, strict=True))
-        for (group, shape), count in tensors.items():
-            if isinstance(rule := rules[group], MatrixRule):
-                values += count * sum(map(math.prod, rule.summaries(shape).values()))
-    return values * layout.dtype.itemsize
 
 
 def aligned_zeros(size: int, dtype: np.dtype[Any]) -> Array:
@@ -60,14 +48,20 @@ class SlotArrays:
     def __init__(self, layout: Layout, rules: Sequence[Rule], params: Array) -> None:
         """`rules` has one rule for each tensor."""
         self._layout = layout
-        self._families = [rule.family or rule.name for rule in rules]
         self._pieces: dict[str, dict[int, Piece]] = {}
-        known: dict[tuple[int, Shape], list[Piece]] = {}  # Many tensors share a rule and a shape.
+        # Many tensors share a rule and a shape.
+        known: dict[tuple[int, Shape], tuple[list[Piece], dict[str, Shape]]] = {}
+        self._summary_shapes: list[dict[str, Shape]] = []
         for tensor, (rule, shape) in enumerate(zip(rules, layout.shapes, strict=True)):
             if (kind := (id(rule), shape)) not in known:
-                known[kind] = pieces_of(rule, shape)
-            for piece in known[kind]:
+                known[kind] = pieces_of(rule, shape), summary_shapes(rule, shape)
+            pieces, summaries = known[kind]
+            self._summary_shapes.append(summaries)
+            for piece in pieces:
                 self._pieces.setdefault(piece.slot.name, {})[tensor] = piece
+        # A tensor's state carries over within a family of rules, while its shapes stay the same.
+        families = [rule.family or rule.name for rule in rules]
+        self._meanings = list(zip(families, self._summary_shapes, strict=True))
         self.steps = np.zeros(len(layout), np.int64)
         self.starts: dict[tuple[str, int], int] = {}
         self.arrays: dict[str, Array] = {"step": self.steps}
@@ -93,6 +87,10 @@ class SlotArrays:
         memory = self.scalars if piece.is_scalar else self.values
         return memory[start : start + math.prod(piece.shape)].reshape(piece.shape)
 
+    def summaries_of(self, tensor: int) -> dict[str, Array]:
+        """A tensor's state of any shape, in order of name."""
+        return {name: self.view(name, tensor) for name in sorted(self._summary_shapes[tensor])}
+
     def named_arrays(self) -> dict[str, Array]:
         names = self._layout.names
         steps = {f"step/{name}": self.steps[tensor, ...] for tensor, name in enumerate(names)}
@@ -103,16 +101,16 @@ class SlotArrays:
         return list(map(self.starts.get, zip(repeat(name), tensors), repeat(0)))
 
     def is_laid_out_as(self, other: "SlotArrays") -> bool:
-        return self._families == other._families and self.starts == other.starts
+        return self._meanings == other._meanings and self.starts == other.starts
 
     def start_from(self, old: "SlotArrays | None") -> None:
-        """Copies each slot that `old` has in the same family, and initialises the others."""
+        """Copies each slot that `old` has with the same meaning, and initialises the others."""
         for name, tensor in self.starts:
             slot = self._pieces[name][tensor].slot
             if (
                 old
                 and (name, tensor) in old.starts
-                and old._families[tensor] == self._families[tensor]
+                and old._meanings[tensor] == self._meanings[tensor]
             ):
                 self.view(name, tensor)[...] = old.view(name, tensor)
                 self.steps[tensor] = old.steps[tensor]

@@ -11,7 +11,17 @@ from xxhash import xxh3_64_hexdigest
 from gradwire.protocol.errors import Conflict, Invalid, quoted
 from gradwire.protocol.layout import Layout, Packed
 from gradwire.protocol.safetensors import INDICES, METADATA, extra_entry
-from gradwire_service.optim import EXTRAS, Average, Box, Rule, Search, Sizes, optimizer_bytes
+from gradwire_service.optim import (
+    EXTRAS,
+    Average,
+    Box,
+    Rule,
+    Search,
+    Sizes,
+    optimizer_bytes,
+    recorded_state_bytes,
+    working_bytes,
+)
 from gradwire_service.optim.aggregator import BatchAggregator
 from gradwire_service.sessions.arrays.norms import Norm
 from gradwire_service.sessions.config.creation import read_creation
@@ -127,9 +137,15 @@ class Setup:
         )
 
     @cached_property
+    def recorded_state_bytes(self) -> int:
+        """The most of the rules' state that one step's record holds."""
+        return recorded_state_bytes(self.layout, self.rules, self.group_of)
+
+    @cached_property
     def nbytes(self) -> int:
         """About what a hot copy takes."""
         working = self.goal.working_bytes if self.goal else 0
+        working += working_bytes(self.layout, self.rules, self.group_of)
         working += 2 * self.layout.nbytes if self.bounding else 0
         return self.snapshot_bytes + self.aggregator.working_bytes(self.sizes) + working
 

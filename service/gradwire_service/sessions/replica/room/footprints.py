@@ -88,12 +88,12 @@ class Need(NamedTuple):
         records_deltas = bool(down and not down.is_portable and setup.policy.gives_deltas)
         recorded = layout.nbytes * ((not setup.elementwise) + setup.keeps_each_gradient)
         recorded = max(recorded, setup.goal.recorded_bytes) if setup.goal else recorded
+        new_state = setup.recorded_state_bytes
         event = _EVENT_BYTES + options
         gradients = setup.sizes.per_round * in_store(setup.sizes.gradient + event)
         snapshot = in_store(setup.snapshot_bytes + extra_bytes + recorded + ledger, arrays=4)
-        return cls(
-            snapshot, gradients + in_store(recorded + records_deltas * layout.nbytes + event)
-        )
+        results = recorded + new_state + records_deltas * layout.nbytes + event
+        return cls(snapshot, gradients + in_store(results, arrays=2 if new_state else 1))
 
     def promise(self, stored: int, commit: str) -> Promise:
         """For a session whose present snapshot has this size and commit."""
