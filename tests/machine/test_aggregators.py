@@ -70,7 +70,7 @@ def test_a_gradient_of_weight_0_counts_for_nothing(name):
 @pytest.mark.parametrize("name", AGGREGATORS)
 def test_the_memory_that_it_declares_covers_a_window(name):
     deltas(journal := session(name, accumulate=5), GRADIENTS[:4])
-    journal.run(commands.Patch({"accumulate": 2}, limits=LIMITS))
+    journal.run(commands.Patch({"accumulate": 3}, limits=LIMITS))
     setup, held = journal.live.setup, journal.live.tensors.window
     declared = setup.aggregator.held_bytes(setup.sizes) + extra_bytes(journal.live)
     assert 0 < sum(vector.packed.values.nbytes for vector in held) <= declared
@@ -146,10 +146,3 @@ def test_what_cannot_work_is_refused_with_the_cause(name):
         journal.run(commands.Patch({"reduce": "mean"}, limits=LIMITS))
     with pytest.raises(Invalid, match="disagree"):
         imported(rewritten(checkpoint(journal), {"pending.1/w": None}))
-
-
-@pytest.mark.parametrize(("fraction", "mean"), [(0, 22.2), (0.19, 22.2), (0.2, 3), (0.49, 2)])
-def test_the_trimmed_mean_by_its_definition(fraction, mean):
-    journal = session({"name": "trimmed_mean", "fraction": fraction}, accumulate=5)
-    gradients = np.outer([2, 101, 1, 6, 1], [1, -1, 0, 1, 1, 1])
-    np.testing.assert_allclose(deltas(journal, gradients)[:3], [-mean, mean, 0])

@@ -31,7 +31,7 @@ BAD_SETTINGS = [
     ({"clip": 1.0}, ["clip", "norm"]),
     ({"accumulate": 0}, ["accumulate"]),
     ({"accumulate": 2.5}, ["accumulate"]),
-    ({"reduce": "median"}, ["reduce", "'mean'"]),
+    ({"reduce": "meen"}, ["reduce", "'mean'"]),
     ({"ema": 1}, ["ema"]),
     ({"wire": "int3"}, ["wire", "'int8'"]),
     ({"ttl_seconds": 0}, ["ttl_seconds"]),

@@ -8,15 +8,31 @@ from typing import Any, ClassVar
 
 from pydantic import SerializerFunctionWrapHandler, model_serializer
 
+from gradwire.protocol.errors import Invalid
 from gradwire.protocol.layout import Array
 from gradwire_service.optim.options import Named
 from gradwire_service.optim.sizes import Sizes
 
 _BYTES_PER_HELD_GRADIENT = 1024  # Its objects in memory, and its entries in a snapshot.
+_SCRATCH_BYTES = 2 << 20  # For work on a slab of the matrix at a time.
 
 
 class Aggregator(Named):
     """A choice for the setting `reduce`. Its fields are its options."""
+
+    @property
+    def fewest_gradients(self) -> int:
+        """An update with fewer gradients than this, of a weight above 0, is dropped."""
+        return 1
+
+    def check(self, sizes: Sizes) -> None:
+        """Refuse settings under which it could never make an update."""
+        if sizes.per_update < self.fewest_gradients:
+            raise Invalid(
+                f"reduce: with these options, {self.name} needs {self.fewest_gradients} gradients "
+                f"in an update, and this session's have at most {sizes.per_update}. Raise "
+                "accumulate, or workers.count in sync mode."
+            )
 
     @abstractmethod
     def held_bytes(self, sizes: Sizes) -> int:
@@ -53,8 +69,8 @@ class BatchAggregator(Aggregator):
     def combine(self, gradients: Array, weights: Array) -> Array:
         """One flat gradient, from a matrix with a row for each. It may overwrite the matrix.
 
-        There is at least one row, all values are finite, and all weights are above 0. The result
-        is stored with the step, so it need not have the same bits on every CPU.
+        There are at least `fewest_gradients` rows, all values are finite, and all weights are above
+        0. The result is stored with the step, so it need not have the same bits on every CPU.
         """
 
     def held_bytes(self, sizes: Sizes) -> int:
@@ -62,5 +78,7 @@ class BatchAggregator(Aggregator):
         return (sizes.rounds - 1) * sizes.per_round * each
 
     def working_bytes(self, sizes: Sizes) -> int:
-        """The matrix, its working copies, and a result in float64."""
-        return (sizes.rounds * sizes.per_round * (1 + self.working_copies) + 3) * sizes.model
+        """The matrix, its working copies, a result in float64, and some scratch."""
+        matrix = sizes.per_update * sizes.model
+        scratch = min(_SCRATCH_BYTES, 10 * matrix)
+        return matrix * (1 + self.working_copies) + 3 * sizes.model + scratch

@@ -18,3 +18,8 @@ class Sizes(NamedTuple):
     """The gradients in a round: `count` in sync mode, and otherwise 1."""
     rounds: int
     """The rounds in an update, which is the setting `accumulate`."""
+
+    @property
+    def per_update(self) -> int:
+        """The gradients in an update whose rounds are all full."""
+        return self.rounds * self.per_round

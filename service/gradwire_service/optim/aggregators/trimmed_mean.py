@@ -4,6 +4,9 @@ from pydantic import Field
 
 from gradwire.protocol.layout import Array
 from gradwire_service.optim.aggregator import BatchAggregator
+from gradwire_service.optim.aggregators import _columns
+
+_SLACK = 1e-9  # In floating point, 0.29 * 100 is just below 29.
 
 
 class TrimmedMean(BatchAggregator):
@@ -17,10 +20,9 @@ class TrimmedMean(BatchAggregator):
         0.2, ge=0, lt=0.5, description="The share to leave out at each end, rounded down."
     )
 
-    working_copies = 0  # It sorts in place.
+    working_copies = 0
 
     def combine(self, gradients: Array, weights: Array) -> Array:
-        cut = int(self.fraction * len(gradients))
-        gradients.sort(axis=0)
-        mean: Array = gradients[cut : len(gradients) - cut].mean(axis=0, dtype=float)
-        return mean
+        count = len(gradients)
+        cut = min(int(self.fraction * count + _SLACK), (count - 1) // 2)
+        return _columns.trimmed_mean(gradients, cut)

@@ -207,6 +207,7 @@ class Setup:
                     "each gradient. Use mean or sum."
                 )
         check_goal(self.settings, self.used_rules)
+        self.aggregator.check(self.sizes)
         if self.bounding and self.wiring.down and self.policy.gives_deltas:
             raise Invalid(
                 "bounds cannot be used with a wire that rounds the deltas, which could take the "

@@ -70,7 +70,13 @@ def lone_factor(setup: Setup, weight: float) -> float:
 def _combine_each(
     aggregator: BatchAggregator, held: list[Vector], weights: Sequence[float], selection: Selection
 ) -> Array:
-    matrix = arithmetic.as_matrix(list(compress(held, weights)), selection)
+    counted = list(compress(held, weights))
+    if len(counted) < aggregator.fewest_gradients:
+        raise Invalid(
+            f"{aggregator.name} needs {aggregator.fewest_gradients} gradients of a weight above 0, "
+            f"and this update has {len(counted)}."
+        )
+    matrix = arithmetic.as_matrix(counted, selection)
     with np.errstate(all="ignore"):
         combined = aggregator.combine(matrix, np.array([weight for weight in weights if weight]))
         if (shape := np.shape(combined)) != (selection.size,):
