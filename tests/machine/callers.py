@@ -55,9 +55,15 @@ class Caller:
 class Callers:
     """The half of `Walk` that sends gradients."""
 
+    @property
+    def mode(self):
+        return self.workers and self.workers["mode"]
+
     def name(self):
         if not self.workers:
             return None
+        if self.mode == "population":
+            return self.pick("abcdefghij")
         if self.is_calm or self.random.random() < 0.9:
             return self.pick("abc"[: self.workers.get("count", 3)])
         return self.pick("defg")
@@ -73,8 +79,8 @@ class Callers:
     def takes_bad_gradients(self):
         return self.model.is_searching or self.model.can_back_off
 
-    def step(self):
-        caller = self.caller(name := self.name())
+    def step(self, name=None):
+        caller = self.caller(name := name or self.name())
         if caller.waits_since is None:
             is_bad = self.takes_bad_gradients and self.random.random() < 0.05
             caller.last, caller.gradient = self.new_step(name, caller, is_bad)
@@ -200,6 +206,7 @@ class Callers:
             assert command.waited >= TIMEOUT
             result, caller.waits_since = Wait(0), journal.wall  # It sends the step again.
         except (Invalid, TooLarge) as refusal:
+            assert self.mode == "ssp"
             # A gradient that waits in memory may not fit new settings, and a name may be one more.
             assert caller.waits_since is not None or len(self.members()) == LIMITS.max_workers, (
                 refusal
@@ -208,6 +215,7 @@ class Callers:
             del self.callers[name]
             return
         if caller.gradient:
+            self.follow_overdue_round()
             self.place(name, caller, result)
         self.follow_roster()
         self.follow_round(is_waiting=isinstance(result, Wait))
@@ -222,7 +230,7 @@ class Callers:
         model, workers, gradient = self.model, self.workers or {}, caller.gradient
         mode, staleness = workers.get("mode"), model.staleness(caller.step)
         is_late = caller.step < model.replaced_at or caller.stamp in self.replaced
-        is_late |= mode == "sync" and caller.step < model.step
+        is_late |= mode in ("sync", "population") and caller.step < model.step
         is_late |= staleness > workers.get("max_staleness", staleness)
         if mode == "ssp" and not is_late:
             slowest = min(self.sent[other] for other in "abc")
@@ -234,11 +242,14 @@ class Callers:
         if caller.step <= self.latest.get(name, -1) or self.left_while_waiting(name, result):
             caller.expects, caller.last = "unused", None
             return
-        if name:
+        if is_late and mode == "population":
+            assert not self.journal.events
+            caller.last = None  # It left no trace to resend against.
+        elif name:
             self.latest[name] = caller.step
         if is_late:
             caller.expects = "declined"
-        elif mode == "sync":
+        elif mode in ("sync", "population"):
             model.round[name] = gradient
         else:
             self.sent[name] += 1
@@ -256,24 +267,40 @@ class Callers:
         model, workers = self.model, self.workers
         if any(isinstance(event, events.Closed) for event in self.journal.events):
             assert not self.is_calm or len(model.round) >= workers.get("quorum", workers["count"])
-            round, model.round = dict(sorted(model.round.items())), {}
-            outcome = model.take(list(round.values()), self.rounded)
-            self.settle(round, outcome)
-            self.seen[outcome] += 1
-        elif is_waiting and workers["mode"] == "sync":
+            self.take_round()
+        elif is_waiting and self.mode in ("sync", "population"):
             ledger = self.journal.live.ledger
             assert len(model.round) < workers["count"] or ledger.team.regrouping_since is not None
             if self.is_calm and len(model.round) >= workers.get("quorum", workers["count"]):
                 assert self.journal.steady < ledger.round[-1].time + workers["grace_seconds"]
 
+    def follow_overdue_round(self):
+        """A population's round that was due closes before a request does anything else."""
+        first = next(iter(self.journal.events), None)
+        if self.mode == "population" and isinstance(first, events.Closed):
+            self.follow_round(is_waiting=False)
+            del self.journal.events[0]
+            self.seen["overdue"] += 1
+
+    def take_round(self):
+        model = self.model
+        round, model.round = dict(sorted(model.round.items())), {}
+        outcome = model.take(list(round.values()), self.rounded)
+        self.settle(round, outcome)
+        self.seen[outcome] += 1
+
     def follow_roster(self):
+        model, is_population = self.model, self.mode == "population"
         for event in self.journal.events:
             if isinstance(event, events.Left) and event.forget:
-                if (step := self.latest.pop(event.worker, None)) is not None:
-                    model = self.model
+                assert event.worker not in model.round
+                step = self.latest.pop(event.worker, None)
+                if step is not None and not is_population:
                     model.replaced_at = max(model.replaced_at, min(step + 1, event.step))
-                self.callers.pop(event.worker, None)
+                if (caller := self.callers.pop(event.worker, None)) and caller.last:
+                    self.forgotten.append(caller.last)
                 self.seen["forgotten"] += 1
+        assert not is_population or len(self.members()) <= 2 * self.workers["count"]
 
     def settle(self, names, outcome):
         for name in names:

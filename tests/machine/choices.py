@@ -55,6 +55,8 @@ WORKERS = [
     {"mode": "async"},
     {"mode": "async", **STALE},
     {"mode": "ssp", "count": 3, "max_lead": 2, **STALE},
+    {"mode": "population", "count": 2, "grace_seconds": 2},
+    {"mode": "population", "count": 4, "quorum": 2, "grace_seconds": 0.15},
 ]
 WIRES = [
     *(None, None, None, "bfloat16", "int8", "int4"),
@@ -84,11 +86,12 @@ def can_solve(settings):
 def refusal(settings):
     """A word of the message that these settings must be refused with, if they cannot work."""
     name, workers = settings["optimizer"]["name"], settings["workers"]
-    gives_deltas = not workers or workers["mode"] == "sync"
+    gives_deltas = not workers or workers["mode"] in ("sync", "population")
+    is_one_loss = not workers or workers["mode"] == "sync"
     refusals = {
         "reduce": name == "newton" and isinstance(settings["reduce"], dict),
         "lbfgs": name == "lbfgs" and not can_solve(settings),
-        "stop": settings["stop"] and (settings["wire"] or not gives_deltas),
+        "stop": settings["stop"] and (settings["wire"] or not is_one_loss),
         "bounds": settings["bounds"] and gives_deltas and Wire.read(settings["wire"]).down,
     }
     return next((word for word, is_met in refusals.items() if is_met), None)

@@ -142,7 +142,7 @@ class Model:
         mode = self.settings["workers"] and self.settings["workers"]["mode"]
         up, down = Wire.read(self.settings["wire"])
         is_lossy = down and (not up or any(g.is_coded for g in gradients))
-        if mode in (None, "sync") and is_lossy and not _has_rows(every):
+        if mode in (None, "sync", "population") and is_lossy and not _has_rows(every):
             exact = np.where(covers, deltas + self.error, 0)
             deltas = send(exact)
             self.error = np.where(covers, exact - deltas, self.error)

@@ -11,7 +11,8 @@ COMMANDS = int(os.environ.get("GRADWIRE_TEST_COMMANDS", 9000))
 FIRST_SEED = int(os.environ.get("GRADWIRE_TEST_SEED", 0))
 MUST_OCCUR = {
     *("updated", "gathered", "dropped", "restarted", "declined", "held", "wait"),
-    *("moved", "ended"),
+    *("moved", "ended", "forgotten", "overdue", "closed on request"),
+    *("went away from population", "went away from async"),
     *("resend gave deltas", "resend gave params", "restore", "fork", "reimport", "join", "leave"),
     *(f"{what} previews held: True" for what in ("deltas", "round", "params")),
     *(f"{what} previews held: False" for what in ("deltas", "round", "params")),

@@ -16,7 +16,6 @@ from gradwire_service.sessions import (
 )
 from gradwire_service.sessions.machine import checkpoints, commands, lifecycle
 from gradwire_service.sessions.records import events
-from tests.machine.callers import Callers
 from tests.machine.choices import (
     CHOICES,
     LEANINGS,
@@ -29,9 +28,10 @@ from tests.machine.choices import (
 from tests.machine.goal_model import GoalModel
 from tests.machine.journal import LIMITS, Journal, created
 from tests.machine.model import SHAPES, SIZE, sides_of
+from tests.machine.visitors import Visitors
 
 
-class Walk(Callers):
+class Walk(Visitors):
     def __init__(self, seed):
         self.random, self.normal = random.Random(seed), np.random.default_rng(seed).standard_normal
         self.seen, self.saved, self.keys = Counter(), None, 0
@@ -58,6 +58,8 @@ class Walk(Callers):
         self.is_calm = True
         """Whether the team is just `count` workers that have never left."""
         self.latest, self.sent = {}, Counter()
+        self.forgotten = []
+        """The last steps of callers whose names were forgotten."""
         self.replaced = set()
         """The stamps of parameters that were replaced at step 0."""
 
@@ -69,8 +71,11 @@ class Walk(Callers):
         kinds += [self.spoil, self.metric, self.repeat, self.put_params, self.snapshot]
         kinds += [self.pick([self.save, self.restore, self.fork, self.reimport]) for _ in range(3)]
         kinds += [self.save]
+        if self.mode == "population":
+            kinds += [self.visit] * 24 + [self.pass_time, self.look, self.resend_forgotten] * 3
+            kinds += [self.close_round] * 2
         if self.workers:
-            kinds += [self.roll, self.send_another]
+            kinds += [self.roll, self.send_another, self.send_and_go]
             kinds += [self.join, self.leave] * self.pick([0, 1, 2])
         for _ in range(count):
             (kind := self.pick(kinds))()
@@ -197,6 +202,10 @@ class Walk(Callers):
         self.change_team(commands.Leave)
 
     def change_team(self, kind):
+        if self.mode == "population":
+            self.run_keyed(kind, self.name())
+            assert not self.journal.events
+            return
         self.is_calm, name = False, self.name()
         try:
             self.run_keyed(kind, name)
@@ -225,6 +234,8 @@ class Walk(Callers):
             self.journal.run(commands.ActInRoll(action, limits=LIMITS))
         except TooLarge:
             assert len(self.members()) == LIMITS.max_workers
+        except Invalid:
+            assert self.mode == "population"
         self.follow_roster()
 
 

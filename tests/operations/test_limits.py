@@ -128,7 +128,7 @@ def test_a_full_store_still_lets_callers_join_and_delete(limited, http):
 
 
 def test_workers_are_limited_in_number_and_name(http):
-    step = f"{create(http, workers={'mode': 'async'})}/step"
+    step = f"{create(http, workers={'mode': 'ssp', 'count': 2, 'max_lead': 9})}/step"
     assert_names("max_name_length", http.post(step, json=STEP | {"worker": "a" * 21}))
     for worker in ("a", "b" * 20):
         http.post(step, json=STEP | {"worker": worker}).raise_for_status()

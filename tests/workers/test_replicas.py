@@ -122,8 +122,19 @@ def test_a_failed_commit_of_parts_keeps_no_room_from_other_workers(http, url):
         assert session.update(params, params).applied
 
 
-def test_a_full_roster_forgets_only_a_worker_that_is_gone(form, other):
+def test_a_full_roster_forgets_a_worker_that_is_gone_before_a_live_one(form, other):
     team = form("async")
+    for worker in "abcdef":
+        team.send(worker, 0, 1)
+    team.leave("c")
+    assert gist(team.send("g", 6, 1, url=other)) == (True, 7, "params", -7)
+    assert gist(team.send("h", 7, 1)) == (True, 8, "params", -8)
+    assert list(team.states()) == list("bdefgh")
+    assert gist(team.send("a", 0, 1)) == (False, 8, "params", -8)  # Its resend is not new.
+
+
+def test_a_full_ssp_roster_forgets_only_a_worker_that_is_gone(form, other):
+    team = form("ssp", count=6, max_lead=9)
     for worker in "abcdef":
         team.send(worker, 0, 1)
     assert team.send("g", 6, 1)["limit"] == "max_workers"

@@ -17,7 +17,7 @@ SAFETENSORS = "application/x-safetensors"
 CURL_HINT = "With curl, send binary data by --data-binary, since -d drops bytes."
 
 _PREFIX = "gradwire-"
-_FLAGS = {"applied", "restarted", "done", "converged"}
+_FLAGS = {"applied", "pending", "restarted", "done", "converged"}
 _FLAG_TEXTS = {True: b"true", False: b"false"}
 _COUNTS = {"step", "staleness", "replaced_at"}
 _NUMBERS = {"lr", "grad_norm", "damping", "loss"}

@@ -126,6 +126,16 @@ class Metric(Options):
     )
 
 
+class Closing(Options):
+    model_config = _example(step=0)
+
+    step: Whole = Field(description="The step that the round's gradients were sent with.")
+
+
+class Closed(BaseModel):
+    step: int = Field(description="The session's. It is still the same if the round was empty.")
+
+
 class Caller(_Query):
     worker: str = Field(min_length=1)
     token: str = Field(pattern=r"^[A-Za-z0-9]{1,32}$", description="New for each process.")
@@ -162,14 +172,17 @@ class Position(BaseModel):
     stamp: str = Field(description="Send it too.")
 
 
-class StepReply(Position):
+class StepReply(BaseModel):
     model_config = _example(
         step=1, deltas={"w": [-0.1, 0.1]}, stamp="4f0c9a1be2d37a58", applied=True, lr=0.1
     )
 
+    step: int = Field(description="Send it with the next gradient.")
+    stamp: str | None = Field(None, description="Send it too. Absent with `wait: false`.")
     deltas: Gradients = Field(None, description="Add these to your parameters.")
     params: Tensors = Field(None, description="In place of `deltas`: these replace yours.")
     applied: bool = Field(description="Whether the gradient was used.")
+    pending: bool | None = Field(None, description="With `wait: false`: it is in the open round.")
     reason: str | None = Field(None, description="If not, why; or why the run is done.")
     done: bool | None = Field(None, description="With `stop` or a solver: whether the run is over.")
     converged: bool | None = Field(None, description="With `done`: false if the run gave up.")
@@ -198,7 +211,7 @@ class MetricReply(BaseModel):
 
 class Summary(BaseModel):
     id: str
-    mode: Literal["sync", "async", "ssp"] | None
+    mode: Literal["sync", "async", "ssp", "population"] | None
     dtype: Dtype
     parameters: int
     step: int
@@ -229,13 +242,13 @@ class Member(BaseModel):
     gradients: int
     staleness: int | None
     heard_at: float
-    state: Literal["active", "waiting", "ahead", "silent", "left"]
+    state: Literal["active", "waiting", "ahead", "silent", "left", "away"]
 
 
 class Roster(BaseModel):
     members: list[Member]
     waiting_for: list[str]
-    unseen: int = Field(description="How many of `count` have not called since the team formed.")
+    unseen: int = Field(description="How many of `count` the team, or a population's round, lacks.")
 
 
 class Status(BaseModel):

@@ -4,7 +4,7 @@ from gradwire_service.optim import EXTRAS, RULES, SCHEDULES, Options, Rule
 from gradwire_service.sessions.arrays import arithmetic
 from gradwire_service.sessions.arrays.params import require_finite, whole
 from gradwire_service.sessions.arrays.vectors import Vector, take_extras, vector_of
-from gradwire_service.sessions.commands import describe, edit, lifecycle, upload
+from gradwire_service.sessions.commands import describe, edit, lifecycle, rounds, upload
 from gradwire_service.sessions.commands.round_parts import read_round_part
 from gradwire_service.sessions.commands.step import Stepping
 from gradwire_service.sessions.config import creation
@@ -20,10 +20,11 @@ from gradwire_service.sessions.config.fields import (
 from gradwire_service.sessions.config.limits import Limits
 from gradwire_service.sessions.config.settings import Settings, advice_on_option, parse
 from gradwire_service.sessions.machine.checkpoints import Checkpoint
-from gradwire_service.sessions.machine.commands import StepResult
+from gradwire_service.sessions.machine.commands import Acknowledgement, StepResult
 from gradwire_service.sessions.machine.setup import Setup, read_setup
 from gradwire_service.sessions.machine.wiring import RawForm
 from gradwire_service.sessions.records.repeats import RequestKey
+from gradwire_service.sessions.records.steps import Receipt
 from gradwire_service.sessions.records.team import Role, RollAction, RollActionKind
 from gradwire_service.sessions.replica.memory import SMALL_BYTES, Reservation
 from gradwire_service.sessions.replica.names import unique_name
@@ -41,6 +42,7 @@ __all__ = [
     "SCHEDULES",
     "SMALL_BYTES",
     "UPLOAD_PATTERN",
+    "Acknowledgement",
     "Checkpoint",
     "FloatOrNaN",
     "HotSession",
@@ -49,6 +51,7 @@ __all__ = [
     "PartPreview",
     "RawFields",
     "RawForm",
+    "Receipt",
     "Replica",
     "RequestKey",
     "Reservation",
@@ -77,6 +80,7 @@ __all__ = [
     "read_round_part",
     "read_setup",
     "require_finite",
+    "rounds",
     "take_extras",
     "unique_name",
     "upload",

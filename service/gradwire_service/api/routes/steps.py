@@ -12,19 +12,23 @@ from gradwire_service.api import openapi, schemas
 from gradwire_service.api.call import Call, SessionId, ThisCall
 from gradwire_service.api.encodings import ENCODINGS, Encoding, json, raw, safetensors
 from gradwire_service.api.json_text import BINARY_HINT
-from gradwire_service.api.replies import Reply
+from gradwire_service.api.replies import Reply, document
 from gradwire_service.sessions import (
     EXTRAS,
     MOST_PARTS,
     UPLOAD_PATTERN,
+    Acknowledgement,
     RawFields,
+    Receipt,
     RoundPartFields,
     Stepping,
     StepResult,
     current,
     describe,
     offload,
+    parse,
     read_round_part,
+    rounds,
     vector_of,
 )
 from gradwire_service.sessions import upload as uploads
@@ -61,6 +65,8 @@ async def step(call: ThisCall, id: SessionId) -> Reply:
         raise
     result = await stepping.result()
     call.note_step(stepping.seconds, time.perf_counter() - began)
+    if isinstance(result, Acknowledgement):
+        return _acknowledgement(result, encoding)
     fields = _fields(result)
     if encoding is not ENCODINGS[media.JSON]:
         fields["settings"] = result.settings_digest
@@ -72,6 +78,13 @@ async def step(call: ThisCall, id: SessionId) -> Reply:
     vector = raw.as_asked(result.vector, query.exact)
     stepping.transaction.for_reply(encoding.hold_reply, call, vector, stepping.can_be_resent)
     return await encoding.write(result.kind, vector, fields, flat)
+
+
+@router.post("/sessions/{id}/close", **openapi.route(schemas.Closed, body=schemas.Closing))
+async def close_round(call: ThisCall, id: SessionId) -> Reply:
+    """Close a population's round with the gradients that it has. A resend changes nothing."""
+    closing = parse(schemas.Closing, await call.json())
+    return document(await rounds.close(call.session(id), closing.step))
 
 
 @router.put("/sessions/{id}/parts/{upload}/{index}", **openapi.part_route(RawFields))
@@ -161,9 +174,22 @@ def _was_previewed(result: StepResult, skip: str) -> bool:
     return bool(result.basis) and selection.same_as(media.from_skip(selection.layout, skip))
 
 
+def _acknowledgement(result: Acknowledgement, encoding: Encoding) -> Reply:
+    fields = {"step": result.step, "applied": False, "pending": result.receipt is None}
+    if result.receipt:
+        _add_receipt(fields, result.receipt)
+    if encoding is ENCODINGS[media.JSON]:
+        return document(fields)
+    return Reply(200, media.RAW, (), media.to_headers({"body": "none", **fields}))
+
+
 def _fields(result: StepResult) -> dict[str, Any]:
     fields: dict[str, Any] = {"step": result.step, "stamp": result.stamp}
-    for name in _RECEIPT_FIELDS:
-        if (value := getattr(result.receipt, name)) is not None:
-            fields[name] = value
+    _add_receipt(fields, result.receipt)
     return fields | result.notes
+
+
+def _add_receipt(fields: dict[str, Any], receipt: Receipt) -> None:
+    for name in _RECEIPT_FIELDS:
+        if (value := getattr(receipt, name)) is not None:
+            fields[name] = value

@@ -8,6 +8,7 @@ import msgspec
 from gradwire.protocol.errors import Conflict
 from gradwire.protocol.layout import Packed
 from gradwire_service.sessions.arrays.vectors import Vector
+from gradwire_service.sessions.commands import rounds
 from gradwire_service.sessions.machine import checkpoints, views
 from gradwire_service.sessions.machine.decide import require_epoch, team
 from gradwire_service.sessions.machine.points import POINTS
@@ -30,10 +31,12 @@ async def page(replica: Replica, owner: str, after: str, limit: int) -> Document
 
 
 async def show(session: HotSession) -> Document:
+    await rounds.close_if_overdue(session)
     return views.describe(await current(session), session.now().steady)
 
 
 async def history(session: HotSession) -> list[Document]:
+    await rounds.close_if_overdue(session)
     return views.points(await current(session))
 
 
@@ -54,6 +57,7 @@ async def params(
         position = {"step": ledger.step, "stamp": ledger.stamp} | views.replacement(state)
         return Vector(Packed(layout.everything, values)), position | notes
 
+    await rounds.close_if_overdue(session)
     return await read_once(session, look)
 
 
@@ -62,6 +66,7 @@ async def export(session: HotSession, reserve: Callable[[int], object]) -> list[
         reserve(nbytes := sum(each.nbytes for each in state.tensors.stored_arrays().values()))
         return await offload(max(nbytes, state.setup.nbytes), checkpoints.write, state)
 
+    await rounds.close_if_overdue(session)
     return await read_once(session, look)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from gradwire.protocol.errors import Conflict, NotFound, quoted
 from gradwire.protocol.layout import Packed
+from gradwire_service.sessions.commands import rounds
 from gradwire_service.sessions.machine import lifecycle, views
 from gradwire_service.sessions.machine.checkpoints import Checkpoint
 from gradwire_service.sessions.machine.commands import Restore
@@ -70,6 +71,7 @@ async def fork(
         return await offload(state.setup.nbytes, lifecycle.forked, state, changes, replica.limits)
 
     async def make() -> State:
+        await rounds.close_if_overdue(source)
         held.enter_context(replica.in_flight.reserve((await current(source)).setup.state_bytes))
         return await read_once(source, copy)
 

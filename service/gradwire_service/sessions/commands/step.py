@@ -8,7 +8,13 @@ from msgspec.structs import replace
 
 from gradwire_service.sessions.arrays.vectors import Vector
 from gradwire_service.sessions.config.fields import RawFields, StepFields
-from gradwire_service.sessions.machine.commands import Gradient, Step, StepResult, Wait
+from gradwire_service.sessions.machine.commands import (
+    Acknowledgement,
+    Gradient,
+    Step,
+    StepResult,
+    Wait,
+)
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.wiring import RawForm
 from gradwire_service.sessions.records.repeats import RequestKey
@@ -21,7 +27,8 @@ from gradwire_service.sessions.replica.transaction import Transaction
 from gradwire_service.sessions.replica.uploads import Upload
 from gradwire_service.store import CHUNK_BYTES, INLINE_BYTES
 
-_field_values = attrgetter(*StepFields.model_fields)
+# A resend may choose anew whether to wait.
+_field_values = attrgetter(*(name for name in StepFields.model_fields if name != "wait"))
 
 
 class Request(Protocol):
@@ -132,7 +139,7 @@ class Stepping:
         self._result, self._step = result, replace(step, gradient=None)
         self.transaction.payload = None
 
-    async def result(self) -> StepResult:
+    async def result(self) -> StepResult | Acknowledgement:
         result = self._result
         while isinstance(result, Wait):
             # Release this request's memory while it waits, or those it waits for could get 429.
@@ -140,7 +147,7 @@ class Stepping:
             result = await self._run_after(result, self._step)
         return result
 
-    async def _run_after(self, wait: Wait, step: Step) -> StepResult | Wait:
+    async def _run_after(self, wait: Wait, step: Step) -> StepResult | Acknowledgement | Wait:
         began = time.monotonic()
         self._first_wait_at = self._first_wait_at or began
         await self.session.wait(wait.seconds)

@@ -44,6 +44,9 @@ class StepFields(BaseModel):
         1.0, ge=0, le=1e15, allow_inf_nan=False, description="Such as the size of the batch."
     )
     loss: FloatOrNaN | None = Field(None, description='For history and schedules. May be "NaN".')
+    wait: bool = Field(
+        True, description="If false, reply at once and without tensors (population, async)."
+    )
 
 
 class RawFields(StepFields):

@@ -9,6 +9,7 @@ from gradwire_service.sessions.config.quantities import IN_ANY_CASE, Count, Seco
 
 _OPTIONS_OF_MODE = {
     "sync": {"count", "quorum", "grace_seconds"},
+    "population": {"count", "quorum", "grace_seconds"},
     "async": {"max_staleness", "staleness_scaling"},
     "ssp": {"count", "quorum", "max_lead", "max_staleness", "staleness_scaling"},
 }
@@ -17,13 +18,15 @@ _OPTIONS_OF_MODE = {
 class Workers(Options):
     """How several callers share a session. Options of other modes are null."""
 
-    mode: Annotated[Literal["sync", "async", "ssp"], IN_ANY_CASE]
-    count: Count | None = Field(None, description="How many workers there are (sync, ssp).")
+    mode: Annotated[Literal["sync", "async", "ssp", "population"], IN_ANY_CASE]
+    count: Count | None = Field(
+        None, description="How many workers there are (sync, ssp), or fill a round (population)."
+    )
     quorum: Count | None = Field(
-        None, description="The fewest to go on with: by default `count` (sync) or 1 (ssp)."
+        None, description="The fewest to go on with: by default `count`, or in ssp 1."
     )
     grace_seconds: Seconds | None = Field(
-        None, description="How long a round with a quorum waits for the rest (sync; default 1)."
+        None, description="How long a round with a quorum waits for the rest (default 1)."
     )
     timeout_seconds: Seconds = Field(
         60, gt=0, description="How long a step waits, and a worker may be silent."
@@ -57,7 +60,7 @@ class Workers(Options):
 
     @property
     def fewest(self) -> int:
-        return self.quorum or (self.count if self.mode == "sync" else None) or 1
+        return self.quorum or (self.count if self.mode != "ssp" else None) or 1
 
     @property
     def grace(self) -> float:

@@ -72,7 +72,7 @@ def apply(state: State, event: Event) -> Transition:
         case events.Left(worker, forget=False):
             membership.leave(ledger, _team_policy(setup), worker, event.time)
         case events.Left(worker):
-            membership.forget(ledger, worker)
+            membership.forget(ledger, _team_policy(setup), worker)
         case events.RollActed(action):
             roll_call.act(ledger, _team_policy(setup).workers, action, event.time)
         case events.Measured(value, progress, report):

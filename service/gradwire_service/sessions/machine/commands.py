@@ -55,6 +55,14 @@ class StepResult(msgspec.Struct, frozen=True):
     """Beside the best point's `params`: the deltas that come closest to them."""
 
 
+class Acknowledgement(msgspec.Struct, frozen=True):
+    """The reply to a step that does not wait. It has no tensors, so no caller can go on from it."""
+
+    receipt: Receipt | None
+    """None while the gradient is in the open round."""
+    step: int
+
+
 class Command(msgspec.Struct, Generic[Result], frozen=True, kw_only=True):
     """A request to a session, whose reply is a `Result`."""
 
@@ -64,7 +72,7 @@ class Command(msgspec.Struct, Generic[Result], frozen=True, kw_only=True):
     """If its arrays were read for one session, it must not reach a later one of the same id."""
 
 
-class Step(Command[StepResult], frozen=True):
+class Step(Command[StepResult | Acknowledgement], frozen=True):
     fields: StepFields
     gradient: Gradient | None
     """None once it is in the journal, or if this only asks what came of `upload`."""
@@ -78,6 +86,11 @@ class Step(Command[StepResult], frozen=True):
     """The seconds since its first `Wait`."""
     is_connected: bool = False
     """Whether its caller was still there at the end of its last `Wait`."""
+
+
+class CloseRound(Command[Document], frozen=True):
+    step: int | None
+    """That of the round to close. With None, the open round closes only if it is overdue."""
 
 
 class Patch(Command[Document], frozen=True):

@@ -91,6 +91,8 @@ def check_goal(settings: Settings, used_rules: Sequence[Rule]) -> None:
         raise Invalid(f"{rule.name} cannot be used with {obstacle}.")
     if not settings.stop:
         return
+    if workers and workers.mode == "population":
+        raise Invalid("stop cannot be used with a population, whose rounds each have other data.")
     if workers and workers.mode != "sync":
         raise Invalid(
             f"stop cannot be used with {workers.mode} workers, whose losses and gradients are "
@@ -118,7 +120,7 @@ def _obstacle_to_solving(settings: Settings) -> str | None:
         f"reduce: {settings.reduce.name}, which gives the gradient of no loss": isinstance(
             settings.reduce, BatchAggregator
         ),
-        "async or ssp workers, or a quorum: every step needs the whole loss at one point": (
+        "workers that are not sync, or a quorum: every step needs the whole loss at one point": (
             workers and (workers.mode != "sync" or workers.fewest != workers.count)
         ),
     }

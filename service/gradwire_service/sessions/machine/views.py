@@ -47,7 +47,7 @@ def describe(state: State, now: float, first: FirstReply | None = None) -> Docum
         "lr": state.lr,
         "previews": setup.duplex == "deltas",
         "duplex": setup.duplex,
-        "roster": workers and _roster(state, Roster(ledger, workers, now)),
+        "roster": workers and _roster(state, setup.policy.roster(ledger, now)),
         **({"status": _status(state)} if setup.goal and ledger.descent else {}),
         **(first.fields if first else {}),
     }

@@ -6,12 +6,13 @@ from typing import Any
 from gradwire.protocol.errors import Unavailable
 from gradwire_service.sessions.machine import commands
 from gradwire_service.sessions.machine.commands import Command, Decision, Now
-from gradwire_service.sessions.machine.decide import edits, step, team
+from gradwire_service.sessions.machine.decide import edits, rounds, step, team
 from gradwire_service.sessions.machine.state import LARGE, State
 from gradwire_service.sessions.machine.workers.policy import Blocked
 
 _DECIDERS: dict[type, Callable[[State, Any, Now], Decision]] = {
     commands.Step: step.decide,
+    commands.CloseRound: rounds.close_on_request,
     commands.Patch: edits.patch,
     commands.Measure: edits.measure,
     commands.ReplaceParams: edits.replace_params,
@@ -45,6 +46,8 @@ def effort(state: State, command: Command[Any], now: Now) -> int:
         case commands.Step(gradient=gradient) if gradient:
             is_done = state.tensors.has_finished_with(gradient.vector)
             return state.effort(0 if is_done else gradient.vector.nbytes)
+        case commands.CloseRound():
+            return state.effort(0)
         case commands.Patch(changes=changes):
             is_bounded = "bounds" in changes or state.setup.bounding
             return 1024 * len(state.setup.layout) + (state.setup.nbytes if is_bounded else 0)

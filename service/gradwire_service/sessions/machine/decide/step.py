@@ -23,6 +23,7 @@ from gradwire_service.sessions.arrays.vectors import Vector
 from gradwire_service.sessions.config.rules import options_by_rule
 from gradwire_service.sessions.machine import descending, preview, views
 from gradwire_service.sessions.machine.commands import (
+    Acknowledgement,
     Answer,
     Commit,
     Decision,
@@ -32,7 +33,7 @@ from gradwire_service.sessions.machine.commands import (
     StepResult,
     Wait,
 )
-from gradwire_service.sessions.machine.decide import team
+from gradwire_service.sessions.machine.decide import rounds, team
 from gradwire_service.sessions.machine.decide.edits import lost_data
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.workers.policy import Apply, Blocked, Decline, Hold
@@ -44,10 +45,13 @@ from gradwire_service.sessions.records.team import Member
 _IS_STAMP = re.compile("[0-9a-f]{16}").fullmatch
 _FIRST_STANDS = "This worker has already sent a gradient at this step or a later one."
 _LEFT = "This worker left while its gradient waited."
+_MUST_WAIT = "Only a step of workers in population or async mode can do without waiting."
 
 
 def decide(state: State, command: Step, now: Now) -> Decision:
     ledger, policy, stamp = state.ledger, state.setup.policy, command.fields.stamp
+    if not (command.fields.wait or policy.lets_senders_go):
+        raise Invalid(_MUST_WAIT)
     earlier_reply = ledger.repeats.first_reply(command.key)
     worker, step = _position(
         state, command, earlier_reply.step - 1 if earlier_reply else ledger.step
@@ -67,11 +71,16 @@ def decide(state: State, command: Step, now: Now) -> Decision:
         raise Unavailable("The round no longer holds this gradient. Send it again.")
 
     arrival = _checked_arrival(state, command, gradient, worker, step, now)
+    if ledger.round and policy.is_round_overdue(ledger, now.steady):
+        return rounds.close(state, now)
     if command.replaced_at is not None:
         ledger = replace(ledger, replaced_at=command.replaced_at)
     placement = policy.place(ledger, arrival, stamp, now.steady)
+    if isinstance(placement, Decline) and not placement.is_stored:
+        receipt = Receipt(ledger.step, False, reason=placement.reason)
+        return _with_params(state, receipt) if command.fields.wait else _acknowledge(state, receipt)
     gets_params = isinstance(placement, Decline) or not policy.gives_deltas
-    reply_bytes = state.setup.layout.nbytes if gets_params else 0
+    reply_bytes = state.setup.layout.nbytes if gets_params and command.fields.wait else 0
     if worker and (joining := team.admit_worker(state, worker, command.limits, now)):
         then = replace(command, replaced_at=ledger.replaced_at)
         return replace(joining, then=then, reply_bytes=reply_bytes)
@@ -187,7 +196,7 @@ def _commit_update(state: State, command: Step, gradient: Gradient, placement: A
     event.vector = None if arrival.diverged else gradient.vector
     event.prepared, event.arrays = prepared, arrays
     may_give_params = state.search or setup.goal or not setup.policy.gives_deltas
-    reply_bytes = setup.layout.nbytes if may_give_params else 0
+    reply_bytes = setup.layout.nbytes if may_give_params and command.fields.wait else 0
     if not (isinstance(prepared, preview.Preview) and setup.policy.gives_deltas):
         return Commit(event, wake, then=_once_stored(command, arrival), reply_bytes=reply_bytes)
     basis = prepared.basis
@@ -215,10 +224,17 @@ def _answer(
     """What came of the member's gradient at this step, in a form that brings it up to date."""
     ledger, is_latest = state.ledger, member.latest and step == member.latest.step
     if is_latest and member.in_round:
-        return _close_round(state, command, now)
+        if command.fields.wait:
+            return _await_round(state, command, now)
+        if state.setup.policy.is_round_overdue(ledger, now.steady):
+            return rounds.close(state, now)
+        if not superseded:
+            return _acknowledge(state, None)
     receipt = member.receipt if is_latest and member.receipt else Receipt(ledger.step, False)
     if superseded:
         receipt = replace(receipt, applied=False, reason=_FIRST_STANDS)
+    if not command.fields.wait:
+        return _acknowledge(state, receipt)
     if receipt.step != ledger.step:
         return _with_params(state, receipt)
     basis = _basis_for(state, command, member)
@@ -240,20 +256,13 @@ def _basis_for(state: State, command: Step, member: Member) -> str | None:
     return state.tensors.basis or (state.ledger.stamp if state.setup.duplex == "round" else None)
 
 
-def _close_round(state: State, command: Step, now: Now) -> Decision:
-    """Any step that waits in the round may close it. Only one such commit can win."""
+def _await_round(state: State, command: Step, now: Now) -> Decision:
     due = state.setup.policy.round_closes_at(state.ledger, now.steady)
     if isinstance(due, Blocked):
         return _wait_for(state, command, due, now, needs_gradient=False)
     if now.steady < due:
         return _wait(state, command, Wait(due - now.steady), now)
-    arrivals, held = state.ledger.round_in_order(), state.tensors.round
-    vectors = [held[arrival.worker] for arrival in arrivals if not arrival.diverged]
-    outcome_of = descending.outcome_of if state.setup.goal else preview.outcome_of
-    outcome, prepared, arrays = outcome_of(state, arrivals, vectors)
-    event = events.Closed(outcome, step=state.ledger.step + 1, time=now.wall)
-    event.prepared, event.arrays = prepared, arrays
-    return Commit(event, wake=True)
+    return rounds.close(state, now)
 
 
 def _wait_for(
@@ -265,11 +274,13 @@ def _wait_for(
         return _wait(state, command, Wait(seconds, needs_gradient), now)
     missing = blocked.missing()
     names = [quoted(name) for name in missing[:20]] + ["others"] * (len(missing) > 20)
-    names += [f"{blocked.unseen} that never called or came back"] if blocked.unseen else []
+    unnamed, advice = "that never called or came back", "DELETE the workers that are gone"
+    if not state.setup.policy.has_team:
+        unnamed, advice = "more of the population", "close the round"
+    names += [f"{blocked.unseen} {unnamed}"] if blocked.unseen else []
     raise WorkersMissing(
         f"After {workers.timeout_seconds:g} s, this step still waits for "
-        f"{', '.join(names) or 'more workers'}. Send it again to wait on, "
-        "or DELETE the workers that are gone.",
+        f"{', '.join(names) or 'more workers'}. Send it again to wait on, or {advice}.",
         missing=missing,
     )
 
@@ -278,6 +289,10 @@ def _wait(state: State, command: Step, wait: Wait, now: Now) -> Decision:
     """A step that waits on an open connection shows a roll call that its worker is alive."""
     answer = command.is_connected and team.answer_for(state, command.fields.worker or "", now)
     return answer or wait
+
+
+def _acknowledge(state: State, receipt: Receipt | None) -> Answer:
+    return Answer(lambda: Acknowledgement(receipt, state.ledger.step))
 
 
 def _with_params(state: State, receipt: Receipt, basis: str | None = None) -> Answer:

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from gradwire.protocol.errors import NotFound, quoted, suggestion
+from gradwire.protocol.errors import Invalid, NotFound, quoted, suggestion
 from gradwire_service.sessions.config.limits import Limits
 from gradwire_service.sessions.config.workers import Workers
 from gradwire_service.sessions.machine.commands import (
@@ -34,6 +34,8 @@ def join(state: State, command: Join, now: Now) -> Decision:
     if state.ledger.repeats.first_reply(key):
         return _DONE
     roster = Roster(state.ledger, _workers(state, worker, limits), now.steady)
+    if not state.setup.policy.has_team:
+        return _DONE
     if roster.is_round_abandoned():
         return _drop_round(state, now)
     if roster.is_changed_by_joining(worker):
@@ -46,6 +48,8 @@ def leave(state: State, command: Leave, now: Now) -> Decision:
     ledger, worker, limits, key = state.ledger, command.worker, command.limits, command.key
     is_resend = ledger.repeats.first_reply(key)
     roster = Roster(ledger, _workers(state, worker, limits), now.steady)
+    if not state.setup.policy.has_team:
+        return _DONE
     if not is_resend:
         if roster.is_changed_by_leaving(worker):
             left = Commit(events.Left(worker, **at(state, now, key)), wake=True)
@@ -66,7 +70,8 @@ def admit_worker(state: State, worker: str, limits: Limits, now: Now) -> Commit 
     roster = Roster(state.ledger, _workers(state, worker, limits), now.steady)
     if forgetting := _make_room(state, roster, worker, limits, now):
         return forgetting
-    if roster.workers.count and roster.is_changed_by_joining(worker):
+    has_places = state.setup.policy.has_team and roster.workers.count
+    if has_places and roster.is_changed_by_joining(worker):
         return Commit(events.Joined(worker, **at(state, now)), wake=True)
     return None
 
@@ -106,6 +111,8 @@ def answer_for(state: State, worker: str, now: Now) -> Commit | None:
 
 def show_roll(state: State, worker: str, token: str, limits: Limits, now: Now) -> Document:
     workers = _workers(state, worker, limits)
+    if not state.setup.policy.has_team:
+        raise Invalid("A population has no roll call. Its clients just load the params and send.")
     return Attendance(state.ledger, workers, worker, now.steady).shown_to(token)
 
 
@@ -116,10 +123,10 @@ def _acted(state: State, action: RollAction, now: Now) -> Commit:
 
 
 def _make_room(state: State, roster: Roster, name: str, limits: Limits, now: Now) -> Commit | None:
-    """At the limit of workers, forget whoever has been gone longest, or else refuse a new name."""
+    """Forget an old name for a new one, as the policy says, or refuse the new one at the limit."""
     members = state.ledger.members
-    if name not in members and len(members) >= limits.max_workers:
-        if gone := roster.longest_gone():
+    if name not in members:
+        if gone := state.setup.policy.to_forget(roster, limits.max_workers):
             return Commit(events.Left(gone, True, **at(state, now)))
         limits.check("max_workers", len(members) + 1, "The number of workers")
     return None

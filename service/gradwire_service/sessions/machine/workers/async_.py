@@ -1,6 +1,7 @@
 from msgspec.structs import replace
 
 from gradwire_service.sessions.machine.workers.policy import Apply, Placement, TeamPolicy
+from gradwire_service.sessions.machine.workers.roster import Roster
 from gradwire_service.sessions.records.ledger import Ledger
 from gradwire_service.sessions.records.steps import Arrival
 
@@ -11,6 +12,7 @@ class Async(TeamPolicy):
     """Each gradient is applied as it comes, scaled down or declined if it is stale."""
 
     gives_deltas = False
+    lets_senders_go = True
     duplex = "params"
 
     def place(self, ledger: Ledger, arrival: Arrival, stamp: str | None, now: float) -> Placement:
@@ -25,3 +27,9 @@ class Async(TeamPolicy):
 
     def accept(self, ledger: Ledger, arrival: Arrival, now: float) -> Placement:
         return Apply(arrival)
+
+    def to_forget(self, roster: Roster, max_workers: int) -> str | None:
+        """Nobody is waited for, so any name can go."""
+        if len(members := roster.ledger.members) < max_workers:
+            return None
+        return roster.longest_gone() or roster.heard_longest_ago(members)

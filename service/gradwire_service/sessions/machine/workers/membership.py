@@ -51,9 +51,10 @@ def leave(ledger: Ledger, policy: TeamPolicy, worker: str, now: float) -> None:
         team.regrouping_since = now
 
 
-def forget(ledger: Ledger, worker: str) -> None:
-    # Its resend could no longer be told from a new gradient, so it must count as late.
-    if latest := ledger.members.pop(worker).latest:
+def forget(ledger: Ledger, policy: TeamPolicy, worker: str) -> None:
+    # Its resend could no longer be told from a new gradient, so it must count as late. In a
+    # population, it does so anyway.
+    if (latest := ledger.members.pop(worker).latest) and policy.has_team:
         ledger.replaced_at = max(ledger.replaced_at, min(latest.step + 1, ledger.step))
     ledger.team.former.discard(worker)
     ledger.team.newcomers.pop(worker, None)

@@ -31,6 +31,8 @@ class Hold(msgspec.Struct, frozen=True):
 class Decline(msgspec.Struct, frozen=True):
     arrival: Arrival
     reason: str
+    is_stored: bool = True
+    """Whether its sender is noted among the members."""
 
 
 class Blocked(msgspec.Struct, frozen=True):
@@ -51,11 +53,20 @@ class Policy(ABC):
     gives_deltas: ClassVar[bool] = True
     """If not, other callers' updates come in between, and replies hold the parameters."""
     holds_rounds: ClassVar[bool] = False
-    duplex: ClassVar[Duplex] = "deltas"
+    has_team: ClassVar[bool] = True
+    """If not, nobody holds a place, so there is no joining, leaving or roll call."""
+    lets_senders_go: ClassVar[bool] = False
+    """Whether a step may say `wait: false`."""
+    duplex: ClassVar[Duplex | None] = "deltas"
     """What can come down while a gradient goes up: its deltas, its round's, or the parameters."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+
+    @property
+    def has_unattended_rounds(self) -> bool:
+        """Whether a round may have no waiting step to close it."""
+        return self.holds_rounds and self.lets_senders_go
 
     @abstractmethod
     def caller(self, worker: str | None, step: int | None) -> str:
@@ -74,9 +85,21 @@ class Policy(ABC):
     def round_closes_at(self, ledger: Ledger, now: float) -> float | Blocked:
         return now
 
+    def is_round_overdue(self, ledger: Ledger, now: float) -> bool:
+        """Whether an unattended round must close before anything else happens."""
+        return False
+
     def is_whole_round(self, ledger: Ledger, senders: Set[str], now: float) -> bool:
         """Whether the open round is likely to close with the gradients of just these workers."""
         return False
+
+    def roster(self, ledger: Ledger, now: float) -> Roster:
+        assert self.settings.workers
+        return Roster(ledger, self.settings.workers, now)
+
+    def to_forget(self, roster: Roster, max_workers: int) -> str | None:
+        """The member that makes room for a new name, if any should."""
+        return None
 
     def awaited(self, roster: Roster) -> tuple[set[str], list[str]]:
         """For show: the workers that are too far ahead, and those that are waited for."""

@@ -1,10 +1,13 @@
 """Who holds the places in a session's team, and which of them are still there."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from gradwire_service.sessions.config.workers import Workers
 from gradwire_service.sessions.records.ledger import Ledger
 from gradwire_service.sessions.records.team import Member
+
+MemberState = Literal["active", "waiting", "silent", "left", "away"]
 
 
 class Roster:
@@ -67,7 +70,7 @@ class Roster:
         # Until a new team has begun, a former member can only be repeating its own leaving.
         return self.unseen > 0 and bool(self.members or worker not in self._team.former)
 
-    def state(self, member: Member) -> Literal["active", "waiting", "silent", "left"]:
+    def state(self, member: Member) -> MemberState:
         if member.left:
             return "left"
         if member.in_round:
@@ -80,11 +83,18 @@ class Roster:
         return "silent" if self.timed_out(member.heard_at) else "active"
 
     def longest_gone(self) -> str | None:
-        gone = [n for n, m in self.ledger.members.items() if self._can_forget(m)]
-        return min(gone, key=lambda name: self.ledger.members[name].heard_at, default=None)
+        members = self.ledger.members.items()
+        return self.heard_longest_ago(n for n, m in members if self.state(m) in ("silent", "left"))
 
-    def _can_forget(self, member: Member) -> bool:
-        return not member.in_round and self.state(member) in ("silent", "left")
+    def heard_longest_ago(self, names: Iterable[str]) -> str | None:
+        """Of those that can be forgotten, since they have no gradient in the open round."""
+        members = self.ledger.members
+        idle = (name for name in names if not members[name].in_round)
+        return min(idle, key=lambda name: members[name].heard_at, default=None)
+
+    def without_a_place(self) -> list[str]:
+        """Those whose places others took, and those of earlier teams."""
+        return [n for n in self.ledger.members if n in self.surplus or n not in self.members]
 
     def awaits_unseen(self) -> bool:
         first = self.ledger.first_heard_at

@@ -10,6 +10,8 @@ from gradwire_service.sessions.records.steps import Arrival
 class Ssp(Async):
     """As async, but a worker that is `max_lead` gradients ahead of the slowest must wait."""
 
+    lets_senders_go = False
+
     def accept(self, ledger: Ledger, arrival: Arrival, now: float) -> Placement:
         clocks, worker = Clocks(roster := Roster(ledger, self.workers, now)), arrival.worker
         slowest, names = clocks.slowest(besides=worker)
@@ -19,6 +21,10 @@ class Ssp(Async):
         member = ledger.members.get(worker)
         was_slowest = slowest is None or (member.clock if member else 0) < slowest
         return Apply(replace(arrival, clock=clock), wake=was_slowest)
+
+    def to_forget(self, roster: Roster, max_workers: int) -> str | None:
+        """The others are measured against each live worker's clock, so that must be kept."""
+        return roster.longest_gone() if len(roster.ledger.members) >= max_workers else None
 
     def awaited(self, roster: Roster) -> tuple[set[str], list[str]]:
         present = {name: m.clock for name, m in roster.ledger.members.items() if not m.left}

@@ -1,17 +1,21 @@
 from collections.abc import Set
 from functools import partial
+from typing import ClassVar
 
-from gradwire_service.sessions.machine.workers.policy import Blocked, Hold, TeamPolicy
+from gradwire_service.sessions.machine.workers.policy import Blocked, Duplex, Hold, TeamPolicy
 from gradwire_service.sessions.machine.workers.roster import Roster
 from gradwire_service.sessions.records.ledger import Ledger
 from gradwire_service.sessions.records.steps import Arrival
+
+_SPARE_NAMES = 64
+"""So many are remembered beyond two rounds' worth, since each one slows every step a little."""
 
 
 class Sync(TeamPolicy):
     """Gradients wait in a round, which closes with all the workers or, later, with a quorum."""
 
     holds_rounds = True
-    duplex = "round"
+    duplex: ClassVar[Duplex | None] = "round"
 
     def too_late(self, ledger: Ledger, arrival: Arrival) -> str | None:
         if arrival.step < ledger.step:
@@ -44,8 +48,17 @@ class Sync(TeamPolicy):
         awaits_others = roster.awaits_unseen() or any(
             name not in senders and roster.state(member) == "active"
             for name, member in ledger.members.items()
+            if name not in roster.surplus
         )
         return len(senders) >= roster.quorum and not awaits_others
+
+    def to_forget(self, roster: Roster, max_workers: int) -> str | None:
+        """Any name outside the open round can go, since a resend of its gradient is late."""
+        members = roster.ledger.members
+        if len(members) < min(2 * (self.workers.count or 0) + _SPARE_NAMES, max_workers):
+            return None
+        unplaced = roster.heard_longest_ago(roster.without_a_place())
+        return unplaced or roster.longest_gone() or roster.heard_longest_ago(members)
 
     def awaited(self, roster: Roster) -> tuple[set[str], list[str]]:
         return set(), _missing(roster) if roster.ledger.round else []
@@ -57,6 +70,6 @@ def _missing(roster: Roster) -> list[str]:
     return sorted(
         name
         for name, member in roster.ledger.members.items()
-        if (state := roster.state(member)) == "active"
-        or (state == "silent" and is_short and name not in roster.surplus)
+        if name not in roster.surplus
+        and ((state := roster.state(member)) == "active" or (state == "silent" and is_short))
     )
