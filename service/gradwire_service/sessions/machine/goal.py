@@ -120,7 +120,7 @@ def _obstacle_to_solving(settings: Settings) -> str | None:
         f"reduce: {settings.reduce.name}, which gives the gradient of no loss": isinstance(
             settings.reduce, BatchAggregator
         ),
-        "workers that are not sync, or a quorum: every step needs the whole loss at one point": (
+        "async, ssp or population workers, or a quorum: every step needs the whole loss": (
             workers and (workers.mode != "sync" or workers.fewest != workers.count)
         ),
     }
