@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import functools
-import importlib
-import inspect
-import operator
-import pkgutil
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_origin
+from typing import Annotated, Any, Union, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, model_validator
 
 from gradwire.protocol.errors import quoted, suggestion
 
@@ -43,7 +39,7 @@ class Options(BaseModel):
             if isinstance(value, dict) and not value and key in _required_lists(cls):
                 value = []  # Lua has one empty table for both.
             if not _is_absent(value, known.get(key, float)):
-                fitted[key] = _fit(key, value, known.get(key, Any))
+                fitted[key] = fit(key, value, known.get(key, Any))
         return fitted
 
     @classmethod
@@ -65,13 +61,13 @@ def _required_lists(model: type[BaseModel]) -> set[str]:
 def _is_absent(value: Any, annotation: Any) -> bool:
     """Null asks for the default. R writes it as {}, and MATLAB as []."""
     if isinstance(value, list) and not value:
-        return not (Any in _choices(annotation) or _lists_among(annotation))
+        return not (Any in choices_in(annotation) or _lists_among(annotation))
     return value is None or (isinstance(value, dict) and not value)
 
 
-def _fit(key: str, value: Any, annotation: Any) -> Any:
+def fit(key: str, value: Any, annotation: Any) -> Any:
     """`value`, boxed or unboxed as the annotation asks."""
-    choices = _choices(annotation)
+    choices = choices_in(annotation)
     if value is None or Any in choices:
         return value
     lists = _lists_among(annotation)
@@ -98,22 +94,22 @@ def _fit_items(key: str, items: Sequence[Any], annotation: Any) -> list[Any]:
     kinds = [kind for kind in get_args(annotation) if kind is not Ellipsis] or [Any]
     if len(kinds) > 1 and len(items) != len(kinds):
         raise ValueError(f"{key} takes a list of {len(kinds)} values, not {len(items)}")
-    return [_fit(key, item, kinds[min(i, len(kinds) - 1)]) for i, item in enumerate(items)]
+    return [fit(key, item, kinds[min(i, len(kinds) - 1)]) for i, item in enumerate(items)]
 
 
 @functools.cache
 def _lists_among(annotation: Any) -> list[Any]:
-    return [choice for choice in _choices(annotation) if (get_origin(choice) or choice) in _LISTS]
+    return [choice for choice in choices_in(annotation) if (get_origin(choice) or choice) in _LISTS]
 
 
 @functools.cache
-def _choices(annotation: Any) -> list[Any]:
+def choices_in(annotation: Any) -> list[Any]:
     """The types that an annotation allows, apart from None."""
     origin = get_origin(annotation)
     if origin is Annotated:
-        return _choices(get_args(annotation)[0])
+        return choices_in(get_args(annotation)[0])
     if origin in (Union, UnionType):
-        return [choice for member in get_args(annotation) for choice in _choices(member)]
+        return [choice for member in get_args(annotation) for choice in choices_in(member)]
     return [] if annotation is NoneType else [annotation]
 
 
@@ -128,52 +124,3 @@ class Named(Options):
     model_config = ConfigDict(json_schema_extra=_require_name)
 
     name: str
-
-
-Kind = TypeVar("Kind", bound=Named)
-
-
-def members_of(kind: Callable[..., Kind], *packages: str) -> dict[str, type[Kind]]:
-    """Import every file in these packages, and return the subclasses of `kind` by name."""
-    for package in packages:
-        for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
-            importlib.import_module(f"{package}.{module.name}")
-    members: dict[str, type[Kind]] = {}
-    classes = [cast(type[Kind], kind)]
-    for member in classes:
-        classes += [each for each in member.__subclasses__() if each not in classes]
-        name, where = member.model_fields["name"].default, f"{member.__module__}.{member.__name__}"
-        if not isinstance(name, str) and (member.__subclasses__() or inspect.isabstract(member)):
-            continue  # A base class.
-        if not (isinstance(name, str) and name.islower()) or name in members:
-            raise TypeError(
-                f'{where} needs its own lower-case name, as in name: Literal["x"] = "x".'
-            )
-        if inspect.isabstract(member):
-            raise TypeError(f"{where} must define {', '.join(member.__abstractmethods__)}.")
-        members[name] = member
-    return dict(sorted(members.items()))
-
-
-def any_of(kind: str, classes: Mapping[str, type[Named]]) -> Any:
-    """The type of a field that takes one of `classes`, as a bare name or as an object."""
-
-    def with_known_name(given: Any) -> Any:
-        given = _fit(kind, given, str)
-        if isinstance(given, Named):
-            return given
-        options = given if isinstance(given, Mapping) else {"name": given}
-        name = _fit("name", options.get("name"), str)
-        if not isinstance(name, str):
-            raise ValueError(f'give the {kind} a "name": {suggestion("", classes)}')
-        if name.lower() not in classes:
-            raise ValueError(f"unknown {kind} {quoted(name)}: {suggestion(name, classes)}")
-        return {**options, "name": name.lower()}
-
-    union = functools.reduce(operator.or_, classes.values())
-    bare_name = Literal[tuple(classes)]  # type: ignore[valid-type]
-    return Annotated[
-        union,
-        Field(discriminator="name"),
-        BeforeValidator(with_known_name, json_schema_input_type=bare_name | union),
-    ]

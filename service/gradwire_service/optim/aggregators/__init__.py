@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from gradwire_service.optim.aggregator import Aggregator
-from gradwire_service.optim.options import any_of, members_of
+from gradwire_service.optim.registry import any_of, members_of
 
 AGGREGATORS = members_of(Aggregator, __name__)
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from gradwire_service.optim.options import any_of, members_of
+from gradwire_service.optim.registry import any_of, members_of
 from gradwire_service.optim.rule import Rule
 
 RULES = members_of(Rule, __name__)

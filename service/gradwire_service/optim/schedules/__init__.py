@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from gradwire_service.optim import searches
-from gradwire_service.optim.options import any_of, members_of
+from gradwire_service.optim.registry import any_of, members_of
 from gradwire_service.optim.schedule import Schedule
 
 SCHEDULES = members_of(Schedule, __name__, searches.__name__)

@@ -145,10 +145,7 @@ def parse(model: type[Model], given: Any, within: str = "") -> Model:
     except ValidationError as error:
         causes = []
         for fault in error.errors(include_url=False)[:3]:
-            tags = ("", *RULES, *SCHEDULES, *AGGREGATORS)
-            path = [part for part in (within, *fault["loc"]) if part not in tags]
-            if fault["loc"] and fault["loc"][-1] in RULES and fault["type"] != "value_error":
-                path.append(fault["loc"][-1])  # An option, such as momentum, and not a union's tag.
+            path = [part for part in (within, *fault["loc"]) if part != ""]
             field = ".".join(str(part)[:80] for part in path)
             cause = fault["msg"].removeprefix("Value error, ").rstrip(".")
             if fault["type"] == "extra_forbidden":
