@@ -1,22 +1,18 @@
-"""The aggregator and the codec in the docs each work as one new file, with nothing else changed."""
+"""The codec in the docs works as one new file, with nothing else changed."""
 
 import re
 import shutil
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
-from gradwire import Client
 from tests.docs.test_pages import ROOT
 from tests.support.service import Service
 
 pytestmark = pytest.mark.slow
 
-AGGREGATOR, CODEC = re.findall(
-    r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL
-)
+(CODEC,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
 
 CALLER = """
 import sys
@@ -33,20 +29,6 @@ with Client(sys.argv[1]) as client:
 def launcher_from(folder):
     launch = f"import sys; sys.path.insert(0, {str(folder)!r})\n"
     return sys.executable, "-c", launch + "from gradwire_service.cli import main; main()"
-
-
-def test_an_aggregator_is_one_new_file(tmp_path):
-    package = shutil.copytree(ROOT / "service/gradwire_service", tmp_path / "gradwire_service")
-    (package / "optim/aggregators/sign_vote.py").write_text(AGGREGATOR)
-    with Service(launcher=launcher_from(tmp_path)) as service, Client(service.url) as client:
-        settings = {"optimizer": {"name": "sgd", "lr": 1}, "accumulate": 3}
-        session = client.create(np.zeros(2), reduce={"name": "sign_vote", "size": 0.5}, **settings)
-        session.step([9.0, -1.0])
-        session.step([-1.0, -2.0])
-        service.kill()
-        service.start()
-        assert session.step([-1.0, 7.0]).tolist() == [0.5, 0.5]
-        assert session.info()["reduce"] == {"name": "sign_vote", "size": 0.5}
 
 
 def test_a_codec_is_one_new_file(tmp_path):

@@ -8,10 +8,11 @@ from typing import Literal
 import numpy as np
 import pytest
 
-from gradwire.protocol.errors import Conflict, Invalid
+from gradwire.protocol.errors import Conflict, Invalid, PluginFailed
 from gradwire_service.optim.aggregator import BatchAggregator
 from gradwire_service.optim.aggregators import AGGREGATORS
-from gradwire_service.optim.options import Named, members_of
+from gradwire_service.optim.options import Named
+from gradwire_service.optim.registry import members_of
 from gradwire_service.sessions import Checkpoint
 from gradwire_service.sessions.machine import checkpoints, commands, lifecycle
 from gradwire_service.sessions.replica.room.footprints import extra_bytes
@@ -94,7 +95,7 @@ def test_the_memory_that_it_declares_covers_its_work(name, dtype):
 
 @pytest.mark.parametrize(
     ("result", "error"),
-    [(np.full(6, np.nan), Invalid), (np.zeros(2), TypeError), (None, TypeError)],
+    [(np.full(6, np.nan), Invalid), (np.zeros(2), PluginFailed), (None, PluginFailed)],
 )
 def test_a_bad_result_names_its_aggregator_and_changes_nothing(result, error, monkeypatch):
     monkeypatch.setattr(AGGREGATORS["trimmed_mean"], "combine", lambda *_: result)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import pytest
 
-from gradwire.protocol.errors import Invalid
+from gradwire.protocol.errors import Invalid, PluginFailed
 from gradwire_service.optim import NumpyRule, optimizer_bytes, recorded_state_bytes, working_bytes
 from tests.optim.engine import SHAPES, Run, assert_close, gradients
 
@@ -147,13 +147,13 @@ def test_a_failure_of_lapack_refuses_the_step():
     ],
 )
 def test_a_mistake_in_the_results_names_the_rule_and_the_key(script, message):
-    with pytest.raises(TypeError, match=f"scripted {message}"):
+    with pytest.raises(PluginFailed, match=f"scripted {message}"):
         scripted(script).step({"w": [3, 4]})
 
 
 @pytest.mark.parametrize("shapes", [{"step": ()}, {"a/b": ()}, {"m": 2}, {"m": (-1,)}])
 def test_a_mistake_in_the_state_shapes_names_the_rule_and_the_key(shapes):
-    with pytest.raises(TypeError, match=f"scripted .*'{next(iter(shapes))}'"):
+    with pytest.raises(PluginFailed, match=f"scripted .*'{next(iter(shapes))}'"):
         scripted(lambda g, w, state: g, shapes=shapes)
 
 

@@ -67,6 +67,11 @@ export class Unavailable extends GradwireError {
   static code = "unavailable";
 }
 
+export class PluginFailed extends Refused {
+  static status = 500;
+  static code = "plugin-failed";
+}
+
 export class UploadStalled extends Unavailable {
   static status = 408;
   static code = "upload-stalled";

@@ -35,6 +35,8 @@ export class Invalid extends Refused {}
 export class Unavailable extends GradwireError {}
 /** The body stopped arriving. */
 export class UploadStalled extends Unavailable {}
+/** A plug-in's code failed on the service. */
+export class PluginFailed extends Refused {}
 /** The service has too much in flight. */
 export class Overloaded extends Unavailable {}
 /** The wait for other workers timed out. `facts.missing` names those that are known. */

@@ -27,7 +27,7 @@ from gradwire_service.api.middleware.metrics import Metrics
 from gradwire_service.api.middleware.plain import PlainRequest
 from gradwire_service.api.replies import Reply
 from gradwire_service.api.routes import service, sessions, steps, transfers
-from gradwire_service.sessions import Replica
+from gradwire_service.sessions import Replica, load_plugins
 
 logger = logging.getLogger("gradwire")
 
@@ -47,6 +47,7 @@ class App:
 
     def __init__(self, config: Config) -> None:
         logger.setLevel(config.log_level.upper())
+        load_plugins(config.plugins)
         self._config, self._metrics = config, Metrics()
         self._routes = _create_routes(self._lifespan)
         self._routes.get("/metrics", include_in_schema=False)(self._show_metrics)

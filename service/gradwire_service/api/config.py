@@ -1,6 +1,7 @@
 """How a service is set up."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,6 +28,7 @@ class Config:
     allow_anonymous: bool
     cors_origins: list[str]
     log_level: str
+    plugins: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         for origin in ("*", "null"):  # Any page can have the origin "null", in a sandboxed frame.

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from gradwire_service.cli import checkpoints, sessions
+from gradwire_service.cli.check import check
 from gradwire_service.cli.create import create
 from gradwire_service.cli.demo import demo
 from gradwire_service.cli.serve import serve
@@ -26,7 +27,7 @@ app = typer.Typer(
 )
 
 _COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
-    "Service": {"serve": serve, "demo": demo},
+    "Service": {"serve": serve, "demo": demo, "check": check},
     "Sessions": {
         "create": create,
         "list": sessions.list_,

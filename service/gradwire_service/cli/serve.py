@@ -60,6 +60,10 @@ def serve(
         _option("data", "Store in SQLite, in this folder.", show_default="the user's own"),
     ] = None,
     workers: Annotated[int, _option("workers", "Processes that serve.", min=1)] = 1,
+    plugin: Annotated[
+        list[str] | None,
+        _option("plugin", "Add the classes in this module, file or folder.", metavar="NAME"),
+    ] = None,
     log_level: Annotated[
         LogLevel, _option("log-level", "With debug, every step is logged.", case_sensitive=False)
     ] = LogLevel.info,
@@ -127,6 +131,7 @@ def read_config(context: typer.Context) -> "Config":
         allow_anonymous=flags["allow_anonymous"],
         cors_origins=[origin.rstrip("/") for origin in _listed(flags["cors_origins"])],
         log_level=flags["log_level"],
+        plugins=[name for given in flags["plugin"] or () for name in given.split(",") if name],
     )
 
 

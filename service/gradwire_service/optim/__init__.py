@@ -7,6 +7,8 @@ from gradwire_service.optim.numpy_rule import NumpyRule
 from gradwire_service.optim.optimizer import Optimizer
 from gradwire_service.optim.options import Options
 from gradwire_service.optim.plan import Plan, Solution
+from gradwire_service.optim.plugins.blame import failure_in_plugin
+from gradwire_service.optim.plugins.loading import load_plugins
 from gradwire_service.optim.rule import ElementwiseRule, Extra, Rule, StepInfo
 from gradwire_service.optim.rule_bytes import optimizer_bytes, recorded_state_bytes, working_bytes
 from gradwire_service.optim.rules import EXTRAS, RULES, AnyRule
@@ -45,8 +47,10 @@ __all__ = [
     "Solver",
     "StepInfo",
     "Tolerances",
+    "failure_in_plugin",
     "kernels_loaded",
     "load_kernels",
+    "load_plugins",
     "optimizer_bytes",
     "recorded_state_bytes",
     "sum_of_squares",

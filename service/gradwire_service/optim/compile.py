@@ -9,14 +9,18 @@ import os
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
+from gradwire.protocol.errors import Invalid, PluginFailed
 from gradwire_service.optim import RULES, Average
 from gradwire_service.optim.kernels import cache, machine
 from gradwire_service.optim.kernels.abi import Variant
-from gradwire_service.optim.kernels.library import variants_for
+from gradwire_service.optim.kernels.library import label_of, variants_for
+from gradwire_service.optim.plugins.loading import register
+from gradwire_service.optim.plugins.source import is_from_plugin
 
 _MOST_PROCESSES = 4  # Each holds a compiler in memory, and a container sees all its host's cores.
 
@@ -29,7 +33,7 @@ def all_variants() -> dict[str, Variant]:
         # A slot that is off by default is one that an option turns on.
         for used_slots in itertools.product(*({used, True} for used in default.used_slots))
     ]
-    return {variant.label: variant for variant in variants}
+    return {label_of(variant): variant for variant in variants}
 
 
 def build_all(cpus: Sequence[str]) -> None:
@@ -54,14 +58,39 @@ def _build_and_store(variant: Variant, cpus: Sequence[str]) -> list[Path | None]
 
 
 def build_for_parent() -> None:
-    from gradwire_service.optim.kernels import build
-
-    fingerprint, cpu, labels = msgspec.msgpack.decode(sys.stdin.buffer.read())
+    """Replies with the object files, or with a message if a plug-in is at fault."""
+    fingerprint, cpu, plugins, wanted = msgspec.msgpack.decode(sys.stdin.buffer.read())
     if fingerprint != cache.FINGERPRINT:
         sys.exit("Gradwire's files have changed since this process started. Restart it.")
-    variants = all_variants()
-    codes = [build.object_code(build.translate(variants[label]), cpu) for label in labels]
-    sys.stdout.buffer.write(msgspec.msgpack.encode(codes))
+    with os.fdopen(os.dup(1), "wb") as pipe:
+        os.dup2(2, 1)  # A plug-in may print.
+        pipe.write(msgspec.msgpack.encode(_reply(cpu, plugins, wanted)))
+
+
+def _reply(cpu: str, plugins: list[str], wanted: list[tuple[str, list[bool]]]) -> list[bytes] | str:
+    from gradwire_service.optim.kernels import build
+    from gradwire_service.optim.plugins.compiling import plugin_object_code
+
+    for plugin in plugins:
+        with suppress(Invalid):  # It may have been edited since, and may not be needed here.
+            register(plugin)
+    known = {label_of(v._replace(used_slots=())): v for v in all_variants().values()}
+    codes = []
+    for label, used_slots in wanted:
+        if label not in known:
+            return (
+                f"The plug-in with the class {label.rsplit('_', 2)[0]} is not as it was when the "
+                "service loaded it. If it was edited, restart the service."
+            )
+        variant = known[label]._replace(used_slots=tuple(used_slots))
+        if isinstance(variant.source, str) or not is_from_plugin(variant.source):
+            codes.append(build.object_code(build.translate(variant), cpu))
+            continue
+        try:
+            codes.append(plugin_object_code(variant, cpu))
+        except PluginFailed as error:
+            return error.detail
+    return codes
 
 
 if __name__ == "__main__":

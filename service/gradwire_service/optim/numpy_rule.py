@@ -5,11 +5,12 @@ import itertools
 from abc import abstractmethod
 from typing import ClassVar
 
+from gradwire.protocol.errors import PluginFailed
 from gradwire.protocol.layout import Array, Shape
 from gradwire_service.optim.matrix_rule import MatrixRule
 from gradwire_service.optim.rule import StepInfo
 
-_RESERVED_NAMES = ("step", "ema", "ema_age", "ema_mark", "master_weight")
+RESERVED_NAMES = ("step", "ema", "ema_age", "ema_mark", "master_weight")
 _SAMPLE_SHAPES = [(side,) * rank for rank, side in itertools.product(range(7), (1, 2, 256, 65536))]
 
 
@@ -46,10 +47,12 @@ class NumpyRule(MatrixRule):
     def summaries(self, shape: Shape) -> dict[str, Shape]:
         shapes = self.state_shapes(shape)
         for name, own in shapes.items():
-            if not (isinstance(name, str) and name.isidentifier()) or name in _RESERVED_NAMES:
-                raise TypeError(f"{self.name} cannot call its state {name!r}: choose another name.")
+            if not (isinstance(name, str) and name.isidentifier()) or name in RESERVED_NAMES:
+                raise PluginFailed(
+                    f"{self.name} cannot call its state {name!r}: choose another name."
+                )
             if not (isinstance(own, tuple) and all(isinstance(n, int) and n >= 0 for n in own)):
-                raise TypeError(f"{self.name} needs a tuple of sizes for {name!r}, not {own!r}.")
+                raise PluginFailed(f"{self.name} needs a tuple of sizes for {name!r}, not {own!r}.")
         return shapes
 
     def state_kinds(self) -> dict[str, str]:

@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from gradwire.protocol import buffers
-from gradwire.protocol.errors import Invalid, quoted
+from gradwire.protocol.errors import Invalid, PluginFailed, quoted
 from gradwire.protocol.layout import Array, Layout
 from gradwire_service.optim.matrix_rule import DraftTable
 from gradwire_service.optim.numpy_rule import NumpyRule
@@ -75,13 +75,13 @@ def _call(
         raise Invalid(f"{rule.name} cannot update {quoted(tensor)}: {error}.") from None
     for name in state.keys() ^ old.keys():
         fault = "removed" if name in old else "set, but its state_shapes do not declare,"
-        raise TypeError(f"{rule.name} {fault} state[{name!r}] for {quoted(tensor)}.")
+        raise PluginFailed(f"{rule.name} {fault} state[{name!r}] for {quoted(tensor)}.")
 
     def checked(what: str, value: Any, like: Array) -> Array:
         array = np.asarray(value)
         if array.shape != like.shape or array.dtype.kind not in "fiub":
             given = "None" if value is None else f"{array.dtype} of shape {array.shape}"
-            raise TypeError(
+            raise PluginFailed(
                 f"{rule.name} gave {given} as {what} for {quoted(tensor)}, "
                 f"which needs real numbers of shape {like.shape}."
             )

@@ -62,7 +62,7 @@ def fault_in(member: type[Named], others: Collection[str]) -> str | None:
 def any_of(kind: str, members: Mapping[str, type[Named]]) -> Any:
     """The type of a field that takes one of `members`, as a bare name or as an object."""
     choice = _Choice(kind, members)
-    return Annotated[Named, PlainValidator(choice.read), SerializeAsAny(), choice]
+    return Annotated[SerializeAsAny[Named], PlainValidator(choice.read), choice]
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,6 +21,7 @@ from gradwire_service.api.middleware.access import is_loopback
 from gradwire_service.api.middleware.metrics import SHARED_FOLDER
 from gradwire_service.server import logs
 from gradwire_service.server.process import ServingProcess
+from gradwire_service.sessions import load_plugins
 from gradwire_service.store import journal_at
 
 _BACKLOG = 4096
@@ -34,6 +35,7 @@ def run(
     with _listen(host, port, config) as listener:
         logs.configure(config.log_level)
         _allow_many_connections()
+        load_plugins(config.plugins)  # Here a mistake is one message, and not each worker's crash.
         store = asyncio.run(_check_store(config))
         settings = uvicorn.Config(
             process := ServingProcess(config),

@@ -1,6 +1,14 @@
 """Sessions, as `api/` sees them. It imports nothing else of the service."""
 
-from gradwire_service.optim import EXTRAS, RULES, SCHEDULES, Options, Rule
+from gradwire_service.optim import (
+    EXTRAS,
+    RULES,
+    SCHEDULES,
+    Options,
+    Rule,
+    failure_in_plugin,
+    load_plugins,
+)
 from gradwire_service.sessions.arrays import arithmetic
 from gradwire_service.sessions.arrays.params import require_finite, whole
 from gradwire_service.sessions.arrays.vectors import Vector, take_extras, vector_of
@@ -74,7 +82,9 @@ __all__ = [
     "current",
     "describe",
     "edit",
+    "failure_in_plugin",
     "lifecycle",
+    "load_plugins",
     "offload",
     "parse",
     "read_round_part",

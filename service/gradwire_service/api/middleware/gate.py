@@ -7,14 +7,14 @@ import time
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gradwire.protocol.errors import GradwireError, Overloaded, Refused
+from gradwire.protocol.errors import GradwireError, Overloaded, PluginFailed, Refused
 from gradwire_service.api import replies
 from gradwire_service.api.call import Call
 from gradwire_service.api.middleware import headers
 from gradwire_service.api.middleware.access import Access
 from gradwire_service.api.middleware.metrics import Metrics
 from gradwire_service.api.routes import steps
-from gradwire_service.sessions import Replica, unique_name
+from gradwire_service.sessions import Replica, failure_in_plugin, unique_name
 
 logger = logging.getLogger("gradwire")
 
@@ -36,7 +36,7 @@ class Gate:
         given_id = call.headers.get(b"x-request-id", b"")
         request_id = given_id if given_id and _REQUEST_ID(given_id) else unique_name().encode()
         began, status, bytes_sent, replying_at = time.perf_counter(), 0, 0, 0.0
-        failure: Exception | None = None
+        failure: BaseException | None = None
 
         async def send_counted(message: Message) -> None:
             nonlocal status, bytes_sent, replying_at
@@ -55,7 +55,7 @@ class Gate:
             await self._route(call, scope, receive, send_counted)
         except ClientDisconnect:
             return
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # A plug-in must not end the process.
             failure = error.with_traceback(None) if isinstance(error, GradwireError) else error
             if not status:
                 await replies.problem(_problem(error))(scope, receive, send_counted)
@@ -90,12 +90,14 @@ def _cache_headers(path: str, present: replies.Headers) -> replies.Headers:
     return [(b"cache-control", b"no-store"), *[(b"vary", b"Accept")] * path.endswith("/params")]
 
 
-def _problem(error: Exception) -> GradwireError:
+def _problem(error: BaseException) -> GradwireError:
     if isinstance(error, GradwireError):
         return error
     if isinstance(error, MemoryError):
         return Overloaded("The service is out of memory. Send this again shortly.", limit="memory")
-    return GradwireError("The service failed. Its log has the cause, under this X-Request-Id.")
+    return failure_in_plugin(error) or GradwireError(
+        "The service failed. Its log has the cause, under this X-Request-Id."
+    )
 
 
 def _log(
@@ -104,13 +106,13 @@ def _log(
     request_id: bytes,
     status: int,
     seconds: float,
-    error: Exception | None,
+    error: BaseException | None,
 ) -> None:
     """Logs no header, query or refusal's detail, since they may hold a token or a tensor."""
     level, message = logging.INFO, "request"
     if error is None and (scope["method"] in _READS or call.seconds or "/parts/" in scope["path"]):
         level = logging.DEBUG
-    elif error and not isinstance(error, Refused):
+    elif error and (isinstance(error, PluginFailed) or not isinstance(error, Refused)):
         level, message = logging.WARNING, _problem(error).detail
     unexpected = None if isinstance(error, GradwireError) else error
     if logger.isEnabledFor(level := logging.ERROR if unexpected else level):

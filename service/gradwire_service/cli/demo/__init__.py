@@ -44,8 +44,8 @@ def demo(
     token: Token = None,
 ) -> None:
     """Train a small network through the service, and point to the dashboard."""
-    from gradwire_service.cli.demo.service import temporary_service
     from gradwire_service.cli.demo.training import train
+    from gradwire_service.cli.temporary_service import temporary_service
 
     server = None
     with ExitStack() as stack:

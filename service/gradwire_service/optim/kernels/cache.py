@@ -15,7 +15,7 @@ _DIGEST_SIZE = hashlib.sha256().digest_size
 
 def fingerprint(package: Path) -> str:
     digest = hashlib.sha256(f"{llvmlite.__version__} {platform.system()}".encode())
-    for pattern in ("*rule.py", "rules/*.py", "kernels/*.py"):
+    for pattern in ("*rule.py", "rules/*.py", "kernels/*.py", "plugins/compiling.py"):
         for path in sorted(package.glob(pattern)):
             digest.update(path.read_bytes())
     return digest.hexdigest()[:16]

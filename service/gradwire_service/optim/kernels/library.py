@@ -6,17 +6,21 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from ctypes import c_double, c_int64, c_void_p
 from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import DTypeLike
+from xxhash import xxh3_64_hexdigest
 
+from gradwire.protocol.errors import PluginFailed
 from gradwire.protocol.layout import Array
 from gradwire_service.optim.kernels import cache, machine
-from gradwire_service.optim.kernels.abi import Variant, address
+from gradwire_service.optim.kernels.abi import Variant, address, numeric_options
+from gradwire_service.optim.plugins.importing import IMPORTED
+from gradwire_service.optim.plugins.source import is_from_plugin, replayed_code
 from gradwire_service.optim.rule import Rule
 
 _SWEEP = [c_int64, *[c_void_p] * 4, c_double, c_double, c_void_p, c_void_p, *[c_int64] * 4]
@@ -35,9 +39,9 @@ _loaded: dict[Variant, tuple[Any, Any]] = {}  # One function that holds the GIL,
 _compiling = threading.Lock()
 
 
-def load_kernels(rules: Iterable[Rule], dtype: DTypeLike) -> None:
+def load_kernels(rules: Collection[Rule], *dtypes: DTypeLike) -> None:
     """Blocks until all that these rules need is loaded. Other threads run meanwhile."""
-    _load(variants_for(rules, dtype))
+    _load({variant for dtype in dtypes for variant in variants_for(rules, dtype)})
 
 
 def kernels_loaded(rules: Iterable[Rule], dtype: DTypeLike) -> bool:
@@ -74,16 +78,24 @@ def sum_of_squares(values: Array, start: int, stop: int, clip_value: float | Non
     return total
 
 
+def label_of(variant: Variant) -> str:
+    """A plug-in is outside the cache's fingerprint, so its label covers all that is compiled."""
+    if isinstance(rule := variant.source, str) or not is_from_plugin(rule):
+        return variant.label
+    compiled = replayed_code(rule).digest, numeric_options(rule)
+    return f"{variant.label}_{xxh3_64_hexdigest(repr(compiled).encode())}"
+
+
 def _load(variants: set[Variant]) -> None:
     cpu = machine.runnable_cpus()[-1]
     for variant in variants - _loaded.keys():
-        if code := cache.read(variant.label, cpu):
+        if code := cache.read(label_of(variant), cpu):
             _link(variant, code, cpu)
     if variants - _loaded.keys():
         with _compiling:
             missing = list(variants - _loaded.keys())
             for variant, code in zip(missing, _compile(missing, cpu), strict=True):
-                cache.write(variant.label, cpu, code)
+                cache.write(label_of(variant), cpu, code)
                 _link(variant, code, cpu)
 
 
@@ -97,13 +109,18 @@ def _compile(variants: list[Variant], cpu: str) -> list[bytes]:
     """Compiles in a child process, so that numba's memory and pauses stay out of this one."""
     if not variants:
         return []
+    wanted = [
+        (label_of(variant._replace(used_slots=())), variant.used_slots) for variant in variants
+    ]
     child = subprocess.run(
         [sys.executable, "-P", "-m", "gradwire_service.optim.compile", "--pipe"],
-        input=msgspec.msgpack.encode([cache.FINGERPRINT, cpu, [v.label for v in variants]]),
+        input=msgspec.msgpack.encode([cache.FINGERPRINT, cpu, IMPORTED, wanted]),
         capture_output=True,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
         check=False,
     )
     if child.returncode:
         raise RuntimeError(f"compiling a kernel failed:\n{child.stderr.decode(errors='replace')}")
-    return msgspec.msgpack.decode(child.stdout, type=list[bytes])
+    if isinstance(codes := msgspec.msgpack.decode(child.stdout, type=list[bytes] | str), str):
+        raise PluginFailed(codes)
+    return codes

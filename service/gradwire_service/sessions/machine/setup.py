@@ -31,6 +31,7 @@ from gradwire_service.sessions.config.rules import rules_of, with_options
 from gradwire_service.sessions.config.settings import Settings
 from gradwire_service.sessions.machine.bounding import Bounding
 from gradwire_service.sessions.machine.goal import Goal, check_goal
+from gradwire_service.sessions.machine.plugins import Plugins
 from gradwire_service.sessions.machine.wiring import Wiring
 from gradwire_service.sessions.machine.workers import POLICIES
 from gradwire_service.sessions.machine.workers.policy import Duplex
@@ -83,6 +84,7 @@ class Setup:
         elif settings.bounds:
             self.bounding = Bounding(layout, settings.bounds)
         self.goal = Goal.of(layout, settings, self.rules, self.group_of)
+        self.plugins = Plugins(settings, self.used_rules)
         self._last_overridden: tuple[list[dict[str, Any]], list[Rule]] = [], self.rules
 
     def with_settings(self, settings: Settings) -> "Setup":

@@ -70,6 +70,8 @@ class State(NamedTuple):
         """About how many bytes an update goes through, with a new gradient of this size."""
         if not (self.setup.elementwise and self.setup.wiring.is_divisible):
             return LARGE  # Work on whole tensors can take far longer than their bytes suggest.
+        if self.setup.plugins.has_aggregator:
+            return LARGE  # If it is slow, other sessions must not wait for it.
         passes = _SORTING_PASSES if self.setup.keeps_each_gradient else 1
         if passes * self.setup.nbytes < LARGE or self.search or self.setup.goal or not self.loaded:
             return passes * self.setup.nbytes

@@ -5,7 +5,7 @@ from itertools import compress
 
 import numpy as np
 
-from gradwire.protocol.errors import Invalid
+from gradwire.protocol.errors import Invalid, PluginFailed
 from gradwire.protocol.layout import Array, Packed, Selection
 from gradwire_service.optim.aggregator import BatchAggregator, RunningAggregator
 from gradwire_service.sessions.arrays import arithmetic
@@ -80,7 +80,7 @@ def _combine_each(
     with np.errstate(all="ignore"):
         combined = aggregator.combine(matrix, np.array([weight for weight in weights if weight]))
         if (shape := np.shape(combined)) != (selection.size,):
-            raise TypeError(f"{aggregator.name} gave the shape {shape}, not ({selection.size},)")
+            raise PluginFailed(f"{aggregator.name} gave the shape {shape}, not ({selection.size},)")
         values = np.array(combined, matrix.dtype)
     if not np.isfinite(values).all():
         raise Invalid(f"What {aggregator.name} made of these gradients is not finite.")

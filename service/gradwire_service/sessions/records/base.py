@@ -60,6 +60,8 @@ class Event(Stored, tag_field="kind", tag=str.lower, kw_only=True, dict=True):
     key: str | None = None
     """The text of the caller's `RequestKey`."""
     sections: list[Section] = []
+    code: str | None = None
+    """The digest of any plug-in code that applying it runs."""
 
     commit = ""
     """The id of the commit that holds it."""

@@ -136,6 +136,8 @@ def read_checkpoint_ledger(given: dict[str, Any]) -> Ledger:
 
 
 def _lowest_format(record: Event | Image) -> int:
+    if isinstance(record, Event) and record.code:
+        return 2
     if isinstance(record, events.Restored):
         record = record.image
     if isinstance(record, Image):

@@ -10,6 +10,7 @@ import msgspec
 from gradwire.protocol.errors import NotFound, quoted
 from gradwire_service.sessions.arrays.vectors import FORM
 from gradwire_service.sessions.machine.apply import Transition, apply, image_in, replay_cost
+from gradwire_service.sessions.machine.plugins import reading_stored_settings
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.tensors import PARAMS, Tensors
 from gradwire_service.sessions.records import formats
@@ -60,6 +61,7 @@ class HotCopy:
         self._journal, self._key, self._admit = journal, key, admit
         self.state, self.number, self.changed_at = state, snapshot.number, time.monotonic()
         self.backlog_bytes = 0
+        self.has_used_plugins = state.setup.plugins.are_used
         self._is_piling_up = False
         self._backlog: deque[_Cost] = deque()
         self._backlog_events = self._level = self._form_bytes = 0
@@ -149,6 +151,7 @@ class HotCopy:
         nbytes, events = size_of(record), replay_cost(before, event)
         if (old := before.setup) is not (new := after.setup):
             self._header_bytes = max(self._header_bytes, len(record.header))
+            self.has_used_plugins |= new.plugins.are_used
             if [type(rule) for rule in old.rules] != [type(rule) for rule in new.rules]:
                 events += old.layout.nbytes // _MODEL_BYTES_PER_EVENT // _RULE_CHANGES_PER_JOURNAL
         if (vector := event.vector) and vector.coded and not vector.coded.coding.codec.is_divisible:
@@ -204,7 +207,10 @@ class HotCopy:
             decoded_bytes = setup.layout.nbytes if setup.wiring.up else event.sections[0].size
             await offload(decoded_bytes, event.attach, found, setup.layout)
         effort = 16 * _MODEL_BYTES_PER_EVENT * replay_cost(self.state, event)
-        transition = await offload(effort, apply, self.state, event)
+        with reading_stored_settings():
+            transition = await offload(effort, apply, self.state, event)
+        if transition.work:
+            transition.state.setup.plugins.check_replay(event.code)
         if is_loaded and not image and (nbytes := transition.state.setup.nbytes) > setup.nbytes:
             self._admit(nbytes, self.other_bytes + setup.layout.nbytes)
         self.advance(record, event, transition, self._lists.after(self.state, event, transition))
@@ -247,7 +253,8 @@ async def _state_in(
     groups = len(image.settings.get("groups", ()))
     admit(0, besides := _ledger_bytes(len(image.shapes), groups, len(record.header)))
     effort = 1024 * len(image.shapes) * (1 + groups) + 65536 * groups
-    state = await offload(effort, State.of, image, record.commit)
+    with reading_stored_settings():
+        state = await offload(effort, State.of, image, record.commit)
     if not with_tensors:
         return state
     setup = state.setup
@@ -259,6 +266,8 @@ async def _state_in(
         params = found[PARAMS].view(setup.layout.dtype)
         await offload(setup.nbytes, tensors.optimizer.replace_params, params)
     else:
+        if setup.plugins.code and image.sections:
+            setup.plugins.check_snapshot(image.sections, tensors.places())
         found = await read_sections(journal, key, record, image.sections, tensors.places())
         await offload(setup.nbytes, tensors.load, setup, found)
     return state._replace(loaded=tensors)

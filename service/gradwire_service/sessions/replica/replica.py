@@ -29,6 +29,7 @@ from gradwire_service.store import ChunkMissing, Journal, Promise, SessionKey, j
 logger = logging.getLogger("gradwire")
 
 _FINISH_SECONDS = 2
+_PLUGIN_SECONDS = 20
 
 
 class Replica:
@@ -78,6 +79,9 @@ class Replica:
     async def close(self) -> None:
         """Let snapshots finish, or withdraw them. Their claims would hold up other replicas."""
         stopped = self.promises.stop()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_PLUGIN_SECONDS):
+                await self._snapshot_plugin_sessions()
         for session in self._sessions.values():
             session.appender.hurry_snapshot()
         for is_late in (False, True):
@@ -167,6 +171,13 @@ class Replica:
                 return False
         await self.room.promise(key, need.promise(size_of(snapshot), snapshot.commit))
         return True
+
+    async def _snapshot_plugin_sessions(self) -> None:
+        """With no steps left to replay, a session can go on after its plug-in is edited."""
+        for session in list(self._sessions.values()):
+            if session.copy and session.state.loaded and session.copy.has_used_plugins:
+                with suppress(GradwireError):
+                    await self.shorten_journal(session.key)
 
     async def _check_count(self) -> None:
         self.limits.check("max_sessions", await self.journal.count() + 1, "The number of sessions")

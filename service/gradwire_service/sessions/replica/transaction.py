@@ -110,6 +110,7 @@ class Transaction:
         session, event, began = self._session, decision.event, time.perf_counter()
         event.commit = session.writer.next_commit()
         transition, payloads = apply(state, event), []
+        event.code = transition.work and transition.state.setup.plugins.code
         if event.vector:
             assert self.payload
             if not self.payload.sections:

@@ -1,0 +1,1 @@
+"""Rules, schedules and aggregators that the operator adds from files of their own."""
