@@ -24,7 +24,8 @@ from gradwire.protocol.errors import (
 )
 from gradwire.protocol.layout import Rows
 from gradwire.session import AsyncSession, Session
-from gradwire.stepping.replies import ParamsReplaced, StepReply
+from gradwire.stepping.replies import ParamsReplaced, SendReply, StepReply
+from gradwire.study import Study, Turn
 from gradwire.version import __version__
 
 __all__ = [
@@ -44,11 +45,14 @@ __all__ = [
     "PluginFailed",
     "Refused",
     "Rows",
+    "SendReply",
     "Session",
     "StepConflict",
     "StepReply",
     "StoreFull",
+    "Study",
     "TooLarge",
+    "Turn",
     "Unauthorized",
     "Unavailable",
     "Unreachable",

@@ -26,7 +26,7 @@ from gradwire.stepping.early import EarlyStep
 from gradwire.stepping.gathering import Gathered, Gatherer
 from gradwire.stepping.options import StepOptions
 from gradwire.stepping.receivers import InPlace
-from gradwire.stepping.replies import StepReply
+from gradwire.stepping.replies import SendReply, StepReply
 from gradwire.team import Team
 from gradwire.weights import Tensors, Weights
 from gradwire.worker import Worker, count_in
@@ -379,6 +379,14 @@ class Adapter:
         else:
             self.last = reply = session.advance(weights, gradient, **options)
         return reply
+
+    def send(
+        self, gradient: Gathered, worker: str | int | None = None, **options: Unpack[StepOptions]
+    ) -> SendReply:
+        """Send a gradient without waiting, as this worker or as another. Call `take` next."""
+        session = self.session if worker is None else self.session.as_worker(worker)
+        self.has_stepped, self._set_aside = True, None
+        return session.hand_in(gradient, **options)
 
     def is_unchanged_since(self, checkpoint: Checkpoint) -> bool:
         """Whether the session is still as it was when `checkpoint` was taken."""

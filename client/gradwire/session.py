@@ -23,7 +23,7 @@ from gradwire.stepping.gathering import Gathered, Gatherer
 from gradwire.stepping.held_params import ATTACHED, TRUSTED, HeldParams, handed_over
 from gradwire.stepping.options import StepOptions, escape, number, to_extras, to_query
 from gradwire.stepping.receivers import InPlace, NewArrays
-from gradwire.stepping.replies import StepReply
+from gradwire.stepping.replies import SendReply, StepReply
 from gradwire.stepping.saved_error import Feedback
 from gradwire.stepping.sender import Position, Sender
 from gradwire.stepping.stepper import Stepper, were_replaced
@@ -173,6 +173,19 @@ class BaseSession:
         gradient = self._gatherer.gather(self._structure.leaves(grads, are_params=False))
         return self.stepper.advance(gradient, to_query(options), to_extras(options), target)
 
+    def _send(self, grads: Tree, **options: Unpack[StepOptions]) -> Operation[SendReply]:
+        """Send a gradient of the parameters that were last loaded, and wait for no result.
+
+        It needs workers in population or async mode. Call `load` before computing the next one.
+        """
+        gradient = self._gatherer.gather(self._structure.leaves(grads, are_params=False))
+        return self._hand_in(gradient, **options)
+
+    def _close_round(self, step: int) -> Operation[int]:
+        """Close a population's round of this step, if it is open. Returns the session's step."""
+        reply = yield from self._link.call("POST", f"{self._path}/close", {"step": step})
+        return int(reply["step"])
+
     def _settle(self, params: Tree) -> Operation[StepReply | None]:
         """Finish an interrupted `update` now, in place. Returns None if there was none to apply."""
         reply = yield from self.stepper.settle(self._target(params))
@@ -300,6 +313,12 @@ class BaseSession:
         self._is_bound = True
         self.stepper.move(self.stepper.status.position)
 
+    def as_worker(self, worker: str | int) -> Self:
+        """For an `Adapter`: another worker's handle at this step, with no rounding error."""
+        other = type(self)(self._link, self.settings, worker, self._parts)
+        other.stepper.move(Position(self.next_step, self.stamp))
+        return other
+
     def resume_feedback(self, entries: Mapping[str, Array]) -> None:
         """For an `Adapter`: take this caller's rounding error from a checkpoint's entries."""
         if feedback := Feedback.found_in(entries, self.layout, self.worker):
@@ -337,6 +356,10 @@ class BaseSession:
         """
         query, extras = to_query(options), to_extras(options)
         return self.stepper.advance(gradient, query, extras, target, reports=False)
+
+    def _hand_in(self, gradient: Gathered, **options: Unpack[StepOptions]) -> Operation[SendReply]:
+        """For an `Adapter`: `send`, for a gradient that is gathered already."""
+        return self.stepper.send(gradient, to_query(options), to_extras(options))
 
     def _finish(self, target: InPlace) -> Operation[StepReply | None]:
         """For an `Adapter`: `settle`, except that the same gradient is still taken for a retry."""
@@ -440,6 +463,8 @@ class Session(BaseSession):
 
     step = blocking(BaseSession._step)
     update = blocking(BaseSession._update)
+    send = blocking(BaseSession._send)
+    close_round = blocking(BaseSession._close_round)
     settle = blocking(BaseSession._settle)
     params = blocking(BaseSession._params)
     load = blocking(BaseSession._load)
@@ -455,6 +480,7 @@ class Session(BaseSession):
     leave = blocking(BaseSession._leave)
     delete = blocking(BaseSession._delete)
     advance = blocking(BaseSession._advance)
+    hand_in = blocking(BaseSession._hand_in)
     finish = blocking(BaseSession._finish)
     receive = blocking(BaseSession._receive)
 
@@ -464,6 +490,8 @@ class AsyncSession(BaseSession):
 
     step = awaitable(BaseSession._step)
     update = awaitable(BaseSession._update)
+    send = awaitable(BaseSession._send)
+    close_round = awaitable(BaseSession._close_round)
     settle = awaitable(BaseSession._settle)
     params = awaitable(BaseSession._params)
     load = awaitable(BaseSession._load)
@@ -479,5 +507,6 @@ class AsyncSession(BaseSession):
     leave = awaitable(BaseSession._leave)
     delete = awaitable(BaseSession._delete)
     advance = awaitable(BaseSession._advance)
+    hand_in = awaitable(BaseSession._hand_in)
     finish = awaitable(BaseSession._finish)
     receive = awaitable(BaseSession._receive)

@@ -69,8 +69,9 @@ class Worker:
     """
 
     def __init__(self, client: Client, session: Session, resume: bool | None) -> None:
-        self.team = None if session.worker is None else Team(client, session.id, session.worker)
-        """None for a caller without a worker's name, which takes no part in the roll call."""
+        name = None if session.settings["workers"]["mode"] == "population" else session.worker
+        self.team = None if name is None else Team(client, session.id, name)
+        """None in a population, which has no roll call, and for a caller without a name."""
         self._client, self._id, self._resume = client, session.id, resume
         self._progress_at_start = session.next_step, count_in(session.settings)
         self._is_behind = False

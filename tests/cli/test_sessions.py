@@ -71,6 +71,15 @@ def test_show_says_how_many_tensors_it_left_out(gradwire, client):
     assert "t19" in out and "t20" not in out and "and 5 more" in out
 
 
+def test_a_population_shows_what_its_round_lacks(gradwire, client):
+    workers = {"mode": "population", "count": 3}
+    session = client.create([0.0], worker="phone", optimizer="sgd", workers=workers)
+    session.send([1.0])
+    out = gradwire("show", session.id).out
+    assert words_of(out, "phone")[0] == "waiting"
+    assert "Waiting for 2 not yet seen" in out
+
+
 def test_names_stay_text(gradwire, client):
     params = {TRICKY: np.zeros(2)}
     groups = [{"match": [TRICKY], "lr": 1}]

@@ -203,6 +203,19 @@ def test_a_round_names_who_it_waits_for_and_names_stay_text(page, client):
     expect(page.locator("main img, main b")).to_have_count(0)
 
 
+def test_a_population_shows_its_open_round(page, client):
+    workers = {"mode": "population", "count": 3}
+    session = client.create([0.0], worker="phone", optimizer="sgd", workers=workers)
+    session.send([1.0])
+    page.goto(f"/#session={session.id}")
+    card = page.get_by_role("region", name="Workers")
+    expect(card).to_contain_text("population mode · 3 a round")
+    expect(card).to_contain_text("Waiting for 2 workers")
+    session.close_round(0)
+    expect(card).to_contain_text("No round is open")
+    expect(card.get_by_role("row", name="phone")).to_contain_text("away")
+
+
 def test_staleness(page, client, new_id):
     params, grads = {"w": np.zeros(2)}, {"w": np.ones(2)}
     quick = client.create(params, worker="quick", optimizer="sgd", workers={"mode": "async"})

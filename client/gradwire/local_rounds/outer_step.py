@@ -8,7 +8,7 @@ from gradwire.local_rounds.averaging import buffer_share
 from gradwire.local_rounds.period import PeriodFollower
 from gradwire.local_rounds.start import RoundStart
 from gradwire.protocol.errors import Invalid
-from gradwire.stepping.replies import StepReply
+from gradwire.stepping.replies import SendReply, StepReply
 
 _VOID = (
     "This round may have begun at other weights than the session's, so it was given no weight. "
@@ -74,6 +74,15 @@ class OuterStep:
         if reply.replaced and not (reply.applied or reply.restarted or adapter.is_shared):
             _log.warning(_REPLACED, adapter.session.id)
         return reply._replace(applied=False, reason=_VOID) if is_void else reply
+
+    def send_and_go(
+        self, worker: str | int | None, weight: SupportsFloat | None, loss: SupportsFloat | None
+    ) -> SendReply:
+        """All three calls in one, for a round whose result nobody here waits for."""
+        self.prepare(is_new_round=True)
+        if self._start.is_void:
+            return SendReply(self._adapter.session.next_step, False, False, _VOID)
+        return self._adapter.send(self.difference(weight), worker, weight=weight, loss=loss)
 
     def can_send_again(self, reply: StepReply) -> bool:
         """Whether the round was declined, as after a restore, although its start is unchanged."""

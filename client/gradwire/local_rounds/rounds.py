@@ -22,7 +22,7 @@ from gradwire.local_rounds.streaming.saved import SavedStream
 from gradwire.local_rounds.streaming.settings import in_updates
 from gradwire.local_rounds.streaming.stream import Stream
 from gradwire.protocol.errors import GradwireError, Invalid
-from gradwire.stepping.replies import StepReply
+from gradwire.stepping.replies import SendReply, StepReply
 from gradwire.trees import session_dtype
 
 _NO_LOCAL_STEPS = (
@@ -156,6 +156,26 @@ class LocalRounds:
         # As in `counts_once`, no call may follow this line, or Ctrl-C could land after it.
         stepper = self._adapter.session.stepper
         stepper.status, start.unreported = stepper.reported(), None
+        return reply
+
+    def send(
+        self,
+        *,
+        weight: SupportsFloat | None = None,
+        loss: SupportsFloat | None = None,
+        worker: str | int | None = None,
+    ) -> SendReply:
+        """End a round without waiting for its result. Call `pull` before training again.
+
+        It needs workers in population or async mode. With `worker`, one model stands for many
+        clients: it sends under that name, and goes back to the round's start for the next client.
+        """
+        if self._stream:
+            raise Invalid("With local_steps, each result is merged, so use step() and not send().")
+        self._start.model.refresh()
+        reply = self._outer_step.send_and_go(worker, weight, loss)
+        if worker is not None:
+            self._start.copy_into_model()
         return reply
 
     def close(self) -> None:

@@ -180,6 +180,8 @@ def read_tensors(layout: Layout, reply: Reply) -> Packed:
     """The deltas or parameters in a binary reply."""
     if reply.headers.get("content-type") == media.SAFETENSORS:
         return packing.pack(layout, safetensors.with_rows(safetensors.load(reply.body)[0]))
+    if reply.headers.get("gradwire-body") == "none":
+        return Packed(Selection(layout, np.empty(0, np.int64)), np.empty(0, layout.dtype))
     selection = selection_of(layout, reply)
     if "gradwire-wire" not in reply.headers:
         _check_length(reply, selection.size * layout.dtype.itemsize)
@@ -204,7 +206,8 @@ class ValueReader:
         """A step's reply. It usually has the tensors that were sent, which then go in `values`."""
         selection, headers = self._selection, reply.headers
         is_alike = headers.get("gradwire-skip", "") == media.to_skip(selection)
-        if not is_alike or headers["content-type"] != media.RAW:
+        is_empty = headers.get("gradwire-body") == "none"
+        if is_empty or not is_alike or headers["content-type"] != media.RAW:
             return read_tensors(selection.layout, reply)
         if reply.body is not into:
             self.read(reply, values)

@@ -39,6 +39,8 @@ class PreparedStep:
     attempts: int = 0
     needs_params: bool = False
     """Whether to ask for parameters, as the caller's may have changed since it sent this."""
+    waits: bool = True
+    """If not, its reply has no tensors."""
 
     @property
     def has_zero_weight(self) -> bool:

@@ -48,6 +48,17 @@ class StepReply(NamedTuple):
         return cls.of({"step": step, "applied": False, "body": "params", "reason": reason})
 
 
+class SendReply(NamedTuple):
+    """The reply to a gradient that was sent without waiting for its result."""
+
+    step: int
+    pending: bool
+    """Whether the gradient is in a round that is still open."""
+    applied: bool
+    """Whether it was used already. If it is not `pending` either, `reason` says why."""
+    reason: str | None
+
+
 class ParamsReplaced(GradwireError):
     """`step` has no deltas to give. Replace your parameters with `params`, and go on."""
 

@@ -187,6 +187,8 @@ class Sender:
         self, step: PreparedStep, body: RawBody, receiver: Receiver, timeout_scale: float
     ) -> Operation[ReplyAndTensors]:
         selection, chooser, route = step.gradient.selection, self._chooser, self._route
+        if not step.waits:  # Nothing is to come down, so it needs no previews.
+            route = route._replace(duplex=None)
         size, results = selection.size, receiver.delta_buffer(selection)
         nbytes = body.nbytes(0, size)
         if self._format.has_codecs:

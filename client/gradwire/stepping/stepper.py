@@ -22,7 +22,7 @@ from gradwire.stepping.gathering import Gathered
 from gradwire.stepping.held_params import TRUSTED, UNCHECKED, HeldParams, handed_over
 from gradwire.stepping.options import escape
 from gradwire.stepping.receivers import InPlace, NewArrays, Receiver
-from gradwire.stepping.replies import ParamsReplaced, StepReply
+from gradwire.stepping.replies import ParamsReplaced, SendReply, StepReply
 from gradwire.stepping.saved_error import Feedback
 from gradwire.stepping.sender import Position, PreparedStep, Sender
 from gradwire.transport.effects import Operation
@@ -145,6 +145,25 @@ class Stepper:
             raise
         finally:
             self._busy = False
+
+    def send(
+        self, gradient: Gathered, options: str, extras: Mapping[str, Array]
+    ) -> Operation[SendReply]:
+        """Send a gradient without waiting for its result. The caller stays at its position.
+
+        An interruption needs no record here, since a worker's gradients count once at each step.
+        """
+        self._require_idle()
+        position, nowhere = self.status.position, NewArrays(self._layout, lambda *_: None)
+        step = self._sender.prepare(position, gradient, f"{options}&wait=false", extras)
+        step.waits = False
+        answer, _ = yield from self._link.resend(partial(self._sender.send, step, nowhere))
+        fields = media.from_headers(answer.headers)
+        if fields["pending"] or fields["applied"]:  # It has delivered the old rounding error.
+            taken = StepReply.of(fields)._replace(step=position.step, applied=True)
+            position = self._sender.position_after(step, taken, position.stamp, None)
+            self.status = self.status._replace(position=position)
+        return SendReply(fields["step"], fields["pending"], fields["applied"], fields.get("reason"))
 
     def settle(self, target: InPlace) -> Operation[StepReply | None]:
         """Finish the interrupted step. Returns None if there is none, or if it is refused."""

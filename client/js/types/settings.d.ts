@@ -27,7 +27,7 @@ export interface Stop {
 }
 
 export interface Workers {
-  mode?: "sync" | "async" | "ssp";
+  mode?: "sync" | "async" | "ssp" | "population";
   count?: number;
   quorum?: number | null;
   grace_seconds?: number;
@@ -67,13 +67,13 @@ export interface Member {
   gradients: number;
   staleness: number | null;
   heard_at: number;
-  state: "active" | "waiting" | "ahead" | "silent" | "left";
+  state: "active" | "waiting" | "ahead" | "silent" | "left" | "away";
 }
 
 export interface SessionSummary {
   id: string;
   optimizer: string;
-  mode: "sync" | "async" | "ssp" | null;
+  mode: "sync" | "async" | "ssp" | "population" | null;
   dtype: Dtype;
   parameters: number;
   step: number;

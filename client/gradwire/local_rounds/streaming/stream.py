@@ -73,7 +73,7 @@ class Stream:
         self._adapter, self._start, self._outer_step = adapter, start, outer_step
         self._fragments = plan.split(start.layout.sizes.tolist())
         workers = adapter.session.settings["workers"]
-        self._takes_sessions_turn = not workers or workers["mode"] == "sync"
+        self._takes_sessions_turn = not workers or workers["mode"] in ("sync", "population")
         """Whether all callers send the same fragment at once, so that updates count the turns."""
         self._is_turn_checked = self._has_warned = False
         if self._takes_sessions_turn and adapter.phase is not Phase.UNDECIDED:

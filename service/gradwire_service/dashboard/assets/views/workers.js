@@ -5,6 +5,7 @@ import * as format from "../format.js";
 import { liveTable } from "../table.js";
 
 const MOST_NAMED = 8;
+const MODES_WITH_ROUNDS = ["sync", "population"];
 
 const counter = (title, key) => ({
   title,
@@ -37,12 +38,15 @@ export function workersCard() {
     element.hidden = !roster;
     if (!roster) return;
     const { members, unseen } = roster;
-    const facts = [`${workers.mode} mode`, `${format.count(members.length)} seen`];
-    setText(summary, [...facts, unseen && `${unseen} yet to call`].filter(Boolean).join(" · "));
+    const facts =
+      workers.mode === "population"
+        ? [`${format.count(workers.count)} a round`, `the latest ${format.count(members.length)}`]
+        : [`${format.count(members.length)} seen`, unseen && `${unseen} yet to call`];
+    setText(summary, [`${workers.mode} mode`, ...facts].filter(Boolean).join(" · "));
     const names = awaited(roster);
     const status = names.length ? `Waiting for ${new Intl.ListFormat("en").format(names)}` : "";
     // The line stays while no round is open, so that the table does not jump.
-    setText(waiting, status || (workers.mode === "sync" ? "No round is open" : ""));
+    setText(waiting, status || (MODES_WITH_ROUNDS.includes(workers.mode) ? "No round is open" : ""));
     waiting.classList.toggle("open", names.length > 0);
     table.element.hidden = members.length === 0;
     table.update(members.toSorted((a, b) => a.name.localeCompare(b.name, "en", { numeric: true })));
