@@ -35,6 +35,17 @@ def test_every_mode_learns_despite_a_straggler_and_is_drawn(run, client, tmp_pat
     assert (abs(red - blue) > 0.2).sum() > 20_000
 
 
+def test_a_federated_study_learns_and_only_the_mean_falls_to_hostile_clients(run, tmp_path):
+    from matplotlib.image import imread
+
+    printed = run("federated.py", "study.png", "60")
+    reached = {name: float(score) for name, score in re.findall(r"  (\S.*?) +(\S+)%", printed)}
+    assert min(reached["FedAvg"], reached["FedAdam"]) > 80
+    assert min(reached["median"], reached["Krum"], reached["multi-Krum"]) > 2 * reached["mean"]
+    red, _, blue, _ = imread(tmp_path / "study.png").T
+    assert (abs(red - blue) > 0.2).sum() > 5_000
+
+
 def test_diloco_leaves_every_worker_with_one_good_model(run):
     accuracies = re.findall(r"held-out accuracy (.+)%", run("diloco.py"))
     assert accuracies == accuracies[:1] * 4
