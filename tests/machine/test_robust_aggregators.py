@@ -86,7 +86,7 @@ def team(reduce, count=5, **workers):
 
 @each_definition
 @each_dtype
-@pytest.mark.parametrize("count", [7, 8, 13, 40])
+@pytest.mark.parametrize("count", [7, 8, 13, 32, 33, 40])
 def test_odd_and_even_counts(reduce, definition, dtype, count):
     assert_as_defined(reduce, definition, normal(count, dtype))
 
@@ -131,8 +131,8 @@ def test_averaged_buffers_are_defended_like_the_rest(reduce, definition):
 @each_definition
 def test_a_model_of_many_slabs(reduce, definition):
     gradients = normal(9)
-    expected = np.tile(exactly(definition, gradients), 5000)
-    np.testing.assert_allclose(combined(reduce, np.tile(gradients, 5000)), expected, rtol=1e-6)
+    expected = np.tile(exactly(definition, gradients), 15_000)
+    np.testing.assert_allclose(combined(reduce, np.tile(gradients, 15_000)), expected, rtol=1e-6)
 
 
 @each_definition
@@ -205,3 +205,9 @@ def test_a_round_too_short_for_the_hostile_that_were_named_is_dropped(hostile, u
 def test_gradients_of_weight_0_cannot_outvote_the_rest(name):
     gradients = np.float32([[9], [9], [9], [9], [1], [1], [1]])
     assert combined(name, gradients, [0, 0, 0, 0, 1, 1, 1]) == 1
+
+
+@pytest.mark.parametrize("count", range(1, 36))
+def test_the_median_is_numpys_for_every_count(count):
+    gradients = normal(count, size=2000)
+    np.testing.assert_array_equal(combined("median", gradients), np.median(gradients, axis=0))

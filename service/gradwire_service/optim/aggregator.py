@@ -4,6 +4,7 @@ To add one, subclass `RunningAggregator` or `BatchAggregator` in a new file unde
 """
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from pydantic import SerializerFunctionWrapHandler, model_serializer
@@ -14,7 +15,8 @@ from gradwire_service.optim.options import Named
 from gradwire_service.optim.sizes import Sizes
 
 _BYTES_PER_HELD_GRADIENT = 1024  # Its objects in memory, and its entries in a snapshot.
-_SCRATCH_BYTES = 2 << 20  # For work on a slab of the matrix at a time.
+_SLAB_BYTES = 1 << 20  # So much of a matrix stays in cache while it is worked on.
+_SCRATCH_SLABS = 6
 
 
 class Aggregator(Named):
@@ -64,6 +66,11 @@ class BatchAggregator(Aggregator):
 
     working_copies: ClassVar[int] = 5
     """The memory that `combine` takes at most, as a multiple of its matrix."""
+    is_columnwise: ClassVar[bool] = False
+    """Whether each value of the result follows from its column alone.
+
+    If so, `combine` is called for one slab of columns at a time, which is much faster.
+    """
 
     @abstractmethod
     def combine(self, gradients: Array, weights: Array) -> Array:
@@ -80,5 +87,11 @@ class BatchAggregator(Aggregator):
     def working_bytes(self, sizes: Sizes) -> int:
         """The matrix, its working copies, a result in float64, and some scratch."""
         matrix = sizes.per_update * sizes.model
-        scratch = min(_SCRATCH_BYTES, 10 * matrix)
+        scratch = _SCRATCH_SLABS * min(matrix, _SLAB_BYTES)
         return matrix * (1 + self.working_copies) + 3 * sizes.model + scratch
+
+
+def slabs(columns: int, column_bytes: int) -> Iterator[slice]:
+    """Stretches of a matrix's columns, each small enough to stay in cache."""
+    width = max(1, _SLAB_BYTES // column_bytes)
+    return (slice(start, start + width) for start in range(0, columns, width))

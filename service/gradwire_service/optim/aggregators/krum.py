@@ -1,10 +1,11 @@
+from collections.abc import Iterator
 from typing import Literal
 
 import numpy as np
 from pydantic import Field
 
 from gradwire.protocol.layout import Array
-from gradwire_service.optim.aggregator import BatchAggregator
+from gradwire_service.optim.aggregator import BatchAggregator, slabs
 from gradwire_service.optim.aggregators import _columns
 from gradwire_service.optim.sizes import Sizes
 
@@ -47,7 +48,7 @@ class Krum(BatchAggregator):
         scores = distances[:, : count - hostile - 2].sum(axis=1)
         selected = scores.argsort(kind="stable")[: self.select]
         combined = np.empty(gradients.shape[1], gradients.dtype)
-        for slab in _columns.slabs(gradients):
+        for slab in _slabs_of(gradients):
             combined[slab] = _columns.mean(gradients[selected, slab])
         return combined
 
@@ -61,11 +62,15 @@ def _squared_distances(gradients: Array) -> Array:
     So the origin is moved to the median. One huge gradient could drag a mean away from the rest.
     """
     products = np.zeros((len(gradients), len(gradients)))
-    for slab in _columns.slabs(gradients):
+    for slab in _slabs_of(gradients):
         centred = gradients[:, slab].astype(float)
-        centred -= _columns.median(gradients[:, slab])
+        centred -= _columns.median(gradients[:, slab].copy())
         products += centred @ centred.T
     squares = products.diagonal()
     distances: Array = np.add.outer(squares, squares) - 2 * products
     distances[~np.isfinite(distances)] = np.inf  # Only a float64 gradient can overflow them.
     return distances
+
+
+def _slabs_of(gradients: Array) -> Iterator[slice]:
+    return slabs(gradients.shape[1], gradients[:, :1].nbytes)

@@ -14,6 +14,7 @@ class Median(BatchAggregator):
     name: Literal["median"] = "median"
 
     working_copies = 0
+    is_columnwise = True
 
     def combine(self, gradients: Array, weights: Array) -> Array:
         return _columns.median(gradients)

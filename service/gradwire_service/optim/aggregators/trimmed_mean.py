@@ -21,6 +21,7 @@ class TrimmedMean(BatchAggregator):
     )
 
     working_copies = 0
+    is_columnwise = True
 
     def combine(self, gradients: Array, weights: Array) -> Array:
         count = len(gradients)

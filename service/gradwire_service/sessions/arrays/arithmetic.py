@@ -78,10 +78,15 @@ def weighted_sum(terms: Sequence[Term], divisor: float = 1.0) -> Vector:
 
 def as_matrix(vectors: Sequence[Vector], selection: Selection) -> Array:
     """A row for each vector, over a selection that covers them all."""
-    matrix = np.zeros((len(vectors), selection.size), selection.layout.dtype)
+    matrix = np.empty((len(vectors), selection.size), selection.layout.dtype)
     for vector, row in zip(vectors, matrix, strict=True):
-        scatter(vector.packed, Packed(selection, row))
+        row[...] = widened(vector.packed, selection).values
     return matrix
+
+
+def widened(packed: Packed, selection: Selection) -> Packed:
+    """Over a selection that covers its own, with zeros in the rest. It copies only if it must."""
+    return packed if packed.selection.same_as(selection) else scatter(packed, zeros(selection))
 
 
 def zeros(selection: Selection) -> Packed:

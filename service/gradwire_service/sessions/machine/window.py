@@ -1,13 +1,13 @@
 """The gradients that are gathered for an update, and the one that an aggregator makes of them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import compress
 
 import numpy as np
 
 from gradwire.protocol.errors import Invalid, PluginFailed
 from gradwire.protocol.layout import Array, Packed, Selection
-from gradwire_service.optim.aggregator import BatchAggregator, RunningAggregator
+from gradwire_service.optim.aggregator import BatchAggregator, RunningAggregator, slabs
 from gradwire_service.sessions.arrays import arithmetic
 from gradwire_service.sessions.arrays.arithmetic import Term
 from gradwire_service.sessions.arrays.vectors import Vector
@@ -76,15 +76,31 @@ def _combine_each(
             f"{aggregator.name} needs {aggregator.fewest_gradients} gradients of a weight above 0, "
             f"and this update has {len(counted)}."
         )
-    matrix = arithmetic.as_matrix(counted, selection)
-    with np.errstate(all="ignore"):
-        combined = aggregator.combine(matrix, np.array([weight for weight in weights if weight]))
-        if (shape := np.shape(combined)) != (selection.size,):
-            raise PluginFailed(f"{aggregator.name} gave the shape {shape}, not ({selection.size},)")
-        values = np.array(combined, matrix.dtype)
-    if not np.isfinite(values).all():
-        raise Invalid(f"What {aggregator.name} made of these gradients is not finite.")
+    values = Vector.blank(selection).packed.values
+    row_weights = np.array([weight for weight in weights if weight])
+    for columns, matrix in _matrices(aggregator, counted, selection):
+        with np.errstate(all="ignore"):
+            combined = aggregator.combine(matrix, row_weights)
+            if (shape := np.shape(combined)) != matrix.shape[1:]:
+                raise PluginFailed(
+                    f"{aggregator.name} gave the shape {shape}, not {matrix.shape[1:]}"
+                )
+            values[columns] = combined
+        if not np.isfinite(values[columns]).all():
+            raise Invalid(f"What {aggregator.name} made of these gradients is not finite.")
     return values
+
+
+def _matrices(
+    aggregator: BatchAggregator, gradients: Sequence[Vector], selection: Selection
+) -> Iterator[tuple[slice, Array]]:
+    """The gradients as rows, whole or a slab at a time, and the columns that each matrix has."""
+    if not aggregator.is_columnwise:
+        yield slice(None), arithmetic.as_matrix(gradients, selection)
+        return
+    rows = [arithmetic.widened(gradient.packed, selection).values for gradient in gradients]
+    for columns in slabs(selection.size, len(rows) * selection.layout.dtype.itemsize):
+        yield columns, np.array([row[columns] for row in rows])
 
 
 def _sum(
