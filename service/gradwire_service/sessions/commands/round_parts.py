@@ -47,5 +47,5 @@ async def read_round_part(
 
     await hear_of_step(session, fields.step)
     while isinstance(found := await Transaction(session).run_at_head(look, allow_stale=True), Wait):
-        await session.wait(found.seconds)
+        await session.wait(found.seconds, for_parts=True)
     return found

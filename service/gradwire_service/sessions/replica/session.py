@@ -51,6 +51,8 @@ class HotSession:
         self._small_change: tuple[HotCopy, Transition] | None = None
         self._heard_at = 0.0
         self._waiters: set[asyncio.Event] = set()
+        self._part_waiters: set[asyncio.Event] = set()
+        """Those of them that also wait for a stretch of every worker's upload."""
 
     async def __aenter__(self) -> None:
         self.users += 1
@@ -173,18 +175,21 @@ class HotSession:
             self.wake_waiters()
         return head != self.head or self.last_known is not None
 
-    async def wait(self, seconds: float) -> None:
+    async def wait(self, seconds: float, for_parts: bool = False) -> None:
         """Until there is news or the time is up. It holds no thread and no connection."""
         if self.replica.draining:
             raise Unavailable("This replica is shutting down. Send the request again.")
         if not self.is_behind:
             self._waiters.add(news := asyncio.Event())
+            if for_parts:
+                self._part_waiters.add(news)
             timer = asyncio.get_running_loop().call_later(min(seconds, _REREAD_SECONDS), news.set)
             try:
                 await news.wait()
             finally:
                 timer.cancel()
                 self._waiters.discard(news)
+                self._part_waiters.discard(news)
         self.is_behind |= time.monotonic() - self._heard_at >= _REREAD_SECONDS
 
     def hear_news(self) -> None:
@@ -194,6 +199,14 @@ class HotSession:
     def wake_waiters(self) -> None:
         for news in self._waiters:
             news.set()
+
+    def hear_of_part(self, start: int, stop: int) -> None:
+        """An upload has this stretch. If all now do, wake those that wait for its deltas."""
+        if not (self._part_waiters and self.copy):
+            return
+        if self.arriving.has_all(self.state, start, stop, self.now().steady):
+            for news in self._part_waiters:
+                news.set()
 
     def drop_copy(self) -> None:
         if self.copy:

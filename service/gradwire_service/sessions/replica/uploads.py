@@ -111,12 +111,14 @@ class Upload:
         session, (start, stop) = self._session, self.span(index)
         if not self._has_begun:
             await hear_of_step(session, fields.step or 0)
-            await Transaction(session).run_at_head(partial(self._begin, fields), allow_stale=True)
+            if self._setup.policy.holds_rounds:  # Do not queue behind other workers' commits.
+                self._begin(fields, await current(session, allow_stale=True))
+            else:
+                begin = partial(self._begin_alone, fields)
+                await Transaction(session).run_at_head(begin, allow_stale=True)
         if self._setup.duplex == "round":
             session.arriving.add(self)
-            now = session.now().steady
-            if session.copy and session.arriving.has_all(session.state, start, stop, now):
-                session.wake_waiters()  # Those that wait for this stretch of the round's deltas.
+            session.hear_of_part(start, stop)
             return None
 
         async def look(state: State) -> PartPreview | None:
@@ -160,15 +162,20 @@ class Upload:
         self.reservation.release()
         self.share = None
 
-    async def _begin(self, fields: RawFields, state: State) -> None:
-        if not self._has_begun and state.ledger.epoch == self.epoch and state.setup.duplex:
-            self.share = share = forecast.share_of(state, self.vector, fields, self.tag)
-            now = self._session.now().steady
-            if own := share and forecast.of_one(state, share, fields, now):
-                self._has_forecast = True
-                if own.sum.vector is not self.vector:  # A weight or staleness scales a copy.
-                    self.reservation.nbytes += own.sum.vector.nbytes
-        self._has_begun = True
+    def _begin(self, fields: RawFields, state: State) -> Share | None:
+        """Its share, the first time only."""
+        is_first, self._has_begun = not self._has_begun, True
+        if not (is_first and state.ledger.epoch == self.epoch and state.setup.duplex):
+            return None
+        self.share = forecast.share_of(state, self.vector, fields, self.tag)
+        return self.share
+
+    async def _begin_alone(self, fields: RawFields, state: State) -> None:
+        share, now = self._begin(fields, state), self._session.now().steady
+        if own := share and forecast.of_one(state, share, fields, now):
+            self._has_forecast = True
+            if own.sum.vector is not self.vector:  # A weight or staleness scales a copy.
+                self.reservation.nbytes += own.sum.vector.nbytes
 
     async def _fetch(self, index: int) -> bool:
         if index in self._claimed:
