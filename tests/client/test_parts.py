@@ -209,3 +209,12 @@ def test_rounding_error_goes_with_the_parameters_that_it_was_for(client):
     assert session.rounding_error[1] == pytest.approx(0.003)
     session.set_params(params)
     assert session.update(params, np.zeros(2)).grad_norm == 0
+
+
+def test_one_lucky_step_does_not_switch_a_loopback_to_parts():
+    chooser = PartsChooser(None, is_local=True)
+    while not chooser.in_parts(MEGABYTE, overlaps=True):
+        chooser.record(False, MEGABYTE, 1.0)
+    for seconds in 0.5, 2.0:
+        chooser.record(True, MEGABYTE, seconds)
+    assert not chooser.prefers_parts(MEGABYTE)

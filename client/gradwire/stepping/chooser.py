@@ -43,6 +43,7 @@ class PartsChooser:
         self.smallest_choice = 0 if forced else _SMALLEST_LIMIT
         """A body of fewer bytes always goes as one request."""
         self._forced = forced
+        self._is_local = is_local
         self._parts = not is_local
         self._refused_bytes = math.inf
         self._usual: deque[float] = deque(maxlen=_TRIAL_STEPS + 1)
@@ -88,7 +89,7 @@ class PartsChooser:
             self._until_trial = max(self._until_trial - counts_as, 0)
         elif self._until_trial == 0:
             self._trial.append(seconds / nbytes)
-            if len(self._trial) == _TRIAL_STEPS:
+            if len(self._trial) == _TRIAL_STEPS or self._has_lost():
                 self._decide()
 
     def refused(self, nbytes: int) -> bool:
@@ -122,9 +123,16 @@ class PartsChooser:
         """Whether the link takes so long that the cost of parts is lost beside it."""
         return self._seconds(nbytes) > max(_SLOW_PACE * nbytes, _SLOW_SECONDS)
 
+    def _is_faster(self, pace: float) -> bool:
+        """Compare with the fastest usual step, since noise only ever adds time."""
+        return pace < _SWITCH_BELOW * min(self._usual)
+
+    def _has_lost(self) -> bool:
+        """On loopback parts must win each trial step. The last worker into a round wins by luck."""
+        return self._is_local and not self._parts and not self._is_faster(max(self._trial))
+
     def _decide(self) -> None:
-        # Compare the fastest steps of each way, since noise only ever adds time.
-        if min(self._trial) < _SWITCH_BELOW * min(self._usual):
+        if self._is_faster(min(self._trial)) and not self._has_lost():
             self._parts, self._interval = not self._parts, _FIRST_TRIAL
         else:
             self._interval = min(4 * self._interval, _RAREST_TRIAL)
