@@ -1,6 +1,7 @@
 """Measure the tables of the docs, and write them and their charts into their pages."""
 
 import argparse
+import pkgutil
 import subprocess
 from collections import defaultdict
 
@@ -16,6 +17,8 @@ def main() -> None:
     names = flags.tables or TABLES
     if unknown := set(names) - TABLES.keys():
         parser.error(f"there is no table {min(unknown)}")
+    for install in filter(None, (TABLES[name].install for name in names)):
+        pkgutil.resolve_name(install)()
     # Tables of one module and one link are measured by one process, so that they can share runs.
     groups = defaultdict(list)
     for name in names:

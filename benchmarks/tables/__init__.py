@@ -10,12 +10,16 @@ Rows = list[list[Cell]]
 
 
 class Table(NamedTuple):
-    """`measure` names a function that returns rows, and `draw` one that is given them as text."""
+    """`measure` names a function that returns rows, and `draw` one that is given them as text.
+
+    `install` names one that runs first, outside the private network.
+    """
 
     measure: str
     link: str = LOOPBACK
     draw: str | None = None
     page: str = "speed.md"
+    install: str | None = None
 
 
 TABLES = {
@@ -27,6 +31,7 @@ TABLES = {
     "pauses": Table("against_peers:pauses"),
     "callers": Table("against_peers:many_callers"),
     "rounds": Table("against_peers:rounds"),
+    "flower": Table("federated:against_flower", install="benchmarks.federated:install_flower"),
     "kernels": Table("against_peers:kernels"),
     "interfaces": Table("interfaces:by_interface"),
     "features": Table("features:by_feature"),

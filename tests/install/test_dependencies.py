@@ -66,7 +66,7 @@ def test_what_is_declared_is_what_is_imported(project, sources, carriers):
         ("tests", "fuzz", set()),
         ("scripts", "test", set()),
         ("examples", "examples", set()),
-        ("benchmarks", "bench", set()),
+        ("benchmarks", "bench", {"flwr"}),  # It has its own group and environment.
     ],
 )
 def test_each_group_has_what_its_programs_import(folder, group, others):
