@@ -123,7 +123,8 @@ class Model:
             return "dropped"
         is_bad |= self.needs_hessian and any(g.hessian is None for g in every)
         is_bad |= self.rule_of("table")["name"] == "newton" and _has_rows(every)
-        is_bad |= self._options_do_not_fit(gradients)
+        own = self._own_rate(gradients)
+        is_bad |= own is not None and len(own[1]) != len(self.settings["groups"])
         loss = None if is_bad else sum(g.weight * g.loss for g in every) / weight
         schedule, lr = self.schedule, self.settings["optimizer"]["lr"]
         factor = schedule.factor(lr, self.updates, self.progress)
@@ -137,8 +138,7 @@ class Model:
         elif is_bad:
             return "dropped"
         self.progress = schedule.after_update(self.progress, loss, lr)
-        own_lr = next((g.lr[0] for g in gradients if g.lr), None)
-        deltas, covers = self._deltas(every, factor, own_lr)
+        deltas, covers = self._deltas(every, factor, own and own[0])
         mode = self.settings["workers"] and self.settings["workers"]["mode"]
         up, down = Wire.read(self.settings["wire"])
         is_lossy = down and (not up or any(g.is_coded for g in gradients))
@@ -151,10 +151,12 @@ class Model:
         self.update_steps += [self.step] * (mode in ("async", "ssp"))
         return "updated"
 
-    def _options_do_not_fit(self, gradients):
-        """A step's own rate is kept for each group, so the groups must not have changed since."""
-        groups = next((g.lr[1] for g in gradients if g.lr), self.settings["groups"])
-        return len(groups) != len(self.settings["groups"])
+    def _own_rate(self, gradients):
+        """With the groups that it was kept for, which must not have changed since."""
+        given = [g.lr for g in gradients if g.lr]
+        if isinstance(self.settings["reduce"], dict):  # A robust aggregator asks for a majority.
+            given = [own for own in given if 2 * given.count(own) > len(gradients)]
+        return given[0] if given else None
 
     def _deltas(self, every, factor, own_lr):
         g, hessian = self._combined(every)

@@ -211,3 +211,15 @@ def test_gradients_of_weight_0_cannot_outvote_the_rest(name):
 def test_the_median_is_numpys_for_every_count(count):
     gradients = normal(count, size=2000)
     np.testing.assert_array_equal(combined("median", gradients), np.median(gradients, axis=0))
+
+
+@each_name
+@pytest.mark.parametrize(
+    ("honest", "delta"), [([{}] * 4, -1), ([{"lr": 0.5}] * 4, -0.5), ([{"lr": 0.5}, {}] * 2, -1)]
+)
+@pytest.mark.parametrize("hostile", [{"lr": 1e9}, {"optimizer": {"maximize": True}}])
+def test_a_rounds_own_options_need_a_majority(name, hostile, honest, delta):
+    journal = team(name)
+    for place, fields in enumerate([hostile, *honest]):
+        result = journal.run(gradient_step(journal.live, [1], worker=str(place), **fields))
+    assert result.vector.packed.values == delta

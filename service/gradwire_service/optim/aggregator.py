@@ -22,6 +22,9 @@ _SCRATCH_SLABS = 6
 class Aggregator(Named):
     """A choice for the setting `reduce`. Its fields are its options."""
 
+    is_robust: ClassVar[bool] = False
+    """Whether it resists bad workers. If so, a round's own `lr` and options need a majority."""
+
     @property
     def fewest_gradients(self) -> int:
         """An update with fewer gradients than this, of a weight above 0, is dropped."""

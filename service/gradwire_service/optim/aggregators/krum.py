@@ -30,6 +30,7 @@ class Krum(BatchAggregator):
     )
     select: int = Field(1, ge=1, le=2**31, description="How many gradients to take the mean of.")
 
+    is_robust = True
     working_copies = 0
 
     @property

@@ -13,6 +13,7 @@ class Median(BatchAggregator):
 
     name: Literal["median"] = "median"
 
+    is_robust = True
     working_copies = 0
     is_columnwise = True
 

@@ -20,6 +20,7 @@ class TrimmedMean(BatchAggregator):
         0.2, ge=0, lt=0.5, description="The share to leave out at each end, rounded down."
     )
 
+    is_robust = True
     working_copies = 0
     is_columnwise = True
 

@@ -66,7 +66,7 @@ def outcome_of(
     if ledger.descent and ledger.descent.ending and state.setup.settings.stop:
         return _dropped(state, ledger.descent.ending.reason)
     by_rule = partial(preview.outcome_of, state, arrivals, gradients, known_norm)
-    totals, options = ledger.window.plus(arrivals), ledger.roll.options_for(arrivals)
+    totals, options = ledger.window.plus(arrivals), window.options_for(state, arrivals)
     is_full = totals.count >= state.setup.settings.accumulate
     has_losses = totals.diverged or totals.loss_weight == totals.weight
     solves = goal.needs_solver or (has_losses and _may_solve(state, options))

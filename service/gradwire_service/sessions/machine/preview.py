@@ -70,7 +70,7 @@ def outcome_of(
             return UpdatePlan(
                 Outcome("dropped", ledger.progress, reason="The weights add up to 0.")
             )
-        options, begun = ledger.roll.options_for(arrivals), None
+        options, begun = window.options_for(state, arrivals), None
         if forecast := state.tensors.forecast_of(arrivals, gradients, options):
             combined, begun = forecast.sum.finish(), forecast.preview
             arrays: Mapping[str, Array] = {}

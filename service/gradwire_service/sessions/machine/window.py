@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import compress
+from typing import Any
 
 import numpy as np
 
@@ -54,6 +55,14 @@ def combine(
             if averaged[tensor]:
                 view /= window.weight / divisor
     return combined, {}
+
+
+def options_for(state: State, arrivals: Sequence[Arrival]) -> list[dict[str, Any]]:
+    """Which steps' own options apply. One worker's `lr` could undo a robust aggregator's work."""
+    if not (state.setup.aggregator.is_robust and state.setup.policy.holds_rounds):
+        return state.ledger.roll.options_for(arrivals)
+    votes = [arrival.options for arrival in arrivals]
+    return next((each for each in votes if 2 * votes.count(each) > len(votes)), [])
 
 
 def terms_of(arrivals: Sequence[Arrival], gradients: Sequence[Vector]) -> list[Term]:
