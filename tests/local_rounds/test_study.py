@@ -55,6 +55,17 @@ def test_clients_are_drawn_evenly_and_drop_out_at_the_given_rate(client):
     assert drawn == rounds() != rounds(seed=1)
 
 
+def test_a_study_goes_on_from_a_checkpoint_under_a_new_id(client, id):
+    model = {"w": np.zeros(3)}
+    study = Study(client, model, "fedadam", **SIZES)
+    study.run(2, trainer(model))
+    client.restore(study.session.checkpoint(), id=id)
+    study.run(5, trainer(model))
+    copy = {"w": np.zeros(3)}
+    Study(client, copy, "fedadam", id=id, **SIZES).run(5, trainer(copy))
+    assert copy["w"].tobytes() == model["w"].tobytes()
+
+
 def test_settings_reach_the_session(client):
     model = [np.zeros(1)]
 
