@@ -151,7 +151,7 @@ class Callers:
         if skipped := self.pick([None, None, None, "table", "buffer"]):
             del named[skipped]
             covers[PLACES[skipped]] = False
-        has_rows = "table" in named and not model.needs_hessian and self.random.random() < 0.3
+        has_rows = "table" in named and not model.needs_whole_tensors and self.random.random() < 0.3
         if has_rows:
             rows = np.array(sorted(self.random.sample(range(4), 2)))
             named["table"] = Rows(rows, named["table"][rows])
@@ -191,7 +191,9 @@ class Callers:
             commands.Step(
                 fields, gradient, fingerprint, setup.wiring.maker_of_zeros(vector), limits=LIMITS
             ),
-            Gradient(values, covers, has_rows, hessian, weight, loss, own, bool(coded)),
+            Gradient(
+                values, covers, has_rows, hessian, weight, loss, own, bool(coded), worker=name
+            ),
         )
 
     def send(self, name, caller):

@@ -3,8 +3,10 @@
 It borrows only the schedules and the reading of `wire`, which have tests of their own.
 """
 
+import itertools
+from collections import Counter
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 
 import numpy as np
@@ -17,6 +19,9 @@ from gradwire_service.optim.search import Search, Trial
 SHAPES = {"table": (4, 2), "bias": (3,), "buffer": (2,)}
 PLACES = {"table": slice(0, 8), "bias": slice(8, 11), "buffer": slice(11, 13)}
 SIZE = 13
+NOISE = np.cos(np.arange(SIZE))
+"""Stands in for every draw, so that the model can add the same."""
+_RELEASES = itertools.count()
 
 
 @dataclass
@@ -32,6 +37,7 @@ class Gradient:
     """The step's own rate, and the groups that the session had when it came."""
     is_coded: bool
     scale: float = 1.0
+    worker: str | None = None
 
 
 @dataclass
@@ -50,6 +56,8 @@ class Model:
         self.error = np.zeros(SIZE)
         """What rounding has taken from the deltas so far."""
         self.window, self.round, self.update_steps = [], {}, []
+        self.releases = {}
+        """The cost of each noised update that bears on this session, by a number of its own."""
 
     @property
     def params(self):
@@ -67,6 +75,26 @@ class Model:
     @property
     def needs_hessian(self):
         return any(self.rule_of(tensor)["name"] == "newton" for tensor in SHAPES)
+
+    @property
+    def needs_whole_tensors(self):
+        return self.rule_of("table")["name"] in ("newton", "heavy_in_numpy")
+
+    @property
+    def trained(self):
+        marks = [np.full(s, self.rule_of(t)["name"] != "average") for t, s in SHAPES.items()]
+        return np.concatenate(marks, axis=None)
+
+    def admit(self, gradient):
+        """What `clip.each` and `privacy` make of a gradient as it joins the window."""
+        values, trained = gradient.values, self.trained
+        bound = (self.settings["clip"] or {}).get("each") or np.inf
+        if (norm := np.linalg.norm(values[trained])) > bound:
+            gradient = replace(gradient, values=np.where(trained, values * bound / norm, values))
+        if self.settings["privacy"]:
+            whole = {"covers": np.ones(SIZE, bool), "has_rows": False}
+            return replace(gradient, weight=float(gradient.weight > 0), **whole)
+        return gradient
 
     def rule_of(self, tensor):
         for group in self.settings["groups"]:
@@ -96,6 +124,9 @@ class Model:
         self.step = self.replaced_at = step
         self.round = {}
 
+    def forget_private_window(self):
+        self.window = [] if self.settings["privacy"] else self.window
+
     def staleness(self, step):
         return sum(each > step for each in self.update_steps)
 
@@ -111,7 +142,7 @@ class Model:
 
         `send(exact)` gives the deltas that a lossy wire makes of the exact ones.
         """
-        self.window.append(gradients)
+        self.window.append([self.admit(g) for g in gradients])
         every = [g for each in self.window for g in each]
         is_bad = not is_finite(every)
         if len(self.window) < self.settings["accumulate"] and not is_bad:
@@ -122,7 +153,13 @@ class Model:
         if not weight and not is_bad:
             return "dropped"
         is_bad |= self.needs_hessian and any(g.hessian is None for g in every)
-        is_bad |= self.rule_of("table")["name"] == "newton" and _has_rows(every)
+        is_bad |= self.needs_whole_tensors and _has_rows(every)
+        is_bad |= self._lacks_gradients(every)
+        if privacy := self.settings["privacy"]:
+            most = max(
+                Counter(g.worker for g in every if g.weight and g.worker).values(), default=1
+            )
+            self.releases[next(_RELEASES)] = (most / privacy["noise_multiplier"]) ** 2
         own = self._own_rate(gradients)
         is_bad |= own is not None and len(own[1]) != len(self.settings["groups"])
         loss = None if is_bad else sum(g.weight * g.loss for g in every) / weight
@@ -154,18 +191,21 @@ class Model:
     def _own_rate(self, gradients):
         """With the groups that it was kept for, which must not have changed since."""
         given = [g.lr for g in gradients if g.lr]
-        if isinstance(self.settings["reduce"], dict):  # A robust aggregator asks for a majority.
+        if isinstance(self.settings["reduce"], dict) or (self.settings["clip"] or {}).get("each"):
             given = [own for own in given if 2 * given.count(own) > len(gradients)]
         return given[0] if given else None
+
+    def _lacks_gradients(self, every):
+        reduce = self.settings["reduce"]
+        is_krum = isinstance(reduce, dict) and reduce["name"] == "krum"
+        return is_krum and sum(g.weight > 0 for g in every) < 3
 
     def _deltas(self, every, factor, own_lr):
         g, hessian = self._combined(every)
         covers = np.any([each.covers for each in every], axis=0)
         rules = {tensor: self.rule_of(tensor) for tensor in SHAPES}
-        trained = np.concatenate(
-            [np.full(SHAPES[t], rule["name"] != "average").ravel() for t, rule in rules.items()]
-        )
-        if clip := self.settings["clip"]:
+        if (clip := self.settings["clip"]) and clip["norm"]:
+            trained = self.trained
             clipped = g.clip(-clip["value"], clip["value"])
             norm = np.linalg.norm(clipped[trained]) + 1e-6
             g = np.where(trained, clipped * min(1, clip["norm"] / norm), g)
@@ -195,11 +235,13 @@ class Model:
         weights, reduce = np.array([g.weight for g in every]), self.settings["reduce"]
         rows = np.array([g.values * g.scale for g in every])
         if isinstance(reduce, dict):
-            rows = np.sort(rows[weights > 0], axis=0)
-            cut = int(reduce["fraction"] * len(rows))
-            return rows[cut : len(rows) - cut].mean(axis=0), None
-        shares = weights / weights.sum() if reduce == "mean" else weights
-        combined = shares @ rows
+            return _robustly(reduce, rows[weights > 0]), None
+        divisor = weights.sum() if reduce == "mean" else 1
+        combined = (shares := weights / divisor) @ rows
+        if privacy := self.settings["privacy"]:
+            combined += (
+                NOISE * privacy["noise_multiplier"] * self.settings["clip"]["each"] / divisor
+            )
         for tensor, place in PLACES.items():
             if self.rule_of(tensor)["name"] == "average":
                 combined[place] = weights @ rows[:, place] / weights.sum()
@@ -213,7 +255,7 @@ class Model:
         self.point.moments[tensor] = name, (t := t + 1), m, v
         if name == "average":
             return -g
-        if name == "sgd":
+        if name in ("sgd", "heavy", "heavy_in_numpy"):
             m[at] = rule["momentum"] * m[at] + g
             return -lr * m[at]
         if name == "adagrad":
@@ -227,6 +269,19 @@ class Model:
         eps = rule["eps"] / root if is_sparse else rule["eps"]  # As torch's SparseAdam.
         direction = m[at] / (1 - first**t) / (np.sqrt(v[at]) / root + eps)
         return -lr * (direction + rule["weight_decay"] * w)
+
+
+def _robustly(reduce, rows):
+    if reduce["name"] == "median":
+        return np.median(rows, axis=0)
+    if reduce["name"] == "midrange":
+        return (rows.min(axis=0) + rows.max(axis=0)) / 2
+    if reduce["name"] == "krum":
+        distances = np.sort(np.square(rows[:, None] - rows).sum(axis=2), axis=1)
+        scores = distances[:, 1 : len(rows) - reduce["hostile"] - 1].sum(axis=1)
+        return rows[np.argsort(scores, kind="stable")[: reduce["select"]]].mean(axis=0)
+    cut = int(reduce["fraction"] * len(rows))
+    return np.sort(rows, axis=0)[cut : len(rows) - cut].mean(axis=0)
 
 
 def sides_of(settings):

@@ -4,12 +4,13 @@ import random
 
 import pytest
 
+from gradwire_service.sessions.machine import commands
 from gradwire_service.sessions.machine.apply import apply
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.records import events, formats, lineage
 from gradwire_service.sessions.records.ledger import Ledger
 from gradwire_service.sessions.replica.names import Writer, unique_name
-from tests.machine.journal import created
+from tests.machine.journal import LIMITS, Journal, created, gradient_step
 
 SETUP = created().setup
 
@@ -60,3 +61,12 @@ def test_seeding_the_global_generator_repeats_no_commit_id():
         random.seed(0)
         ids.add(Writer().next_commit())
     assert len(ids) == 2
+
+
+def test_updates_that_the_store_lost_stay_spent():
+    privacy = {"noise_multiplier": 0.5, "delta": 1e-5}
+    known, kept = (Journal(created(clip={"each": 1}, privacy=privacy)) for _ in range(2))
+    for journal in (kept, known, known, known):
+        journal.run(gradient_step(journal.live, [1.0]))
+    assert kept.run(commands.MarkLoss(known.live.ledger, True, limits=LIMITS))
+    assert kept.live.ledger.spending.total == 3 * 4

@@ -5,18 +5,28 @@ from collections import Counter
 
 import pytest
 
+from gradwire_service.optim import noise
+from tests.machine.model import NOISE
 from tests.machine.walk import Walk
+from tests.plugins.files import loaded
 
 COMMANDS = int(os.environ.get("GRADWIRE_TEST_COMMANDS", 9000))
 FIRST_SEED = int(os.environ.get("GRADWIRE_TEST_SEED", 0))
 MUST_OCCUR = {
     *("updated", "gathered", "dropped", "restarted", "declined", "held", "wait"),
-    *("moved", "ended", "forgotten", "overdue", "closed on request"),
+    *("moved", "ended", "noised", "forgotten", "overdue", "closed on request"),
     *("went away from population", "went away from async"),
     *("resend gave deltas", "resend gave params", "restore", "fork", "reimport", "join", "leave"),
     *(f"{what} previews held: True" for what in ("deltas", "round", "params")),
     *(f"{what} previews held: False" for what in ("deltas", "round", "params")),
 }
+
+
+@pytest.fixture(autouse=True)
+def plugins_and_known_noise(monkeypatch):
+    monkeypatch.setattr(noise, "standard_normal", lambda size: NOISE)
+    with loaded("tests.machine.plugin"):
+        yield
 
 
 @pytest.mark.timeout(0 if "GRADWIRE_TEST_COMMANDS" in os.environ else 300)
@@ -31,4 +41,4 @@ def test_random_commands_on_random_settings():
             raise
         seen, seed, left = seen + walk.seen, seed + 1, left - count
     print(dict(seen))
-    assert seen.keys() >= MUST_OCCUR
+    assert (+seen).keys() >= MUST_OCCUR

@@ -23,10 +23,11 @@ from tests.machine.choices import (
     TIMEOUT,
     WIRES,
     WORKERS,
+    breaks_promise,
     refusal,
 )
 from tests.machine.goal_model import GoalModel
-from tests.machine.journal import LIMITS, Journal, created
+from tests.machine.journal import LIMITS, Journal, as_bytes, created
 from tests.machine.model import SHAPES, SIZE, sides_of
 from tests.machine.visitors import Visitors
 
@@ -91,6 +92,9 @@ class Walk(Visitors):
         error = state.tensors.named.get("carry", np.zeros(SIZE))
         assert np.abs(error - model.error).max() <= self.tolerance / 10 * (1 + np.abs(params).max())
         assert np.array_equal(params, params.clip(*sides_of(model.settings)))
+        spent = ledger.spending.total if ledger.spending else 0
+        assert spent == pytest.approx(sum(model.releases.values()))
+        self.seen["noised"] += bool(spent)
         model.check()
         # So that the differences between float32 and float64 do not add up.
         model.point.params, model.error = params.astype(float), error.astype(float)
@@ -118,8 +122,13 @@ class Walk(Visitors):
         new = model.settings | (changes := {key: self.pick(CHOICES[key])})
         if key == "schedule" and new["optimizer"] in SOLVERS:
             changes["optimizer"] = new["optimizer"]  # Or a hunt would replace its default rate.
+        if breaks_promise(old := model.settings, new):
+            return changes, (Conflict, "privacy")
         if word := refusal(new):
             return changes, (Invalid, word)
+        was, now = ((each["privacy"], (each["clip"] or {}).get("each")) for each in (old, new))
+        if new["privacy"] and was != now and (model.window or model.round):
+            return changes, (Conflict, "waiting for their noise")
         points = [model.params, *([model.start[0].params] if model.start else [])]
         points += [] if model.best is None else [model.best]
         if key == "bounds" and not np.array_equal(points, np.clip(points, *sides_of(new))):
@@ -160,24 +169,36 @@ class Walk(Visitors):
 
     def save(self):
         file = memoryview(b"".join(checkpoints.write(self.journal.live)))
-        self.saved = Checkpoint(file, LIMITS), deepcopy(self.model)
+        self.saved = Checkpoint(file, LIMITS), deepcopy(self.model), self.optimizer_bits()
+        self.saved[1].forget_private_window()
+
+    def optimizer_bits(self):
+        return as_bytes(self.journal.live.tensors.places())
 
     def restore(self):
-        if self.saved:
+        if self.saved and breaks_promise(self.model.settings, self.saved[1].settings):
+            with pytest.raises(Conflict, match="privacy"):
+                self.run_keyed(commands.Restore, self.saved[0])
+        elif self.saved:
             self.settle(self.model.round, "unused")
-            step, self.model = self.model.step, deepcopy(self.saved[1])
-            self.model.start_over(max(step, self.model.step) + 1)
+            live, self.model = self.model, deepcopy(self.saved[1])
+            self.model.start_over(max(live.step, self.model.step) + 1)
+            self.model.releases |= live.releases
             self.run_keyed(commands.Restore, self.saved[0])
+            assert self.optimizer_bits() == self.saved[2]
 
     def fork(self):
         changes, error = self.changes()
         if not error:
             self.model.change(changes)
+            self.model.forget_private_window()
             self.go_on_as(lifecycle.forked(self.journal.live, changes, LIMITS))
 
     def reimport(self):
         self.save()
+        self.model.forget_private_window()
         self.go_on_as(lifecycle.imported(self.saved[0]))
+        assert self.optimizer_bits() == self.saved[2]
 
     def go_on_as(self, state):
         now, self.model.round = self.journal.wall, {}

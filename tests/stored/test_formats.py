@@ -59,9 +59,13 @@ def test_a_new_wire_needs_format_2(wire):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"optimizer": "lbfgs"}, {"bounds": {"w": [-9, 9]}}, {"stop": {"gtol": 0.1}}]
+    "settings",
+    [
+        *({"optimizer": "lbfgs"}, {"bounds": {"w": [-9, 9]}}, {"stop": {"gtol": 0.1}}),
+        *({"clip": {"each": 1}}, {"workers": {"mode": "population", "count": 2}}),
+    ],
 )
-def test_a_solver_bounds_or_a_stop_need_format_2(settings):
+def test_a_new_setting_option_or_mode_needs_format_2(settings):
     assert stamps(Journal(created(**settings))) == [2, 2]
 
 

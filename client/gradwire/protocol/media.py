@@ -20,7 +20,7 @@ _PREFIX = "gradwire-"
 _FLAGS = {"applied", "pending", "restarted", "done", "converged"}
 _FLAG_TEXTS = {True: b"true", False: b"false"}
 _COUNTS = {"step", "staleness", "replaced_at"}
-_NUMBERS = {"lr", "grad_norm", "damping", "loss"}
+_NUMBERS = {"lr", "grad_norm", "damping", "loss", "epsilon"}
 
 
 def to_headers(fields: Mapping[str, Any]) -> list[tuple[bytes, bytes]]:

@@ -165,7 +165,8 @@ class RawFormat:
         if not isinstance(body, LossyBody):  # It was prepared before `wire` was set.
             return before
         earlier_norm = earlier.grad_norm if earlier else None
-        return _without_spike(body.carry(before), self._clip, reply.grad_norm, earlier_norm)
+        carry = _without_spike(body.carry(before), self._clip, reply.grad_norm, earlier_norm)
+        return _held_back(carry, before, bound) if (bound := self._clip.get("each")) else carry
 
 
 def named_body(gathered: Gathered, extras: Mapping[str, Array] | None = None) -> list[memoryview]:
@@ -245,3 +246,10 @@ def _without_spike(
         usual = max(bound, earlier_norm or 0)
         carry = carry * (usual / norm) if norm > _SPIKE * usual else carry
     return carry
+
+
+def _held_back(carry: Array, before: Array | None, bound: float) -> Array:
+    """Under `clip.each`, no reply shows a spike. So let the error only double in each step."""
+    sizes = [float(np.linalg.norm(x.astype(float))) for x in (carry, before) if x is not None]
+    most = 2 * max([bound, *sizes[1:]])
+    return carry * (most / sizes[0]) if sizes[0] > most else carry

@@ -23,6 +23,8 @@ class StepReply(NamedTuple):
     """Whether the run is over, at its best point; `reason` says why. Needs `stop` or a solver."""
     converged: bool = False
     """Whether it is `done` because it found a minimum, and did not give up."""
+    epsilon: float | None = None
+    """With `privacy`: what the session has spent so far."""
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> "StepReply":
@@ -40,6 +42,7 @@ class StepReply(NamedTuple):
             get("restarted", False),
             get("done", False),
             get("converged", False),
+            get("epsilon"),
         )
 
     @classmethod

@@ -13,6 +13,7 @@ from gradwire.torch.rule import Rule, plain
 SETTINGS = (
     "schedule",
     "clip",
+    "privacy",
     "accumulate",
     "reduce",
     "ema",

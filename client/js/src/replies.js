@@ -8,7 +8,7 @@ const TYPE_PREFIX = "urn:gradwire:";
 const HEADER_PREFIX = "gradwire-";
 const ERRORS = new Map(Object.values(errors).map((kind) => [kind.code, kind]));
 const FLAGS = new Set(["applied", "restarted", "done", "converged"]);
-const NUMBERS = new Set(["step", "staleness", "replaced_at", "lr", "grad_norm", "damping", "loss"]);
+const NUMBERS = new Set("step staleness replaced_at lr grad_norm damping loss epsilon".split(" "));
 /** @type {Record<string, string>} */
 const INFINITIES = { inf: "Infinity", "-inf": "-Infinity" };
 

@@ -103,6 +103,8 @@ export interface StepReply {
   grad_norm?: number;
   staleness?: number;
   damping?: number;
+  /** With `privacy`: what the session has spent so far. */
+  epsilon?: number;
   restarted?: boolean;
   /** Only without `values`: add these to your parameters. */
   deltas?: Allocated;

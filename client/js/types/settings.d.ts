@@ -44,7 +44,8 @@ export interface Settings {
   groups?: readonly (Named & { match: string | readonly string[] })[] | null;
   bounds?: Bounds | null;
   stop?: Stop | null;
-  clip?: { value?: number | null; norm?: number | null } | null;
+  clip?: { each?: number | null; value?: number | null; norm?: number | null } | null;
+  privacy?: { noise_multiplier?: number; delta?: number } | null;
   accumulate?: number | null;
   reduce?: string | Named | null;
   ema?: number | null;

@@ -190,6 +190,7 @@ class StepReply(BaseModel):
     grad_norm: float | None = Field(None, description="Of the combined gradient, before clipping.")
     staleness: int | None = Field(None, description="Updates since the gradient's step.")
     damping: float | None = Field(None, description="What `newton` added to the diagonal.")
+    epsilon: float | None = Field(None, description="With `privacy`: what has been spent so far.")
     restarted: bool | None = Field(None, description="The hunt went back to the start.")
     replaced_at: int | None = Field(None, description=f"With `params`. {_REPLACED_AT}")
 
@@ -259,6 +260,11 @@ class Status(BaseModel):
     reason: str | None
 
 
+class PrivacySpent(BaseModel):
+    epsilon: float
+    delta: float
+
+
 class Session(Settings, Summary, Position):
     model_config = ConfigDict(extra="forbid")
 
@@ -276,6 +282,7 @@ class Session(Settings, Summary, Position):
     )
     roster: Roster | None
     status: Status | None = Field(None, description="With `stop` or a solver, after a step.")
+    privacy_spent: PrivacySpent | None = Field(None, description="With `privacy`.")
 
 
 class Point(BaseModel):

@@ -16,6 +16,7 @@ _SETTINGS = (
     "optimizer",
     "schedule",
     "clip",
+    "privacy",
     "bounds",
     "stop",
     "ema",

@@ -56,11 +56,18 @@ def _refuse_whole_model_settings(settings: Mapping[str, Any]) -> None:
             "accumulate would combine different fragments into one update, not several rounds. "
             "Leave it out, and raise local_steps."
         )
-    if isinstance(clip := settings.get("clip"), Mapping) and clip.get("norm") is not None:
+    if settings.get("privacy"):
         raise Invalid(
-            "clip.norm bounds the norm of the whole model's difference, and an update has only "
-            "one of its fragments. Use clip.value, or clip in the local steps."
+            "privacy adds noise to the whole model in each update, and an update has only one of "
+            "its fragments. Use one fragment."
         )
+    clip = settings.get("clip")
+    for key in ("norm", "each"):
+        if isinstance(clip, Mapping) and clip.get(key) is not None:
+            raise Invalid(
+                f"clip.{key} bounds the norm of the whole model's difference, and an update has "
+                "only one of its fragments. Use clip.value, or clip in the local steps."
+            )
 
 
 def _converted(options: Mapping[str, Any], ways: Mapping[str, Callable[[Any], Any]]) -> Document:

@@ -26,10 +26,20 @@ OF_CREATION = ("id", "params", "shapes", "dtype")
 
 
 class Clip(Options):
-    """Bounds on the combined gradient, applied in this order."""
+    """Bounds on each gradient, and then on the combined one, applied in this order."""
 
+    each: float | None = Field(None, gt=0, description="Each gradient's norm is scaled to this.")
     value: float | None = Field(None, gt=0, description="Each element is clamped to this size.")
     norm: float | None = Field(None, gt=0, description="The global norm is scaled down to this.")
+
+
+class Privacy(Options):
+    """Gaussian noise on the sum of the gradients, once `clip.each` has bounded them."""
+
+    noise_multiplier: float = Field(
+        ge=1e-12, le=1e12, description="The noise's deviation, as a multiple of `clip.each`."
+    )
+    delta: float = Field(ge=1e-100, lt=1, description="The delta that epsilon is reported for.")
 
 
 class Stop(Options):
@@ -64,6 +74,7 @@ class Settings(Options):
     schedule: AnySchedule = Field(default_factory=SCHEDULES["constant"])
     groups: list[Group] = Field([], max_length=4096, description="The first match wins.")
     clip: Clip | None = None
+    privacy: Privacy | None = None
     bounds: BoundsSetting = Field(None, description="[low, high] by name or fnmatch pattern.")
     stop: Stop | None = None
     accumulate: Count = Field(1, description="Update once per this many gradients or rounds.")

@@ -21,6 +21,7 @@ from gradwire_service.sessions.records.descent import Descent
 from gradwire_service.sessions.records.history import Point
 from gradwire_service.sessions.records.ledger import UPDATES_KEPT, Ledger
 from gradwire_service.sessions.records.repeats import BEFORE_DIGEST, FirstReply, RequestKey
+from gradwire_service.sessions.records.spending import joined
 from gradwire_service.sessions.records.steps import Arrival, Gives, Outcome, Receipt, Window
 
 _KEYS_KEPT, _SKIPS_KEPT, _STAMPS_KEPT = 32, 256, 256
@@ -102,7 +103,9 @@ def apply(state: State, event: Event) -> Transition:
             if ledger.roll.starts:
                 ledger.roll.restored_at_step = event.step
             _start_over(ledger, event.step, "The session was restored from a checkpoint.")
-        case events.Rewound():
+        case events.Rewound(spending):
+            if both := joined(ledger.spending, spending):
+                ledger.spending = replace(ledger.spending or both, costs=both.costs)
             ledger.lost_at, work = event.step, _drop_round
             _start_over(ledger, event.step, "The store lost data.")
         case _:
@@ -152,6 +155,8 @@ def _count_gradients(
         seconds = max(0.0, event.time - ledger.stepped_at)
         ledger.seconds_per_step = 0.9 * (ledger.seconds_per_step or seconds) + 0.1 * seconds
     ledger.stepped_at = event.time
+    if privacy := state.setup.privacy:
+        privacy.count(ledger, arrivals, outcome)
     if outcome is None:
         ledger.window = ledger.window.plus(arrivals, state.setup.keeps_each_gradient)
         return

@@ -22,6 +22,7 @@ from gradwire_service.sessions.arrays.params import whole
 from gradwire_service.sessions.arrays.vectors import SOLVER, Vector, take_extras, vector_of
 from gradwire_service.sessions.config.limits import Limits
 from gradwire_service.sessions.config.settings import Settings
+from gradwire_service.sessions.machine import privacy
 from gradwire_service.sessions.machine.setup import Setup, read_setup
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.tensors import (
@@ -35,6 +36,7 @@ from gradwire_service.sessions.machine.tensors import (
 from gradwire_service.sessions.records import formats, history
 from gradwire_service.sessions.records.descent import Descent
 from gradwire_service.sessions.records.ledger import Ledger
+from gradwire_service.sessions.records.spending import Spending, joined
 
 _LARGEST_COUNT = 2**52
 _CALLERS = "caller/"  # The Python client keeps its own state here, which the service ignores.
@@ -51,6 +53,8 @@ def write(state: State) -> list[memoryview]:
     An open round is left out. Its gradients are unanswered, so their workers will send them again.
     """
     setup, layout, tensors = state.setup, state.setup.layout, state.tensors
+    if setup.privacy:
+        state = state._replace(ledger=privacy.without_gradients(state.ledger))
     flat = {"params/": tensors.optimizer.params} if state.ledger.has_params else {}
     if state.ledger.descent and not state.ledger.has_params:
         flat[f"{_TRAVEL}/"] = tensors.optimizer.params
@@ -64,7 +68,7 @@ def write(state: State) -> list[memoryview]:
             array = optimizer.arrays()[slot]
             blocks.append(Block(f"{prefix}state/{slot}/", own.names, own.shapes, array))
     blocks = [block._replace(values=block.values.copy()) for block in blocks]
-    for place, held in enumerate(tensors.window):  # These never change.
+    for place, held in enumerate([] if setup.privacy else tensors.window):  # These never change.
         blocks += safetensors.blocks_of(held.packed, folder := folder_of("pending", place))
         for name, array in held.extras.items():
             blocks.append(Block(folder, [safetensors.extra_entry(name)], [array.shape], array))
@@ -147,6 +151,7 @@ class Checkpoint:
         flat = {name: self._flat(layout, name) for name in NAMED}
         tensors.named = {name: array for name, array in flat.items() if array is not None}
         ledger = _read_ledger(self._ledger)
+        ledger.spending = joined(ledger.spending) if setup.privacy else None
         tensors.window = [self._pending(layout, f) for f in self._pending_folders(setup, ledger)]
         ledger.origin, ledger.has_params = self._origin, bool(self._folders["params/"])
         if self._has_ledger and self._history_step is not None:
@@ -165,6 +170,8 @@ class Checkpoint:
         ledger, accumulate = replace(state.ledger, updates=updates), state.setup.settings.accumulate
         if updates * accumulate > _LARGEST_COUNT:
             raise Invalid("The checkpoint's updates, times accumulate, is out of range.")
+        if (own := state.setup.privacy) and updates and not (self._has_ledger or live.spending):
+            ledger.spending = Spending().plus("", own.most_cost(updates))
         past = state.ledger if self._has_ledger else live
         cut = history.as_of(updates, past.history, past.metrics, past.updates, accumulate)
         ledger.history, ledger.metrics, end = cut

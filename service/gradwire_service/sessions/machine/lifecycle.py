@@ -10,6 +10,7 @@ from gradwire.protocol.errors import Conflict, Invalid, quoted
 from gradwire_service.optim import Progress
 from gradwire_service.sessions.config.limits import Limits
 from gradwire_service.sessions.config.settings import OF_CREATION, Settings, sets_lr
+from gradwire_service.sessions.machine import privacy
 from gradwire_service.sessions.machine.apply import remember_key
 from gradwire_service.sessions.machine.checkpoints import Checkpoint, without_round
 from gradwire_service.sessions.machine.goal import carried_over
@@ -18,6 +19,7 @@ from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.tensors import BEST
 from gradwire_service.sessions.records.ledger import Ledger
 from gradwire_service.sessions.records.repeats import RequestKey
+from gradwire_service.sessions.records.spending import joined
 from gradwire_service.sessions.records.team import Team
 
 _OF_ONE_SESSION = ("first_stamps", "keys", "repeats", "lineage", "team", "roll", "copied_settings")
@@ -51,7 +53,9 @@ def changed(state: State, changes: Mapping[str, Any], limits: Limits) -> tuple[S
             raise Invalid(f"{name} is not a setting that can be changed.")
     old = state.setup.settings
     setup = state.setup.with_settings(new := old.changed(changes))
+    privacy.check_succession(old, new)
     setup.check(limits)
+    privacy.check_waiting(old, new, state.ledger)
     setup.check_effects(state.setup)
     if state.ledger.window.count and setup.keeps_each_gradient != state.setup.keeps_each_gradient:
         raise Conflict(
@@ -69,8 +73,13 @@ def changed(state: State, changes: Mapping[str, Any], limits: Limits) -> tuple[S
 
 
 def forked(source: State, changes: Mapping[str, Any], limits: Limits) -> State:
+    # Both sessions would release a waiting gradient, each with noise of its own.
+    is_private = source.setup.privacy or changes.get("privacy")
+    if is_private:
+        source = source._replace(ledger=privacy.without_gradients(source.ledger))
     setup, progress = changed(source, changes, limits)
     (tensors := source.tensors.copy(source.setup)).reconfigure(setup)
+    tensors.window = [] if is_private else tensors.window
     ledger = without_round(source.ledger)
     ledger = _without_workers(ledger) if source.setup.mode else ledger
     # The fork's origin is the source's with the same changes, so the source's script can join it.
@@ -91,6 +100,7 @@ def restored_over(live: Ledger, checkpoint: Checkpoint, setup: Setup) -> tuple[S
     state = checkpoint.state(setup)
     step = max(live.step, state.ledger.step) + 1
     ledger = checkpoint.resumed(state, step, live).ledger
+    ledger = replace(ledger, spending=joined(live.spending, ledger.spending))
     return state._replace(ledger=_with_fields_of(live, ledger, _KEPT_BY_RESTORE)), step
 
 

@@ -92,10 +92,14 @@ def outcome_of(
         if not (setup.policy.holds_rounds or ledger.window.count):
             raise  # The fault is this gradient's alone.
         reason = f"{error.detail} The gradients gathered for this update were dropped."
-        return UpdatePlan(Outcome("dropped", ledger.progress, reason=reason))
-    measures = loss, norm, preview.norm, preview.damping
-    outcome = Outcome("updated", progress, preview.hyperparameters, *measures)
-    return UpdatePlan(outcome, preview, {**arrays, **preview.to_record})
+        outcome, prepared, arrays = Outcome("dropped", ledger.progress, reason=reason), None, {}
+    else:
+        measures = loss, norm, preview.norm, preview.damping
+        outcome = Outcome("updated", progress, preview.hyperparameters, *measures)
+        prepared, arrays = preview, {**arrays, **preview.to_record}
+    if setup.privacy:  # Even that an update overflowed says something of its gradients.
+        outcome = setup.privacy.charged(ledger, arrivals, outcome)
+    return UpdatePlan(outcome, prepared, arrays)
 
 
 def try_alone(state: State, arrival: Arrival, gradient: Vector, norm: float) -> None:
@@ -104,11 +108,13 @@ def try_alone(state: State, arrival: Arrival, gradient: Vector, norm: float) -> 
     if options or (gradient.packed.selection.rows and not setup.elementwise):
         # This refuses options or rows that a rule cannot take.
         Preview(state, gradient, hyperparameters_for(state, options, 0.0))
-    factor = window.lone_factor(setup, arrival.weight)
+    factor, norm = window.lone_factor(setup, arrival.weight), min(norm, setup.clip_each or norm)
     numbers = [abs(v) for own in options for v in own.values() if isinstance(v, float | int)]
     size = max(1.0, norm * factor) * max([1.0, *numbers])
     if size > _SUSPICIOUS_SIZE[setup.layout.dtype.itemsize] and not state.search:
-        weighted = arithmetic.weighted_sum([arithmetic.Term(gradient, factor)])
+        weighted = arithmetic.weighted_sum(
+            [arithmetic.Term(window.clipped(setup, gradient), factor)]
+        )
         _finished_preview(state, weighted, options, norm * factor)
 
 

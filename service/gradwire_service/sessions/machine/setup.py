@@ -32,6 +32,7 @@ from gradwire_service.sessions.config.settings import Settings
 from gradwire_service.sessions.machine.bounding import Bounding
 from gradwire_service.sessions.machine.goal import Goal, check_goal
 from gradwire_service.sessions.machine.plugins import Plugins
+from gradwire_service.sessions.machine.privacy import Privacy
 from gradwire_service.sessions.machine.wiring import Wiring
 from gradwire_service.sessions.machine.workers import POLICIES
 from gradwire_service.sessions.machine.workers.policy import Duplex
@@ -58,6 +59,7 @@ class Setup:
         self.aggregator = settings.reduce
         self.keeps_each_gradient = isinstance(self.aggregator, BatchAggregator)
         self.search = settings.schedule if isinstance(settings.schedule, Search) else None
+        self.clip_each = settings.clip.each if settings.clip else None
         self.clip_value = settings.clip.value if settings.clip else None
         self.clip_norm = settings.clip.norm if settings.clip else None
         self.rules: list[Rule] = rules_of(
@@ -84,6 +86,7 @@ class Setup:
         elif settings.bounds:
             self.bounding = Bounding(layout, settings.bounds)
         self.goal = Goal.of(layout, settings, self.rules, self.group_of)
+        self.privacy = Privacy(settings) if settings.privacy else None
         self.plugins = Plugins(settings, self.used_rules)
         self._last_overridden: tuple[list[dict[str, Any]], list[Rule]] = [], self.rules
 
@@ -105,7 +108,8 @@ class Setup:
     def duplex(self) -> Duplex | None:
         """The policy's, if a stretch of the deltas follows from that stretch of the gradients."""
         is_stretchwise = self.elementwise and self.wiring.is_divisible and not self.goal
-        if not is_stretchwise or self.keeps_each_gradient or self.settings.accumulate > 1:
+        needs_whole_gradients = self.keeps_each_gradient or self.clip_each
+        if not is_stretchwise or needs_whole_gradients or self.settings.accumulate > 1:
             return None
         # Previews of parameters would be several times a lossy upload, and hold up its commit.
         return None if self.policy.duplex == "params" and self.wiring.up else self.policy.duplex
@@ -134,9 +138,9 @@ class Setup:
     @cached_property
     def snapshot_bytes(self) -> int:
         """About what a snapshot takes at most."""
-        return self.state_bytes + sum(
-            p.held_bytes(self.sizes) for p in (self.policy, self.aggregator)
-        )
+        held = self.policy.held_bytes(self.sizes) + self.aggregator.held_bytes(self.sizes)
+        held += self.privacy.held_bytes(self.sizes) if self.privacy else 0
+        return self.state_bytes + held
 
     @cached_property
     def recorded_state_bytes(self) -> int:
@@ -149,6 +153,8 @@ class Setup:
         working = self.goal.working_bytes if self.goal else 0
         working += working_bytes(self.layout, self.rules, self.group_of)
         working += 2 * self.layout.nbytes if self.bounding else 0
+        working += self.sizes.per_round * self.layout.nbytes if self.clip_each else 0
+        working += 2 * self.layout.nbytes if self.privacy else 0
         return self.snapshot_bytes + self.aggregator.working_bytes(self.sizes) + working
 
     @cached_property
@@ -208,6 +214,8 @@ class Setup:
                     f"reduce: {self.aggregator.name} cannot combine the {name} that comes with "
                     "each gradient. Use mean or sum."
                 )
+        if self.privacy:
+            self.privacy.check(self)
         check_goal(self.settings, self.used_rules)
         self.aggregator.check(self.sizes)
         if self.bounding and self.wiring.down and self.policy.gives_deltas:

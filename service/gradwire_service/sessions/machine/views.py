@@ -49,6 +49,7 @@ def describe(state: State, now: float, first: FirstReply | None = None) -> Docum
         "duplex": setup.duplex,
         "roster": workers and _roster(state, setup.policy.roster(ledger, now)),
         **({"status": _status(state)} if setup.goal and ledger.descent else {}),
+        **({"privacy_spent": setup.privacy.spent(ledger)} if setup.privacy else {}),
         **(first.fields if first else {}),
     }
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gradwire.protocol import buffers
 from gradwire.protocol.errors import Invalid, PluginFailed
 from gradwire.protocol.layout import Array, Packed, Selection
 from gradwire_service.optim.aggregator import BatchAggregator, RunningAggregator, slabs
@@ -25,7 +26,8 @@ def gather(state: State, arrivals: Sequence[Arrival], gradients: Sequence[Vector
         return [Vector.zeros(state.setup.layout.everything)]
     if not state.setup.keeps_each_gradient:
         return [_sum(state, arrivals, gradients, 1.0)]
-    terms = [Term(g, 1.0, a.scale) for a, g in zip(arrivals, gradients, strict=True)]
+    pairs = zip(arrivals, gradients, strict=True)
+    terms = [Term(clipped(state.setup, g), 1.0, a.scale) for a, g in pairs]
     return [*state.tensors.window, *(arithmetic.weighted_sum([term]) for term in terms)]
 
 
@@ -46,6 +48,10 @@ def combine(
         return Vector(Packed(selection, values)), {_COMBINED: values}
     assert isinstance(aggregator, RunningAggregator)
     divisor = aggregator.divisor(window.weight)
+    if privacy := state.setup.privacy:
+        if (values := recorded.get(_COMBINED)) is None:
+            values = privacy.noised(_sum(state, arrivals, gradients, divisor).packed, divisor)
+        return Vector(Packed(state.setup.layout.everything, values)), {_COMBINED: values}
     combined = _sum(state, arrivals, gradients, divisor)
     if averaged is not None and divisor != window.weight:  # Averaged tensors always get the mean.
         if combined is gradients[0]:  # It may still be on its way to the store.
@@ -58,8 +64,9 @@ def combine(
 
 
 def options_for(state: State, arrivals: Sequence[Arrival]) -> list[dict[str, Any]]:
-    """Which steps' own options apply. One worker's `lr` could undo a robust aggregator's work."""
-    if not (state.setup.aggregator.is_robust and state.setup.policy.holds_rounds):
+    """Which steps' own options apply. One worker's `lr` could undo any bound on its gradient."""
+    setup = state.setup
+    if not (setup.policy.holds_rounds and (setup.aggregator.is_robust or setup.clip_each)):
         return state.ledger.roll.options_for(arrivals)
     votes = [arrival.options for arrival in arrivals]
     return next((each for each in votes if 2 * votes.count(each) > len(votes)), [])
@@ -67,6 +74,22 @@ def options_for(state: State, arrivals: Sequence[Arrival]) -> list[dict[str, Any
 
 def terms_of(arrivals: Sequence[Arrival], gradients: Sequence[Vector]) -> list[Term]:
     return [Term(g, a.weight, a.scale) for a, g in zip(arrivals, gradients, strict=True)]
+
+
+def clipped(setup: Setup, gradient: Vector) -> Vector:
+    """Within `clip.each`. As under `clip.norm`, averaged tensors neither count nor change."""
+    packed, bound = gradient.packed, setup.clip_each
+    if bound is None or (norm := setup.norm(packed).finish()) <= bound:
+        return gradient
+    values = buffers.empty(len(packed.values), packed.values.dtype)
+    # In float64, since the factor for a huge gradient can be too small for float32.
+    np.multiply(packed.values, np.float64(bound / norm), out=values)
+    if setup.averaged is not None:
+        pairs = zip(*map(packed.selection.split, (packed.values, values)), strict=True)
+        for (tensor, given), (_, view) in pairs:
+            if setup.averaged[tensor]:
+                view[...] = given
+    return Vector(packed._replace(values=values), gradient.extras)
 
 
 def lone_factor(setup: Setup, weight: float) -> float:
@@ -116,4 +139,6 @@ def _sum(
     state: State, arrivals: Sequence[Arrival], gradients: Sequence[Vector], divisor: float
 ) -> Vector:
     terms = [Term(earlier, 1.0) for earlier in state.tensors.window]
+    if state.setup.clip_each:
+        gradients = [clipped(state.setup, gradient) for gradient in gradients]
     return arithmetic.weighted_sum(terms + terms_of(arrivals, gradients), divisor)

@@ -4,6 +4,7 @@ from typing import Any
 
 from gradwire_service.optim import Progress
 from gradwire_service.sessions.records.base import Event, Image, Section
+from gradwire_service.sessions.records.spending import Spending
 from gradwire_service.sessions.records.steps import Arrival, Outcome
 from gradwire_service.sessions.records.team import RollAction
 
@@ -75,3 +76,6 @@ class Restored(Event):
 
 class Rewound(Event):
     """A replica found that the store had lost commits."""
+
+    spending: Spending | None = None
+    """What the replica knew to be spent. The lost updates had been released."""

@@ -145,10 +145,12 @@ def _lowest_format(record: Event | Image) -> int:
             return 2
         ledger = _OBJECTS.decode(record.ledger)
         origin = decode(ledger.get("origin", b"{}"))
-        return 2 if "descent" in ledger else format_of(record.settings, origin)
+        return 2 if ledger.keys() & {"descent", "spending"} else format_of(record.settings, origin)
     if isinstance(record, (events.Changed, events.RollActed)):
         return format_of(record.settings)
-    if (outcome := getattr(record, "outcome", None)) and outcome.finding:
+    if (outcome := getattr(record, "outcome", None)) and (outcome.finding or outcome.privacy_cost):
+        return 2
+    if isinstance(record, events.Rewound) and record.spending:
         return 2
     return 1 if _EVENT_ARRAYS.issuperset([section.name for section in record.sections]) else 2
 

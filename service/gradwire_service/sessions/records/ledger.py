@@ -12,6 +12,7 @@ from gradwire_service.sessions.records.descent import Descent
 from gradwire_service.sessions.records.history import Series
 from gradwire_service.sessions.records.lineage import Lineage
 from gradwire_service.sessions.records.repeats import Repeats
+from gradwire_service.sessions.records.spending import Spending
 from gradwire_service.sessions.records.steps import Arrival, Window
 from gradwire_service.sessions.records.team import Member, Roll, Team
 
@@ -49,6 +50,8 @@ class Ledger(Stored):
     progress: Progress = field(default_factory=Progress)
     descent: Descent | None = None
     """Once a session has one, it needs format 2."""
+    spending: Spending | None = None
+    """So does this, which only a session with `privacy` has."""
     reports: Natural = 0
     keys: list[str] = []
     """The latest Idempotency-Keys, which release 0.1.0 reads in place of `repeats`."""

@@ -80,6 +80,7 @@ class Outcome(Frozen, frozen=True):
     damping: float | None = None
     reason: str | None = None
     finding: Finding | None = None
+    privacy_cost: Amount | None = None
 
     @property
     def lr(self) -> float | None:

@@ -9,6 +9,7 @@ const SETTINGS = [
   "schedule",
   "groups",
   "clip",
+  "privacy",
   "bounds",
   "stop",
   "workers",

@@ -17,6 +17,7 @@ from gradwire_service.sessions.machine.commands import (
     ReplaceParams,
     Restore,
 )
+from gradwire_service.sessions.machine.privacy import check_succession
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.views import Document
 from gradwire_service.sessions.records import events
@@ -89,6 +90,7 @@ def restore(live: State, command: Restore, now: Now) -> Decision:
     setup = live.setup.with_settings(checkpoint.setup.settings)
     if not setup.has_same_protocol(live.setup):
         raise Conflict(f"{_FIXED} The checkpoint has others. {advice}")
+    check_succession(live.setup.settings, setup.settings)
     restored, step = lifecycle.restored_over(ledger, checkpoint, setup)
     event = events.Restored(restored.image(), **at(live, now, command.key))
     event.step = step
@@ -102,7 +104,7 @@ def mark_loss(state: State, command: MarkLoss, now: Now) -> Decision:
     is_lost = command.is_lost or ledger.contradicts(known.step, known.stamp)
     if not (is_lost and ledger.epoch == known.epoch and ledger.lost_at <= known.step):
         return Answer(lambda: False)
-    event = events.Rewound(step=max(ledger.step, known.step) + 1, time=now.wall)
+    event = events.Rewound(known.spending, step=max(ledger.step, known.step) + 1, time=now.wall)
     return Commit(event, wake=True, reply=lambda _: True)
 
 

@@ -168,6 +168,8 @@ def _checked_arrival(
         diverged=diverged,
         options=options,
     )
+    if setup.privacy:
+        arrival = setup.privacy.admitted(arrival)
     if arrival.diverged:
         return arrival
     if is_empty:
@@ -320,6 +322,8 @@ def _result(
 ) -> StepResult:
     ledger, digest = state.ledger, state.setup.settings_digest
     notes = views.replacement(state) if kind == "params" else {}
+    if privacy := state.setup.privacy:
+        notes["epsilon"] = privacy.spent(ledger)["epsilon"]
     result = StepResult(receipt, ledger.step, ledger.stamp, digest, kind, vector, notes, basis)
     if not state.setup.goal:
         return result

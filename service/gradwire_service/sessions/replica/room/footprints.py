@@ -82,11 +82,12 @@ class Need(NamedTuple):
         keys = _USUAL_KEYS_BYTES + count * _JOIN_AND_LEAVE_BYTES
         listed = lists.settings + max(team, lists.workers) + max(keys, lists.keys)
         ledger = _LEDGER_BYTES + _rounded_up(listed, _LISTS_STEP)
-        # An event may record what a matrix rule solved, what an aggregator made of a batch, and
+        # An event may record what a matrix rule solved, a gradient from a batch or with noise, and
         # the coded deltas, which are as large as plain ones if a caller lists all as exact.
         down = setup.wiring.down
         records_deltas = bool(down and not down.is_portable and setup.policy.gives_deltas)
-        recorded = layout.nbytes * ((not setup.elementwise) + setup.keeps_each_gradient)
+        records_gradient = setup.keeps_each_gradient or bool(setup.privacy)
+        recorded = layout.nbytes * ((not setup.elementwise) + records_gradient)
         recorded = max(recorded, setup.goal.recorded_bytes) if setup.goal else recorded
         new_state = setup.recorded_state_bytes
         event = _EVENT_BYTES + options
