@@ -80,9 +80,9 @@ def reference() -> str:
 
 
 def _summary_row(rule: Rule) -> list[str]:
-    state = [slot.name for slot in (*rule.slots, *rule.scalars) if slot.used]
+    state = [slot.name for slot in (*rule.slots, *rule.scalars, *rule.shared) if slot.used]
     if isinstance(rule, MatrixRule):
-        state += [*rule.summaries((2, 2)), *rule.summaries((2,))]
+        state += rule.summaries((2, 2)) | rule.summaries((2,))
     state += ["solver/..."] * rule.needs_solver
     flags = ["yes" if flag else "no" for flag in (rule.decoupled_weight_decay, rule.elementwise)]
     names = ", ".join(f"`{name}`" for name in state)

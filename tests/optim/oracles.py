@@ -67,6 +67,23 @@ class Torch(Oracle):
         return self.optimizer.state[self.param]
 
 
+class Soap(Oracle):
+    """Its own decay skips the first step and acts on the moved parameters, so it is left off."""
+
+    def __init__(self, rule, w):
+        import torch
+        from pytorch_optimizer import SOAP
+
+        super().__init__(rule, w)
+        options = rule.model_dump(exclude={"name", "decoupled_weight_decay", "maximize"})
+        self.param = torch.from_numpy(w)
+        self.optimizer = SOAP([self.param], **options | {"weight_decay": 0})
+
+    def update(self, g):
+        self.param.grad = self.param.new_tensor(g)
+        self.optimizer.step()
+
+
 class Optax(Oracle):
     def __init__(self, rule, w):
         import jax

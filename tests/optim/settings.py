@@ -22,6 +22,8 @@ _MUON = {
     "adamw_betas": [0.7, 0.9],
     "adamw_eps": 0.05,
 }
+_SOAP = {"name": "soap", **_MOMENTS, "precondition_frequency": 3, "max_precondition_dim": 6}
+_PRODIGY = {"name": "prodigy", **_MOMENTS, "lr": 0.7, "d0": 0.01, "d_coef": 1.5}
 
 # Newton comes last: it alone needs a `hessian` with each step.
 RULE_SETTINGS = [
@@ -64,6 +66,11 @@ RULE_SETTINGS = [
     {"name": "adafactor", "weight_decay": 0.1},
     {"name": "muon", **_MUON, "weight_decay": 0.2},
     {"name": "muon", "lr": 0.02, "nesterov": False, "adjust_lr_fn": "match_rms_adamw", **_L2},
+    {**_SOAP, "shampoo_beta": 0.8, **_DECOUPLED},
+    {**_SOAP, "merge_dims": True, "precondition_1d": True, **_L2}
+    | {"correct_bias": False, "normalize_gradient": True},
+    {**_PRODIGY, "beta3": 0.9, "use_bias_correction": True, **_DECOUPLED},
+    {**_PRODIGY, "growth_rate": 1.1, "safeguard_warmup": True, **_L2},
     {"name": "newton", "lr": 0.5, "damping": 0.3, **_DECOUPLED},
 ]
 

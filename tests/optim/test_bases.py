@@ -21,12 +21,14 @@ class Centred(MatrixRule):
         draft.values[...] = -draft.lr * (draft.values - draft.summaries["total"])
 
 
-def test_every_rule_has_one_of_the_two_bases():
-    for kind in RULES.values():
+def test_every_rule_but_prodigy_has_one_of_the_two_bases():
+    for kind in set(RULES.values()) - {RULES["prodigy"]}:
         assert issubclass(kind, ElementwiseRule) is kind.elementwise
         assert issubclass(kind, MatrixRule) is not kind.elementwise
-    solving = {name for name, kind in RULES.items() if not kind.elementwise and kind.solves()}
-    assert solving == {"muon", "newton"}
+    solving = {
+        name for name, kind in RULES.items() if issubclass(kind, MatrixRule) and kind.solves()
+    }
+    assert solving == {"muon", "newton", "soap"}
 
 
 def test_an_elementwise_rule_must_have_a_kernel():

@@ -75,7 +75,7 @@ def test_building_ahead_covers_every_setting():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["lamb", "adafactor"])  # These also take sums.
+@pytest.mark.parametrize("name", ["lamb", "adafactor", "prodigy"])  # These also take sums.
 def test_the_plainest_cpu_gives_the_bits_of_this_one(name, monkeypatch):
     settings = next(one for one in RULE_SETTINGS if one["name"] == name)
     ours = digest(settings, "float32")

@@ -6,8 +6,14 @@ import numpy as np
 import pytest
 
 from gradwire.protocol.errors import Invalid, PluginFailed
-from gradwire_service.optim import NumpyRule, optimizer_bytes, recorded_state_bytes, working_bytes
-from tests.optim.engine import SHAPES, Run, assert_close, gradients
+from gradwire_service.optim import (
+    NumpyRule,
+    check_together,
+    optimizer_bytes,
+    recorded_state_bytes,
+    working_bytes,
+)
+from tests.optim.engine import SHAPES, Run, assert_close, gradients, rule
 
 pytestmark = pytest.mark.slow
 
@@ -157,6 +163,13 @@ def test_a_mistake_in_the_state_shapes_names_the_rule_and_the_key(shapes):
         scripted(lambda g, w, state: g, shapes=shapes)
 
 
+def test_its_state_cannot_have_the_name_of_another_groups_scalar():
+    own = Scripted(name="scripted", script=print, shapes={"mu": (2,)})
+    check_together([own, rule("adam")])
+    with pytest.raises(Invalid, match=r"scripted and asgd cannot share a session.* mu"):
+        check_together([own, rule("asgd")])
+
+
 def test_options_that_change_the_shapes_restart_the_state_and_need_a_patch():
     run = Run(remembering())
     run.step(grads := next(gradients(1, "float64")))
@@ -178,10 +191,12 @@ def test_a_rule_needs_the_parameters_unless_it_says_otherwise():
     assert Blind(name="blind", weight_decay=0.1).needs_params
 
 
-def test_a_rule_for_matrices_alone_can_list_its_state():
+def test_the_listed_state_covers_a_rule_for_matrices_alone_and_options_that_are_off():
     class Rows(Remembering):
+        centered: bool = False
+
         def state_shapes(self, shape):
             rows, _ = shape
-            return {"gram": (rows, rows)}
+            return {"gram": (rows, rows)} | ({"mean": (rows,)} if self.centered else {})
 
-    assert Rows(name="rows").state_kinds() == {"gram": "summary"}
+    assert Rows(name="rows").state_kinds() == {"gram": "summary", "mean": "summary"}

@@ -9,7 +9,8 @@ from tests.optim.engine import Run, assert_close, each, gradients
 from tests.optim.oracles import oracle_for, torch_class
 from tests.optim.settings import RULE_SETTINGS, SCHEDULE_SETTINGS, UPDATE_RULES
 
-FIRST_ORDER = [name for name in UPDATE_RULES if name != "newton"]
+IN_FILES_OF_THEIR_OWN = ("newton", "prodigy", "soap")
+EVERY_SETTING = [*RULE_SETTINGS, *({"name": name} for name in UPDATE_RULES)]
 TOLERANCES = {"float32": 3e-5, "float64": 1e-11}
 BFLOAT16_TOLERANCE = 3e-3  # A sum in another order can tip one of Muon's roundings.
 HOW_TORCH_RUNS = {"params", "foreach", "fused", "capturable", "differentiable"}
@@ -28,7 +29,7 @@ def dtype(request):
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", TOLERANCES, indirect=True)
 @pytest.mark.parametrize(
-    "settings", each([*RULE_SETTINGS[:-1], *({"name": name} for name in FIRST_ORDER)])
+    "settings", each(one for one in EVERY_SETTING if one["name"] not in IN_FILES_OF_THEIR_OWN)
 )
 def test_200_steps_match_the_oracle(settings, dtype):
     run = Run(settings, dtype)

@@ -2,12 +2,13 @@
 
 import hashlib
 import json
+import math
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from gradwire_service.optim import Optimizer, optimizer_bytes
+from gradwire_service.optim import NumpyRule, Optimizer, optimizer_bytes
 from tests.optim.engine import DTYPES, SHAPES, Run, assert_close, each, gradients, rule
 from tests.optim.settings import RULE_SETTINGS, UPDATE_RULES
 
@@ -142,7 +143,14 @@ def digest(settings, dtype):
     for step in range(1, 30):
         present = [name for place, name in enumerate(SHAPES) if (step + place) % 4]
         plan, gradient = run.plan({name: values(step, params[name].size) for name in present})
-        run.optimizer.apply(plan, gradient, {"solved": values(-step, gradient.size) / 64})
+        recorded = {"solved": values(-step, gradient.size) / 64}
+        if isinstance(own := run.rules[0], NumpyRule):
+            states = [own.state_shapes(SHAPES[name]).values() for name in present]
+            sizes = [math.prod(shape) for state in states for shape in state]
+            recorded["new_state"] = np.append(np.ones(len(sizes), dtype), values(step, sum(sizes)))
+        elif own.shared:
+            recorded = run.optimizer.solve(plan, gradient, {}).arrays
+        run.optimizer.apply(plan, gradient, recorded)
     bits = b"".join(name.encode() + bits for name, bits in sorted(run.bits().items()))
     return hashlib.sha256(bits).hexdigest()[:16]
 

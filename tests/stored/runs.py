@@ -34,7 +34,7 @@ FORMAT_1 = {
     "async": {"workers": {"mode": "async", "staleness_scaling": "inverse"}, "accumulate": 2},
 }
 FEDERATED_RULES = ["fedadagrad", "fedadam", "fedyogi"]
-NEW_RULES = [*FEDERATED_RULES, "delayed_nesterov", "lbfgs"]
+NEW_RULES = [*FEDERATED_RULES, "delayed_nesterov", "lbfgs", "prodigy", "soap"]
 TRIMMED = {"name": "trimmed_mean", "fraction": 0.25}
 FORMAT_2 = {
     **{rule: {"optimizer": rule} for rule in FEDERATED_RULES},
@@ -57,14 +57,22 @@ FORMAT_2_SOLVERS = {
     "bounded": {"optimizer": {"name": "adam", "lr": 0.5}, "bounds": BOUNDS, "stop": {"ftol": 1e-9}},
     "done": {"stop": {"max_steps": 4}},
 }
-RUNS = FORMAT_1 | FORMAT_2 | FORMAT_2_WIRES | FORMAT_2_SOLVERS
+# A basis for the matrix's 4 rows would be partly arbitrary, as a gradient has rank 3.
+SOAP = {"name": "soap", "lr": 0.1, "precondition_frequency": 3, "max_precondition_dim": 3}
+FORMAT_2_NUMPY_RULES = {
+    f"{rule['name']}-{dtype}": {"optimizer": rule, "dtype": dtype}
+    for rule in (SOAP, {"name": "prodigy", "d0": 0.01, "weight_decay": 0.1})
+    for dtype in ("float32", "float64")
+}
+RUNS = FORMAT_1 | FORMAT_2 | FORMAT_2_WIRES | FORMAT_2_SOLVERS | FORMAT_2_NUMPY_RULES
 RUNS_IN = {
     "0.1.0": FORMAT_1,
     "format-2": FORMAT_2,
     "format-2-wires": FORMAT_2_WIRES,
     "format-2-solvers": FORMAT_2_SOLVERS,
+    "format-2-numpy-rules": FORMAT_2_NUMPY_RULES,
 }
-USES_BLAS = ("muon", "newton", "low_rank", "lbfgs")
+USES_BLAS = ("muon", "newton", "low_rank", "lbfgs", "soap")
 
 
 def values(run, seed):

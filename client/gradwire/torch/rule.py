@@ -60,7 +60,7 @@ class Rule:
         """The names in a parameter's state, each `elementwise`, `scalar` or `summary`."""
         self.others_slots = {slot for rule in known.values() for slot in rule["state"]}
         self.others_slots -= self.slots.keys()
-        self.keeps_points = self.name in ("asgd", "schedule_free_adamw")
+        self.keeps_points = self.name in ("asgd", "prodigy", "schedule_free_adamw")
         """Whether its state has points in parameter space, which torch keeps if weights change."""
         self.has_solver = self.name in ("lbfgs", "newton")
         self.needs_sparse = self.asked == "sparseadam"

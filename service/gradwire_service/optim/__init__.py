@@ -1,6 +1,7 @@
 """Update rules, schedules and the engine that runs them: maths only."""
 
 from gradwire_service.optim.box import Box
+from gradwire_service.optim.compatibility import check_together
 from gradwire_service.optim.kernels.library import kernels_loaded, load_kernels, sum_of_squares
 from gradwire_service.optim.matrix_rule import CompiledMatrixRule, MatrixRule
 from gradwire_service.optim.numpy_rule import NumpyRule
@@ -47,6 +48,7 @@ __all__ = [
     "Solver",
     "StepInfo",
     "Tolerances",
+    "check_together",
     "failure_in_plugin",
     "kernels_loaded",
     "load_kernels",

@@ -103,7 +103,7 @@ class Refiner:
             scratch = buffers.empty(self._scratch_size, dtype)
             arrays = address(drafts, dtype, size, written=True), address(scratch, dtype, 0)
             geometries = address(self._geometries, self._geometries.dtype, 0)
-            fixed = plan.memory, plan.segments, plan.parts.options, plan.rates, geometries
+            fixed = plan.memory, plan.segments, plan.options, plan.rates, geometries
             for number, variant in self._kernels:
                 finite &= bool(kernel(variant, size)(*fixed, *arrays, work, number))
         if self._in_numpy:

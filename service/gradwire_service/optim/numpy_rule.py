@@ -56,10 +56,17 @@ class NumpyRule(MatrixRule):
         return shapes
 
     def state_kinds(self) -> dict[str, str]:
+        """Found by trying many shapes, and each option that is false or 0 switched on.
+
+        Override it if that misses a name, since `RemoteOptimizer` loads only the names listed.
+        """
+        off = {option: value for option, value in self if value == 0}
+        switched_on = [{key: 0.5 if isinstance(v, float) else True} for key, v in off.items()]
+        rules = [self, *(self.model_copy(update=option) for option in switched_on)]
         kinds: dict[str, str] = {}
-        for shape in _SAMPLE_SHAPES:
+        for rule, shape in itertools.product(rules, _SAMPLE_SHAPES):
             with contextlib.suppress(ValueError, IndexError):  # It may be written for one rank.
-                kinds |= dict.fromkeys(self.state_shapes(shape), "summary")
+                kinds |= dict.fromkeys(rule.state_shapes(shape), "summary")
         return kinds
 
     @classmethod

@@ -10,13 +10,17 @@ from gradwire.protocol import buffers
 from gradwire.protocol.errors import Invalid, quoted
 from gradwire.protocol.layout import Array, Indices, Layout, Selection, Shape
 from gradwire_service.optim.box import Box
+from gradwire_service.optim.compatibility import check_shared_options
+from gradwire_service.optim.distance import Distance
 from gradwire_service.optim.drafts import Refiner
 from gradwire_service.optim.ema import Ema
 from gradwire_service.optim.kernels import abi
 from gradwire_service.optim.kernels.abi import CStruct, Variant, address
 from gradwire_service.optim.kernels.library import kernel
+from gradwire_service.optim.matrix_rule import MatrixRule
 from gradwire_service.optim.plan import Plan, RuleParts, Solution, segment_table
 from gradwire_service.optim.rule import Rule
+from gradwire_service.optim.rules.prodigy import Prodigy
 from gradwire_service.optim.slot_arrays import (
     SlotArrays,
     aligned_zeros,
@@ -88,19 +92,25 @@ class Optimizer:
                 raise Invalid(f"{rule.name} cannot take sparse rows: send {name} whole.")
         segments = self._all_segments if selection.is_everything else segment_table(selection)
         limit = math.inf if clip_value is None else clip_value
-        packed, by_range = parts.rates(rates), self._refiner is None
-        return Plan(selection, by_range, segments, parts, packed, limit, clip_factor, self._memory)
+        packed = parts.options, parts.rates(rates)
+        by_range = not (self._refiner or self._distance)
+        return Plan(selection, by_range, segments, parts, *packed, limit, clip_factor, self._memory)
 
     def solve(self, plan: Plan, gradient: Array, extras: Mapping[str, Array]) -> Solution:
-        """Does the part that needs BLAS. Record its arrays, and give them to `preview` and `apply`.
+        """Does what is done only once. Record its arrays, and give them to `preview` and `apply`.
 
         `extras` holds an array for each of the rules' `extras`, which has passed its `check`.
         """
-        if not (self._refiner and self._refiner.solves):
-            return _NO_SOLUTION
-        drafts = buffers.empty(plan.selection.size, self.layout.dtype)
-        self._sweep(plan, abi.DRAFT, gradient, drafts, 0, drafts.size)
-        return self._refiner.solve(plan, drafts, extras)
+        solution = _NO_SOLUTION
+        if self._refiner and self._refiner.solves:
+            drafts = buffers.empty(plan.selection.size, self.layout.dtype)
+            self._sweep(plan, abi.DRAFT, gradient, drafts, 0, drafts.size)
+            solution = self._refiner.solve(plan, drafts, extras)
+        if self._distance:
+            self._check(plan, 0, plan.selection.size)
+            estimate = self._distance.estimate(plan, gradient)
+            solution = solution._replace(arrays={**solution.arrays, **estimate})
+        return solution
 
     def preview(
         self,
@@ -113,10 +123,13 @@ class Optimizer:
     ) -> bool:
         """Writes `delta[start:stop]`, and says whether it, the state and params would be finite."""
         finite = True
+        if not plan.elementwise and (start, stop) != (0, plan.selection.size):
+            raise ValueError("these rules can only be previewed whole")
         if self._refiner:
-            if (start, stop) != (0, plan.selection.size):
-                raise ValueError("these rules can only be previewed whole")
             finite = self._refine(self._refiner, plan, gradient, delta, recorded, abi.REFINE)
+        if self._distance:
+            finite &= self._distance.is_finite(recorded)
+            plan = self._distance.scaled(plan, recorded)
         return self._sweep(plan, abi.PREVIEW, gradient, delta, start, stop) and finite
 
     def apply(
@@ -137,6 +150,9 @@ class Optimizer:
             self._refine(refiner, plan, gradient, deltas, recorded, work)
         if refiner:
             refiner.store_recorded(plan, recorded)
+        if self._distance:
+            plan = self._distance.scaled(plan, recorded)
+            self._distance.store(recorded)
         if self._ema:
             self._ema.before_update(plan)
         if sent is None:
@@ -170,6 +186,7 @@ class Optimizer:
         self._part_of: list[int] = [
             self._parts.firsts[group] + rules[group].part_for(shape) for group, shape in grouped
         ]
+        self._used_parts = list(dict.fromkeys(self._part_of))
         self._whole_shapes: list[tuple[int, Shape]] = []  # Each once, with its matrix rule's part.
         if not all(rule.elementwise for rule in rules):
             served = dict.fromkeys(zip(self._part_of, self.layout.shapes, strict=True))
@@ -190,8 +207,11 @@ class Optimizer:
         else:
             self._slots.start_from(old)
         self._place()
+        used = {part: self._parts.rules[part] for part in self._used_parts}
+        sharing = [part for part, rule in used.items() if isinstance(rule, Prodigy)]
+        self._distance = Distance(self.layout, sharing, self._slots) if sharing else None
         self._refiner = None
-        if not all(rule.elementwise for rule in by_tensor):
+        if any(isinstance(rule, MatrixRule) for rule in used.values()):
             assignment = self._parts.rules, self._part_of, self._variants
             self._refiner = Refiner(self.layout, *assignment, self._slots, self.params)
 
@@ -207,10 +227,10 @@ class Optimizer:
         """Builds the table of each tensor's kernel, part and place in the slot arrays."""
         state, rules = self._slots, self._parts.rules
         variants = [Variant.of(rule, self.layout.dtype) for rule in rules]
-        used, part_of = dict.fromkeys(self._part_of), np.array(self._part_of)
+        used, part_of = self._used_parts, np.array(self._part_of)
         self._variants = list(dict.fromkeys(variants[part] for part in used))
-        table = np.zeros((len(self.layout), 2 + abi.MAX_SLOTS + abi.MAX_SCALARS), np.int64)
-        slots, scalars = table[:, 2 : 2 + abi.MAX_SLOTS], table[:, 2 + abi.MAX_SLOTS :]
+        table = np.zeros((len(self.layout), 2 + abi.SLOT_PLACES + abi.MAX_SCALARS), np.int64)
+        slots, scalars = table[:, 2 : 2 + abi.SLOT_PLACES], table[:, 2 + abi.SLOT_PLACES :]
         for part in used:
             tensors = np.flatnonzero(part_of == part)
             table[tensors, :2] = self._variants.index(variants[part]), part
@@ -237,6 +257,8 @@ class Optimizer:
                     )
         if self._summary_shapes_for(parts) != self._summary_shapes:
             raise Invalid("This step's options need state of other shapes: set them with PATCH.")
+        if self._distance:
+            check_shared_options([parts.rules[part] for part in self._used_parts])
         return parts
 
     def _sweep(
@@ -245,7 +267,7 @@ class Optimizer:
         self._check(plan, start, stop)
         dtype, writes = self.layout.dtype, mode in (abi.PREVIEW, abi.DRAFT)
         arrays = address(gradient, dtype, stop), address(deltas, dtype, stop, written=writes)
-        fixed = plan.memory, plan.segments, plan.parts.options, plan.rates
+        fixed = plan.memory, plan.segments, plan.options, plan.rates
         arguments = (*fixed, plan.clip_value, plan.clip_factor, *arrays, start, stop, mode)
         finite = True
         for number, variant in enumerate(self._variants):

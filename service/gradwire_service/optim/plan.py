@@ -47,6 +47,7 @@ class Plan(NamedTuple):
     elementwise: bool  # Whether ranges can be previewed on their own.
     segments: CStruct
     parts: RuleParts
+    options: bytes  # Each part's, packed.
     rates: bytes  # A float64 for each part.
     clip_value: float
     clip_factor: float

@@ -62,7 +62,7 @@ class Rule(Named):
     decoupled_weight_decay: Decoupled = False
     maximize: bool = Field(False, description="Climb the gradient instead of descending it.")
 
-    elementwise: ClassVar[bool]  # Set by the two base classes.
+    elementwise: ClassVar[bool]  # Set by the base classes.
     extras: ClassVar[tuple[Extra, ...]] = ()  # What every step must carry, for `MatrixRule.solve`.
     passes: ClassVar[tuple[str, ...]] = ()  # Kernels from `kernels/passes.py` that it calls.
     family: ClassVar[str | None] = None  # A change of rule within a family keeps the state.
@@ -70,6 +70,8 @@ class Rule(Named):
     clipped: ClassVar[bool] = True  # Whether the session's `clip` applies.
     decays_itself: ClassVar[bool] = False  # Decoupled decay is part of `update`.
     scalars: ClassVar[tuple[Slot, ...]] = ()  # State with one float64 per tensor; two at most.
+    shared: ClassVar[tuple[Slot, ...]] = ()  # State with one float64 for all its tensors together.
+    step_values: ClassVar[Floats] = ()  # Stand-ins for numbers that each update gives the kernel.
     needs_solver: ClassVar[bool] = False  # It has no update of its own, only a `solver`.
     eval_point: ClassVar[Callable[..., Array] | None] = None  # (w, *slots) to `view=eval`'s tensor.
 
@@ -80,8 +82,16 @@ class Rule(Named):
 
     @property
     def slots(self) -> tuple[Slot, ...]:
-        """State with one value per parameter, in the order that `update` takes; three at most."""
+        """State with one value per parameter, in the order that `update` takes.
+
+        `update` can change three, and read a fourth.
+        """
         return ()
+
+    @property
+    def shared_options(self) -> dict[str, float | None]:
+        """The options of its `shared` state, on which all groups that use this rule must agree."""
+        return {}
 
     def parts(self) -> Sequence[tuple["Rule", float]]:
         """The rules among which this one divides its tensors, each with its multiple of `lr`."""
@@ -101,7 +111,8 @@ class Rule(Named):
     def state_kinds(self) -> dict[str, str]:
         """Each name under which this rule can keep state: "elementwise", "scalar" or "summary"."""
         kinds = {slot.name: "elementwise" for part, _ in self.parts() for slot in part.slots}
-        return kinds | {slot.name: "scalar" for part, _ in self.parts() for slot in part.scalars}
+        scalars = [slot for part, _ in self.parts() for slot in (*part.scalars, *part.shared)]
+        return kinds | {slot.name: "scalar" for slot in scalars}
 
     def coefficients(self, at: StepInfo) -> Floats:
         """Whatever is the same across a tensor: worked out in float64, then given to `update`."""

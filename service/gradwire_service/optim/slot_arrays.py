@@ -31,7 +31,7 @@ def summary_shapes(rule: Rule, shape: Shape) -> dict[str, Shape]:
 def pieces_of(rule: Rule, shape: Shape) -> list[Piece]:
     return [
         *(Piece(slot, shape, False) for slot in rule.slots if slot.used),
-        *(Piece(slot, (), True) for slot in rule.scalars),
+        *(Piece(slot, (), True) for slot in (*rule.scalars, *rule.shared)),
         *(Piece(Slot(name), own, False) for name, own in summary_shapes(rule, shape).items()),
     ]
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from gradwire.protocol.layout import Array, Indices
 from gradwire_service.optim.matrix_rule import CompiledMatrixRule, Stack
-from gradwire_service.optim.rule import Rule
+from gradwire_service.optim.rule import Floats, Rule
 
 PREVIEW = 0  # Writes the deltas, and changes nothing else.
 APPLY = 1  # Changes the state and the parameters.
@@ -27,7 +27,8 @@ TILE_ROWS = 8
 PANEL = 32
 
 MAX_SUMMARIES = 2
-MAX_SLOTS = 3
+MAX_SLOTS = 3  # That `update` can change.
+SLOT_PLACES = MAX_SLOTS + 1  # It can only read the last.
 MAX_SCALARS = 2
 OPTIONS_WIDTH = 16
 
@@ -163,6 +164,8 @@ def numeric_options(rule: type[Rule]) -> dict[str, int | None]:
     A null inside a tuple is read as NaN.
     """
     defaults = {name: field.default for name, field in kernel_class(rule).model_fields.items()}
+    if rule.step_values:
+        defaults["step_values"] = rule.step_values
     return {
         name: len(default) if isinstance(default, tuple) else None
         for name, default in defaults.items()
@@ -170,10 +173,11 @@ def numeric_options(rule: type[Rule]) -> dict[str, int | None]:
     }
 
 
-def pack_options(rule: Rule) -> bytes:
+def pack_options(rule: Rule, step_values: Floats = ()) -> bytes:
     numbers: list[float] = []
     for name, length in numeric_options(type(rule)).items():
         values = getattr(rule, name) if length else [getattr(rule, name)]
+        values = step_values if step_values and name == "step_values" else values
         numbers += [math.nan if value is None else value for value in values]
     return struct.pack(f"{len(numbers)}d{8 * (OPTIONS_WIDTH - len(numbers))}x", *numbers)
 

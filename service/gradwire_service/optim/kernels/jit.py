@@ -32,7 +32,7 @@ INTS, DOUBLES = pointer(INT), pointer(DOUBLE)
 
 _SEGMENT = _named([INT] * 4, abi.Segment)
 _PLACEMENT = _named(
-    [INT, INT, _repeated(INT, abi.MAX_SLOTS), _repeated(INT, abi.MAX_SCALARS)], abi.Placement
+    [INT, INT, _repeated(INT, abi.SLOT_PLACES), _repeated(INT, abi.MAX_SCALARS)], abi.Placement
 )
 SEGMENT_TABLE = pointer(
     _named([pointer(_SEGMENT), INT, INTS, INT, pointer(types.uint8)], abi.SegmentTable)

@@ -10,8 +10,9 @@ from gradwire_service.optim.kernels.abi import EmaArrays, Pointer
 from gradwire_service.optim.kernels.jit import inline
 from gradwire_service.optim.kernels.maths import flush, power
 from gradwire_service.optim.kernels.newton_schulz import newton_schulz
+from gradwire_service.optim.kernels.progress import measure_progress
 
-__all__ = ["catch_up", "newton_schulz", "sum_of_squares"]
+__all__ = ["catch_up", "measure_progress", "newton_schulz", "sum_of_squares"]
 
 
 def sum_of_squares(dtype: np.dtype[Any]) -> jit.Kernel:

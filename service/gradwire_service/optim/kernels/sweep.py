@@ -13,14 +13,15 @@ from gradwire_service.optim.kernels import abi, jit
 from gradwire_service.optim.kernels.abi import Memory, Placement, Pointer, SegmentTable
 from gradwire_service.optim.kernels.jit import cast_all, inline, or_bits
 from gradwire_service.optim.kernels.maths import INFINITY, ONE, clamp, flush
+from gradwire_service.optim.matrix_rule import MatrixRule
 from gradwire_service.optim.rule import Floats, Rule, StepInfo
 
 
 def make_sweep(rule: type[Rule], used_slots: tuple[bool, ...], dtype: np.dtype[Any]) -> jit.Kernel:
     """A function that runs one mode over a packed range, and says if all stayed finite."""
-    zero, drafts = dtype.type(0), not rule.elementwise
+    zero, drafts = dtype.type(0), issubclass(rule, MatrixRule)
     run, scalar_count = _make_run(rule, used_slots, dtype), len(rule.scalars)
-    coefficients, shared, finish = inline(rule.coefficients), _make_shared(rule), _make_finish(rule)
+    coefficients, shared, finish = inline(rule.coefficients), make_common(rule), _make_finish(rule)
 
     def sweep(
         memory_at: Pointer,
@@ -70,14 +71,18 @@ def make_sweep(rule: type[Rule], used_slots: tuple[bool, ...], dtype: np.dtype[A
         return finite
 
     real = numba.from_dtype(dtype)
+    return sweep, sweep_signature(rule, real, real)
+
+
+def sweep_signature(rule: type[Rule], real: Any, written: Any) -> Any:
     structs = jit.memory_type(real), jit.SEGMENT_TABLE, jit.options_type(rule), jit.DOUBLES
-    values = jit.pointer(real)
-    return sweep, jit.INT(*structs, jit.DOUBLE, jit.DOUBLE, values, values, *[jit.INT] * 4)
+    arrays = jit.pointer(real), jit.pointer(written)
+    return jit.INT(*structs, jit.DOUBLE, jit.DOUBLE, *arrays, *[jit.INT] * 4)
 
 
 def _make_run(rule: type[Rule], used_slots: tuple[bool, ...], dtype: np.dtype[Any]) -> Any:
-    update, drafts, slot_count = inline(rule.update), not rule.elementwise, len(used_slots)
-    has_a, has_b, has_c = (*used_slots, *[False] * abi.MAX_SLOTS)[: abi.MAX_SLOTS]
+    update, drafts, slot_count = inline(rule.update), issubclass(rule, MatrixRule), len(used_slots)
+    has_a, has_b, has_c, has_fixed = (*used_slots, *[False] * abi.SLOT_PLACES)[: abi.SLOT_PLACES]
     zero, tiny = dtype.type(0), np.finfo(dtype).smallest_normal
 
     @inline
@@ -95,7 +100,7 @@ def _make_run(rule: type[Rule], used_slots: tuple[bool, ...], dtype: np.dtype[An
         first, last, shift = span
         only_scaled = (limit == INFINITY) & (l2 == zero)
         params, slots = memory.params, memory.slots
-        to_a, to_b, to_c = placement.slot_shifts
+        to_a, to_b, to_c, to_fixed = placement.slot_shifts
         checks = zero
         for packed in range(first, last):
             i = packed + shift
@@ -103,8 +108,9 @@ def _make_run(rule: type[Rule], used_slots: tuple[bool, ...], dtype: np.dtype[An
             a = slots[i + to_a] if has_a else zero
             b = slots[i + to_b] if has_b else zero
             c = slots[i + to_c] if has_c else zero
+            fixed = slots[i + to_fixed] if has_fixed else zero
             g = raw * factor if only_scaled else clamp(raw, -limit, limit) * factor + l2 * w
-            delta, state = update(coefficients, g, w, (a, b, c)[:slot_count])
+            delta, state = update(coefficients, g, w, (a, b, c, fixed)[:slot_count])
             a, b, c = (state + (zero, zero, zero))[:3]  # noqa: RUF005
             if mode == abi.DRAFT:
                 deltas[packed] = delta
@@ -131,7 +137,7 @@ def _make_run(rule: type[Rule], used_slots: tuple[bool, ...], dtype: np.dtype[An
     return run
 
 
-def _make_shared(rule: type[Rule]) -> Any:
+def make_common(rule: type[Rule]) -> Any:
     clipped, decays_itself = rule.clipped, rule.decays_itself
 
     @inline

@@ -18,6 +18,7 @@ from gradwire_service.optim import (
     Rule,
     Search,
     Sizes,
+    check_together,
     optimizer_bytes,
     recorded_state_bytes,
     working_bytes,
@@ -207,6 +208,7 @@ class Setup:
         shapes = dict(zip(layout.names, layout.shapes, strict=True))
         for rule in self.used_rules:
             rule.check(shapes)
+        check_together(self.used_rules)
         for name in self.extras:
             self.require_order(name)
             if self.keeps_each_gradient:
