@@ -10,7 +10,7 @@ from gradwire.protocol.layout import Array
 
 _SMALLEST_POOLED = 1 << 17
 _FEWEST_KEPT, _MOST_BYTES_KEPT = 4, 128 << 20
-_spare: deque[Array] = deque(maxlen=64)
+_spare: deque[Array] = deque(maxlen=256)  # A round frees every worker's gradient at once.
 
 
 def empty(size: int, dtype: DTypeLike = np.uint8) -> Array:

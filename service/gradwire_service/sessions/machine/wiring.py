@@ -34,7 +34,7 @@ class RawForm(NamedTuple):
         size, dtype = stop - start, self.selection.layout.dtype
         if coding := self.coding:
             return size, coding.offset(stop) - coding.offset(start), coding.codec.name
-        return size, size * dtype.itemsize, dtype.name
+        return size, size * dtype.itemsize, dtype.type.__name__  # `dtype.name` is slow.
 
 
 class Wiring:

@@ -29,6 +29,8 @@ class InFlight:
         self.limits = limits
         self._held: weakref.WeakKeyDictionary[Reservation, None] = weakref.WeakKeyDictionary()
         self._waiting: Counter[Hashable] = Counter()
+        self._at_most = 0
+        """The last total, and all that was counted since. Totalling visits every request."""
 
     @property
     def nbytes(self) -> int:
@@ -40,7 +42,9 @@ class InFlight:
             return Reservation(nbytes)
         self.limits.check("max_in_flight_bytes", nbytes, "The memory that this request needs")
         reservation = self.count(nbytes, shared)
-        excess = self.nbytes - self.limits.max_in_flight_bytes
+        if self._at_most > self.limits.max_in_flight_bytes:
+            self._at_most = self.nbytes
+        excess = self._at_most - self.limits.max_in_flight_bytes
         if excess > 0 and not self._take_from_idle(excess):
             reservation.release()
             raise Overloaded(
@@ -51,8 +55,14 @@ class InFlight:
 
     def count(self, nbytes: int, shared: object = None) -> "Reservation":
         """Count memory that can no longer be refused, so that later requests see it."""
-        self._held[reservation := Reservation(nbytes, shared)] = None
+        self._held[reservation := Reservation(0, shared)] = None
+        self.resize(reservation, nbytes)
         return reservation
+
+    def resize(self, reservation: "Reservation", nbytes: int) -> None:
+        """The only way in which a reservation may grow. It refuses nothing."""
+        self._at_most += nbytes
+        reservation.nbytes = nbytes
 
     def reserve_upload(self, nbytes: int) -> "Reservation":
         """A step in parts holds its memory between requests, so even a small one is counted."""

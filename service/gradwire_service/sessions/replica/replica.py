@@ -115,7 +115,7 @@ class Replica:
         reservation = self.in_flight.count(0)
 
         def admit(_: int, besides: int) -> None:
-            reservation.nbytes = besides
+            self.in_flight.resize(reservation, besides)
 
         with reservation:
             copy = await HotCopy.load(self.journal, key, admit, tensors=False)

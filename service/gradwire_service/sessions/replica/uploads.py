@@ -23,7 +23,7 @@ from gradwire_service.sessions.machine.commands import Gradient
 from gradwire_service.sessions.machine.forecast import Share
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.wiring import RawForm
-from gradwire_service.sessions.replica.payloads import Payload, Pieces, chunks_of, cut
+from gradwire_service.sessions.replica.payloads import Payload, chunks_of, cut
 from gradwire_service.sessions.replica.session import HotSession
 from gradwire_service.sessions.replica.threads import offload
 from gradwire_service.sessions.replica.transaction import Transaction, current
@@ -74,8 +74,12 @@ class Upload:
         self._hash = xxh3_64()
         self._norm = state.setup.norm(self.vector.packed)
         self._has_begun = self._has_forecast = False
+        self._pieces = [
+            cut(f"{tag}.{index}", self.vector.raw(*self.span(index))) for index in range(self.count)
+        ]
+        """The chunks in which each part is stored."""
         # Renew every part from here, since a replica that staged some of them may die.
-        payload.keep(name for index in range(self.count) for name, _ in self._pieces(index))
+        payload.keep(name for part in self._pieces for name, _ in part)
 
     @property
     def is_complete(self) -> bool:
@@ -103,7 +107,7 @@ class Upload:
         except BaseException:
             self._claimed.discard(index)
             raise
-        self.payload.stage(self._pieces(index), partial(_send_soon, self._session))
+        self.payload.stage(self._pieces[index], partial(_send_soon, self._session))
         await self._take(index)
 
     async def preview(self, index: int, fields: RawFields) -> PartPreview | None:
@@ -149,7 +153,7 @@ class Upload:
                 await asyncio.sleep(0.02)
         left = self.count - self._in_order
         await offload(4 * self._part_size * left, self._hash_in_order, left)
-        pieces = [piece for index in range(self.count) for piece in self._pieces(index)]
+        pieces = [piece for part in self._pieces for piece in part]
         self.payload.enter(VALUES, self._hash.hexdigest(), pieces)
         await self.payload.add(
             {k: v for k, v in self.vector.stored_arrays().items() if k != VALUES}
@@ -175,7 +179,8 @@ class Upload:
         if own := share and forecast.of_one(state, share, fields, now):
             self._has_forecast = True
             if own.sum.vector is not self.vector:  # A weight or staleness scales a copy.
-                self.reservation.nbytes += own.sum.vector.nbytes
+                nbytes = self.reservation.nbytes + own.sum.vector.nbytes
+                self._session.replica.in_flight.resize(self.reservation, nbytes)
 
     async def _fetch(self, index: int) -> bool:
         if index in self._claimed:
@@ -184,15 +189,12 @@ class Upload:
         journal, key = self._session.replica.journal, self._session.key
         try:
             place = self.vector.raw(*self.span(index))
-            await journal.fetch(key, chunks_of(self._pieces(index)), place)
+            await journal.fetch(key, chunks_of(self._pieces[index]), place)
         except ChunkMissing:
             self._claimed.discard(index)
             return False
         await self._take(index)
         return True
-
-    def _pieces(self, index: int) -> Pieces:
-        return cut(f"{self.tag}.{index}", self.vector.raw(*self.span(index)))
 
     async def _take(self, index: int) -> None:
         start, stop = self.span(index)

@@ -25,7 +25,7 @@ class Roster:
         self.unseen = max(0, count - len(self.members))
         self.surplus = self._beyond(count)
         present = sum(
-            member.in_round or not (member.left or name in self.surplus)
+            not (member.left or name in self.surplus) or member.in_round
             for name, member in self.members.items()
         )
         self.count = max(1, min(count, present + self.unseen))
