@@ -8,13 +8,15 @@ from typing import Literal
 import numpy as np
 import pytest
 
+from gradwire.protocol import buffers
 from gradwire.protocol.errors import Conflict, Invalid, PluginFailed
 from gradwire_service.optim.aggregator import BatchAggregator
 from gradwire_service.optim.aggregators import AGGREGATORS
 from gradwire_service.optim.options import Named
 from gradwire_service.optim.registry import members_of
-from gradwire_service.sessions import Checkpoint
-from gradwire_service.sessions.machine import checkpoints, commands, lifecycle
+from gradwire_service.sessions import Checkpoint, vector_of
+from gradwire_service.sessions.machine import checkpoints, commands, lifecycle, window
+from gradwire_service.sessions.records.steps import Arrival
 from gradwire_service.sessions.replica.room.footprints import extra_bytes
 from tests.machine.journal import LIMITS, Journal, created, gradient_step
 from tests.service.calls import open_file
@@ -79,17 +81,23 @@ def test_the_memory_that_it_declares_covers_a_window(name):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("name", BATCH)
-def test_the_memory_that_it_declares_covers_its_work(name, dtype):
-    setup = created(shapes={"w": [20_000]}, dtype=dtype, reduce=name, accumulate=9).setup
-    matrix = np.random.default_rng(0).standard_normal((9, 20_000)).astype(dtype)
+@pytest.mark.parametrize(("count", "size"), [(9, 20_000), (3, 500_000), (40, 20_000), (300, 10)])
+def test_the_memory_that_it_declares_covers_its_work(name, dtype, count, size):
+    """Each gradient lacks a tensor that the others have, so all must be copied."""
+    shapes = {"w": [size], "a": [1], "b": [1]}
+    state = created(shapes=shapes, dtype=dtype, reduce=name, accumulate=count)
+    setup, rows = state.setup, np.random.default_rng(0).standard_normal((count, size))
+    named = [{"w": row, "ab"[place % 2]: row[:1]} for place, row in enumerate(rows)]
+    gradients = [vector_of(setup.layout, each, {}) for each in named]
+    buffers.release()
     tracemalloc.start()
     try:
-        setup.aggregator.combine(matrix, np.arange(1.0, 10))
+        window.combine(state, [Arrival("", 0, "", 0.0)] * count, gradients)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
     declared = setup.aggregator.working_bytes(setup.sizes)
-    assert matrix.nbytes + peak <= declared, "raise its working_copies"
+    assert peak <= declared, "raise its working_copies"
     assert setup.nbytes == setup.snapshot_bytes + declared
 
 

@@ -79,6 +79,15 @@ def normal(count, dtype="float32", size=6):
     return np.random.default_rng(count).standard_normal((count, size)).astype(dtype)
 
 
+def named_step(state, named):
+    vector, step = (
+        vector_of(state.setup.layout, named, {}),
+        gradient_step(state, np.zeros(state.setup.layout.size)),
+    )
+    norm = state.setup.norm(vector.packed).finish()
+    return replace(step, gradient=replace(step.gradient, vector=vector, norm=norm))
+
+
 def team(reduce, count=5, **workers):
     workers = {"mode": "sync", "count": count} | workers
     return Journal(created(optimizer=DESCENT, reduce=reduce, workers=workers))
@@ -148,9 +157,7 @@ def test_missing_tensors_and_rows_count_as_zeros(reduce, definition):
             named["w"] = row[7:] = drawn[4:]
         else:
             named["unused"] = row[6:7] = np.float32([1e30])
-        step = gradient_step(journal.live, row)
-        vector = vector_of(journal.live.setup.layout, named, {})
-        journal.run(replace(step, gradient=replace(step.gradient, vector=vector)))
+        journal.run(named_step(journal.live, named))
     params = journal.live.tensors.optimizer.params
     np.testing.assert_allclose(-params, exactly(definition, dense), rtol=1e-6)
     assert params[6] == 0
@@ -223,3 +230,13 @@ def test_a_rounds_own_options_need_a_majority(name, hostile, honest, delta):
     for place, fields in enumerate([hostile, *honest]):
         result = journal.run(gradient_step(journal.live, [1], worker=str(place), **fields))
     assert result.vector.packed.values == delta
+
+
+@each_name
+def test_gradients_of_no_rows_make_an_update_that_moves_nothing(name):
+    journal = Journal(created(shapes={"w": [2, 1]}, optimizer=DESCENT, reduce=name, accumulate=3))
+    no_rows = Rows(np.empty(0, np.int64), np.empty((0, 1), np.float32))
+    for _ in range(3):
+        journal.run(named_step(journal.live, {"w": no_rows}))
+    assert journal.live.ledger.updates == 1
+    assert not journal.live.tensors.optimizer.params.any()

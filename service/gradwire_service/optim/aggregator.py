@@ -91,6 +91,7 @@ class BatchAggregator(Aggregator):
         """The matrix, its working copies, a result in float64, and some scratch."""
         matrix = sizes.per_update * sizes.model
         scratch = _SCRATCH_SLABS * min(matrix, _SLAB_BYTES)
+        scratch += sizes.per_update * _BYTES_PER_HELD_GRADIENT
         return matrix * (1 + self.working_copies) + 3 * sizes.model + scratch
 
 

@@ -74,4 +74,4 @@ def _squared_distances(gradients: Array) -> Array:
 
 
 def _slabs_of(gradients: Array) -> Iterator[slice]:
-    return slabs(gradients.shape[1], gradients[:, :1].nbytes)
+    return slabs(gradients.shape[1], len(gradients) * gradients.itemsize)
