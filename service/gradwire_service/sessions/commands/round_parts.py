@@ -36,8 +36,7 @@ async def read_round_part(
             if deltas and deltas.packed.selection.same_as(selection):
                 return PartPreview(deltas, start, stop, ledger.stamp)
             return None
-        has_come = session.arriving.has_all(state, start, stop, session.now().steady)
-        forecast = session.arriving.forecast(state) if has_come else None
+        forecast = session.arriving.forecast(state, start, stop, session.now().steady)
         if forecast and forecast.sum.vector.packed.selection.same_as(selection):
             nbytes = state.setup.sizes.per_round * 4 * (stop - start)
             if deltas := await offload(nbytes, forecast.work_out, start, stop):

@@ -1,8 +1,9 @@
 """The gradients that are on their way into a session's open round, at this process."""
 
 from typing import Protocol
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
+from gradwire.protocol.spans import Spans
 from gradwire_service.sessions.machine.forecast import Forecast, Share, of_round
 from gradwire_service.sessions.machine.state import State
 
@@ -21,10 +22,13 @@ class Arriving:
 
     def __init__(self) -> None:
         self._uploads: WeakValueDictionary[str, Incoming] = WeakValueDictionary()
+        self._latest: ref[Forecast] | None = None
+        self._whole = Spans()
+        """The stretches that all gradients of the latest forecast are known to have."""
 
     def add(self, upload: Incoming) -> None:
-        if upload.share:
-            self._uploads[upload.share.arrival.worker] = upload
+        if upload.share and self._uploads.get(worker := upload.share.arrival.worker) is not upload:
+            self._uploads[worker], self._latest = upload, None
 
     def has_all(self, state: State, start: int, stop: int, now: float) -> bool:
         """Whether the round seems to have all its workers, and each has sent this stretch."""
@@ -34,11 +38,27 @@ class Arriving:
         senders = uploads.keys() | {arrival.worker for arrival in ledger.round}
         return state.setup.policy.is_whole_round(ledger, senders, now)
 
-    def forecast(self, state: State) -> Forecast | None:
-        """That of the round with these uploads, which keep it alive until they are committed."""
-        uploads = self._to_come(state)
-        shares = {worker: upload.share for worker, upload in uploads.items() if upload.share}
-        return of_round(state, shares)
+    def forecast(self, state: State, start: int, stop: int, now: float) -> Forecast | None:
+        """That of the round with these uploads, if each has sent this stretch.
+
+        Every worker asks for the same stretch, so only the first of them looks at all the uploads.
+        """
+        latest = self._latest() if self._latest else None
+        if (
+            latest
+            and not self._whole.missing(start, stop)
+            and latest in state.tensors.forecasts.values()
+        ):
+            return latest
+        if not self.has_all(state, start, stop, now):
+            return None
+        shares = {worker: each.share for worker, each in self._to_come(state).items() if each.share}
+        if (forecast := of_round(state, shares)) is None:
+            return None
+        if forecast is not latest:
+            self._latest, self._whole = ref(forecast), Spans()
+        self._whole.add(start, stop)
+        return forecast
 
     def _to_come(self, state: State) -> dict[str, Incoming]:
         """The uploads for the open round that it does not hold yet."""
