@@ -218,3 +218,11 @@ def test_one_lucky_step_does_not_switch_a_loopback_to_parts():
     for seconds in 0.5, 2.0:
         chooser.record(True, MEGABYTE, seconds)
     assert not chooser.prefers_parts(MEGABYTE)
+
+
+@pytest.mark.parametrize(("plain", "tries_parts"), [(0.2, False), (20, True)])
+def test_a_large_local_team_tries_parts_soon_only_if_its_link_is_slow(plain, tries_parts):
+    chooser = PartsChooser(None, is_local=True)
+    chooser.team_size = 100
+    total_seconds(chooser, 20, plain, parts=plain / 2)
+    assert chooser.prefers_parts(MEGABYTE) is tries_parts

@@ -20,6 +20,7 @@ _SLOW_PACE, _SLOW_SECONDS = 2e-8, 0.02  # Seconds a byte, which is 400 Mb/s, and
 
 _FIRST_TRIAL, _RAREST_TRIAL, _TRIAL_STEPS = 8, 512, 2
 _OBVIOUS_STEP = 1 / 32
+_CROWD, _CROWD_PACE = 8, 1e-8  # Workers, and seconds a byte for all of them, which is 800 Mb/s.
 _PACES_KEPT = 8
 _SWITCH_BELOW = 0.93
 """The other way must take less than this share of the usual way's time to replace it."""
@@ -42,6 +43,8 @@ class PartsChooser:
     def __init__(self, forced: bool | None, is_local: bool) -> None:
         self.smallest_choice = 0 if forced else _SMALLEST_LIMIT
         """A body of fewer bytes always goes as one request."""
+        self.team_size = 1
+        """How many workers send a gradient in the time of one step."""
         self._forced = forced
         self._is_local = is_local
         self._parts = not is_local
@@ -85,7 +88,8 @@ class PartsChooser:
         if in_parts == self._parts:
             self._usual.append(seconds / nbytes)
             # A trial would very likely take twice as long, so put it off.
-            counts_as = _OBVIOUS_STEP if previews_held and self._is_slow(nbytes) else 1
+            is_obvious = (previews_held and self._is_slow(nbytes)) or self._is_service_busy()
+            counts_as = _OBVIOUS_STEP if is_obvious else 1
             self._until_trial = max(self._until_trial - counts_as, 0)
         elif self._until_trial == 0:
             self._trial.append(seconds / nbytes)
@@ -122,6 +126,11 @@ class PartsChooser:
     def _is_slow(self, nbytes: int) -> bool:
         """Whether the link takes so long that the cost of parts is lost beside it."""
         return self._seconds(nbytes) > max(_SLOW_PACE * nbytes, _SLOW_SECONDS)
+
+    def _is_service_busy(self) -> bool:
+        """Whether a local team waits for the service, not for a tunnel. Parts add to its work."""
+        is_crowd = self._is_local and not self._parts and self.team_size >= _CROWD
+        return is_crowd and min(self._usual) < _CROWD_PACE * self.team_size
 
     def _is_faster(self, pace: float) -> bool:
         """Compare with the fastest usual step, since noise only ever adds time."""

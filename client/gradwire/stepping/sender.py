@@ -64,6 +64,7 @@ class Sender:
         if workers := info.get("workers"):  # A reply may have to wait for the other workers.
             timeout += workers.get("timeout_seconds") or _LONGEST_WAIT
             timeout += workers.get("grace_seconds") or 0
+        self._chooser.team_size = (workers or {}).get("count") or 1
         duplex = "deltas" if info["previews"] else info.get("duplex")
         self._format = RawFormat(info, averaged)
         self._route = Route(
