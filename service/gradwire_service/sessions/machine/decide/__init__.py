@@ -7,7 +7,7 @@ from gradwire.protocol.errors import Unavailable
 from gradwire_service.sessions.machine import commands
 from gradwire_service.sessions.machine.commands import Command, Decision, Now
 from gradwire_service.sessions.machine.decide import edits, rounds, step, team
-from gradwire_service.sessions.machine.state import LARGE, State
+from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.workers.policy import Blocked
 
 _DECIDERS: dict[type, Callable[[State, Any, Now], Decision]] = {
@@ -38,10 +38,10 @@ def effort(state: State, command: Command[Any], now: Now) -> int:
     """About how many bytes deciding goes through."""
     match command:
         case commands.Step(gradient=gradient) if state.setup.policy.holds_rounds:
-            if state.ledger.round and (of_update := state.effort(0)) >= LARGE:
+            if state.ledger.round:
                 due = state.setup.policy.round_closes_at(state.ledger, now.steady)
                 if not isinstance(due, Blocked) and due <= now.steady:
-                    return of_update
+                    return max(state.effort(0), gradient.vector.nbytes if gradient else 0)
             return gradient.vector.nbytes if gradient else 0
         case commands.Step(gradient=gradient) if gradient:
             is_done = state.tensors.has_finished_with(gradient.vector)
