@@ -91,7 +91,12 @@ class Stepping:
         setup, request, selection = self.state.setup, self._request, form.selection
         itemsize = setup.layout.dtype.itemsize
         await load_kernels(setup)
-        if selection.size * itemsize <= INLINE_BYTES:
+        # In a round, a body of one part has nothing to overlap with.
+        most_at_once = CHUNK_BYTES if setup.policy.holds_rounds else INLINE_BYTES
+        if (nbytes := selection.size * itemsize) <= most_at_once:
+            if nbytes > INLINE_BYTES:
+                in_flight = self.session.replica.in_flight
+                request.hold(in_flight.reserve(setup.wiring.step_bytes(selection)))
             vector = form.blank()
             await request.read(vector.raw())
             vector.decode(0, selection.size)
