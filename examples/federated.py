@@ -18,6 +18,8 @@ from gradwire import Client, Study
 CLIENTS, PER_ROUND, LOCAL_STEPS, LOCAL_LR = 100, 10, 5, 0.1
 # A hostile client sends its change backwards, and this many times as long.
 ATTACK = 5
+# Under privacy, no client's change may be longer than this.
+CLIP = 0.3
 # Accuracy swings with the clients that are drawn, so it is averaged over this many rounds.
 WINDOW = 10
 COLORS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7"]
@@ -27,6 +29,11 @@ class Run(NamedTuple):
     name: str
     settings: dict
     hostile: int = 0
+
+
+def private(noise):
+    privacy = {"noise_multiplier": noise, "delta": 1e-5}
+    return Run(f"noise {noise:g}", {"clip": {"each": CLIP}, "privacy": privacy})
 
 
 PANELS = {
@@ -40,6 +47,7 @@ PANELS = {
         Run("Krum", {"reduce": {"name": "krum", "hostile": 2}}, hostile=2),
         Run("multi-Krum", {"reduce": {"name": "krum", "hostile": 2, "select": 5}}, hostile=2),
     ],
+    "Each client has differential privacy": [private(0.5), private(1), private(2)],
 }
 
 
@@ -68,8 +76,10 @@ def simulate(client, run, rounds):
 
     study = Study(client, params, clients=CLIENTS, per_round=PER_ROUND, **run.settings)
     scores = study.run(rounds, train, lambda: accuracy(params, held_out_images, held_out_labels))
+    spent = study.session.info().get("privacy_spent")
     study.session.delete()
-    return run.name, np.array(list(scores.values()))
+    label = f"{run.name}, epsilon {spent['epsilon']:.0f}" if spent else run.name
+    return label, np.array(list(scores.values()))
 
 
 def running_mean(scores):
@@ -77,7 +87,7 @@ def running_mean(scores):
 
 
 def draw(results):
-    figure = Figure(figsize=(12, 4.6), layout="constrained")
+    figure = Figure(figsize=(14, 4.6), layout="constrained")
     panels = figure.subplots(1, len(results), sharey=True)
     for axes, (title, curves) in zip(panels, results.items(), strict=True):
         for color, (label, scores) in zip(COLORS, curves, strict=False):
@@ -86,9 +96,9 @@ def draw(results):
         axes.set(xlabel="round", xmargin=0, ylim=(0, 1))
         axes.set_title(title, fontsize=11)
         axes.grid(axis="y", color="0.92")
-        axes.legend(loc="lower right", bbox_to_anchor=(1, 0.11), frameon=False)
+        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.14), ncols=2, frameon=False)
         axes.spines[["top", "right"]].set_visible(False)
-    panels[0].set_ylabel(f"held-out accuracy, and its mean over {WINDOW} rounds")
+    panels[0].set_ylabel(f"held-out accuracy ({WINDOW}-round mean in bold)")
     panels[0].yaxis.set_major_formatter("{x:.0%}")
     figure.suptitle(f"{CLIENTS} clients with few digits each, {PER_ROUND} a round")
     return figure

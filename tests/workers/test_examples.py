@@ -42,6 +42,8 @@ def test_a_federated_study_learns_and_only_the_mean_falls_to_hostile_clients(run
     reached = {name: float(score) for name, score in re.findall(r"  (\S.*?) +(\S+)%", printed)}
     assert min(reached["FedAvg"], reached["FedAdam"]) > 80
     assert min(reached["median"], reached["Krum"], reached["multi-Krum"]) > 2 * reached["mean"]
+    private = [score for name, score in reached.items() if "epsilon" in name]
+    assert len(private) == 3 and private[0] > 40
     red, _, blue, _ = imread(tmp_path / "study.png").T
     assert (abs(red - blue) > 0.2).sum() > 5_000
 
