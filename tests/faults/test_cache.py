@@ -176,6 +176,8 @@ FEATURES = {
     **{rule: {"optimizer": rule} for rule in RULES if rule != "newton"},
     "extras": {"optimizer": "adam", "ema": 0.9, "accumulate": 2, "wire": "int8"},
     "hunt": {"optimizer": "adam", "schedule": "hunt"},
+    "median": {"reduce": "median", "accumulate": 2},
+    "privacy": {"clip": {"each": 1}, "privacy": {"noise_multiplier": 1, "delta": 0.1}},
 }
 
 

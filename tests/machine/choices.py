@@ -22,6 +22,9 @@ CHOICES = {
         {"name": "adagrad", "lr": 0.1, "eps": 0.1},
         {"name": "heavy", "lr": 0.04, "momentum": 0.7},
         {"name": "heavy_in_numpy", "lr": 0.04, "momentum": 0.7},
+        {"name": "prodigy", "lr": 0.5, "betas": [0.8, 0.9], "eps": 0.1, "d0": 0.05},
+        {"name": "soap", "lr": 0.03, "betas": [0.8, 0.9], "eps": 0.1, "weight_decay": 0.2}
+        | {"precondition_frequency": 2, "max_precondition_dim": 2},
         {"name": "newton", "lr": 0.5},
         *SOLVERS,
     ],

@@ -68,14 +68,15 @@ class GoalModel(Model):
         if not (is_followed and is_full and (weight or is_bad)):
             return super().take(gradients, send)
         is_bad |= self.needs_hessian and any(g.hessian is None for g in every)
+        has_loss = not (is_bad or self._lacks_gradients(every))
         if is_bad and (self.is_done or (solves and self.best is None)):
             self.end_window()
             return "dropped"
-        if not is_bad:
+        if has_loss:
             if self.is_done or (solves and len(gradients) != self.workers):
                 self.start_run()
             self.workers = len(gradients)
-        is_best = self._count(None if is_bad else sum(g.weight * g.loss for g in every), weight)
+        is_best = self._count(sum(g.weight * g.loss for g in every) if has_loss else None, weight)
         goes_back = solves and not (self.is_solving or is_best)
         self.is_done = bool(stop and self.evaluations >= stop["max_steps"])
         self.is_done |= solves and bool(self.live().ledger.descent.ending)
@@ -88,7 +89,7 @@ class GoalModel(Model):
         assert not (self.is_done or goes_back) or np.array_equal(moved, self.best)
         if goes_back and not self.is_done:
             self.start_run()
-        self.point.params = moved
+        self.point.move(moved)
         return "ended" if self.is_done else "moved"
 
     def _count(self, total_loss, weight):

@@ -15,6 +15,7 @@ from scipy.optimize import lsq_linear
 from gradwire.protocol.wire import Wire
 from gradwire_service.optim import SCHEDULES, Progress
 from gradwire_service.optim.search import Search, Trial
+from tests.machine.whole_rules import Prodigy, soap_direction
 
 SHAPES = {"table": (4, 2), "bias": (3,), "buffer": (2,)}
 PLACES = {"table": slice(0, 8), "bias": slice(8, 11), "buffer": slice(11, 13)}
@@ -42,10 +43,16 @@ class Gradient:
 
 @dataclass
 class Point:
-    """The parameters, and for each tensor its rule's name, step count and two moments."""
+    """The parameters, and for each tensor its rule's name, step count, moments and other state."""
 
     params: np.ndarray
     moments: dict = field(default_factory=dict)
+    prodigy: Prodigy = field(default_factory=lambda: Prodigy(SIZE))
+
+    def move(self, params):
+        """Not by a rule's update."""
+        self.prodigy.move(self.params, params)
+        self.params = params
 
 
 class Model:
@@ -58,6 +65,7 @@ class Model:
         self.window, self.round, self.update_steps = [], {}, []
         self.releases = {}
         """The cost of each noised update that bears on this session, by a number of its own."""
+        self.point.prodigy.take_over(self.marks("prodigy"), self.params)
 
     @property
     def params(self):
@@ -78,16 +86,16 @@ class Model:
 
     @property
     def needs_whole_tensors(self):
-        return self.rule_of("table")["name"] in ("newton", "heavy_in_numpy")
+        return self.rule_of("table")["name"] in ("newton", "heavy_in_numpy", "prodigy", "soap")
 
-    @property
-    def trained(self):
-        marks = [np.full(s, self.rule_of(t)["name"] != "average") for t, s in SHAPES.items()]
+    def marks(self, rule):
+        """The values that follow this rule."""
+        marks = [np.full(shape, self.rule_of(t)["name"] == rule) for t, shape in SHAPES.items()]
         return np.concatenate(marks, axis=None)
 
     def admit(self, gradient):
         """What `clip.each` and `privacy` make of a gradient as it joins the window."""
-        values, trained = gradient.values, self.trained
+        values, trained = gradient.values, ~self.marks("average")
         bound = (self.settings["clip"] or {}).get("each") or np.inf
         if (norm := np.linalg.norm(values[trained])) > bound:
             gradient = replace(gradient, values=np.where(trained, values * bound / norm, values))
@@ -111,13 +119,15 @@ class Model:
         for point in [self.point, self.start[0]] if self.start else [self.point]:
             kept = point.moments.items()
             point.moments = {t: own for t, own in kept if own[0] == self.rule_of(t)["name"]}
+            point.prodigy.take_over(self.marks("prodigy"), point.params)
 
     def measure(self, value):
         lr = self.settings["optimizer"]["lr"]
         self.progress = self.schedule.after_metric(self.progress, value, lr)
 
     def replace_params(self, params):
-        self.point.params, self.start, self.error = params.astype(float), None, np.zeros(SIZE)
+        self.point.move(params.astype(float))
+        self.start, self.error = None, np.zeros(SIZE)
         self.start_over(self.step + bool(self.step or self.settings["workers"]))
 
     def start_over(self, step):
@@ -184,6 +194,7 @@ class Model:
             deltas = send(exact)
             self.error = np.where(covers, exact - deltas, self.error)
         self.point.params = np.clip(self.params + deltas, *sides_of(self.settings))
+        self.point.prodigy.start = self.point.prodigy.start.clip(*sides_of(self.settings))
         self.updates += 1
         self.update_steps += [self.step] * (mode in ("async", "ssp"))
         return "updated"
@@ -205,11 +216,12 @@ class Model:
         covers = np.any([each.covers for each in every], axis=0)
         rules = {tensor: self.rule_of(tensor) for tensor in SHAPES}
         if (clip := self.settings["clip"]) and clip["norm"]:
-            trained = self.trained
+            trained = ~self.marks("average")
             clipped = g.clip(-clip["value"], clip["value"])
             norm = np.linalg.norm(clipped[trained]) + 1e-6
             g = np.where(trained, clipped * min(1, clip["norm"] / norm), g)
         deltas, solved = np.zeros(SIZE), np.zeros(SIZE, bool)
+        prodigy_rates = np.zeros(SIZE)
         for tensor, rule in rules.items():
             if not covers[place := PLACES[tensor]].any():
                 continue
@@ -217,9 +229,14 @@ class Model:
             at = np.arange(SIZE)[place][covers[place]]
             if rule["name"] == "newton":
                 deltas[at], solved[at] = -lr, True
+            elif rule["name"] == "prodigy":
+                prodigy_rates[at] = lr
             else:
                 is_sparse = tensor == "table" and _has_rows(every)
                 deltas[at] = self._update(tensor, rule, lr, at, g[at], is_sparse)
+        if prodigy_rates.any():
+            rule = self.settings["optimizer"]
+            deltas += self.point.prodigy.deltas(rule, prodigy_rates, g, self.params)
         if solved.any():
             root = np.linalg.cholesky(hessian[np.ix_(solved, solved)])
             rates = np.where(deltas[solved], -deltas[solved], 1)
@@ -251,8 +268,11 @@ class Model:
 
     def _update(self, tensor, rule, lr, at, g, is_sparse):
         name, w = rule["name"], self.params[at]
-        _, t, m, v = self.point.moments.get(tensor) or (name, 0, np.zeros(SIZE), np.zeros(SIZE))
-        self.point.moments[tensor] = name, (t := t + 1), m, v
+        _, t, m, v, more = self.point.moments.get(tensor) or (name, 0, *np.zeros((2, SIZE)), {})
+        self.point.moments[tensor] = name, (t := t + 1), m, v, more
+        if name == "soap":
+            direction = soap_direction(rule, t, more, g.reshape(SHAPES[tensor]))
+            return -lr * (direction + rule["weight_decay"] * w)
         if name == "average":
             return -g
         if name in ("sgd", "heavy", "heavy_in_numpy"):

@@ -46,7 +46,11 @@ class Visitors(Callers):
 
     def resend_forgotten(self):
         if self.forgotten:
-            result = self.journal.run(self.pick(self.forgotten))
+            try:
+                result = self.journal.run(self.pick(self.forgotten))
+            except Invalid:  # Its rows or Hessian may not fit the rule of today.
+                assert not self.journal.events
+                return
             assert not result.receipt.applied
             self.follow_overdue_round()
             assert not self.journal.events

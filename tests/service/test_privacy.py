@@ -58,6 +58,11 @@ def test_a_small_gradient_and_averaged_tensors_are_left_as_they_are(client):
     assert session.step({"w": [4.0], "mean": [50.0]}) == {"w": -1, "mean": -50}
 
 
+def test_a_clipped_gradient_cannot_pass_for_a_minimum(client):
+    with pytest.raises(Invalid, match=r"stop.gtol cannot be used with clip.each"):
+        client.create(np.zeros(1), clip={"each": 1e-3}, stop={"gtol": 0.01})
+
+
 @pytest.mark.parametrize("wire", ["int8", {"name": "top_k", "fraction": 0.5}], ids=str)
 def test_a_clipped_spike_does_not_come_back_as_rounding_error(client, wire):
     session = client.create(np.zeros(64), optimizer=SGD, clip={"each": 1}, wire={"up": wire})

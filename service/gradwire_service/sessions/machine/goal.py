@@ -100,6 +100,8 @@ def check_goal(settings: Settings, used_rules: Sequence[Rule]) -> None:
         )
     if settings.wire:
         raise Invalid("stop cannot be used with a wire, since it needs exact gradients and deltas.")
+    if settings.stop.gtol is not None and settings.clip and settings.clip.each:
+        raise Invalid("stop.gtol cannot be used with clip.each, which makes any slope look small.")
     if len({each.maximize for each in used_rules if not isinstance(each, Average)}) > 1:
         raise Invalid("stop cannot tell which point is best if only some groups maximize.")
 
