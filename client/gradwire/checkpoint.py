@@ -10,7 +10,7 @@ import numpy as np
 
 from gradwire.client import Client
 from gradwire.protocol import safetensors
-from gradwire.protocol.errors import Conflict, Invalid, NotFound
+from gradwire.protocol.errors import Conflict, Invalid, NotFound, quoted
 from gradwire.protocol.layout import Array, Layout
 from gradwire.session import Document, Session
 from gradwire.stepping import saved_error
@@ -41,6 +41,8 @@ class Checkpoint:
     """Whether the service wrote it, in which case even tensors never stepped have entries."""
     only_at_step: int | None = None
     """If set, restoring a session that is at another step raises `StepConflict`."""
+    spending: str | None = None
+    """The privacy that an earlier session of its id has spent, which it takes on too."""
 
     @classmethod
     def read(cls, file: bytes) -> Self:
@@ -70,6 +72,8 @@ class Checkpoint:
             metadata["ledger"] = self.ledger
         if self.only_at_step is not None:
             metadata["only_at_step"] = str(self.only_at_step)
+        if self.spending is not None:
+            metadata["spending"] = self.spending
         params = {_PARAMS + name: array for name, array in self.params.items()}
         return b"".join(safetensors.dump(params | self.entries, metadata))
 
@@ -90,9 +94,13 @@ class Checkpoint:
         except Conflict:
             if creation.get("workers"):  # Recreating it would cut off the other workers.
                 raise
+        kept = self
         if self.updates and self.ledger is None:
             with suppress(Conflict):  # Keep the session's history, unless its shapes differ.
-                file = self.read(restore(file).checkpoint()).file(layout)
+                kept = self.read(restore(file).checkpoint())
+        with suppress(NotFound):
+            kept = kept._succeeding(client.session(id))
+        file = kept.file(layout)
         # A session's shapes and creation settings cannot change, so delete it and create it again.
         # A temporary session keeps the run safe meanwhile.
         draft = client.restore(file)
@@ -102,6 +110,18 @@ class Checkpoint:
         session = restore(file)
         draft.delete()
         return session
+
+    def _succeeding(self, old: Session) -> Self:
+        """A copy that keeps the privacy account of `old`, which is about to be deleted."""
+        if not (promised := old.settings.get("privacy")):
+            return self
+        if float((self.settings.get("privacy") or {}).get("delta", 0)) != promised["delta"]:
+            raise Conflict(
+                f"The session {quoted(old.id)} has privacy with a delta of {promised['delta']:g}, "
+                "which a run under its id must keep. Give that, or use another id."
+            )
+        spending = _parsed(self.read(old.checkpoint()).ledger).get("spending")
+        return replace(self, spending=spending and json.dumps(spending))
 
     def tied_to_params(self, layout: Layout) -> Self:
         """A copy that records which parameters its rounding errors or its search belong to.

@@ -17,6 +17,9 @@ RECORDED = """
     class Plain(NumpyRule):
         name: Literal["plain"] = "plain"
 
+        def state_shapes(self, shape):
+            return {"pairs": (2, 3)}
+
         def delta(self, g, w, state, at):
             return -SIZE * at.lr * g
 
@@ -81,6 +84,28 @@ def test_old_steps_are_not_replayed_by_edited_code(service, client, file):
     service.start()
     assert session.params() == moved_on.params() == -2.5
     assert session.step([1.0]) == -4
+
+
+@pytest.mark.parametrize("service", ["sqlite"], indirect=True)
+def test_a_new_default_reaches_no_old_step_through_a_group(service, client, file):
+    grouped = trained(client, optimizer="sgd", groups=[{"match": "w", **HEAVY}])
+    plain = trained(client, optimizer=HEAVY)
+    service.kill()
+    write(file, HEAVY_BALL.replace("float = 1.0", "float = 3.0"), RECORDED)
+    service.start()
+    assert plain.params() == -2.5
+    with pytest.raises(Conflict, match="plug-in for heavy has been edited"):
+        grouped.params()
+
+
+@pytest.mark.parametrize("service", ["sqlite"], indirect=True)
+def test_state_is_not_read_in_another_shape_of_the_same_size(service, client, file):
+    session = trained(client, optimizer="plain")
+    write(file, HEAVY_BALL, RECORDED.replace("(2, 3)", "(3, 2)"))
+    service.terminate()
+    service.start()
+    with pytest.raises(Conflict, match="no longer fits this session's in pairs"):
+        session.params()
 
 
 def test_what_is_recorded_may_be_edited_at_any_time(service, client, file):

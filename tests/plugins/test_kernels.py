@@ -23,7 +23,7 @@ MATHS = """
             return (Slot("cube", used=self.keeps),)
 
         def coefficients(self, at):
-            return self.which, 0.9**at.step
+            return self.which, 1.8 * (at.step + 1) ** -1 * 1.0**at.step
 
         @staticmethod
         def update(coefficients, g, w, state):
@@ -93,13 +93,14 @@ EDITS = {
     "at.lr * self": ("at.lr / self", True),
     'Slot("m")': ('Slot("m", fill=1)', True),
     "float = 1.0": ("float = 2.0", False),
+    "(m, g):\n": ("(m, g, *, k=PULL):\n", True),
     "m = pulled": ('"""Words."""\n            # More.\n            m  =  pulled', False),
     "(m, g):": ("(m: float, g) -> float:", False),
     "    def pulled": ("    m = UNUSED = 3\n\n    def pulled", False),
 }
 
 
-@pytest.mark.parametrize("old", EDITS)
+@pytest.mark.parametrize("old", EDITS, ids=repr)
 def test_the_digest_follows_all_that_a_replay_runs_and_no_more(tmp_path, old):
     digests, (new, matters) = [], EDITS[old]
     for name, source in ("before", HEAVY_BALL), ("after", HEAVY_BALL.replace(old, new)):

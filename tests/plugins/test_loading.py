@@ -91,6 +91,8 @@ MISTAKES = [
     ("float = 1.0", "float = Field(-1.0, ge=0)", "class", "default for boost"),
     ("float = 1.0", 'float | Literal["auto"] = 1.0', "class", "the type of a number"),
     ("float = 1.0", "tuple[float, ...] = (1.0, 2.0)", "class", "the type of a number"),
+    ("slots =", "slots: tuple =", "class", "slots with no annotation"),
+    ("* self.boost", "/ (at.step - 1)", "at.step", "ZeroDivisionError"),
     ("boost", "match", "class", "option match"),
     ('(Slot("m"),)', 'Slot("m")', "class", "needs a tuple for slots"),
     ('(Slot("m"),)', '("m",)', "class", "needs a tuple for slots"),
@@ -123,10 +125,10 @@ def test_a_file_must_have_a_class_from_the_public_module(tmp_path):
 @pytest.mark.parametrize(
     ("right", "wrong", "cause"),
     [
-        ("float = 1.0", "float | None = None\n        x: str = ''", "line 18: Unknown attribute"),
-        ("PULL * m", "math.tanh(m)", "call a library"),
-        ("PULL * m", "np.exp(m)", "calls exp in the C library"),
-        ("PULL * m", "np.zeros(3)[0]", "allocate memory"),
+        ("float = 1.0", "float | None = None\n        x: str = ''", "line 18: self.boost cannot"),
+        ("PULL * m", "math.tanh(m)", "line 9: math.tanh needs a library"),
+        ("PULL * m", "np.exp(m)", "line 9: np.exp needs a library"),
+        ("m = pulled", "assert g\n            m = pulled", "line 21: It cannot raise"),
     ],
 )
 def test_what_cannot_be_compiled_is_named(tmp_path, right, wrong, cause):

@@ -37,6 +37,10 @@ FAULTY = """
                 return state["missing"]
             if g.sum() == 2:
                 sys.exit()
+            if g.sum() == 4:
+                next(iter([]))
+            if g.sum() == 5:
+                raise TimeoutError
             return g[:1] if g.sum() == 3 else -g
 
     class Cliff(Schedule):
@@ -149,11 +153,12 @@ def test_a_failure_points_at_the_plug_in_and_changes_nothing(service, client, fo
     session = client.create(np.zeros(2), optimizer="faulty")
     line = line_of(folder / "faulty.py", "missing")
     causes = [f"faulty.py, line {line}, in Faulty.delta: KeyError", "SystemExit", "faulty gave"]
+    causes += ["Faulty.delta: StopIteration", "Faulty.delta: TimeoutError"]
     for total, cause in enumerate(causes, 1):
         with pytest.raises(PluginFailed, match=cause) as failure:
             session.step([total, 0.0])
         assert str(folder) not in failure.value.detail
-    assert session.step([4.0, 0.0]).tolist() == [-4, 0] and session.info()["step"] == 1
+    assert session.step([9.0, 0.0]).tolist() == [-9, 0] and session.info()["step"] == 1
     assert "Traceback" in service.log
 
 
@@ -162,6 +167,7 @@ def test_a_session_whose_schedule_fails_can_be_given_another(client):
     session.step([1.0])
     with pytest.raises(PluginFailed, match=r"Cliff.multiplier\(1\) .* gave -1"):
         session.step([1.0])
+    assert session.fork().info()["lr"] is None
     session.patch(schedule="constant")
     assert session.step([1.0]) == -1
 
@@ -203,9 +209,10 @@ def test_the_checker_passes_the_docs_plug_ins(folder):
 
 
 def test_the_checker_finds_hidden_state_and_failures(folder):
-    ran = gradwire("check", folder / "faulty.py", "forgetful", "cliff", "--steps", 4)
+    ran = gradwire("check", folder / "faulty.py", "forgetful", "cliff", "gated", "--steps", 4)
     assert ran.returncode == 1
     assert re.search("FAILED optimizer forgetful, float64: .* gave other bits", ran.stdout)
+    assert "FAILED reduce gated, float32: The run made fewer than two updates" in ran.stdout
     assert "FAILED schedule cliff, float32: Cliff.multiplier(1)" in ran.stdout
 
 

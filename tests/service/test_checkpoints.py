@@ -249,3 +249,14 @@ def test_each_slot_is_cut_into_tensors_as_the_optimizer_cuts_it(name):
         }
         named = optimizer.named_arrays()
         assert ours == {key: view.__array_interface__ for key, view in named.items() if view.size}
+
+
+def test_a_rule_with_points_goes_on_in_a_session_that_has_only_shapes(client):
+    session = client.create(shapes={"w": [2]}, optimizer={"name": "schedule_free_adamw", "lr": 0.1})
+    for gradient in ([1.0, 2.0], [0.5, -1.0], [2.0, 2.0]):
+        session.step({"w": gradient})
+    twin = client.restore(session.checkpoint())
+    assert (
+        twin.step({"w": [1.0, 1.0]})["w"].tobytes()
+        == session.step({"w": [1.0, 1.0]})["w"].tobytes()
+    )

@@ -134,16 +134,67 @@ def test_privacy_cannot_be_taken_away(client):
         session.patch(clip=None)
 
 
-def test_torch_keeps_its_spending_through_a_state_dict(service):
-    settings = {"url": service.url, "clip": PRIVATE["clip"], "privacy": PRIVATE["privacy"]}
-    optimizer = RemoteOptimizer([w := torch.zeros(2, requires_grad=True)], "adam", **settings)
-    for _ in range(3):
-        w.grad = torch.ones(2)
-        optimizer.step()
-    resumed = RemoteOptimizer([w], "adam", **settings)
-    resumed.load_state_dict(copy.deepcopy(optimizer.state_dict()))
-    resumed.step()
-    assert spent(resumed.session()) == epsilon_after(3, 3, 3, 3)
+class Script:
+    """A torch program, which may be run again with other arguments."""
+
+    def __init__(self, url):
+        self.url, self.w = url, torch.zeros(2, requires_grad=True)
+
+    def optimizer(self, multiplier=3, delta=1e-5, **arguments):
+        privacy = multiplier and {"noise_multiplier": multiplier, "delta": delta}
+        settings = {"clip": {"each": 1}, "privacy": privacy} if privacy else {}
+        return RemoteOptimizer([self.w], "adam", url=self.url, **settings, **arguments)
+
+    def spent_after(self, optimizer, steps):
+        for _ in range(steps):
+            optimizer.param_groups[0]["params"][0].grad = torch.ones(2)
+            optimizer.step()
+        return spent(optimizer.session())
+
+
+def test_torch_keeps_its_spending_through_a_state_dict_and_a_copy(service):
+    script = Script(service.url)
+    script.spent_after(first := script.optimizer(), 1)
+    first.session().patch(privacy={"noise_multiplier": 1})
+    script.spent_after(first, 1)
+    assert script.spent_after(copy.deepcopy(first), 1) == epsilon_after(3, 1, 1)
+    (resumed := script.optimizer(20)).load_state_dict(state := copy.deepcopy(first.state_dict()))
+    assert script.spent_after(resumed, 1) == epsilon_after(3, 1, 20)
+    with pytest.raises(Invalid, match="run with privacy"):
+        (public := script.optimizer(None)).load_state_dict(state)
+        script.spent_after(public, 1)
+
+
+def test_a_state_with_no_record_is_charged_for_all_its_updates(service):
+    script = Script(service.url)
+    script.w.grad = torch.ones(2)
+    (local := torch.optim.Adam([script.w])).step()
+    (remote := script.optimizer()).load_state_dict(local.state_dict())
+    assert script.spent_after(remote, 1) == epsilon_after(3, 3)
+
+
+def test_a_script_that_starts_over_under_its_id_keeps_the_account(service):
+    script, named = Script(service.url), {"id": "starts-over-privately"}
+    script.spent_after(first := script.optimizer(**named), 1)
+    early = copy.deepcopy(first.state_dict())
+    script.spent_after(first, 1)
+    (second := script.optimizer(20, **named)).load_state_dict(early)
+    assert script.spent_after(second, 1) == epsilon_after(3, 3, 20)
+    third = script.optimizer(lr=0.5, resume=False, **named)
+    assert script.spent_after(third, 1) == epsilon_after(3, 3, 20, 3)
+    for arguments in {"multiplier": None}, {"delta": 0.1}:
+        with pytest.raises(Conflict, match="must keep"):
+            script.spent_after(script.optimizer(resume=False, **arguments, **named), 1)
+    assert spent(third.session()) == epsilon_after(3, 3, 20, 3)
+
+
+def test_a_joiner_is_told_if_the_noise_has_been_turned_down(client):
+    session = client.create(np.zeros(1), **PRIVATE)
+    session.patch(privacy={"noise_multiplier": 4})
+    client.create(np.zeros(1), id=session.id, **PRIVATE)
+    session.patch(privacy={"noise_multiplier": 0.1})
+    with pytest.raises(Conflict, match=r"noise_multiplier is only 0\.1"):
+        client.create(np.zeros(1), id=session.id, **PRIVATE)
 
 
 def test_nothing_that_a_worker_can_read_holds_anothers_numbers(client, http):

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 
@@ -64,15 +65,32 @@ FORMAT_2_NUMPY_RULES = {
     for rule in (SOAP, {"name": "prodigy", "d0": 0.01, "weight_decay": 0.1})
     for dtype in ("float32", "float64")
 }
-RUNS = FORMAT_1 | FORMAT_2 | FORMAT_2_WIRES | FORMAT_2_SOLVERS | FORMAT_2_NUMPY_RULES
+FORMAT_2_LAB = {
+    "median": {"reduce": "median", "accumulate": 4, "clip": {"each": 1}},
+    "krum": {"reduce": {"name": "krum", "select": 2}, "accumulate": 3},
+    "population": {"workers": {"mode": "population", "count": 3}},
+    "private": {
+        "clip": {"each": 1},
+        "privacy": {"noise_multiplier": 1e-6, "delta": 1e-5},
+        "optimizer": "sgd",
+        "accumulate": 2,
+    },
+    "ademamix": {"optimizer": "ademamix"},
+    "whiten": {"optimizer": "whiten", "schedule": "inverse_root", "reduce": "sign_vote"},
+}
+PLUGIN = ("--plugin", str(Path(__file__).parent / "plugin.py"))
+"""That file is part of the fixtures, and never changes."""
+RUNS = FORMAT_1 | FORMAT_2 | FORMAT_2_WIRES | FORMAT_2_SOLVERS | FORMAT_2_NUMPY_RULES | FORMAT_2_LAB
 RUNS_IN = {
     "0.1.0": FORMAT_1,
     "format-2": FORMAT_2,
     "format-2-wires": FORMAT_2_WIRES,
     "format-2-solvers": FORMAT_2_SOLVERS,
     "format-2-numpy-rules": FORMAT_2_NUMPY_RULES,
+    "format-2-lab": FORMAT_2_LAB,
 }
-USES_BLAS = ("muon", "newton", "low_rank", "lbfgs", "soap")
+USES_BLAS = ("muon", "newton", "low_rank", "lbfgs", "soap", "whiten")
+USES_NOISE = ("private",)
 
 
 def values(run, seed):
@@ -110,6 +128,8 @@ def advance(url, run, steps, id=None):
         for step in steps:
             if run in FORMAT_2_SOLVERS:
                 evaluate(client, run, id)
+            elif run == "population":
+                client.session(id or run, worker=f"phone-{step}").send(values(run, step))
             elif run == "sync":
                 start_round(client, step, id)
                 send(client, run, step, "b", id)

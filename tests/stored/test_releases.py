@@ -14,10 +14,12 @@ from gradwire_service.optim import RULES as KNOWN_RULES
 from tests.stored.runs import (
     LATER_STEPS,
     NEW_RULES,
+    PLUGIN,
     RULES,
     RUNS_IN,
     STORED_STEPS,
     USES_BLAS,
+    USES_NOISE,
     advance,
     send,
 )
@@ -39,10 +41,14 @@ def assert_goes_on(url, release):
     assert found.keys() == expected.keys()
     for name, array in expected.items():
         moment, run, _ = name.split("/")
-        if moment == "later" and run.startswith(USES_BLAS):  # A new update, on another CPU.
+        if moment == "later" and run.startswith(USES_BLAS + USES_NOISE):  # A new update.
             np.testing.assert_allclose(found[name], array, atol=1e-4, err_msg=name)
         else:
             assert found[name].tobytes() == array.tobytes(), name
+    if "private" in RUNS_IN[release.name]:
+        with Client(url) as client:
+            spent = client.session("private").info()["privacy_spent"]["epsilon"]
+        assert spent == pytest.approx(4 / 2 * 1e12, rel=1e-4)  # Four updates, nearly without noise.
 
 
 def redis_from(release):
@@ -58,7 +64,7 @@ def test_the_fixtures_hold_every_rule():
 
 @each_release
 def test_a_redis_dump_goes_on(release):
-    with redis_from(release) as redis, Service(redis=redis.url) as service:
+    with redis_from(release) as redis, Service(*PLUGIN, redis=redis.url) as service:
         if "sync" in RUNS_IN[release.name]:
             with Client(service.url) as client:
                 assert client.session("sync").info()["roster"]["waiting_for"] == ["b"]
@@ -68,14 +74,14 @@ def test_a_redis_dump_goes_on(release):
 @each_release
 def test_a_sqlite_store_goes_on(release, tmp_path):
     zipfile.ZipFile(release / "sqlite.zip").extractall(tmp_path)
-    with Service(data=tmp_path) as service:
+    with Service(*PLUGIN, data=tmp_path) as service:
         assert_goes_on(service.url, release)
 
 
 @each_release
 def test_checkpoints_go_on(release):
     archive = zipfile.ZipFile(release / "checkpoints.zip")
-    with Service() as service, Client(service.url) as client:
+    with Service(*PLUGIN) as service, Client(service.url) as client:
         for run in RUNS_IN[release.name]:
             client.restore(archive.read(f"{run}.safetensors"), id=run)
         assert_goes_on(service.url, release)

@@ -8,7 +8,15 @@ from pathlib import Path
 from safetensors.numpy import save_file
 
 from gradwire import Client
-from tests.stored.runs import LATER_STEPS, RUNS_IN, STORED_STEPS, advance, start_round, values
+from tests.stored.runs import (
+    LATER_STEPS,
+    PLUGIN,
+    RUNS_IN,
+    STORED_STEPS,
+    advance,
+    start_round,
+    values,
+)
 from tests.support.redis_servers import RedisServer
 from tests.support.service import Service
 
@@ -46,13 +54,17 @@ def params_of(url, runs, moment):
 def write(folder):
     runs = RUNS_IN[folder.name]
     folder.mkdir()
-    with Service() as service:
+    with Service(*PLUGIN) as service:
         fill(service.url, runs)
         service.terminate()
         with zipfile.ZipFile(folder / "sqlite.zip", "w", zipfile.ZIP_DEFLATED) as archive:
             for file in (service.folder / "data").iterdir():
                 archive.write(file, file.name)
-    with RedisServer() as redis, Service(redis=redis.url) as service, Client(service.url) as client:
+    with (
+        RedisServer() as redis,
+        Service(*PLUGIN, redis=redis.url) as service,
+        Client(service.url) as client,
+    ):
         fill(service.url, runs)
         redis.client().save()
         (folder / "dump.rdb.gz").write_bytes(gzip.compress((redis.dir / "dump.rdb").read_bytes()))

@@ -302,7 +302,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
 
     def _rebuild_arguments(self) -> tuple[list[Group], Document, StateDict]:
         """The arguments for `_rebuild`. A copy gets its own unnamed session, without workers."""
-        rule, settings = self._remote.rule, self._remote.adapter.session.settings
+        rule, settings = self._remote.rule, self._remote.adapter.session.info()
         own = {key: settings[key] for key in SETTINGS if key in settings and key != "ttl_seconds"}
         if isinstance(rule, LbfgsRule):  # The session's `stop` is only that of the latest call.
             own["stop"] = self._remote.settings.get("stop")

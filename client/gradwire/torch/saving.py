@@ -94,4 +94,5 @@ def _needs_progress(remote: RemoteCore) -> bool:
     """Whether the next step depends on something that torch's state has no place for."""
     info = remote.adapter.session.settings
     is_search = info.get("stop") or remote.rule.has_solver
-    return bool(is_search or is_scheduled(info) or info["accumulate"] > 1 or info["wire"])
+    has_more = info["accumulate"] > 1 or info["wire"] or info.get("privacy")
+    return bool(is_search or is_scheduled(info) or has_more)

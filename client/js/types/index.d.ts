@@ -174,7 +174,7 @@ export interface Session<P = any> {
   metric(
     value: number,
     options?: { report?: number } & Abortable,
-  ): Promise<{ step: number; lr: number }>;
+  ): Promise<{ step: number; lr: number | null }>;
   history(options?: Abortable): Promise<HistoryPoint[]>;
   /** The whole session, as a safetensors file. */
   checkpoint(options?: Abortable): Promise<Uint8Array<ArrayBuffer>>;

@@ -164,6 +164,7 @@ class Roll(BaseModel):
     restored_at_step: int = Field(description="The step that the latest restore led to, or 0.")
 
 
+_NEXT_RATE = "The learning rate of the next update. Null if a plug-in's schedule fails there."
 _REPLACED_AT = "If gradients are lossy: the step when the parameters were last replaced, if any."
 
 
@@ -207,7 +208,7 @@ class Replaced(Position):
 
 class MetricReply(BaseModel):
     step: int
-    lr: float = Field(description="The learning rate of the next update.")
+    lr: float | None = Field(description=_NEXT_RATE)
 
 
 class Summary(BaseModel):
@@ -275,7 +276,7 @@ class Session(Settings, Summary, Position):
     accumulated: int = Field(description="Gradients or rounds gathered for the next update.")
     history_step: int = Field(description="`step` as the history counts it, since a resume.")
     settings_digest: str = Field(description="Changes when the settings do.")
-    lr: float = Field(description="The learning rate of the next update.")
+    lr: float | None = Field(description=_NEXT_RATE)
     previews: bool = Field(description="Whether the parts of a step are answered with deltas.")
     duplex: Literal["deltas", "round", "params"] | None = Field(
         description="What can come down while the parts of a step go up."

@@ -55,6 +55,10 @@ class Schedule(Named):
     def rate(self, lr: float, updates: int, progress: Progress) -> float:
         return finite(lr * self.factor(lr, updates, progress))
 
+    def shown_rate(self, lr: float, updates: int, progress: Progress) -> float | None:
+        """None if there is no such rate."""
+        return self.rate(lr, updates, progress)
+
     def after_metric(self, progress: Progress, value: float, lr: float) -> Progress:
         return progress
 

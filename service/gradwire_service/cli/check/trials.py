@@ -19,7 +19,7 @@ Tensors = dict[str, Array]
 _SHAPES = {"scalar": (), "vector": (5,), "matrix": (6, 4), "wide": (3, 7), "kernel": (4, 3, 2, 2)}
 _KINDS = ("optimizer", "schedule", "reduce")
 _WINDOW = 7  # The gradients that an aggregator gets. By default, the kill comes inside a window.
-_ADVICE = "Keep state only in slots or in `state`, and seed any randomness from the step."
+_ADVICE = "Keep nothing between calls but a rule's declared state, and seed any randomness."
 
 
 class Trial:
@@ -35,6 +35,8 @@ class Trial:
         whole = self._create(client)
         self._end = self._train(whole, 0, self._steps)
         self.progress = f"the loss went from {_loss(self._draw(0)):.4g} to {_loss(self._end):.4g}"
+        if whole.info()["updates"] < 2:
+            raise Invalid("The run made fewer than two updates. Raise --steps.")
         half = self._create(client)
         self._train(half, 0, self._steps // 2)
         self._half_id, self._checkpoint = half.id, half.checkpoint()
@@ -103,7 +105,8 @@ def _run_phase(url: str, phase: Callable[[Trial, Client], None], trials: Sequenc
                 if not trial.fault:
                     phase(trial, client)
             except Refused as error:
-                trial.fault = error.detail
+                is_option = error.detail.endswith("Field required.")
+                trial.fault = error.detail + " Give it with --set KEY=VALUE." * is_option
 
 
 def _loss(params: Tensors) -> float:

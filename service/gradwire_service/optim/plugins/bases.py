@@ -2,8 +2,10 @@
 
 import math
 from abc import abstractmethod
-from numbers import Real
+from contextlib import suppress
 from typing import ClassVar
+
+import numpy as np
 
 from gradwire.protocol.errors import PluginFailed, quoted
 from gradwire_service.optim import schedule
@@ -29,11 +31,17 @@ class Schedule(schedule.Schedule):
     def multiplier(self, k: int) -> float:
         """What the rate is multiplied by after k updates. The first update has k = 0."""
 
+    def shown_rate(self, lr: float, updates: int, progress: schedule.Progress) -> float | None:
+        """It may fail just past its last step, and the session must still be read and saved."""
+        with suppress(Exception):
+            return self.rate(lr, updates, progress)
+        return None
+
     def _curve(self, lr: float, k: int, progress: schedule.Progress) -> float:
-        value: object = self.multiplier(k)
-        if not (isinstance(value, Real) and 0 <= float(value) < math.inf):
+        value = np.asarray(given := self.multiplier(k))
+        if value.shape or value.dtype.kind not in "fiub" or not 0 <= value < math.inf:
             raise PluginFailed(
                 f"{type(self).__name__}.multiplier({k}) in the plug-in {self.name} gave "
-                f"{quoted(value)}. It must give a finite number that is not negative."
+                f"{quoted(given)}. It must give a finite number that is not negative."
             )
         return float(value)

@@ -13,7 +13,7 @@ MODULES: set[str] = set()
 def failure_in_plugin(error: BaseException) -> PluginFailed | None:
     if any(frame.f_globals.get("__name__") in MODULES for frame, _ in walk_tb(error.__traceback__)):
         return PluginFailed(f"A plug-in failed. {described(error)}")
-    return None
+    return failure_in_plugin(error.__cause__) if error.__cause__ else None
 
 
 def described(error: BaseException) -> str:

@@ -4,11 +4,12 @@ Such code calls plain functions, mixes in literals, and uses `**`, `math.exp` an
 the compiling process imports this.
 """
 
+import ast
 import math
 import operator
 import re
 from collections.abc import Callable
-from pathlib import PureWindowsPath
+from pathlib import Path
 from typing import Any, cast
 
 from numba import types
@@ -20,10 +21,15 @@ from gradwire_service.optim.kernels import build
 from gradwire_service.optim.kernels.abi import Variant
 from gradwire_service.optim.kernels.jit import inline
 from gradwire_service.optim.kernels.maths import like, power
-from gradwire_service.optim.plugins.source import replayed_code
-from gradwire_service.optim.rule import Floats, Rule
+from gradwire_service.optim.plugins.source import replayed_code, tree_of
+from gradwire_service.optim.rule import Floats, Rule, StepInfo
 
 _FROM_C_LIBRARY = re.compile(r"llvm\.(pow|exp|log|a?sin|a?cos|a?tan)[a-z0-9]*\.").match
+_PORTABLE = {"sqrt", "exp", "log", "pow", "floor", "ceil", "fabs", "copysign", "isnan", "isfinite"}
+_NOT_AN_OPTION = (
+    r"self.\1 cannot be read here. A kernel sees only the options whose defaults are numbers, "
+    "booleans or tuples of them. Put constants and functions outside the class"
+)
 # ln 2 in two parts, so that whole multiples of the first are exact.
 _LN2_HIGH, _LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10
 
@@ -36,15 +42,15 @@ def plugin_object_code(variant: Variant, cpu: str) -> bytes:
         calls = [f.name for f in build.optimize(source, cpu).functions if _FROM_C_LIBRARY(f.name)]
         if not calls:
             return build.object_code(source, cpu)
-        cause = f"It calls {calls[0].split('.')[1]} in the C library, whose bits vary by machine."
+        cause = _suspect_in(rule)
     except NumbaError as error:
         cause = _innermost_cause(str(error))
-    except TypeError:
-        cause = "It may raise an error, allocate memory or call a library."
+    except TypeError:  # The optimizer found that it raises, allocates or calls a library.
+        cause = _suspect_in(rule)
     raise PluginFailed(
         f"The plug-in's class {rule.__name__} cannot be compiled. {cause} A kernel can use "
-        "arithmetic, abs, min, max, math.sqrt, math.exp, math.log, plain functions, and options "
-        "whose defaults are numbers. For anything else, subclass NumpyRule."
+        "arithmetic, abs, min, max, math.sqrt, math.exp, math.log and plain functions. For "
+        "anything else, subclass NumpyRule."
     )
 
 
@@ -52,14 +58,26 @@ def _adapted(rule: type[Rule]) -> type[Rule]:
     """A literal widens float32. The loop looks for overflow, so it must see what will be stored."""
     for function in replayed_code(rule).functions:
         inline(function)
-    own_update = inline(rule.update)
+    own_update, own_advance = inline(rule.update), inline(rule.advance)
+    own_coefficients = inline(rule.coefficients)
+
+    @inline
+    def with_real_step(at: StepInfo) -> StepInfo:
+        """numba's integers overflow, and give 0 for a negative power."""
+        return StepInfo(at.lr, float(at.step), at.sparse, at.scalars)  # type: ignore[arg-type]
+
+    def coefficients(self: Rule, at: StepInfo) -> Any:
+        return own_coefficients(self, with_real_step(at))
+
+    def advance(self: Rule, at: StepInfo) -> Any:
+        return own_advance(self, with_real_step(at))
 
     def update(coefficients: Floats, g: float, w: float, state: Floats) -> tuple[float, Floats]:
         delta, new = own_update(coefficients, g, w, state)
         return like(delta, g), _typed_as(new, state)
 
-    body = {"update": staticmethod(update), "__module__": rule.__module__}
-    return type(rule.__name__, (rule,), body)
+    methods = {"update": staticmethod(update), "coefficients": coefficients, "advance": advance}
+    return type(rule.__name__, (rule,), {**methods, "__module__": rule.__module__})
 
 
 def _cast_state(_: Any, new: Any, old: Any) -> Any:
@@ -75,13 +93,34 @@ def _cast_state(_: Any, new: Any, old: Any) -> Any:
 _typed_as: Any = intrinsic(_cast_state)
 
 
+def _suspect_in(rule: type[Rule]) -> str:
+    """The first thing in the source that would raise or call a library. LLVM keeps no lines."""
+    for function in replayed_code(rule).functions:
+        for node in ast.walk(tree_of(function)):
+            match node:
+                case ast.Call(func=ast.Attribute(value=ast.Name("math"), attr=name)) if (
+                    name in _PORTABLE
+                ):
+                    continue
+                case ast.Call(func=ast.Attribute(value=ast.Name("math" | "np" | "numpy"))):
+                    what = f"{ast.unparse(node.func)} needs a library, whose bits vary by machine"
+                case ast.Assert() | ast.Raise():
+                    what = "It cannot raise an error"
+                case _:
+                    continue
+            return f"{Path(function.__code__.co_filename).name}, line {node.lineno}: {what}."
+    return "It may raise an error, allocate memory or call a library."
+
+
 def _innermost_cause(message: str) -> str:
     """numba wraps an error in another for each call that led to it."""
     *_, rest = re.split(r"(?:Failed in nopython mode.*\n|raised a specific error:\s*\w+:)", message)
     cause = re.sub(r"\x1b\[[0-9;]*m", "", rest).strip().partition("\n")[0].rstrip(".:")
-    cause = re.sub(r" of type options\(.*", " among the options", cause)
+    cause = re.sub(r"Unknown attribute '(\w+)' of type options\(.*", _NOT_AN_OPTION, cause)
+    if "missing a required argument" in cause:
+        cause = "A function has a keyword-only argument, or is given too few"
     if place := re.search(r'File "([^"]+)", line ([0-9]+)', rest):
-        return f"{PureWindowsPath(place[1]).name}, line {place[2]}: {cause}."
+        return f"{Path(place[1]).name}, line {place[2]}: {cause}."
     return f"{cause}."
 
 

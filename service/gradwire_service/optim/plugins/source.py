@@ -6,6 +6,8 @@ import hashlib
 import inspect
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import is_dataclass
+from enum import Enum
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
@@ -39,11 +41,19 @@ class ReplayedCode:
 
     def __init__(self, rule: type[Rule]) -> None:
         self.functions: list[FunctionType] = []
-        self._rule = rule
-        members = {name: inspect.getattr_static(rule, name, None) for name in _REPLAYED}
+        self.options = {"weight_decay", "decoupled_weight_decay", "maximize"}
+        """Those that it may read."""
+        self._rule, decorators = rule, rule.__pydantic_decorators__
+        names = [*_REPLAYED, *decorators.field_validators, *decorators.model_validators]
+        members = {name: inspect.getattr_static(rule, name, None) for name in names}
         own = [vars(base) for base in rule.__mro__ if is_from_plugin(base)]
         members = {name: value for name, value in members.items() if any(name in v for v in own)}
-        self.digest = hashlib.sha256(repr(self._described(members)).encode()).hexdigest()[:16]
+        self.digest = _digest_of(self._described(members))
+
+    def digest_for(self, rule: Rule) -> str:
+        """With the options' values, since a group takes those that it lacks from the defaults."""
+        values = [getattr(rule, option) for option in sorted(self.options)]
+        return _digest_of([self.digest, values])
 
     def _described(self, value: Any) -> Any:
         value = _unwrapped(value)
@@ -57,18 +67,23 @@ class ReplayedCode:
             return [self._described(item) for item in value]
         if isinstance(value, int | float | str | None):
             return value
+        if isinstance(value, Enum) or (is_dataclass(value) and not isinstance(value, type)):
+            return repr(value)
         return getattr(value, "__name__", type(value).__name__)
 
     def _described_function(self, function: FunctionType) -> Any:
         if function in self.functions:
             return self.functions.index(function)
         self.functions.append(function)
-        tree, local = _tree_of(function), function.__code__.co_varnames
+        tree, local = tree_of(function), function.__code__.co_varnames
         scope = {name: value for name, value in function.__globals__.items() if name not in local}
         scope |= {**inspect.getclosurevars(function).nonlocals, "self": self._rule}
         reached = [_value_of(node, scope) for node in ast.walk(tree)]
         values = [value for value in reached if value is not _UNKNOWN and value is not self._rule]
-        return _outline(tree), self._described([*values, function.__defaults__])
+        attributes = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+        self.options |= attributes & self._rule.model_fields.keys() - {"lr"}  # Rates are recorded.
+        defaults = [function.__defaults__, function.__kwdefaults__]
+        return _outline(tree), self._described([*values, *defaults])
 
 
 replayed_code = functools.cache(ReplayedCode)
@@ -77,11 +92,15 @@ replayed_code = functools.cache(ReplayedCode)
 
 @functools.cache
 def uses_argument(function: Callable[..., Any], place: int) -> bool:
-    tree = _tree_of(function)
+    tree = tree_of(function)
     named = [argument.arg for argument in (*tree.args.posonlyargs, *tree.args.args)]
     if place >= len(named):
         return True
     return any(isinstance(node, ast.Name) and node.id == named[place] for node in ast.walk(tree))
+
+
+def _digest_of(description: Any) -> str:
+    return hashlib.sha256(repr(description).encode()).hexdigest()[:16]
 
 
 def _unwrapped(value: Any) -> Any:
@@ -95,7 +114,7 @@ def _unwrapped(value: Any) -> Any:
 
 
 @functools.cache
-def _tree_of(function: Any) -> ast.FunctionDef | ast.Lambda:
+def tree_of(function: Any) -> ast.FunctionDef | ast.Lambda:
     code = _unwrapped(function).__code__
     for node in ast.walk(ast.parse(Path(code.co_filename).read_bytes())):
         if isinstance(node, ast.FunctionDef | ast.Lambda):

@@ -1,7 +1,6 @@
 """Finds the mistakes in a plug-in's rule that would otherwise show late, or give wrong numbers."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from numbers import Real
 from typing import Any, get_args, get_origin
 
@@ -22,6 +21,8 @@ def mistakes_in(kind: type[Rule], others: Iterable[type[Rule]]) -> Iterator[str]
     for option, field in kind.model_fields.items():
         if field.is_required() or field.default_factory:
             yield f"needs a plain default for its option {option}"
+        if option in ("slots", "scalars"):
+            yield f"must assign {option} with no annotation, or as a ClassVar"
         if option in _KEYS_OF_GROUPS:
             yield f"cannot call an option {option}, which has a meaning in groups"
     try:  # Defaults are stored, and checked when the session is next loaded.
@@ -72,7 +73,7 @@ def _mistakes_in_results(rule: KernelRule) -> Iterator[str]:
     g, w, *state = np.array([0.5, 0.25, *(slot.fill for slot in rule.slots)])
     if not isinstance(vars(_owner(rule, "update"))["update"], staticmethod):
         yield "needs @staticmethod on update, which gets its options through coefficients"
-    with np.errstate(all="ignore"), suppress(ArithmeticError):  # A kernel gives infinity instead.
+    with np.errstate(all="ignore"):
         if not _are_numbers(coefficients := rule.coefficients(at)):
             yield "must return a tuple of numbers from coefficients"
         match rule.update(coefficients, g, w, tuple(state)):

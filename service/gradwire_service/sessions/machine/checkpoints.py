@@ -17,7 +17,6 @@ from gradwire.protocol.layout import Array, Layout, Rows
 from gradwire.protocol.safetensors import Block
 from gradwire.protocol.tensor_table import TensorTable
 from gradwire_service.optim import Optimizer
-from gradwire_service.optim.state_layouts import state_layouts
 from gradwire_service.sessions.arrays.params import whole
 from gradwire_service.sessions.arrays.vectors import SOLVER, Vector, take_extras, vector_of
 from gradwire_service.sessions.config.limits import Limits
@@ -40,7 +39,7 @@ from gradwire_service.sessions.records.spending import Spending, joined
 
 _LARGEST_COUNT = 2**52
 _CALLERS = "caller/"  # The Python client keeps its own state here, which the service ignores.
-_TRAVEL = "travel"  # Without params, a solver still needs to know how far it has come.
+_TRAVEL = "travel"  # Without params, a solver or a rule with points must know how far it has come.
 # The largest come first, as each is looked for among the entries that are left.
 _FOLDERS = [f"{start}{name}/" for start in ("", START) for name in ("state", "params")]
 _FOLDERS += [*(f"{name}/" for name in (*NAMED, _TRAVEL)), SOLVER, _CALLERS]
@@ -56,14 +55,16 @@ def write(state: State) -> list[memoryview]:
     if setup.privacy:
         state = state._replace(ledger=privacy.without_gradients(state.ledger))
     flat = {"params/": tensors.optimizer.params} if state.ledger.has_params else {}
-    if state.ledger.descent and not state.ledger.has_params:
+    has_points = any(slot.is_point for rule in setup.used_rules for slot in rule.slots)
+    has_moved = has_points and bool(state.ledger.updates)
+    if has_travel := not state.ledger.has_params and bool(state.ledger.descent or has_moved):
         flat[f"{_TRAVEL}/"] = tensors.optimizer.params
     flat |= {f"{name}/": array for name, array in tensors.named.items()}
     optimizers = {"": tensors.optimizer}
     if start := tensors.search_start:
         flat[f"{START}params/"], optimizers[START] = start.params, start
     blocks = [Block(folder, layout.names, layout.shapes, array) for folder, array in flat.items()]
-    for slot, own in _state_layouts(setup).items():
+    for slot, own in setup.state_layouts.items():
         for prefix, optimizer in optimizers.items():
             array = optimizer.arrays()[slot]
             blocks.append(Block(f"{prefix}state/{slot}/", own.names, own.shapes, array))
@@ -79,7 +80,9 @@ def write(state: State) -> list[memoryview]:
     if setup.ordered:
         shapes = [{"name": name, "shape": shape} for name, shape in shapes.items()]
     metadata = {
-        "gradwire_format": str(_format_of(setup, state.ledger.origin, bool(state.ledger.descent))),
+        "gradwire_format": str(
+            _format_of(setup, state.ledger.origin, bool(state.ledger.descent) or has_travel)
+        ),
         "settings": json.dumps(
             {"shapes": shapes, "dtype": setup.dtype_name} | setup.stored_settings
         ),
@@ -107,6 +110,7 @@ class Checkpoint:
             raise Invalid("The checkpoint's metadata has no settings, which hold its shapes.")
         self.setup = read_setup(_object(metadata, "settings"), limits)
         self._ledger = _object(metadata, "ledger")
+        self._spent_before = {"spending": _object(metadata, "spending")}
         self._has_ledger = "ledger" in metadata
         self._updates = _count(metadata, "updates")
         self.only_at_step = _count(metadata, "only_at_step")
@@ -115,7 +119,8 @@ class Checkpoint:
         if origin := self._ledger.get("origin"):
             self._origin = self.setup.with_settings(Settings.read(origin)).stored_settings
         if self._has_ledger:  # Someone who took the ledger out may have left its stamp behind.
-            needed = _format_of(self.setup, self._origin, "descent" in self._ledger)
+            is_new = "descent" in self._ledger or rest.has_prefix(f"{_TRAVEL}/")
+            needed = _format_of(self.setup, self._origin, is_new)
             formats.check_format(int(version), needed)
         self._folders: dict[str, TensorTable] = {}
         for folder in _FOLDERS:
@@ -144,6 +149,8 @@ class Checkpoint:
     def state(self, setup: Setup) -> State:
         """`setup` is this file's, with the tensors in any order."""
         layout, tensors = setup.layout, Tensors(setup)
+        if (travel := self._flat(layout, _TRAVEL)) is not None:
+            tensors.optimizer.replace_params(travel)  # First, since it restarts the rules' points.
         self._load(setup, tensors.optimizer, "")
         if self._folders[f"{START}params/"]:
             tensors.search_start = new_optimizer(setup)
@@ -151,13 +158,16 @@ class Checkpoint:
         flat = {name: self._flat(layout, name) for name in NAMED}
         tensors.named = {name: array for name, array in flat.items() if array is not None}
         ledger = _read_ledger(self._ledger)
-        ledger.spending = joined(ledger.spending) if setup.privacy else None
+        ledger.spending = joined(ledger.spending, _read_ledger(self._spent_before).spending)
+        if ledger.spending and not setup.privacy:
+            raise Invalid(
+                "This state is of a run with privacy, and these settings have none. Give the same "
+                "privacy, or start a new run from the weights alone."
+            )
         tensors.window = [self._pending(layout, f) for f in self._pending_folders(setup, ledger)]
         ledger.origin, ledger.has_params = self._origin, bool(self._folders["params/"])
         if self._has_ledger and self._history_step is not None:
             ledger.history_lag = ledger.step - self._history_step
-        if (travel := self._flat(layout, _TRAVEL)) is not None and not ledger.has_params:
-            tensors.optimizer.replace_params(travel)
         if setup.bounding and ledger.has_params:
             setup.bounding.require_inside(tensors.optimizer.params, "Change them, or the bounds.")
         self._load_descent(state := State(setup, ledger, tensors))
@@ -170,7 +180,11 @@ class Checkpoint:
         ledger, accumulate = replace(state.ledger, updates=updates), state.setup.settings.accumulate
         if updates * accumulate > _LARGEST_COUNT:
             raise Invalid("The checkpoint's updates, times accumulate, is out of range.")
-        if (own := state.setup.privacy) and updates and not (self._has_ledger or live.spending):
+        if (
+            (own := state.setup.privacy)
+            and updates
+            and not (self._has_ledger or live.spending or ledger.spending)
+        ):
             ledger.spending = Spending().plus("", own.most_cost(updates))
         past = state.ledger if self._has_ledger else live
         cut = history.as_of(updates, past.history, past.metrics, past.updates, accumulate)
@@ -182,7 +196,7 @@ class Checkpoint:
     def _load(self, setup: Setup, optimizer: Optimizer, prefix: str) -> None:
         if (params := self._flat(optimizer.layout, f"{prefix}params")) is not None:
             optimizer.replace_params(params)
-        layouts, arrays = _state_layouts(setup), optimizer.arrays()
+        layouts, arrays = setup.state_layouts, optimizer.arrays()
         rest = self._folders[f"{prefix}state/"]
         left: dict[str, Array] = {}
         for slot, layout in layouts.items():
@@ -251,12 +265,8 @@ def without_round(ledger: Ledger) -> Ledger:
     return replace(ledger, round=[], members=members)
 
 
-def _format_of(setup: Setup, origin: Mapping[str, Any], has_descent: bool) -> int:
-    return 2 if has_descent else formats.format_of(setup.stored_settings, origin)
-
-
-def _state_layouts(setup: Setup) -> dict[str, Layout]:
-    return state_layouts(setup.layout, setup.rules, setup.group_of, setup.settings.ema is not None)
+def _format_of(setup: Setup, origin: Mapping[str, Any], has_new_entries: bool) -> int:
+    return 2 if has_new_entries else formats.format_of(setup.stored_settings, origin)
 
 
 def _unused_entries(setup: Setup) -> set[str]:

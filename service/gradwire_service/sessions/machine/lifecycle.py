@@ -109,6 +109,7 @@ def check_joins(state: State, wanted: Setup) -> None:
     state.setup.require_same_tensors(wanted, advice)
     if state.setup.ordered and wanted.ordered and state.setup.layout.names != wanted.layout.names:
         raise Conflict(f"shapes lists the tensors in another order than the session's. {advice}")
+    privacy.check_joiner(state.setup.settings, wanted.settings)
     earlier = filter(None, (state.ledger.origin, state.ledger.copied_settings))
     setups = [*(state.setup.with_settings(Settings.read(each)) for each in earlier), state.setup]
     for name, theirs in wanted.shown_settings.items():

@@ -3,28 +3,26 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from msgspec.json import encode
+from xxhash import xxh3_64_hexdigest
+
 from gradwire.protocol.errors import Conflict, Invalid
-from gradwire.protocol.layout import Array
+from gradwire.protocol.layout import Layout
 from gradwire_service.optim import Rule
 from gradwire_service.optim.plugins.source import is_from_plugin, replayed_code
 from gradwire_service.sessions.config.settings import Settings
-from gradwire_service.sessions.records.base import Section
-
-_STATE = "state/"
 
 
 class Plugins:
     """Those of one session. What schedules and aggregators give is recorded, and not replayed."""
 
     def __init__(self, settings: Settings, rules: Sequence[Rule]) -> None:
-        kinds = {rule.name: type(rule) for rule in rules if is_from_plugin(type(rule))}
-        digests = [f"{name}:{replayed_code(kind).digest}" for name, kind in sorted(kinds.items())]
-        self.code = " ".join(digests) or None
+        own = [rule for rule in rules if is_from_plugin(type(rule))]
+        digests = {f"{rule.name}:{replayed_code(type(rule)).digest_for(rule)}" for rule in own}
+        self.code = " ".join(sorted(digests)) or None
         """Each event that changes the tensors holds this, for replay to compare."""
         self.has_aggregator = is_from_plugin(type(settings.reduce))
-        self.are_used = bool(
-            kinds or self.has_aggregator or is_from_plugin(type(settings.schedule))
-        )
+        self.are_used = bool(own or self.has_aggregator or is_from_plugin(type(settings.schedule)))
 
     def check_replay(self, stored_code: str | None) -> None:
         if stored_code != self.code:
@@ -37,16 +35,22 @@ class Plugins:
                 "stop the service normally. Or delete the session."
             )
 
-    def check_snapshot(self, sections: Sequence[Section], places: Mapping[str, Array]) -> None:
-        stored = {(each.name, each.size) for each in sections}
-        kept = {(name, array.nbytes) for name, array in places.items()}
-        slots = {name.removeprefix(_STATE) for name, _ in stored ^ kept if name.startswith(_STATE)}
-        if slots:
-            raise Conflict(
-                f"A plug-in has been edited, and its state no longer fits this session's in "
-                f"{', '.join(sorted(slots))}. Nothing was changed. Start the service with the old "
-                "code, or delete the session."
-            )
+
+def shapes_digests(layouts: Mapping[str, Layout]) -> dict[str, str]:
+    """For each slot of a session's state. A snapshot's arrays are flat, and cannot show this."""
+    return {
+        slot: xxh3_64_hexdigest(encode((layout.names, layout.shapes)))
+        for slot, layout in layouts.items()
+    }
+
+
+def check_snapshot(stored: Mapping[str, str], kept: Mapping[str, str]) -> None:
+    if slots := sorted({slot for slot, _ in stored.items() ^ kept.items()}):
+        raise Conflict(
+            "A plug-in has been edited, and its state no longer fits this session's in "
+            f"{', '.join(slots)}. Nothing was changed. Start the service with the old code, or "
+            "delete the session."
+        )
 
 
 @contextmanager

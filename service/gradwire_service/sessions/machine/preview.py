@@ -124,7 +124,7 @@ def hyperparameters_for(
     """`norm` is the gradient's, after any clip by value. `sources` are those that it combines."""
     setup, ledger = state.setup, state.ledger
     schedule, lr = setup.settings.schedule, setup.settings.optimizer.lr
-    rates = [state.lr]
+    rates = [schedule.rate(lr, ledger.updates, ledger.progress)]
     if len(setup.rules) > 1:
         factor = schedule.factor(lr, ledger.updates, ledger.progress)
         rates = [rates[0] if rule.lr == lr else finite(rule.lr * factor) for rule in setup.rules]

@@ -107,6 +107,16 @@ def check_waiting(old: Settings, new: Settings, ledger: Ledger) -> None:
         )
 
 
+def check_joiner(present: Settings, wanted: Settings) -> None:
+    """It may repeat the settings of the creation, but must not count on noise that has gone."""
+    has, asks = present.privacy, wanted.privacy
+    if has and asks and has.noise_multiplier < asks.noise_multiplier:
+        raise Conflict(
+            f"The id is taken, by a session whose privacy.noise_multiplier is only "
+            f"{has.noise_multiplier:g}. To join it, give that; or use another id."
+        )
+
+
 def _obstacle(setup: "Setup") -> str | None:
     settings, schedule = setup.settings, setup.settings.schedule
     if not isinstance(settings.reduce, RunningAggregator):

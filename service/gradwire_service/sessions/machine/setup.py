@@ -24,6 +24,7 @@ from gradwire_service.optim import (
     working_bytes,
 )
 from gradwire_service.optim.aggregator import BatchAggregator
+from gradwire_service.optim.state_layouts import state_layouts
 from gradwire_service.sessions.arrays.norms import Norm
 from gradwire_service.sessions.config.creation import read_creation
 from gradwire_service.sessions.config.grouping import Grouping
@@ -32,7 +33,7 @@ from gradwire_service.sessions.config.rules import rules_of, with_options
 from gradwire_service.sessions.config.settings import Settings
 from gradwire_service.sessions.machine.bounding import Bounding
 from gradwire_service.sessions.machine.goal import Goal, check_goal
-from gradwire_service.sessions.machine.plugins import Plugins
+from gradwire_service.sessions.machine.plugins import Plugins, shapes_digests
 from gradwire_service.sessions.machine.privacy import Privacy
 from gradwire_service.sessions.machine.wiring import Wiring
 from gradwire_service.sessions.machine.workers import POLICIES
@@ -157,6 +158,14 @@ class Setup:
         working += self.sizes.per_round * self.layout.nbytes if self.clip_each else 0
         working += 2 * self.layout.nbytes if self.privacy else 0
         return self.snapshot_bytes + self.aggregator.working_bytes(self.sizes) + working
+
+    @property
+    def state_layouts(self) -> dict[str, Layout]:
+        return state_layouts(self.layout, self.rules, self.group_of, self.settings.ema is not None)
+
+    @cached_property
+    def plugin_state(self) -> dict[str, str]:
+        return shapes_digests(self.state_layouts) if self.plugins.code else {}
 
     @cached_property
     def stored_settings(self) -> dict[str, Any]:

@@ -42,7 +42,9 @@ class State(NamedTuple):
         setup, layout = self.setup, self.setup.layout
         shapes = list(zip(layout.names, layout.shapes, strict=True))
         ledger = msgspec.Raw(formats.write_ledger(self.ledger))
-        return Image(shapes, layout.dtype.name, setup.ordered, setup.stored_settings, ledger)
+        image = Image(shapes, layout.dtype.name, setup.ordered, setup.stored_settings, ledger)
+        image.plugin_state = setup.plugin_state
+        return image
 
     @property
     def tensors(self) -> Tensors:
@@ -61,10 +63,10 @@ class State(NamedTuple):
         return search if search and search.is_active(self.ledger.progress) else None
 
     @property
-    def lr(self) -> float:
-        """The learning rate of the next update."""
+    def lr(self) -> float | None:
+        """The learning rate of the next update, for show. None if a plug-in fails to give it."""
         settings, ledger = self.setup.settings, self.ledger
-        return settings.schedule.rate(settings.optimizer.lr, ledger.updates, ledger.progress)
+        return settings.schedule.shown_rate(settings.optimizer.lr, ledger.updates, ledger.progress)
 
     def effort(self, gradient_bytes: int) -> int:
         """About how many bytes an update goes through, with a new gradient of this size."""

@@ -112,10 +112,11 @@ def _combine_each(
     row_weights = np.array([weight for weight in weights if weight])
     for columns, matrix in _matrices(aggregator, counted, selection):
         with np.errstate(all="ignore"):
-            combined = aggregator.combine(matrix, row_weights)
-            if (shape := np.shape(combined)) != matrix.shape[1:]:
+            combined = np.asarray(aggregator.combine(matrix, row_weights))
+            if combined.shape != matrix.shape[1:] or combined.dtype.kind not in "fiub":
                 raise PluginFailed(
-                    f"{aggregator.name} gave the shape {shape}, not {matrix.shape[1:]}"
+                    f"{aggregator.name} gave {combined.dtype} of shape {combined.shape}. Its "
+                    f"combine must return real numbers of shape {matrix.shape[1:]}."
                 )
             values[columns] = combined
         if not np.isfinite(values[columns]).all():

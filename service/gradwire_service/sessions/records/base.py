@@ -45,6 +45,8 @@ class Image(Stored):
     settings: dict[str, Any]
     ledger: msgspec.Raw
     sections: list[Section] = []
+    plugin_state: dict[str, str] = {}
+    """With a plug-in's rule, a digest of the shapes in each slot."""
 
 
 class Event(Stored, tag_field="kind", tag=str.lower, kw_only=True, dict=True):

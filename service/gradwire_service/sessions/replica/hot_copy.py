@@ -10,7 +10,7 @@ import msgspec
 from gradwire.protocol.errors import NotFound, quoted
 from gradwire_service.sessions.arrays.vectors import FORM
 from gradwire_service.sessions.machine.apply import Transition, apply, image_in, replay_cost
-from gradwire_service.sessions.machine.plugins import reading_stored_settings
+from gradwire_service.sessions.machine.plugins import check_snapshot, reading_stored_settings
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.tensors import PARAMS, Tensors
 from gradwire_service.sessions.records import formats
@@ -266,8 +266,8 @@ async def _state_in(
         params = found[PARAMS].view(setup.layout.dtype)
         await offload(setup.nbytes, tensors.optimizer.replace_params, params)
     else:
-        if setup.plugins.code and image.sections:
-            setup.plugins.check_snapshot(image.sections, tensors.places())
+        if image.sections:
+            check_snapshot(image.plugin_state, setup.plugin_state)
         found = await read_sections(journal, key, record, image.sections, tensors.places())
         await offload(setup.nbytes, tensors.load, setup, found)
     return state._replace(loaded=tensors)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar, TypeVarTuple
 from weakref import WeakSet
 
@@ -17,7 +18,17 @@ _with_kernels: WeakSet[Setup] = WeakSet()
 
 async def offload(nbytes: int, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
     """`nbytes` is how much memory the work goes through."""
-    return work(*arguments) if nbytes < LARGE else await asyncio.to_thread(work, *arguments)
+    if nbytes < LARGE:
+        return work(*arguments)
+    return await asyncio.to_thread(_run, partial(work, *arguments))
+
+
+def _run(work: Callable[[], T]) -> T:
+    """On its way out of a thread, one of these would hang the await, and one lose its traceback."""
+    try:
+        return work()
+    except (StopIteration, TimeoutError) as error:
+        raise RuntimeError("Work on a thread failed.") from error
 
 
 async def load_kernels(setup: Setup) -> None:
