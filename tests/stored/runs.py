@@ -72,8 +72,7 @@ FORMAT_2_LAB = {
     "private": {
         "clip": {"each": 1},
         "privacy": {"noise_multiplier": 1e-6, "delta": 1e-5},
-        "optimizer": "sgd",
-        "accumulate": 2,
+        "optimizer": {"name": "sgd", "lr": 0.1},
     },
     "ademamix": {"optimizer": "ademamix"},
     "whiten": {"optimizer": "whiten", "schedule": "inverse_root", "reduce": "sign_vote"},
@@ -90,7 +89,6 @@ RUNS_IN = {
     "format-2-lab": FORMAT_2_LAB,
 }
 USES_BLAS = ("muon", "newton", "low_rank", "lbfgs", "soap", "whiten")
-USES_NOISE = ("private",)
 
 
 def values(run, seed):

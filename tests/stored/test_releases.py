@@ -19,7 +19,6 @@ from tests.stored.runs import (
     RUNS_IN,
     STORED_STEPS,
     USES_BLAS,
-    USES_NOISE,
     advance,
     send,
 )
@@ -41,14 +40,15 @@ def assert_goes_on(url, release):
     assert found.keys() == expected.keys()
     for name, array in expected.items():
         moment, run, _ = name.split("/")
-        if moment == "later" and run.startswith(USES_BLAS + USES_NOISE):  # A new update.
+        # A new update may be on another CPU. Each store's private run drew its own faint noise.
+        if run == "private" or (moment == "later" and run.startswith(USES_BLAS)):
             np.testing.assert_allclose(found[name], array, atol=1e-4, err_msg=name)
         else:
             assert found[name].tobytes() == array.tobytes(), name
     if "private" in RUNS_IN[release.name]:
         with Client(url) as client:
             spent = client.session("private").info()["privacy_spent"]["epsilon"]
-        assert spent == pytest.approx(4 / 2 * 1e12, rel=1e-4)  # Four updates, nearly without noise.
+        assert spent == pytest.approx((STORED_STEPS + LATER_STEPS) / 2 * 1e12, rel=1e-4)
 
 
 def redis_from(release):
