@@ -16,6 +16,7 @@ from benchmarks.layouts import LAYOUTS
 from benchmarks.timing import mean_ms
 from gradwire.protocol.layout import Array, Layout, Shape
 from gradwire_service.optim import RULES, Optimizer, Plan, orthogonalise
+from gradwire_service.optim.numpy_rule import NumpyRule
 from gradwire_service.optim.rules import newton
 
 SECONDS = 0.3
@@ -51,7 +52,7 @@ def kernel_times(
                 _time_torch(name, *given, fused=True) if name in FUSED_IN_TORCH else None,
             )
             for name in rules
-            if not RULES[name].needs_solver
+            if not (RULES[name].needs_solver or issubclass(RULES[name], NumpyRule))
             and (name != "newton" or layout.size <= newton.MAX_PARAMETERS)
         ]
 

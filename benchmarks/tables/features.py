@@ -14,19 +14,27 @@ from benchmarks.peers.caller import random_arrays
 from benchmarks.steps import settled_mean_ms, stepping
 from benchmarks.tables import Rows
 from benchmarks.timing import mean_ms
+from benchmarks.two_hosts import ROOT
 from gradwire import Client, minimize
 
 _SECONDS = 0.7
+_PLUGIN = str(ROOT / "examples/plugins/ademamix.py")
 _LAYOUTS = ["linear", "5000-tiny", "char-gpt", "resnet18"]
 _SOLVER_SIZES, _EVALUATIONS = [30, 1000, 100_000, 1_000_000], 60
 _SCIPY_OPTIONS = {"maxfun": _EVALUATIONS, "ftol": 0}
+# The gradient never changes, so the distance that Prodigy estimates would grow without end.
+_OPTIONS = {"prodigy": {"growth_rate": 1}}
 _SETTINGS = {
     "none": {},
     "`dtype: float64`": {"dtype": "float64"},
     "100 `groups`": {"groups": 100},
     "`clip` by value and norm": {"clip": {"value": 2, "norm": 1}},
+    "`clip.each`": {"clip": {"each": 1}},
+    "`privacy`": {"clip": {"each": 1}, "privacy": {"noise_multiplier": 1, "delta": 1e-5}},
     "`schedule: cosine`": {"schedule": {"name": "cosine", "total_steps": 10**6}},
     "`accumulate: 4`": {"accumulate": 4},
+    "`accumulate: 4`, `median`": {"accumulate": 4, "reduce": "median"},
+    "`accumulate: 4`, `krum`": {"accumulate": 4, "reduce": "krum"},
     "`ema`": {"ema": 0.99},
     "`bounds`": {"bounds": {"*": [-100, 100]}},
     "`stop`": {"stop": {"gtol": 1e-9}},
@@ -49,11 +57,11 @@ def by_feature() -> Rows:
 def by_rule() -> Rows:
     layouts = _LAYOUTS[:3]
     rows: Rows = [["ms a step", *layouts]]
-    with deployed() as url, Client(url) as client:
+    with local("memory", "--plugin", _PLUGIN) as (service, _), Client(service.url) as client:
         for rule in sorted(client.optimizers().keys() - {"lbfgs", "newton"}):
-            rows.append(
-                [f"`{rule}`", *(_step_ms(client, each, optimizer=rule) for each in layouts)]
-            )
+            optimizer = {"name": rule, **_OPTIONS.get(rule, {})}
+            times = [_step_ms(client, each, optimizer=optimizer) for each in layouts]
+            rows.append([f"`{rule}`", *times])
         (weights, bias), grads = random_arrays("linear"), random_arrays("linear")
         session, hessian = client.create([weights, bias], optimizer="newton"), np.eye(1001) + 0.1
         step = partial(session.update, [weights, bias], grads, hessian=hessian)

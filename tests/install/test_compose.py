@@ -8,6 +8,7 @@ import typer
 from gradwire_service.cli import app
 from tests.install.tools import compose_config
 from tests.operations.tools import refusal_to_start
+from tests.plugins.files import PAGE
 from tests.support.service import Service
 
 pytestmark = pytest.mark.slow
@@ -127,6 +128,16 @@ def test_a_second_file_can_change_the_services(root, name):
     redis = compose_config(root, name, "mine.yml")["services"]["redis"]
     assert (redis["image"], int(redis["mem_limit"])) == ("redis:8", 1 << 30)
     assert {each["GRADWIRE_TOKENS"] for each in environments(root, name, "mine.yml")} == {TOKENS}
+
+
+def test_the_docs_override_mounts_plug_ins(root):
+    (override,) = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
+    (root / "mine.yml").write_text(override)
+    service = compose_config(root, SINGLE, "mine.yml")["services"]["gradwire"]
+    (mount,) = service["volumes"]
+    assert (mount["source"], mount["read_only"]) == (str(root / "plugins"), True)
+    assert service["environment"]["GRADWIRE_PLUGIN"] == mount["target"]
+    assert service["environment"]["GRADWIRE_REDIS"] == "redis://redis:6379"
 
 
 def service_given(environment):

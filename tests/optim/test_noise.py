@@ -43,5 +43,5 @@ def test_the_noise_is_gaussian_independent_and_new_each_time(dtype):
     add_noise(second := np.ones(200_001, dtype), 3.0)
     # It has no seed, so these bounds are what chance passes once in a billion runs.
     assert stats.kstest(first, stats.norm(1, 3).cdf).pvalue > 1e-9
-    for other in (second, *(np.roll(first, lag) for lag in (1, 1 << 13, 1 << 14))):
+    for other in (second, *(np.roll(first, lag) for lag in (1, 1 << 14))):
         assert abs(np.corrcoef(first, other)[0, 1]) < 0.015

@@ -2,7 +2,7 @@
 
 import functools
 import math
-import os
+import ssl
 
 import numpy as np
 
@@ -20,14 +20,17 @@ def add_noise(values: Array, deviation: float) -> None:
 
 
 def standard_normal(size: int) -> Array:
-    """By Box and Muller's method, from the system's generator.
+    """By Marsaglia's polar method, from OpenSSL's generator, which the system seeds.
 
     NumPy's own would not do. A worker that knows some of the noise could work out its state.
     """
-    pairs = (size + 1) // 2
-    near, around = np.frombuffer(os.urandom(16 * pairs), np.uint64).reshape(2, pairs) * 2.0**-64
-    radius, angle = np.sqrt(-2 * np.log(near + 2.0**-65)), 2 * math.pi * around
-    return np.concatenate([radius * np.cos(angle), radius * np.sin(angle)])[:size]
+    pairs = size * 2 // 3 + 16  # Those outside the unit circle are lost, so this is a few to spare.
+    points = np.frombuffer(ssl.RAND_bytes(16 * pairs), np.int64).reshape(2, pairs) * 2.0**-63
+    squares = points[0] ** 2 + points[1] ** 2
+    inside = np.flatnonzero((squares > 0) & (squares < 1))
+    squares = squares.take(inside)
+    drawn = (points.take(inside, axis=1) * np.sqrt(-2 * np.log(squares) / squares)).ravel()
+    return drawn[:size] if len(drawn) >= size else standard_normal(size)
 
 
 @functools.lru_cache(maxsize=1024)
