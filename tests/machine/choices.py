@@ -92,8 +92,9 @@ _FOR_SOLVERS |= {"optimizer": SOLVERS, "workers": WORKERS[:2], "stop": [None, {"
 _FOR_PREVIEWS = {"optimizer": CHOICES["optimizer"][:5], "reduce": ["mean", "sum"]}
 _FOR_PREVIEWS |= {"accumulate": [1], "stop": [None], "workers": WORKERS[:4]}
 _FOR_PREVIEWS |= {"clip": CHOICES["clip"][:3]}
+_FOR_ROUNDS = _FOR_PREVIEWS | {"workers": [WORKERS[1]], "clip": [None], "wire": [None, "int8"]}
 _FOR_PRIVACY = {"privacy": PRIVATE, "clip": CHOICES["clip"][3:], "stop": [None]}
-LEANINGS = [{}, {}, _FOR_PREVIEWS, _FOR_SOLVERS, {}, _FOR_PRIVACY]
+LEANINGS = [{}, {}, _FOR_PREVIEWS, _FOR_SOLVERS, {}, _FOR_PRIVACY, _FOR_ROUNDS]
 """Narrower choices, in turn. Chance alone would seldom suit a solver, previews or privacy."""
 
 

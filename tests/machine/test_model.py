@@ -10,7 +10,7 @@ from tests.machine.model import NOISE
 from tests.machine.walk import Walk
 from tests.plugins.files import loaded
 
-COMMANDS = int(os.environ.get("GRADWIRE_TEST_COMMANDS", 9000))
+COMMANDS = int(os.environ.get("GRADWIRE_TEST_COMMANDS", 12000))
 FIRST_SEED = int(os.environ.get("GRADWIRE_TEST_SEED", 0))
 MUST_OCCUR = {
     *("updated", "gathered", "dropped", "restarted", "declined", "held", "wait"),

@@ -68,3 +68,15 @@ def test_prodigys_groups_must_agree_on_its_estimate(client):
     first, second = groups_of(model := perceptron())
     with pytest.raises(Invalid, match="need the same d_coef"):
         fit(model, RemoteOptimizer([first, second | {"d_coef": 2}], "prodigy", client=client), [0])
+
+
+def test_a_users_own_entry_is_not_taken_for_another_rules_state(service):
+    w = torch.zeros(2, requires_grad=True)
+    w.grad = torch.ones(2)
+    (local := torch.optim.Adam([w])).step()
+    local.state[w] |= {"d": 1.0, "s": torch.ones(2), "Q": "mine"}
+    (remote := RemoteOptimizer([w], "adam", url=service.url)).load_state_dict(local.state_dict())
+    assert remote.state[w]["Q"] == "mine"
+    (other := RemoteOptimizer([w], "prodigy", url=service.url)).step()
+    with pytest.raises(Invalid, match="another optimizer's"):
+        remote.load_state_dict(other.state_dict())

@@ -58,8 +58,7 @@ class Rule:
         }
         self.slots: dict[str, str] = known[self.name]["state"]
         """The names in a parameter's state, each `elementwise`, `scalar` or `summary`."""
-        self.others_slots = {slot for rule in known.values() for slot in rule["state"]}
-        self.others_slots -= self.slots.keys()
+        self._states: dict[str, dict[str, str]] = {key: known[key]["state"] for key in known}
         self.keeps_points = self.name in ("asgd", "prodigy", "schedule_free_adamw")
         """Whether its state has points in parameter space, which torch keeps if weights change."""
         self.has_solver = self.name in ("lbfgs", "newton")
@@ -145,6 +144,19 @@ class Rule:
         start = plain(self.defaults["initial_accumulator_value"])
         dtype = torch.promote_types(param.dtype, torch.float32)
         return {"step": self.count(0), "sum": torch.full(param.shape, start, dtype=dtype)}
+
+    def foreign(self, slots: Collection[str]) -> set[str]:
+        """Those of a parameter's `slots` that show another optimizer to have written them.
+
+        Users keep their own entries there too. So for a rule that torch lacks, whose names may be
+        as common as "d", one name is not enough.
+        """
+        found: set[str] = set()
+        for name, state in self._states.items():
+            arrays = {slot for slot, kind in state.items() if kind != "scalar"}
+            if name in _TORCH_CLASSES or (arrays and arrays.issubset(slots)):
+                found |= state.keys() & slots
+        return found - self.slots.keys()
 
     def lacking(self, slots: Collection[str]) -> set[str]:
         """The slots that torch's class needs and that are missing from a parameter's `slots`."""

@@ -147,7 +147,7 @@ def check_rule_matches(state: Mapping[Any, Any], rule: Rule) -> None:
     With its step count but without this rule's moments, the next step would be far too long.
     """
     for slots in state.values():
-        if isinstance(slots, dict) and (odd := rule.others_slots & slots.keys()):
+        if isinstance(slots, dict) and (odd := rule.foreign(slots)):
             raise Invalid(f"This state is another optimizer's: {rule.name} keeps no {min(odd)}.")
         if isinstance(slots, dict) and (odd := rule.lacking(slots)):
             raise Invalid(f"This state lacks {min(odd)}, which {rule.name} needs.")
