@@ -68,29 +68,31 @@ def build_for_parent() -> None:
 
 
 def _reply(cpu: str, plugins: list[str], wanted: list[tuple[str, list[bool]]]) -> list[bytes] | str:
-    from gradwire_service.optim.kernels import build
-    from gradwire_service.optim.plugins.compiling import plugin_object_code
-
     for plugin in plugins:
         with suppress(Invalid):  # It may have been edited since, and may not be needed here.
             register(plugin)
     known = {label_of(v._replace(used_slots=())): v for v in all_variants().values()}
-    codes = []
-    for label, used_slots in wanted:
-        if label not in known:
-            return (
-                f"The plug-in with the class {label.rsplit('_', 2)[0]} is not as it was when the "
-                "service loaded it. If it was edited, restart the service."
-            )
-        variant = known[label]._replace(used_slots=tuple(used_slots))
-        if isinstance(variant.source, str) or not is_from_plugin(variant.source):
-            codes.append(build.object_code(build.translate(variant), cpu))
-            continue
-        try:
-            codes.append(plugin_object_code(variant, cpu))
-        except PluginFailed as error:
-            return error.detail
-    return codes
+    if changed := [label for label, _ in wanted if label not in known]:
+        return (
+            f"The plug-in with the class {changed[0].rsplit('_', 2)[0]} is not as it was when the "
+            "service loaded it. If it was edited, restart the service."
+        )
+    variants = [known[label]._replace(used_slots=tuple(used)) for label, used in wanted]
+    try:
+        return [_object_code(variant, cpu) for variant in variants]
+    except PluginFailed as error:
+        return error.detail
+
+
+def _object_code(variant: Variant, cpu: str) -> bytes:
+    from gradwire_service.optim.kernels import build
+
+    if isinstance(variant.source, str) or not is_from_plugin(variant.source):
+        return build.object_code(build.translate(variant), cpu)
+    # Only now, since importing it changes how numba compiles powers.
+    from gradwire_service.optim.plugins.compiling import plugin_object_code
+
+    return plugin_object_code(variant, cpu)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Finds the mistakes in a plug-in's rule that would otherwise show late, or give wrong numbers."""
 
+import inspect
 from collections.abc import Iterable, Iterator
 from numbers import Real
 from typing import Any, get_args, get_origin
@@ -71,7 +72,7 @@ def _mistakes_in_results(rule: KernelRule) -> Iterator[str]:
     """Python's own errors say more than the compiler's, so run the methods once in Python."""
     at = StepInfo(rule.lr, 1, False, (*(slot.fill for slot in rule.scalars), 0.0, 0.0)[:2])
     g, w, *state = np.array([0.5, 0.25, *(slot.fill for slot in rule.slots)])
-    if not isinstance(vars(_owner(rule, "update"))["update"], staticmethod):
+    if not isinstance(inspect.getattr_static(rule, "update"), staticmethod):
         yield "needs @staticmethod on update, which gets its options through coefficients"
     with np.errstate(all="ignore"):
         if not _are_numbers(coefficients := rule.coefficients(at)):
@@ -83,10 +84,6 @@ def _mistakes_in_results(rule: KernelRule) -> Iterator[str]:
                 yield f"must return from update the delta, and a tuple of its {len(state)} slots"
         if not (_are_numbers(scalars := rule.advance(at)) and len(scalars) >= len(rule.scalars)):
             yield f"must return a tuple of its {len(rule.scalars)} scalars from advance"
-
-
-def _owner(rule: Rule, method: str) -> type:
-    return next(base for base in type(rule).__mro__ if method in vars(base))
 
 
 def _are_numbers(values: Any) -> bool:

@@ -13,7 +13,7 @@ from gradwire_service.optim.noise import add_noise, epsilon_of
 from gradwire_service.sessions.arrays import arithmetic
 from gradwire_service.sessions.config.settings import Settings
 from gradwire_service.sessions.records.ledger import Ledger
-from gradwire_service.sessions.records.spending import Spending
+from gradwire_service.sessions.records.spending import Spending, joined
 from gradwire_service.sessions.records.steps import Arrival, Outcome, Window
 
 if TYPE_CHECKING:
@@ -80,8 +80,7 @@ class Privacy:
 
 def without_gradients(ledger: Ledger) -> Ledger:
     """For a fork or a checkpoint: nothing of any one gradient, nor of those that await noise."""
-    spending = ledger.spending and Spending(ledger.spending.costs)
-    return replace(ledger, window=Window(), round=[], members={}, spending=spending)
+    return replace(ledger, window=Window(), round=[], members={}, spending=joined(ledger.spending))
 
 
 def check_succession(old: Settings, new: Settings) -> None:
