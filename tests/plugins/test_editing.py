@@ -99,6 +99,25 @@ def test_a_new_default_reaches_no_old_step_through_a_group(service, client, file
 
 
 @pytest.mark.parametrize("service", ["sqlite"], indirect=True)
+def test_an_edited_validator_reaches_no_old_step(service, client, file):
+    validator = """
+        @field_validator("boost")
+        @classmethod
+        def capped(cls, boost):
+            return min(boost, CAP)
+    """
+    imports = "from pydantic import field_validator\n"
+    write(file, imports, HEAVY_BALL + validator.replace("CAP", "5.0"))
+    service.restart()
+    session = trained(client, optimizer=HEAVY | {"boost": 4})
+    service.kill()
+    write(file, imports, HEAVY_BALL + validator.replace("CAP", "3.0"))
+    service.start()
+    with pytest.raises(Conflict, match="plug-in for heavy has been edited"):
+        session.params()
+
+
+@pytest.mark.parametrize("service", ["sqlite"], indirect=True)
 def test_state_is_not_read_in_another_shape_of_the_same_size(service, client, file):
     session = trained(client, optimizer="plain")
     write(file, HEAVY_BALL, RECORDED.replace("(2, 3)", "(3, 2)"))
