@@ -39,12 +39,12 @@ async function request(method, path, { body, signal, secret = token.get() } = {}
 export const isMissing = ({ type }) =>
   ["urn:gradwire:not-found", "urn:gradwire:invalid"].includes(type);
 
-async function read(path, signal) {
+export async function read(path, signal) {
   const patience = AbortSignal.any([signal, AbortSignal.timeout(READ_TIMEOUT_MS)]);
   return (await request("GET", path, { signal: patience })).json();
 }
 
-const pathOf = (id) => `sessions/${encodeURIComponent(id)}`;
+export const pathOf = (id) => `sessions/${encodeURIComponent(id)}`;
 
 export const checkToken = (secret) => request("GET", "sessions?limit=1", { secret });
 
@@ -56,26 +56,6 @@ export async function listSessions(pages, signal) {
     [sessions, next] = [sessions.concat(page.sessions), page.next];
   }
   return { sessions, hasMore: Boolean(next) };
-}
-
-/** A point of the history is an update's, or holds only a metric. A solver's has no rate. */
-export const isUpdate = (point) => point.lr != null || point.update_norm != null;
-
-/** Makes a function that reads a session, and reads its history only if the session changed. */
-export function follow(id, signal) {
-  let points, seenAt;
-  return async () => {
-    const session = await read(pathOf(id), signal);
-    if (session.updated_at !== seenAt) {
-      ({ points } = await read(`${pathOf(id)}/history`, signal));
-      seenAt = session.updated_at;
-    }
-    // The history was read later. Figures that lag behind the charts would look like a fault.
-    const { step, loss } = points.findLast(isUpdate) ?? {};
-    const since = step - session.history_step;
-    const later = { step: session.step + since, history_step: step, loss };
-    return { session: since > 0 ? { ...session, ...later } : session, points };
-  };
 }
 
 export const changeSession = (id, body) => request("PATCH", pathOf(id), { body });

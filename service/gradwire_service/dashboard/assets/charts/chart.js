@@ -1,6 +1,6 @@
 // One quantity against the step, with a line for each session.
 
-import { isUpdate } from "../api.js";
+import { isUpdate } from "../history.js";
 import { button, h, setText } from "../dom.js";
 import * as format from "../format.js";
 import { followPointers } from "./gestures.js";

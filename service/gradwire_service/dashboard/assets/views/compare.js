@@ -1,10 +1,11 @@
 // Several sessions on the same charts, with the settings in which they differ.
 
-import { follow, isMissing } from "../api.js";
+import { isMissing } from "../api.js";
 import { swatch } from "../charts/chart.js";
 import { chartGrid } from "../charts/grid.js";
 import { card, h, sessionLink, setChildren } from "../dom.js";
 import * as format from "../format.js";
+import { follow } from "../history.js";
 import { liveTable } from "../table.js";
 import { flatSettings } from "./settings.js";
 

@@ -1,9 +1,9 @@
 // One session: its figures, charts, workers and settings.
 
-import { follow } from "../api.js";
 import { chartGrid } from "../charts/grid.js";
 import { h, setChildren, setText } from "../dom.js";
 import * as format from "../format.js";
+import { follow } from "../history.js";
 import { actions } from "./actions.js";
 import { settingsCard, tensorsCard } from "./settings.js";
 import { isHeld, workersCard } from "./workers.js";
