@@ -1,9 +1,13 @@
 import secrets
 
+import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from gradwire import Client
+from tests.dashboard.setups import DESKTOP
 from tests.support.programs import program
+from tests.support.service import Service
 
 CHROMIUM_FLAGS = [
     "--disable-gpu",
@@ -33,13 +37,48 @@ def browser():
 
 @pytest.fixture
 def device():
-    return {"viewport": {"width": 1280, "height": 900}}
+    return DESKTOP
 
 
 @pytest.fixture
-def page(browser, service, device):
+def locale():
+    return "en-US"
+
+
+@pytest.fixture
+def store():
+    return "redis"
+
+
+@pytest.fixture(scope="session")
+def sqlite_service():
+    with Service() as service:
+        yield service
+
+
+@pytest.fixture
+def service(service, store, request):
+    """The suite's own service, which stores in Redis, unless the test asks for SQLite."""
+    return service if store == "redis" else request.getfixturevalue("sqlite_service")
+
+
+@pytest.fixture
+def client(service):
+    with Client(service.url) as client:
+        yield client
+
+
+@pytest.fixture
+def http(service):
+    # Plain HTTP, so skip loading certificates.
+    with httpx.Client(base_url=service.url, trust_env=False, verify=False, timeout=120) as http:
+        yield http
+
+
+@pytest.fixture
+def page(browser, service, device, locale):
     """Fails the test on any script error, breach of the page's policy or foreign request."""
-    context = browser.new_context(base_url=service.url, **device)
+    context = browser.new_context(base_url=service.url, locale=locale, **device)
     context.set_default_timeout(PATIENCE_MS)
     page = context.new_page()
     faults = []
