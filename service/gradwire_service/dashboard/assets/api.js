@@ -1,5 +1,7 @@
 // The service's routes. Addresses are relative, so the page also works under a proxy's prefix.
 
+import { saveFile } from "./dom.js";
+
 const TOKEN_KEY = "gradwire.token";
 const READ_TIMEOUT_MS = 30_000;
 
@@ -20,8 +22,7 @@ function noteClock(response) {
   clockSkew = Math.abs(skew) > 5 ? skew : 0; // The header is only good to a second or two.
 }
 
-async function request(method, path, { body, signal, secret = token.get() } = {}) {
-  const headers = {};
+async function request(method, path, { body, signal, headers = {}, secret = token.get() } = {}) {
   if (secret) headers.Authorization = `Bearer ${secret}`;
   if (body) headers["Content-Type"] = "application/json";
   const options = { method, headers, signal, body: JSON.stringify(body), cache: "no-store" };
@@ -65,6 +66,13 @@ export async function forkSession(id, body) {
   return (await request("POST", `${pathOf(id)}/fork`, { body })).json();
 }
 
-export async function fetchCheckpoint(id) {
-  return (await request("GET", `${pathOf(id)}/checkpoint`)).blob();
+/** Fetched, where a link would be simpler, because a link cannot carry the token. */
+async function download(path, name, headers) {
+  saveFile(await (await request("GET", path, { headers })).blob(), name);
+  return name;
 }
+
+/** These save a file, and resolve to its name. */
+export const downloadCheckpoint = (id) => download(`${pathOf(id)}/checkpoint`, `${id}.safetensors`);
+export const downloadHistory = (id) =>
+  download(`${pathOf(id)}/history?points=1000000`, `${id}.csv`, { Accept: "text/csv" });

@@ -41,6 +41,12 @@ export function setChildren(parent, ...children) {
   if (!isSame) parent.replaceChildren(...fresh);
 }
 
+export function saveFile(blob, name) {
+  const href = URL.createObjectURL(blob);
+  h("a", { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
 let toastTimer;
 
 export function toast(message) {

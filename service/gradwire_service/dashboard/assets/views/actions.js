@@ -1,6 +1,6 @@
 // What a user can do to a session.
 
-import { changeSession, deleteSession, fetchCheckpoint, forkSession } from "../api.js";
+import { changeSession, deleteSession, downloadCheckpoint, forkSession } from "../api.js";
 import { button, h, toast } from "../dom.js";
 import { ask, field } from "../forms.js";
 import { pollNow } from "../poll.js";
@@ -82,16 +82,12 @@ function remove({ id }) {
   });
 }
 
-/** Fetched, where a link would be simpler, because a link cannot carry the token. */
 async function download({ id }, trigger) {
   if (trigger.ariaBusy) return;
   trigger.ariaBusy = "true";
   toast("Downloading the checkpoint…");
   try {
-    const href = URL.createObjectURL(await fetchCheckpoint(id));
-    h("a", { href, download: `${id}.safetensors` }).click();
-    setTimeout(() => URL.revokeObjectURL(href), 60_000);
-    toast(`Downloaded ${id}.safetensors.`);
+    toast(`Downloaded ${await downloadCheckpoint(id)}.`);
   } catch (error) {
     toast(`The download failed. ${error.message}`);
   } finally {
