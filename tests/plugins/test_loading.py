@@ -99,7 +99,6 @@ MISTAKES = [
     ('(Slot("m"),)', 'tuple(map(Slot, "abcd"))', "class", "room for 3. Use NumpyRule"),
     ('(Slot("m"),)', '(Slot("m"), Slot("m"))', "class", "another name for its slot 'm'"),
     ('Slot("m")', 'Slot("step")', "class", "another name for its slot 'step'"),
-    ('Slot("m")', 'Slot("mu_product")', "class", "nadam has as another kind"),
     ("(at.lr * self.boost,)", "at.lr", "class", "tuple of numbers from coefficients"),
     (", (m,)", "", "class", "a tuple of its 1 slots"),
     ("(m,)", "(m, m)", "class", "a tuple of its 1 slots"),

@@ -68,7 +68,7 @@ def _add(member: type[Named]) -> None:
         raise _Mistake(f"{_place(member)} {mistake}.")
     member.model_json_schema()  # Or one bad option would break the API's description for all.
     if issubclass(member, Rule):
-        if mistake := next(mistakes_in(member, RULES.values()), None):
+        if mistake := next(mistakes_in(member), None):
             raise _Mistake(f"{_place(member)} {mistake}.")
         replayed_code(member)
     blame.MODULES.update(base.__module__ for base in member.__mro__ if is_from_plugin(base))

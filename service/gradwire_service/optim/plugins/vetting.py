@@ -1,7 +1,7 @@
 """Finds the mistakes in a plug-in's rule that would otherwise show late, or give wrong numbers."""
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from numbers import Real
 from typing import Any, get_args, get_origin
 
@@ -17,7 +17,7 @@ from gradwire_service.optim.rule import Rule, Slot, StepInfo
 _KEYS_OF_GROUPS = {"match", "average", "params"}
 
 
-def mistakes_in(kind: type[Rule], others: Iterable[type[Rule]]) -> Iterator[str]:
+def mistakes_in(kind: type[Rule]) -> Iterator[str]:
     """Each reads as the rest of a sentence about the class. Ask only for the first."""
     for option, field in kind.model_fields.items():
         if field.is_required() or field.default_factory:
@@ -36,11 +36,6 @@ def mistakes_in(kind: type[Rule], others: Iterable[type[Rule]]) -> Iterator[str]
         yield from _mistakes_in_slots(rule)
         yield from _mistakes_in_options(kind)
         yield from _mistakes_in_results(rule)
-    own = rule.state_kinds()
-    for other in (each.model_validate({}) for each in others):
-        for name, theirs in other.state_kinds().items():
-            if name in own and (own[name] == "scalar") != (theirs == "scalar"):
-                yield f"cannot call its state {name}, which {other.name} has as another kind"
 
 
 def _mistakes_in_slots(rule: Rule) -> Iterator[str]:
