@@ -470,7 +470,8 @@ class Adapter:
         self.session.resume_feedback(checkpoint.entries_for(self.weights.flat))
 
     def _download(self) -> Checkpoint:
-        return Checkpoint.read(self.session.checkpoint()).tied_to_params(self.session.layout)
+        file = self.session.checkpoint(history=False)  # The session keeps that through a restore.
+        return Checkpoint.read(file).tied_to_params(self.session.layout)
 
     def _skip(self, warning: str) -> bool:
         _log.warning(warning, self.session.id)

@@ -36,7 +36,9 @@ class Checkpoint:
     """All other tensors, by their names in the file, such as `state/exp_avg/w`."""
     updates: int = 0
     ledger: str | None = None
-    """The counters, the schedule's progress and the history, as the service wrote them."""
+    """The counters, the schedule's progress and the history's outline, as the service wrote."""
+    history: str | None = None
+    """The full history. Without it, a session keeps what it has of the same run."""
     is_downloaded: bool = False
     """Whether the service wrote it, in which case even tensors never stepped have entries."""
     only_at_step: int | None = None
@@ -58,6 +60,7 @@ class Checkpoint:
             {key: array for key, array in arrays.items() if not key.startswith(_PARAMS)},
             int(metadata.get("updates") or updates_in(ledger)),
             ledger,
+            metadata.get("history"),
             is_downloaded=True,
         )
 
@@ -70,6 +73,8 @@ class Checkpoint:
         }
         if self.ledger is not None:
             metadata["ledger"] = self.ledger
+        if self.history is not None:
+            metadata["history"] = self.history
         if self.only_at_step is not None:
             metadata["only_at_step"] = str(self.only_at_step)
         if self.spending is not None:
@@ -95,9 +100,10 @@ class Checkpoint:
             if creation.get("workers"):  # Recreating it would cut off the other workers.
                 raise
         kept = self
-        if self.updates and self.ledger is None:
+        if self.updates:
             with suppress(Conflict):  # Keep the session's history, unless its shapes differ.
-                kept = self.read(restore(file).checkpoint())
+                whole = self.read(restore(file).checkpoint())
+                kept = replace(self, ledger=self.ledger or whole.ledger, history=whole.history)
         with suppress(NotFound):
             kept = kept._succeeding(client.session(id))
         file = kept.file(layout)
@@ -120,7 +126,7 @@ class Checkpoint:
                 f"The session {quoted(old.id)} has privacy with a delta of {promised['delta']:g}, "
                 "which a run under its id must keep. Give that, or use another id."
             )
-        spending = _parsed(self.read(old.checkpoint()).ledger).get("spending")
+        spending = _parsed(self.read(old.checkpoint(history=False)).ledger).get("spending")
         return replace(self, spending=spending and json.dumps(spending))
 
     def tied_to_params(self, layout: Layout) -> Self:

@@ -27,9 +27,11 @@ EntriesFor = Callable[[Mapping[str, str]], Entries]
 """Gives the caller's entries for a file that has this metadata."""
 
 
-def download(link: Link, path: str, entries_for: EntriesFor | None) -> Operation[bytes]:
+def download(
+    link: Link, path: str, entries_for: EntriesFor | None, history: bool
+) -> Operation[bytes]:
     file = io.BytesIO()
-    yield from files.download(link, path, file)
+    yield from files.download(link, path, file, {} if history else {"Prefer": "history=outline"})
     if entries_for is None:
         return file.getvalue()
     return b"".join(_with_entries(file.getbuffer(), entries_for))

@@ -239,9 +239,10 @@ class BaseSession:
         """Loss, metric, rate and norms by step."""
         return list((yield from self._link.call("GET", f"{self._path}/history"))["points"])
 
-    def _checkpoint(self) -> Operation[bytes]:
-        """The whole session, as the bytes of a safetensors file."""
-        return checkpoint_files.download(self._link, f"{self._path}/checkpoint", self._to_save())
+    def _checkpoint(self, *, history: bool = True) -> Operation[bytes]:
+        """The session as a safetensors file. Without `history`, it has only an outline of that."""
+        path = f"{self._path}/checkpoint"
+        return checkpoint_files.download(self._link, path, self._to_save(), history)
 
     def _save(self, path: files.FilePath) -> Operation[None]:
         """Write a checkpoint to `path`, which keeps its old content unless all goes well."""

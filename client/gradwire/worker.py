@@ -173,7 +173,7 @@ class Worker:
             roll = team.regroup()
             # Restoring the session's own checkpoint cancels the round, and changes nothing else.
             if is_lockstep and roll.is_round_stale:
-                file = Checkpoint.read(session.checkpoint()).file(layout)
+                file = Checkpoint.read(session.checkpoint(history=False)).file(layout)
                 self._client.restore(file, id=self._id, replace=True)
         if has_run:
             self._announce(team)

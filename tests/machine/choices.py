@@ -33,8 +33,9 @@ CHOICES = {
         {"name": "constant", "warmup_steps": 3},
         {"name": "sawtooth"},
         {"name": "cosine", "total_steps": 40},
-        {"name": "plateau", "patience": 0, "factor": 0.9, "every": None},
-        {"name": "plateau", "patience": 0, "factor": 0.9, "every": 2},
+        {"name": "plateau", "patience": 0, "factor": 0.9, "every": None, "metric": None},
+        {"name": "plateau", "patience": 0, "factor": 0.9, "every": None, "metric": "error"},
+        {"name": "plateau", "patience": 0, "factor": 0.9, "every": 2, "metric": None},
         {"name": "hunt", "probe_steps": 4, "max_probes": 3},
     ],
     "groups": [
@@ -62,6 +63,7 @@ CHOICES = {
         {"name": "krum", "hostile": 0, "select": 2},
     ],
     "ema": [None, 0.9],
+    "tags": [["a"], ["b", "c"]],
     "bounds": [
         None,
         {"table": [-0.5, [0.25, None]], "b*": [[-1], 0.75]},

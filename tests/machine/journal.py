@@ -12,6 +12,7 @@ from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.tensors import Tensors
 from gradwire_service.sessions.records import formats
 from gradwire_service.sessions.records.base import Section
+from gradwire_service.sessions.records.full_history import History
 from gradwire_service.sessions.records.ledger import Ledger
 
 LIMITS = Limits(1 << 30, 1 << 30, max_workers=5)
@@ -47,7 +48,8 @@ def contents(state):
 class Journal:
     """A live state, and two that know only what was stored: one with tensors, and one without."""
 
-    def __init__(self, state, now=0.0):
+    def __init__(self, state, now=0.0, history=None):
+        self.history = history or History()
         self.live, self.wall, self.steady, self.commits = state, now, now, 0
         self.events = []
         """Those of the last command."""
@@ -82,7 +84,9 @@ class Journal:
                 assert contents(state) == self._contents, "decide or apply changed its state"
             self.live, self.steady = transition.state, self.wall
             reply = decision.reply and decision.reply(self.live)
-            self._replay(decision.event)
+            self._replay(decision.event, transition.point)
+            added = History.of([(transition.series, transition.point)] if transition.point else [])
+            self.history = decision.event.history or History.joined([self.history, added])
             if transition.work:
                 transition.work()
             self._check()
@@ -90,15 +94,15 @@ class Journal:
                 return reply
             command = decision.then or command
 
-    def _replay(self, event):
+    def _replay(self, event, point):
         stored = as_bytes(
             {**(event.vector.stored_arrays() if event.vector else {}), **event.arrays}
         )
         event.list_sections([Section(name, len(data), "", 0) for name, data in stored.items()])
         header = formats.write(event)
         self.events.append(event)
-        self.replayed = _after(self.replayed, header, event.commit, stored)
-        self.watched = _after(self.watched, header, event.commit, None)
+        self.replayed = _after(self.replayed, header, event.commit, stored, point)
+        self.watched = _after(self.watched, header, event.commit, None, point)
 
     def _check(self):
         self._contents = contents(self.live)
@@ -108,7 +112,7 @@ class Journal:
         assert as_bytes(self.replayed.tensors.stored_arrays()) == self._contents[2]
 
 
-def _after(state, header, commit, stored):
+def _after(state, header, commit, stored, point):
     event = formats.read(header, formats.EVENTS)
     event.commit = commit
     if image := image_in(event):
@@ -116,6 +120,7 @@ def _after(state, header, commit, stored):
     elif stored:
         event.attach(_as_arrays(stored), state.setup.layout)
     transition = apply(state, event)
+    assert transition.point == point
     if transition.work:
         transition.work()
     return transition.state

@@ -63,6 +63,8 @@ class Model:
         self.error = np.zeros(SIZE)
         """What rounding has taken from the deltas so far."""
         self.window, self.round, self.update_steps = [], {}, []
+        self.losses, self.metrics = {}, {}
+        """The loss of each update that a rule made, by step; and each metric's values, by name."""
         self.releases = {}
         """The cost of each noised update that bears on this session, by a number of its own."""
         self.point.prodigy.take_over(self.marks("prodigy"), self.params)
@@ -121,9 +123,11 @@ class Model:
             point.moments = {t: own for t, own in kept if own[0] == self.rule_of(t)["name"]}
             point.prodigy.take_over(self.marks("prodigy"), point.params)
 
-    def measure(self, value):
-        lr = self.settings["optimizer"]["lr"]
-        self.progress = self.schedule.after_metric(self.progress, value, lr)
+    def measure(self, value, name):
+        self.metrics.setdefault(name, []).append(value)
+        if name == self.settings["schedule"].get("metric"):
+            lr = self.settings["optimizer"]["lr"]
+            self.progress = self.schedule.after_metric(self.progress, value, lr)
 
     def replace_params(self, params):
         self.point.move(params.astype(float))
@@ -196,6 +200,7 @@ class Model:
         self.point.params = np.clip(self.params + deltas, *sides_of(self.settings))
         self.point.prodigy.start = self.point.prodigy.start.clip(*sides_of(self.settings))
         self.updates += 1
+        self.losses[self.step] = np.nan if privacy else loss
         self.update_steps += [self.step] * (mode in ("async", "ssp"))
         return "updated"
 

@@ -42,7 +42,7 @@ def checkpoint(journal):
 
 
 def imported(file):
-    state = lifecycle.imported(Checkpoint(memoryview(file), LIMITS))
+    state, _ = lifecycle.imported(Checkpoint(memoryview(file), LIMITS))
     return Journal(lifecycle.as_new_session(state, "f" * 16, 0))
 
 

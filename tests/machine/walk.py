@@ -27,6 +27,7 @@ from tests.machine.choices import (
     refusal,
 )
 from tests.machine.goal_model import GoalModel
+from tests.machine.history_checks import check_history
 from tests.machine.journal import LIMITS, Journal, as_bytes, created
 from tests.machine.model import SHAPES, SIZE, sides_of
 from tests.machine.visitors import Visitors
@@ -54,8 +55,8 @@ class Walk(Visitors):
     def new_params(self, settings):
         return self.normal(SIZE).clip(*sides_of(settings)).astype(self.dtype)
 
-    def begin(self, state, now):
-        self.journal, self.callers, self.keyed = Journal(state, now), {}, []
+    def begin(self, state, now, history=None):
+        self.journal, self.callers, self.keyed = Journal(state, now, history), {}, []
         self.is_calm = True
         """Whether the team is just `count` workers that have never left."""
         self.latest, self.sent = {}, Counter()
@@ -96,6 +97,7 @@ class Walk(Visitors):
         assert spent == pytest.approx(sum(model.releases.values()))
         self.seen["noised"] += bool(spent)
         model.check()
+        check_history(self.journal.history, ledger, model)
         # So that the differences between float32 and float64 do not add up.
         model.point.params, model.error = params.astype(float), error.astype(float)
 
@@ -156,8 +158,9 @@ class Walk(Visitors):
             self.metric()
 
     def metric(self):
-        self.model.measure(value := self.pick([self.random.random(), np.nan]))
-        self.run_keyed(commands.Measure, value, None)
+        value = self.pick([self.random.random(), self.random.random(), np.nan, -np.inf])
+        self.model.measure(value, name := self.pick([None, None, "error", "accuracy"]))
+        self.run_keyed(commands.Measure, value, None, name)
 
     def put_params(self):
         params, layout = self.new_params(self.model.settings), self.journal.live.setup.layout
@@ -168,7 +171,7 @@ class Walk(Visitors):
         self.run_keyed(commands.ReplaceParams, Packed(layout.everything, params), False)
 
     def save(self):
-        file = memoryview(b"".join(checkpoints.write(self.journal.live)))
+        file = memoryview(b"".join(checkpoints.write(self.journal.live, self.journal.history)))
         self.saved = Checkpoint(file, LIMITS), deepcopy(self.model), self.optimizer_bits()
         self.saved[1].forget_private_window()
 
@@ -192,19 +195,22 @@ class Walk(Visitors):
         if not error:
             self.model.change(changes)
             self.model.forget_private_window()
-            self.go_on_as(lifecycle.forked(self.journal.live, changes, LIMITS))
+            self.go_on_as(
+                lifecycle.forked(self.journal.live, changes, LIMITS), self.journal.history
+            )
 
     def reimport(self):
         self.save()
         self.model.forget_private_window()
-        self.go_on_as(lifecycle.imported(self.saved[0]))
+        self.go_on_as(*lifecycle.imported(self.saved[0]))
         assert self.optimizer_bits() == self.saved[2]
 
-    def go_on_as(self, state):
+    def go_on_as(self, state, history):
         now, self.model.round = self.journal.wall, {}
         if self.workers:
             self.model.replaced_at = self.model.step
-        self.begin(lifecycle.as_new_session(state, f"{self.random.getrandbits(64):016x}", now), now)
+        epoch = f"{self.random.getrandbits(64):016x}"
+        self.begin(lifecycle.as_new_session(state, epoch, now), now, history)
 
     def snapshot(self):
         self.journal.load_snapshot()

@@ -72,7 +72,7 @@ def check_checkpoint(data):
 
 def _import(data):
     checkpoint = checkpoints.Checkpoint(memoryview(data), LIMITS)
-    return lifecycle.as_new_session(lifecycle.imported(checkpoint), "0" * 16, 0)
+    return lifecycle.as_new_session(lifecycle.imported(checkpoint)[0], "0" * 16, 0)
 
 
 def _bytes_of(state):

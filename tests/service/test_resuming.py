@@ -99,14 +99,14 @@ def test_under_accumulate_the_history_still_counts_gradients(session):
     assert [step for step, _ in seen(session)] == [3, 6, 9, 12]
 
 
-def test_a_thinned_history_is_cut_between_its_points(session, service):
+def test_a_long_history_is_cut_at_its_very_point(session, service):
     with Client(service.url) as client:
         quick = client.session(session.id)
         for step in range(1, 601):
             quick.step(ONE, loss=step)
     resume(session, 400)
     train(session, range(401, 407))
-    assert seen(session) == numbered([*range(1, 400, 2), 402, 404, 406])
+    assert seen(session) == numbered(range(1, 407))
 
 
 @pytest.mark.parametrize("way", ["fork", "import", "import with a count", "restore with a count"])

@@ -104,5 +104,7 @@ def test_no_setting_of_format_1_has_gained_an_option():
     """Every option is stored, and release 0.1.0 refuses one that it does not know."""
     stored = json.loads((Path(__file__).parent / "format-1-options.json").read_text())
     options = {name: kind.model_fields for name, kind in (RULES | SCHEDULES).items()}
+    plateau = created(schedule="plateau").setup.stored_settings["schedule"]
+    options["plateau"] = ["factor_" if name == "factor" else name for name in plateau]
     options |= created(clip={"norm": 1}, workers={"mode": "async"}).setup.stored_settings
     assert {name: sorted(options[name]) for name in stored} == stored

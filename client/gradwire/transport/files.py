@@ -58,14 +58,16 @@ def upload_file(link: Link, path: str, source: Source, method: str = "PUT") -> O
         return (yield from _upload(link, method, path, media.SAFETENSORS, length, batches))
 
 
-def download(link: Link, path: str, file: BinaryIO) -> Operation[None]:
+def download(
+    link: Link, path: str, file: BinaryIO, headers: dict[str, str] | None = None
+) -> Operation[None]:
     """GET a safetensors file, and retry if it is cut short.
 
     A reply may have no Content-Length, so the file's own header is what shows that it is complete.
     """
 
     def attempt(timeout_scale: float) -> Operation[None]:
-        yield from link.send(Request("GET", path, {}, sink=file), timeout_scale)
+        yield from link.send(Request("GET", path, headers or {}, sink=file), timeout_scale)
         if not safetensors.is_whole(file):
             raise Unreachable("The checkpoint was cut short on its way. Check any proxy.")
 

@@ -26,7 +26,7 @@ from gradwire_service.api.middleware.gate import Gate
 from gradwire_service.api.middleware.metrics import Metrics
 from gradwire_service.api.middleware.plain import PlainRequest
 from gradwire_service.api.replies import Reply
-from gradwire_service.api.routes import service, sessions, steps, transfers
+from gradwire_service.api.routes import history, service, sessions, steps, transfers
 from gradwire_service.sessions import Replica, load_plugins
 
 logger = logging.getLogger("gradwire")
@@ -120,8 +120,9 @@ def _create_routes(lifespan: Lifespan[FastAPI]) -> FastAPI:
             Exception: _reraise,
         },
     )
-    for router in (sessions.router, steps.router, transfers.router, service.catalogue):
-        app.include_router(router, prefix="/v1")
+    for routes in (sessions, steps, history, transfers):
+        app.include_router(routes.router, prefix="/v1")
+    app.include_router(service.catalogue, prefix="/v1")
     app.include_router(service.health)
     app.include_router(dashboard.router)
     app.openapi = cache(partial(openapi.describe, app))  # type: ignore[method-assign]

@@ -32,7 +32,7 @@ from gradwire_service.sessions import (
 Model = TypeVar("Model", bound=BaseModel)
 
 _AS_JSON = ("", "text/plain", "text/json", "application/x-www-form-urlencoded")
-_TEXT_FIELDS = ("worker", "after", "optimizer", "groups", "skip", "exact")
+_TEXT_FIELDS = ("worker", "after", "optimizer", "groups", "skip", "exact", "search")
 _JSON_FIELDS = ("optimizer", "groups")
 _SPACE = re.compile(r"(?<=[^eE])\+")
 JSON_GROWTH = 24  # Two bytes, "0,", parse to a pointer, a number and an array element.
@@ -56,6 +56,8 @@ class Call:
         self.body: RequestBody = scope[BODY]
         self.seconds: dict[str, float] = {}
         """The time spent in each phase of a step, for the metrics."""
+        self.account: tuple[SessionKey, str] | None = None
+        """The key and epoch of the session that the bodies count for, if all goes well."""
         self._scope = scope
         self._reservations: list[Reservation] = []
 

@@ -11,6 +11,7 @@ from gradwire.protocol import media
 from gradwire.protocol.errors import PROBLEM_TYPE, GradwireError, Unauthorized, Unavailable
 from gradwire_service.api.body import BODY
 from gradwire_service.api.call import Call
+from gradwire_service.sessions import HotSession, describe
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -79,8 +80,10 @@ def problem(error: GradwireError) -> Reply:
     return Reply(error.status, PROBLEM_TYPE, [msgspec.json.encode(error.to_problem())], headers)
 
 
-def description(call: Call, id: str, shown: dict[str, Any], status: int = 200) -> Reply:
+async def description(
+    call: Call, session: HotSession, shown: dict[str, Any], status: int = 200
+) -> Reply:
     """A session's description is long if it has many tensors, and its reader may be slow."""
-    reply = document({"id": id, **shown}, status)
+    reply = document({"id": session.key.id, **await describe.with_traffic(session, shown)}, status)
     call.hold_reply(reply.length, refusable=call.method == "GET")
     return reply

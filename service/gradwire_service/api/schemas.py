@@ -6,11 +6,14 @@ from pydantic import BaseModel, ConfigDict, Field, RootModel, WithJsonSchema
 
 from gradwire_service.sessions import (
     FloatOrNaN,
+    MetricName,
+    NotFinite,
     Options,
     Role,
     RollActionKind,
     Settings,
     StepFields,
+    Tags,
     Whole,
     advice_on_option,
     creation,
@@ -45,6 +48,21 @@ class Paging(_Query):
         "", pattern=r"^[A-Za-z0-9._-]{0,128}$", description="The last page's `next`."
     )
     limit: int = Field(100, ge=1, le=1000)
+    search: str = Field(
+        "", max_length=512, description="Words that the id, optimizer, mode or tags must contain."
+    )
+
+
+class Range(_Query):
+    first: Whole = Field(0, description="The first step, as the history counts them.")
+    last: Whole = Field(2**53, description="The last step.")
+    points: Whole = Field(
+        1000, ge=2, le=10**6, description="The most for the updates, and for each metric."
+    )
+
+
+class DryRun(_Query):
+    dry_run: bool = Field(False, description="Reply as the change would, and change nothing.")
 
 
 class View(_Query):
@@ -87,6 +105,10 @@ class Changes(BaseModel):
 
     model_config = _example(optimizer={"lr": 0.01})
 
+    next_lr: float | None = Field(
+        None, ge=0, description="Sets the optimizer's `lr` so that the next update uses this rate."
+    )
+
 
 class Fork(Changes):
     """The copy's `id`, and any settings to change."""
@@ -118,11 +140,12 @@ class NewParams(Options):
 
 
 class Metric(Options):
-    model_config = _example(value=0.31)
+    model_config = _example(name="accuracy", value=0.9)
 
+    name: MetricName | None = Field(None, description="A session also has one metric with none.")
     value: FloatOrNaN
     report: Whole | None = Field(
-        None, description="Numbers the calls from 0; a repeat counts once."
+        None, description="Numbers the calls for this name from 0; a repeat counts once."
     )
 
 
@@ -211,6 +234,12 @@ class MetricReply(BaseModel):
     lr: float | None = Field(description=_NEXT_RATE)
 
 
+class LastLoss(BaseModel):
+    step: int
+    value: float | None
+    not_finite: NotFinite | None
+
+
 class Summary(BaseModel):
     id: str
     mode: Literal["sync", "async", "ssp", "population"] | None
@@ -218,13 +247,17 @@ class Summary(BaseModel):
     parameters: int
     step: int
     loss: float | None
-    steps_per_second: float | None
+    last_loss: LastLoss | None = Field(description="The latest that was sent, and its step.")
+    steps_per_second: float | None = Field(description="While it runs, without pauses.")
     created_at: float
     updated_at: float
+    stepped_at: float | None
+    round_began_at: float | None = Field(description="When the open round's first gradient came.")
 
 
 class Listed(Summary):
     optimizer: str
+    tags: Tags
 
 
 class SessionPage(BaseModel):
@@ -277,6 +310,10 @@ class Session(Settings, Summary, Position):
     history_step: int = Field(description="`step` as the history counts it, since a resume.")
     settings_digest: str = Field(description="Changes when the settings do.")
     lr: float | None = Field(description=_NEXT_RATE)
+    caller_lr: float | None = Field(description="The rate that the last step brought with it.")
+    takes_lr: bool = Field(description="False if a solver chooses the steps.")
+    bytes_in: int = Field(description="In the bodies of steps, and of writes of the parameters.")
+    bytes_out: int = Field(description="In their replies, and in reads of the parameters.")
     previews: bool = Field(description="Whether the parts of a step are answered with deltas.")
     duplex: Literal["deltas", "round", "params"] | None = Field(
         description="What can come down while the parts of a step go up."
@@ -286,7 +323,24 @@ class Session(Settings, Summary, Position):
     privacy_spent: PrivacySpent | None = Field(None, description="With `privacy`.")
 
 
+class Spread(BaseModel):
+    count: int = Field(description="How many values were finite.")
+    mean: float | None
+    min: float | None
+    max: float | None
+    not_finite: int
+
+
+class Stretch(BaseModel):
+    first: int
+    last: int
+    count: int
+    values: dict[str, Spread] = Field(description="By quantity: `loss`, `metrics.accuracy`, ...")
+
+
 class Point(BaseModel):
+    """The values at one step. A null was not sent, unless `not_finite` lists it."""
+
     step: int
     time: float
     loss: float | None
@@ -295,10 +349,14 @@ class Point(BaseModel):
     grad_norm: float | None
     update_norm: float | None
     staleness: int | None
+    metrics: dict[str, float | None] | None = Field(None, description="Those that have names.")
+    not_finite: dict[str, NotFinite] | None = Field(None, description="By quantity.")
+    stretch: Stretch | None = Field(None, description="The points that this one stands for.")
 
 
 class History(BaseModel):
     points: list[Point]
+    thinned: bool = Field(description="Whether asking for more `points` would give more.")
 
 
 class Described(BaseModel):

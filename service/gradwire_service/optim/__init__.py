@@ -14,7 +14,7 @@ from gradwire_service.optim.rule import ElementwiseRule, Extra, Rule, StepInfo
 from gradwire_service.optim.rule_bytes import optimizer_bytes, recorded_state_bytes, working_bytes
 from gradwire_service.optim.rules import EXTRAS, RULES, AnyRule
 from gradwire_service.optim.rules.average import Average
-from gradwire_service.optim.schedule import Progress, Schedule
+from gradwire_service.optim.schedule import MetricName, Progress, Schedule
 from gradwire_service.optim.schedules import SCHEDULES, AnySchedule
 from gradwire_service.optim.search import Search
 from gradwire_service.optim.sizes import Sizes
@@ -35,6 +35,7 @@ __all__ = [
     "Extra",
     "MatrixRule",
     "Memory",
+    "MetricName",
     "NumpyRule",
     "Optimizer",
     "Options",

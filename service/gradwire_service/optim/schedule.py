@@ -2,15 +2,25 @@
 
 import math
 import sys
+import unicodedata
 from typing import Annotated, ClassVar
 
 import msgspec
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from gradwire_service.optim.options import Named
 
 MAX_STEPS = 2**53
 
+
+def _one_line(name: str) -> str:
+    """Composed, so that a name is the same whichever system typed its accents."""
+    if not name.strip() or any(unicodedata.category(each) in ("Cc", "Cs") for each in name):
+        raise ValueError("a name must not be blank, or hold control characters")
+    return unicodedata.normalize("NFC", name)
+
+
+MetricName = Annotated[str, Field(min_length=1, max_length=128), AfterValidator(_one_line)]
 Steps = Annotated[int, Field(ge=1, le=MAX_STEPS)]
 MinRate = Annotated[float, Field(ge=0, description="The lowest rate. One above lr counts as lr.")]
 
@@ -58,6 +68,10 @@ class Schedule(Named):
     def shown_rate(self, lr: float, updates: int, progress: Progress) -> float | None:
         """None if there is no such rate."""
         return self.rate(lr, updates, progress)
+
+    def watches(self, name: str | None) -> bool:
+        """Whether reports of this metric go to `after_metric`. An option `metric` can name one."""
+        return bool(name == getattr(self, "metric", None))
 
     def after_metric(self, progress: Progress, value: float, lr: float) -> Progress:
         return progress

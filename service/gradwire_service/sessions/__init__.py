@@ -4,6 +4,7 @@ from gradwire_service.optim import (
     EXTRAS,
     RULES,
     SCHEDULES,
+    MetricName,
     Options,
     Rule,
     failure_in_plugin,
@@ -12,7 +13,15 @@ from gradwire_service.optim import (
 from gradwire_service.sessions.arrays import arithmetic
 from gradwire_service.sessions.arrays.params import require_finite, whole
 from gradwire_service.sessions.arrays.vectors import Vector, take_extras, vector_of
-from gradwire_service.sessions.commands import describe, edit, lifecycle, rounds, upload
+from gradwire_service.sessions.commands import (
+    describe,
+    edit,
+    history,
+    lifecycle,
+    listing,
+    rounds,
+    upload,
+)
 from gradwire_service.sessions.commands.round_parts import read_round_part
 from gradwire_service.sessions.commands.step import Stepping
 from gradwire_service.sessions.config import creation
@@ -27,10 +36,12 @@ from gradwire_service.sessions.config.fields import (
 )
 from gradwire_service.sessions.config.limits import Limits
 from gradwire_service.sessions.config.settings import Settings, advice_on_option, parse
+from gradwire_service.sessions.config.tags import Tags
 from gradwire_service.sessions.machine.checkpoints import Checkpoint
 from gradwire_service.sessions.machine.commands import Acknowledgement, StepResult
 from gradwire_service.sessions.machine.setup import Setup, read_setup
 from gradwire_service.sessions.machine.wiring import RawForm
+from gradwire_service.sessions.records.base import NotFinite
 from gradwire_service.sessions.records.repeats import RequestKey
 from gradwire_service.sessions.records.steps import Receipt
 from gradwire_service.sessions.records.team import Role, RollAction, RollActionKind
@@ -55,6 +66,8 @@ __all__ = [
     "FloatOrNaN",
     "HotSession",
     "Limits",
+    "MetricName",
+    "NotFinite",
     "Options",
     "PartPreview",
     "RawFields",
@@ -74,6 +87,7 @@ __all__ = [
     "StepFields",
     "StepResult",
     "Stepping",
+    "Tags",
     "Vector",
     "Whole",
     "advice_on_option",
@@ -83,7 +97,9 @@ __all__ = [
     "describe",
     "edit",
     "failure_in_plugin",
+    "history",
     "lifecycle",
+    "listing",
     "load_plugins",
     "offload",
     "parse",

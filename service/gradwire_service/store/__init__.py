@@ -13,6 +13,7 @@ from .journal import (
     Record,
     SessionKey,
     Tail,
+    Traffic,
 )
 from .redis.journal import RedisJournal
 from .sqlite.journal import SqliteJournal
@@ -31,6 +32,7 @@ __all__ = [
     "SessionKey",
     "Space",
     "Tail",
+    "Traffic",
     "journal_at",
 ]
 

@@ -63,6 +63,9 @@ class Gate:
             call.release()
             del scope["gradwire.call"]
         ended = time.perf_counter()
+        if call.account and not failure:
+            sent = 0 if scope["method"] == "HEAD" else bytes_sent
+            self._replica.traffic.add(call.account, call.body.bytes_read, sent)
         if call.seconds:
             call.seconds |= {"reply": ended - replying_at, "total": ended - began}
         self._metrics.count(call, status, bytes_sent, _problem(failure).code if failure else None)

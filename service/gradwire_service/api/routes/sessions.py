@@ -1,7 +1,6 @@
 """Making, showing, changing and deleting sessions."""
 
 import hashlib
-import math
 from typing import Any
 
 from fastapi import APIRouter
@@ -26,6 +25,7 @@ from gradwire_service.sessions import (
     describe,
     edit,
     lifecycle,
+    listing,
     offload,
     parse,
     read_setup,
@@ -60,29 +60,36 @@ async def create_session(call: ThisCall) -> Reply:
     """
     is_json = call.encoding(*ENCODINGS) == media.JSON
     name, setup, params, request = await (_from_json if is_json else read_creation)(call)
-    id = _new_id(name, request, call.owner)
-    shown, is_new = await lifecycle.create(call.session(id), setup, params, request)
-    return description(call, id, shown, 201 if is_new else 200)
+    session = call.session(_new_id(name, request, call.owner))
+    shown, is_new = await lifecycle.create(session, setup, params, request)
+    return await description(call, session, shown, 201 if is_new else 200)
 
 
 @router.get("/sessions", **openapi.route(schemas.SessionPage, query=schemas.Paging))
 async def list_sessions(call: ThisCall) -> Reply:
     """List sessions in order of id."""
-    paging = call.query(schemas.Paging)
-    return document(await describe.page(call.replica, call.owner, paging.after, paging.limit))
+    asked = call.query(schemas.Paging)
+    page = await listing.page(call.replica, call.owner, asked.after, asked.limit, asked.search)
+    return document(page)
 
 
 @router.get("/sessions/{id}", **openapi.route(schemas.Session))
 async def show_session(call: ThisCall, id: SessionId) -> Reply:
     """Show a session's settings, layout, progress and workers."""
-    return description(call, id, await describe.show(call.session(id)))
+    session = call.session(id)
+    return await description(call, session, await describe.show(session))
 
 
-@router.patch("/sessions/{id}", **openapi.route(schemas.Session, body=schemas.Changes, keyed=True))
+@router.patch(
+    "/sessions/{id}",
+    **openapi.route(schemas.Session, body=schemas.Changes, query=schemas.DryRun, keyed=True),
+)
 async def change_session(call: ThisCall, id: SessionId) -> Reply:
     """Change settings from the next step on. Objects merge, lists replace, and null resets."""
-    session, settings = call.session(id), await call.json()
-    return description(call, id, await edit.patch(session, settings, call.request_key(settings)))
+    session, is_dry_run = call.session(id), call.query(schemas.DryRun).dry_run
+    settings = await call.json()
+    key = None if is_dry_run else call.request_key(settings)
+    return await description(call, session, await edit.patch(session, settings, is_dry_run, key))
 
 
 @router.delete("/sessions/{id}", **openapi.route(None, 204))
@@ -105,27 +112,9 @@ async def fork_session(call: ThisCall, id: SessionId) -> Reply:
     settings = await call.json()
     request, name = call.request_key([id, settings]), settings.pop("id", None)
     scope = (await current(call.session(id))).ledger.epoch if request and name is None else id
-    source, new_id = call.session(id), _new_id(name, request, scope)
-    shown = await lifecycle.fork(source, call.session(new_id), settings, request)
-    return description(call, new_id, shown, 201)
-
-
-@router.post(
-    "/sessions/{id}/metric", **openapi.route(schemas.MetricReply, body=schemas.Metric, keyed=True)
-)
-async def report_metric(call: ThisCall, id: SessionId) -> Reply:
-    """Report a validation metric, for the history and the `plateau` schedule."""
-    if (given := await call.json()).get("value", 0) is None:  # JavaScript writes NaN as null.
-        given["value"] = math.nan
-    metric = parse(schemas.Metric, given)
-    key = call.request_key([repr(metric.value), metric.report])
-    return document(await edit.measure(call.session(id), metric.value, metric.report, key))
-
-
-@router.get("/sessions/{id}/history", **openapi.route(schemas.History))
-async def show_history(call: ThisCall, id: SessionId) -> Reply:
-    """Loss, metric, rate, norms and staleness by step, thinned to a bounded size."""
-    return document({"points": await describe.history(call.session(id))})
+    source, session = call.session(id), call.session(_new_id(name, request, scope))
+    shown = await lifecycle.fork(source, session, settings, request)
+    return await description(call, session, shown, 201)
 
 
 @router.put("/sessions/{id}/workers/{worker:name}", **openapi.route(None, 204, keyed=True))

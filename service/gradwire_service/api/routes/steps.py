@@ -52,6 +52,7 @@ async def step(call: ThisCall, id: SessionId) -> Reply:
     """
     began, session = time.perf_counter(), call.session(id)
     state, query = await current(session, allow_stale=True), call.query(RawFields)
+    call.account = session.key, state.ledger.epoch
     sent_as = media.RAW if query.upload else call.encoding(*ENCODINGS)
     encoding, stepping = ENCODINGS[call.accepted(sent_as)], Stepping(session, state, call)
     flat: Collection[str] = ()
@@ -97,7 +98,7 @@ async def put_part(
     """Send one part of a raw gradient, and get a preview of its deltas. This changes nothing."""
     session = call.session(id)
     state, fields = await current(session, allow_stale=True), call.query(RawFields)
-    fields.upload, setup = upload, state.setup
+    fields.upload, setup, call.account = upload, state.setup, (session.key, state.ledger.epoch)
     try:
         form = raw.form_of(setup, fields.skip, fields.exact)
         async with uploads.open_upload(session, state, fields, form) as parts:
@@ -118,7 +119,8 @@ async def get_round_part(
 ) -> Reply:
     """Wait for a part of a sync round's deltas, as a preview or once the round has closed."""
     session, fields = call.session(id), call.query(RoundPartFields)
-    setup = (await current(session, allow_stale=True)).setup
+    state = await current(session, allow_stale=True)
+    setup, call.account = state.setup, (session.key, state.ledger.epoch)
     selection = raw.form_of(setup, fields.skip, fields.exact).selection
     part = await read_round_part(session, fields, selection, index, call)
     if part:

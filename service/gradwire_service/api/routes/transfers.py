@@ -24,7 +24,9 @@ async def get_params(call: ThisCall, id: SessionId) -> Reply:
         encoding.make_room(call, setup, setup.layout.everything, True)
         call.reserve(setup.layout.nbytes)
 
-    params, fields = await describe.params(call.session(id), view, make_room)
+    session = call.session(id)
+    params, fields, epoch = await describe.params(session, view, make_room)
+    call.account = session.key, epoch
     return await encoding.write("params", params, fields)
 
 
@@ -38,6 +40,7 @@ async def put_params(call: ThisCall, id: SessionId) -> Reply:
     """Replace the parameters, and keep the optimizer's state."""
     session, initial = call.session(id), call.query(schemas.Initial).initial
     state, encoding = await current(session), ENCODINGS[call.encoding(*ENCODINGS)]
+    call.account = session.key, state.ledger.epoch
     call.reserve(state.setup.layout.nbytes)
     params = await encoding.read_params(call, state.setup)
     key = await offload(params.values.nbytes, call.request_key, buffers.as_bytes(params.values))
@@ -46,8 +49,12 @@ async def put_params(call: ThisCall, id: SessionId) -> Reply:
 
 @router.get("/sessions/{id}/checkpoint", **openapi.route(bytes))
 async def get_checkpoint(call: ThisCall, id: SessionId) -> Reply:
-    """The whole session, as one safetensors file."""
-    pieces = await describe.export(call.session(id), call.reserve)
+    """The whole session, as one safetensors file.
+
+    With `Prefer: history=outline`, the file has only a few hundred points of the history.
+    """
+    with_history = b"history=outline" not in call.headers.get(b"prefer", b"").lower()
+    pieces = await describe.export(call.session(id), with_history, call.reserve)
     saving = b"content-disposition", f'attachment; filename="{id}.safetensors"'.encode()
     return Reply(200, media.SAFETENSORS, pieces, [saving])
 
@@ -63,4 +70,4 @@ async def put_checkpoint(call: ThisCall, id: SessionId) -> Reply:
     checkpoint = await offload(64 * header_size(file), Checkpoint, file, call.limits)
     key = await offload(len(file), call.request_key, file)
     shown, is_new = await lifecycle.restore(session, checkpoint, replace, key)
-    return replies.description(call, id, shown, 201 if is_new else 200)
+    return await replies.description(call, session, shown, 201 if is_new else 200)

@@ -1,11 +1,12 @@
 import math
-from typing import Literal
+from typing import Literal, Self
 
 from msgspec.structs import replace
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from gradwire_service.optim.schedule import (
     MAX_STEPS,
+    MetricName,
     MinRate,
     Progress,
     Schedule,
@@ -22,6 +23,9 @@ class Plateau(Schedule):
     """
 
     name: Literal["plateau"] = "plateau"
+    metric: MetricName | None = Field(
+        None, description="The name of the metric to watch. By default, the one with no name."
+    )
     mode: Literal["min", "max"] = Field("min", description="Which way is better.")
     factor_: float = Field(0.1, gt=0, lt=1, alias="factor", description="The size of a cut.")
     patience: int = Field(10, ge=0, le=MAX_STEPS, description="Stalled reports to sit out.")
@@ -38,9 +42,16 @@ class Plateau(Schedule):
 
     on_new_lr = "Earlier cuts and the best metric are forgotten; the rate is the new one."
 
+    @model_validator(mode="after")
+    def _check_source(self) -> Self:
+        if self.metric and self.every:
+            raise ValueError("give metric or every, since every watches the steps' loss instead")
+        return self
+
     def carried_over(self, old: Schedule, progress: Progress, has_new_lr: bool) -> Progress:
         progress = super().carried_over(old, progress, has_new_lr)
-        if isinstance(old, Plateau) and old.mode == self.mode and old.every == self.every:
+        watched = self.metric, self.mode, self.every
+        if isinstance(old, Plateau) and (old.metric, old.mode, old.every) == watched:
             return progress
         return Progress(scale=progress.scale)
 

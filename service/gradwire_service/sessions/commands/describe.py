@@ -3,12 +3,10 @@
 import asyncio
 from collections.abc import Callable
 
-import msgspec
-
 from gradwire.protocol.errors import Conflict
 from gradwire.protocol.layout import Packed
 from gradwire_service.sessions.arrays.vectors import Vector
-from gradwire_service.sessions.commands import rounds
+from gradwire_service.sessions.commands import history, rounds
 from gradwire_service.sessions.machine import checkpoints, views
 from gradwire_service.sessions.machine.decide import require_epoch, team
 from gradwire_service.sessions.machine.points import POINTS
@@ -16,18 +14,13 @@ from gradwire_service.sessions.machine.setup import Setup
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.views import Document
 from gradwire_service.sessions.records.team import Start
-from gradwire_service.sessions.replica.replica import Replica
+from gradwire_service.sessions.replica.pages import EFFORT
 from gradwire_service.sessions.replica.session import HotSession
 from gradwire_service.sessions.replica.threads import offload
 from gradwire_service.sessions.replica.transaction import current, read_once
+from gradwire_service.store import Traffic
 
 _POLL_SECONDS, _POLLS = 0.25, 80
-
-
-async def page(replica: Replica, owner: str, after: str, limit: int) -> Document:
-    found = await replica.journal.summaries(owner, after, limit + 1)
-    sessions = [{"id": id, **msgspec.json.decode(summary)} for id, summary in found[:limit]]
-    return {"sessions": sessions, "next": found[limit - 1][0] if len(found) > limit else None}
 
 
 async def show(session: HotSession) -> Document:
@@ -35,9 +28,12 @@ async def show(session: HotSession) -> Document:
     return views.describe(await current(session), session.now().steady)
 
 
-async def history(session: HotSession) -> list[Document]:
-    await rounds.close_if_overdue(session)
-    return views.points(await current(session))
+async def with_traffic(session: HotSession, shown: Document) -> Document:
+    """The store counts that apart from the journal, since reads and replies commit nothing."""
+    traffic = Traffic()
+    if session.copy:  # A session that was only just made has no copy, and no traffic.
+        traffic = await session.replica.traffic.total((session.key, session.state.ledger.epoch))
+    return shown | traffic._asdict()
 
 
 async def raise_if_recreated(session: HotSession, state: State) -> None:
@@ -47,24 +43,30 @@ async def raise_if_recreated(session: HotSession, state: State) -> None:
 
 async def params(
     session: HotSession, view: str, make_room: Callable[[Setup], None]
-) -> tuple[Vector, Document]:
-    async def look(state: State) -> tuple[Vector, Document]:
+) -> tuple[Vector, Document, str]:
+    """The parameters, the reply's other fields, and the session's epoch."""
+
+    async def look(state: State) -> tuple[Vector, Document, str]:
         layout, ledger = state.setup.layout, state.ledger
         if not ledger.has_params:
             raise Conflict("This session has only the shapes of its tensors. PUT its params first.")
         make_room(state.setup)
         values, notes = await offload(layout.nbytes, POINTS[view], state)
         position = {"step": ledger.step, "stamp": ledger.stamp} | views.replacement(state)
-        return Vector(Packed(layout.everything, values)), position | notes
+        return Vector(Packed(layout.everything, values)), position | notes, ledger.epoch
 
     await rounds.close_if_overdue(session)
     return await read_once(session, look)
 
 
-async def export(session: HotSession, reserve: Callable[[int], object]) -> list[memoryview]:
+async def export(
+    session: HotSession, with_history: bool, reserve: Callable[[int], object]
+) -> list[memoryview]:
     async def look(state: State) -> list[memoryview]:
         reserve(nbytes := sum(each.nbytes for each in state.tensors.stored_arrays().values()))
-        return await offload(max(nbytes, state.setup.nbytes), checkpoints.write, state)
+        whole = await history.whole(session, reserve) if with_history else None
+        effort = max(nbytes, state.setup.nbytes, EFFORT * whole.size if whole else 0)
+        return await offload(effort, checkpoints.write, state, whole)
 
     await rounds.close_if_overdue(session)
     return await read_once(session, look)

@@ -13,16 +13,17 @@ from gradwire_service.sessions.replica.transaction import run
 
 
 async def patch(
-    session: HotSession, changes: Mapping[str, Any], key: RequestKey | None
+    session: HotSession, changes: Mapping[str, Any], is_dry_run: bool, key: RequestKey | None
 ) -> Document:
-    return await run(session, commands.Patch(changes, limits=session.replica.limits, key=key))
+    limits = session.replica.limits
+    return await run(session, commands.Patch(changes, is_dry_run, limits=limits, key=key))
 
 
 async def measure(
-    session: HotSession, value: float, report: int | None, key: RequestKey | None
+    session: HotSession, name: str | None, value: float, report: int | None, key: RequestKey | None
 ) -> Document:
     limits = session.replica.limits
-    return await run(session, commands.Measure(value, report, limits=limits, key=key))
+    return await run(session, commands.Measure(value, report, name, limits=limits, key=key))
 
 
 async def replace_params(

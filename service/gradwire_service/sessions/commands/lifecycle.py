@@ -4,11 +4,11 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
-from gradwire.protocol.errors import Conflict, NotFound, quoted
+from gradwire.protocol.errors import Conflict, LostData, NotFound, quoted
 from gradwire.protocol.layout import Packed
-from gradwire_service.sessions.commands import rounds
+from gradwire_service.sessions.commands import history, rounds
 from gradwire_service.sessions.machine import lifecycle, views
 from gradwire_service.sessions.machine.checkpoints import Checkpoint
 from gradwire_service.sessions.machine.commands import Restore
@@ -16,12 +16,14 @@ from gradwire_service.sessions.machine.setup import Setup
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.tensors import PARAMS
 from gradwire_service.sessions.machine.views import Document
+from gradwire_service.sessions.records.full_history import History
 from gradwire_service.sessions.records.ledger import Ledger
 from gradwire_service.sessions.records.repeats import RequestKey
 from gradwire_service.sessions.replica.names import unique_name
+from gradwire_service.sessions.replica.pages import EFFORT, paged
 from gradwire_service.sessions.replica.session import HotSession
 from gradwire_service.sessions.replica.threads import load_kernels, offload
-from gradwire_service.sessions.replica.transaction import current, read_once, run
+from gradwire_service.sessions.replica.transaction import Transaction, current, read_once
 
 
 async def create(
@@ -29,12 +31,12 @@ async def create(
 ) -> tuple[Document, bool]:
     """The session, and whether this request made it. It takes no memory before its first step."""
 
-    async def make() -> State:
+    async def make() -> tuple[State, History]:
         setup.check_effects()
         if params and setup.bounding:
             await offload(setup.layout.nbytes, setup.bounding.require_inside, params.values)
         await load_kernels(setup)
-        return State(setup, Ledger(has_params=params is not None))
+        return State(setup, Ledger(has_params=params is not None)), History()
 
     shown, existing = await _start(session, make, key, params)
     if existing:
@@ -47,16 +49,15 @@ async def restore(
 ) -> tuple[Document, bool]:
     """The session, and whether this request made it."""
     replica = session.replica
-    over_it = Restore(checkpoint, limits=replica.limits, key=key)
     with replica.in_flight.reserve(checkpoint.nbytes):
         await load_kernels(checkpoint.setup)
         if replace:
             with suppress(NotFound):
-                return await run(session, over_it)
+                return await _restore_over(session, checkpoint, key)
         make = partial(offload, checkpoint.nbytes, lifecycle.imported, checkpoint)
         shown, existing = await _start(session, make, key)
         if existing and replace:  # Another request made it while this one read the checkpoint.
-            return await run(session, over_it)
+            return await _restore_over(session, checkpoint, key)
     if existing:
         raise _taken(session, "Use another id, or add ?replace=true to restore over it.")
     return shown, True
@@ -67,12 +68,16 @@ async def fork(
 ) -> Document:
     replica = session.replica
 
-    async def copy(state: State) -> State:
-        return await offload(state.setup.nbytes, lifecycle.forked, state, changes, replica.limits)
+    def reserve(nbytes: int) -> None:
+        held.enter_context(replica.in_flight.reserve(nbytes))
 
-    async def make() -> State:
+    async def copy(state: State) -> tuple[State, History]:
+        forked = await offload(state.setup.nbytes, lifecycle.forked, state, changes, replica.limits)
+        return forked, await history.whole(source, reserve)
+
+    async def make() -> tuple[State, History]:
         await rounds.close_if_overdue(source)
-        held.enter_context(replica.in_flight.reserve((await current(source)).setup.state_bytes))
+        reserve((await current(source)).setup.state_bytes)
         return await read_once(source, copy)
 
     with ExitStack() as held:
@@ -82,9 +87,27 @@ async def fork(
     return shown
 
 
+async def _restore_over(
+    session: HotSession, checkpoint: Checkpoint, key: RequestKey | None
+) -> tuple[Document, bool]:
+    replica, transaction = session.replica, Transaction(session)
+
+    async def action(state: State) -> tuple[Document, bool]:
+        with ExitStack() as held:
+            live = History()
+            if checkpoint.needs_live_history:
+                with suppress(LostData):  # A restore is the way out of that.
+                    reserve = replica.in_flight.reserve
+                    live = await history.whole(session, lambda n: held.enter_context(reserve(n)))
+            command = Restore(checkpoint, live, limits=replica.limits, key=key)
+            return cast(tuple[Document, bool], await transaction.carry_out(command, state))
+
+    return await transaction.run_at_head(action)
+
+
 async def _start(
     session: HotSession,
-    make: Callable[[], Awaitable[State]],
+    make: Callable[[], Awaitable[tuple[State, History]]],
     key: RequestKey | None,
     params: Packed | None = None,
 ) -> tuple[Document, State | None]:
@@ -94,10 +117,12 @@ async def _start(
     """
     replica = session.replica
     if (existing := await replica.existing(session.key)) is None:
-        state = lifecycle.as_new_session(await make(), unique_name(), now := time.time(), key)
+        state, past = await make()
+        pages = await offload(EFFORT * past.size, paged, past)
+        state = lifecycle.as_new_session(state, unique_name(), now := time.time(), key)
         arrays = state.loaded.stored_arrays() if state.loaded else {}
         arrays |= {PARAMS: params.values} if params else {}
-        if (existing := await replica.create(session.key, state, arrays)) is None:
+        if (existing := await replica.create(session.key, state, arrays, pages)) is None:
             return views.describe(state, now), None
     first = existing.ledger.repeats.first_reply(key)
     return views.describe(existing, session.now().steady, first), None if first else existing

@@ -16,6 +16,7 @@ from gradwire_service.optim import RULES, SCHEDULES, AnyRule, AnySchedule, Optio
 from gradwire_service.optim.aggregators import AGGREGATORS, AnyAggregator
 from gradwire_service.sessions.config.bounds import BoundsSetting
 from gradwire_service.sessions.config.quantities import Count, Seconds
+from gradwire_service.sessions.config.tags import Tags
 from gradwire_service.sessions.config.wire import WireSetting
 from gradwire_service.sessions.config.workers import Workers
 
@@ -83,6 +84,7 @@ class Settings(Options):
     workers: Workers | None = Field(None, description="Absent means one caller.")
     wire: WireSetting = Field(None, description="The lossy form of raw gradients and deltas.")
     ttl_seconds: Seconds | None = Field(None, gt=0, description="Idle time before deletion.")
+    tags: Tags = Field(None, description="Your own words for the session. They change nothing.")
 
     @classmethod
     def advice_on(cls, unknown_key: str) -> str:
@@ -104,11 +106,12 @@ class Settings(Options):
         merged = self.model_dump(mode="json")
         for key, change in changes.items():
             old = merged.get(key)
-            if isinstance(old, dict):
+            is_free_form = key in ("bounds", "tags")
+            if isinstance(old, dict) and key != "tags":
                 change = unboxed(change)
                 change = {"name": change} if isinstance(change, str) and "name" in old else change
             tag = "mode" if key == "workers" else "name"
-            same_kind = key == "bounds" or _kind(change, tag) in ("", _kind(old, tag))
+            same_kind = is_free_form or _kind(change, tag) in ("", _kind(old, tag))
             if same_kind and isinstance(old, dict) and isinstance(change, dict):
                 change = old | change
             merged[key] = changes[key] if key == "wire" else change  # A wire is replaced whole.

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gradwire_service.sessions.arrays.vectors import Vector
 from gradwire_service.sessions.config.settings import Settings
-from gradwire_service.sessions.machine import descending, goal, window
+from gradwire_service.sessions.machine import descending, goal, pace, recording, window
 from gradwire_service.sessions.machine.preview import Preview
 from gradwire_service.sessions.machine.setup import Setup
 from gradwire_service.sessions.machine.state import State
@@ -18,13 +18,13 @@ from gradwire_service.sessions.machine.workers.policy import TeamPolicy
 from gradwire_service.sessions.records import events
 from gradwire_service.sessions.records.base import Event, Image
 from gradwire_service.sessions.records.descent import Descent
-from gradwire_service.sessions.records.history import Point
+from gradwire_service.sessions.records.history import UPDATES, Point, series_of
 from gradwire_service.sessions.records.ledger import UPDATES_KEPT, Ledger
 from gradwire_service.sessions.records.repeats import BEFORE_DIGEST, FirstReply, RequestKey
 from gradwire_service.sessions.records.spending import joined
 from gradwire_service.sessions.records.steps import Arrival, Gives, Outcome, Receipt, Window
 
-_KEYS_KEPT, _SKIPS_KEPT, _STAMPS_KEPT = 32, 256, 256
+_KEYS_KEPT, _STAMPS_KEPT = 32, 256
 _GIVES: dict[str, Gives] = {"updated": "deltas", "dropped": "zeros", "restarted": "params"}
 _GIVES |= {"moved": "deltas", "returned": "params"}
 _APPLIED = {"updated", "moved", "returned"}
@@ -38,6 +38,9 @@ class Transition(msgspec.Struct, frozen=True):
     """About how many bytes `work` goes through."""
     worker: str | None = None
     """The member that the event is about."""
+    point: Point | None = None
+    """What the history gains, in this `series`."""
+    series: str = UPDATES
 
 
 def apply(state: State, event: Event) -> Transition:
@@ -48,21 +51,25 @@ def apply(state: State, event: Event) -> Transition:
     ledger, effort = before.editable_copy(), 0
     work: Callable[[Tensors], None] | None = None
     worker: str | None = None
+    point, series = None, UPDATES
     if event.time < ledger.updated_at:
         membership.set_clock_back(ledger, event.time)
     match event:
         case events.Stepped(arrival, outcome):
             membership.record_arrival(ledger, arrival, clock=arrival.clock + 1)
-            _count_gradients(ledger, state, event, [arrival], outcome)
+            pace.note_step(ledger, event, before.members.get(arrival.worker))
+            point = _count_gradients(ledger, state, event, [arrival], outcome)
             work, worker = partial(_use_gradients, state, event, [arrival], outcome), arrival.worker
             effort = state.effort(event.vector.nbytes if event.vector else 0)
         case events.Contributed(arrival):
             membership.record_arrival(ledger, arrival)
+            recording.note_held_loss(ledger, arrival.worker, event.not_finite)
             ledger.round = [*ledger.round, arrival]
             work, worker = partial(_hold_gradient, arrival.worker, event.vector), arrival.worker
         case events.Closed(outcome):
             arrivals, ledger.round = ledger.round_in_order(), []
-            _count_gradients(ledger, state, event, arrivals, outcome)
+            pace.note_step(ledger, event, None)
+            point = _count_gradients(ledger, state, event, arrivals, outcome)
             work, effort = partial(_use_gradients, state, event, arrivals, outcome), state.effort(0)
         case events.Declined(arrival, reason):
             receipt = Receipt(ledger.step, False, staleness=arrival.staleness, reason=reason)
@@ -76,11 +83,9 @@ def apply(state: State, event: Event) -> Transition:
             membership.forget(ledger, _team_policy(setup), worker)
         case events.RollActed(action):
             roll_call.act(ledger, _team_policy(setup).workers, action, event.time)
-        case events.Measured(value, progress, report):
-            point = Point(ledger.history_step, event.time, metric=value, updates=ledger.updates)
-            ledger.progress, ledger.metrics = progress, ledger.metrics.plus(point)
-            if report is not None:
-                _count_report(ledger, report)
+        case events.Measured(value, progress, report, name):
+            ledger.progress, series = progress, series_of(name)
+            point = recording.add_metric(ledger, event, name, value, report)
         case events.Changed(settings, progress):
             ledger.progress = progress
             if isinstance(event.prepared, Setup):
@@ -119,7 +124,8 @@ def apply(state: State, event: Event) -> Transition:
     after = State(setup, ledger, tensors, event.commit)
     if event.key:
         remember_key(after, event.key)
-    return Transition(after, partial(work, tensors) if work and tensors else None, effort, worker)
+    on_tensors = partial(work, tensors) if work and tensors else None
+    return Transition(after, on_tensors, effort, worker, point, series)
 
 
 def image_in(event: Event) -> Image | None:
@@ -146,20 +152,21 @@ def remember_key(state: State, text: str) -> None:
 
 def _count_gradients(
     ledger: Ledger, state: State, event: Event, arrivals: Sequence[Arrival], outcome: Outcome | None
-) -> None:
+) -> Point | None:
+    """Returns the history's point, if they made an update."""
     for arrival in arrivals:
         membership.count_gradient(ledger, arrival.worker, _receipt(event.step, arrival, outcome))
     if ledger.roll.starts and (outcome is None or outcome.result != "dropped"):
         roll_call.note_used(ledger.roll, arrivals)
-    if ledger.stepped_at is not None:
-        seconds = max(0.0, event.time - ledger.stepped_at)
-        ledger.seconds_per_step = 0.9 * (ledger.seconds_per_step or seconds) + 0.1 * seconds
-    ledger.stepped_at = event.time
+    not_finite = None
+    if event.not_finite or ledger.not_finite_in_round or ledger.not_finite_in_window:
+        not_finite = recording.take_not_finite(ledger, event, arrivals)
     if privacy := state.setup.privacy:
         privacy.count(ledger, arrivals, outcome)
     if outcome is None:
         ledger.window = ledger.window.plus(arrivals, state.setup.keeps_each_gradient)
-        return
+        ledger.not_finite_in_window = not_finite
+        return None
     ledger.window, ledger.progress = Window(), outcome.progress
     if outcome.finding:
         ledger.descent = outcome.finding.descent
@@ -169,14 +176,12 @@ def _count_gradients(
         ledger.search_began = ledger.updates
     if outcome.result == "restarted":
         ledger.updates, ledger.replaced_at = ledger.search_began or 0, event.step
-    elif outcome.result in _APPLIED:
-        ledger.updates += 1
-        step, staleness = event.step - ledger.history_lag, arrivals[-1].staleness
-        measures = outcome.lr, outcome.grad_norm, outcome.update_norm
-        point = Point(step, event.time, outcome.loss, None, *measures, staleness, ledger.updates)
-        ledger.history = ledger.history.plus(point)
-        if staleness is not None:
-            ledger.update_steps = [*ledger.update_steps[1 - UPDATES_KEPT :], event.step]
+    if outcome.result not in _APPLIED:
+        return None
+    ledger.updates += 1
+    if (staleness := arrivals[-1].staleness) is not None:
+        ledger.update_steps = [*ledger.update_steps[1 - UPDATES_KEPT :], event.step]
+    return recording.add_update(ledger, event, outcome, staleness, not_finite)
 
 
 def _use_gradients(
@@ -241,14 +246,6 @@ def _start_over(ledger: Ledger, step: int, reason: str) -> None:
     for arrival in ledger.round:
         ledger.members[arrival.worker] = replace(ledger.members[arrival.worker], receipt=receipt)
     ledger.round, ledger.replaced_at = [], step
-
-
-def _count_report(ledger: Ledger, report: int) -> None:
-    """Track which report numbers were skipped, so that each still counts once if it comes late."""
-    ranges = [*ledger.skipped_reports, (ledger.reports, report)]
-    around = [r for a, b in ranges for r in ((a, min(b, report)), (max(a, report + 1), b))]
-    ledger.skipped_reports = [(a, b) for a, b in around if a < b][-_SKIPS_KEPT:]
-    ledger.reports = max(ledger.reports, report + 1)
 
 
 def _move_to(ledger: Ledger, step: int, commit: str) -> None:

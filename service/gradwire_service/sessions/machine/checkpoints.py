@@ -1,5 +1,6 @@
 """A whole session as one safetensors file, with its tensors by name."""
 
+import base64
 import json
 import re
 from collections import defaultdict
@@ -21,7 +22,7 @@ from gradwire_service.sessions.arrays.params import whole
 from gradwire_service.sessions.arrays.vectors import SOLVER, Vector, take_extras, vector_of
 from gradwire_service.sessions.config.limits import Limits
 from gradwire_service.sessions.config.settings import Settings
-from gradwire_service.sessions.machine import privacy
+from gradwire_service.sessions.machine import past, privacy
 from gradwire_service.sessions.machine.setup import Setup, read_setup
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.tensors import (
@@ -32,8 +33,10 @@ from gradwire_service.sessions.machine.tensors import (
     folder_of,
     new_optimizer,
 )
-from gradwire_service.sessions.records import formats, history
+from gradwire_service.sessions.records import formats
 from gradwire_service.sessions.records.descent import Descent
+from gradwire_service.sessions.records.full_history import History
+from gradwire_service.sessions.records.history import MOST_METRICS
 from gradwire_service.sessions.records.ledger import Ledger
 from gradwire_service.sessions.records.spending import Spending, joined
 
@@ -46,7 +49,7 @@ _FOLDERS += [*(f"{name}/" for name in (*NAMED, _TRAVEL)), SOLVER, _CALLERS]
 _PENDING = re.compile(r"pending(\.[0-9]+)?/")
 
 
-def write(state: State) -> list[memoryview]:
+def write(state: State, history: History | None = None) -> list[memoryview]:
     """The file, in pieces that are copies: the session may move on while they are sent.
 
     An open round is left out. Its gradients are unanswered, so their workers will send them again.
@@ -79,10 +82,9 @@ def write(state: State) -> list[memoryview]:
     shapes: Any = dict(zip(layout.names, layout.shapes, strict=True))
     if setup.ordered:
         shapes = [{"name": name, "shape": shape} for name, shape in shapes.items()]
+    is_new = bool(state.ledger.descent or state.ledger.named_metrics or has_travel)
     metadata = {
-        "gradwire_format": str(
-            _format_of(setup, state.ledger.origin, bool(state.ledger.descent) or has_travel)
-        ),
+        "gradwire_format": str(_format_of(setup, state.ledger.origin, is_new)),
         "settings": json.dumps(
             {"shapes": shapes, "dtype": setup.dtype_name} | setup.stored_settings
         ),
@@ -90,6 +92,8 @@ def write(state: State) -> list[memoryview]:
     }
     if state.ledger.history_lag:
         metadata["history_step"] = str(state.ledger.history_step)
+    if history and history.size:  # Not an entry, which release 0.1.0 would refuse.
+        metadata["history"] = base64.b64encode(history.to_bytes()).decode()
     return safetensors.dump_blocks(blocks, metadata)
 
 
@@ -115,18 +119,20 @@ class Checkpoint:
         self._updates = _count(metadata, "updates")
         self.only_at_step = _count(metadata, "only_at_step")
         self._history_step = _count(metadata, "history_step")
+        self._history = metadata.get("history") if self._has_ledger else None
+        self.needs_live_history = not self._history and bool(self._has_ledger or self._updates)
         self._origin: dict[str, Any] = {}
         if origin := self._ledger.get("origin"):
             self._origin = self.setup.with_settings(Settings.read(origin)).stored_settings
         if self._has_ledger:  # Someone who took the ledger out may have left its stamp behind.
-            is_new = "descent" in self._ledger or rest.has_prefix(f"{_TRAVEL}/")
+            is_new = formats.has_newer_fields(self._ledger) or rest.has_prefix(f"{_TRAVEL}/")
             needed = _format_of(self.setup, self._origin, is_new)
             formats.check_format(int(version), needed)
         self._folders: dict[str, TensorTable] = {}
         for folder in _FOLDERS:
             self._folders[folder], rest = rest.partition(folder)
         pending = sum(array.size for name, array in rest.items() if name.startswith("pending"))
-        self.nbytes = self.setup.state_bytes + 8 * pending
+        self.nbytes = self.setup.state_bytes + 8 * pending + 16 * len(self._history or "")
         """About what its `state` takes."""
         self._pending_entries = self._by_pending_folder(rest)
         self.needs_its_order = bool(self.setup.extras or self._folders[SOLVER])
@@ -173,25 +179,37 @@ class Checkpoint:
         self._load_descent(state := State(setup, ledger, tensors))
         return state
 
-    def resumed(self, state: State, step: int, live: Ledger) -> State:
+    def resumed(
+        self, state: State, step: int, live: Ledger, live_history: History
+    ) -> tuple[State, History]:
         """If the file gives its `updates`, count on from them at the session's `step`."""
-        if (updates := self._updates) is None:
-            return state
-        ledger, accumulate = replace(state.ledger, updates=updates), state.setup.settings.accumulate
-        if updates * accumulate > _LARGEST_COUNT:
-            raise Invalid("The checkpoint's updates, times accumulate, is out of range.")
-        if (
-            (own := state.setup.privacy)
-            and updates
-            and not (self._has_ledger or live.spending or ledger.spending)
-        ):
-            ledger.spending = Spending().plus("", own.most_cost(updates))
-        past = state.ledger if self._has_ledger else live
-        cut = history.as_of(updates, past.history, past.metrics, past.updates, accumulate)
-        ledger.history, ledger.metrics, end = cut
-        ledger.history_lag = step - end - ledger.window.count
-        ledger.search_began = ledger.search_began and min(ledger.search_began, updates)
-        return state._replace(ledger=ledger)
+        ledger, accumulate = replace(state.ledger), state.setup.settings.accumulate
+        history = self._history_of(ledger, accumulate, live_history)
+        if (updates := self._updates) is not None:
+            if updates * accumulate > _LARGEST_COUNT:
+                raise Invalid("The checkpoint's updates, times accumulate, is out of range.")
+            has_account = self._has_ledger or live.spending or ledger.spending
+            if (own := state.setup.privacy) and updates and not has_account:
+                ledger.spending = Spending().plus("", own.most_cost(updates))
+            history, end = past.cut(history, updates, accumulate)
+            outlined = state.ledger if self._has_ledger else live
+            ledger.history, ledger.metrics = past.cut_outlines(outlined, updates, accumulate, end)
+            ledger.updates, ledger.history_lag = updates, step - end - ledger.window.count
+            ledger.search_began = ledger.search_began and min(ledger.search_began, updates)
+        if len((ledger := past.in_step_with(ledger, history)).named_metrics) > MOST_METRICS:
+            raise Invalid(f"The checkpoint has more than {MOST_METRICS} names of metrics.")
+        return state._replace(ledger=ledger), history
+
+    def _history_of(self, ledger: Ledger, accumulate: int, live: History) -> History:
+        if not self._has_ledger:
+            return live if self._updates else History()
+        if not self._history:
+            return past.filled_in(ledger, accumulate, live)
+        try:
+            (history := History.from_bytes(base64.b64decode(self._history, validate=True))).check()
+        except ValueError as error:
+            raise Invalid(f"The checkpoint's history cannot be read: {error}.") from None
+        return history
 
     def _load(self, setup: Setup, optimizer: Optimizer, prefix: str) -> None:
         if (params := self._flat(optimizer.layout, f"{prefix}params")) is not None:

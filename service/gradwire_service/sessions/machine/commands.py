@@ -14,6 +14,7 @@ from gradwire_service.sessions.machine.setup import Setup
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.views import Document
 from gradwire_service.sessions.records.base import Event
+from gradwire_service.sessions.records.full_history import History
 from gradwire_service.sessions.records.ledger import Ledger
 from gradwire_service.sessions.records.repeats import RequestKey
 from gradwire_service.sessions.records.steps import Receipt
@@ -95,11 +96,13 @@ class CloseRound(Command[Document], frozen=True):
 
 class Patch(Command[Document], frozen=True):
     changes: Mapping[str, Any]
+    is_dry_run: bool = False
 
 
 class Measure(Command[Document], frozen=True):
     value: float
     report: int | None
+    name: str | None = None
 
 
 class ReplaceParams(Command[Document], frozen=True):
@@ -111,6 +114,8 @@ class Restore(Command[tuple[Document, bool]], frozen=True):
     """The reply also says whether this is a resend of the request that made the session."""
 
     checkpoint: Checkpoint
+    live_history: History = History()
+    """The session's, if the checkpoint `needs_live_history`."""
 
 
 class Join(Command[None], frozen=True):

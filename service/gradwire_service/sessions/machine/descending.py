@@ -131,7 +131,8 @@ def _may_solve(state: State, options: OptionsByRule) -> bool:
     ledger, goal = state.ledger, state.goal
     has_had_loss = ledger.history.latest and ledger.history.latest.loss is not None
     is_plain = has_had_loss and not (ledger.descent or goal.follows_every_step)
-    if is_plain and ledger.origin == state.setup.stored_settings:
+    untagged = {"tags": None}
+    if is_plain and ledger.origin | untagged == state.setup.stored_settings | untagged:
         return False
     return goal.solves_with(options)
 

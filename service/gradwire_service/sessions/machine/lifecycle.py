@@ -10,13 +10,14 @@ from gradwire.protocol.errors import Conflict, Invalid, quoted
 from gradwire_service.optim import Progress
 from gradwire_service.sessions.config.limits import Limits
 from gradwire_service.sessions.config.settings import OF_CREATION, Settings, sets_lr
-from gradwire_service.sessions.machine import privacy
+from gradwire_service.sessions.machine import next_rate, privacy
 from gradwire_service.sessions.machine.apply import remember_key
 from gradwire_service.sessions.machine.checkpoints import Checkpoint, without_round
 from gradwire_service.sessions.machine.goal import carried_over
 from gradwire_service.sessions.machine.setup import Setup
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.tensors import BEST
+from gradwire_service.sessions.records.full_history import History
 from gradwire_service.sessions.records.ledger import Ledger
 from gradwire_service.sessions.records.repeats import RequestKey
 from gradwire_service.sessions.records.spending import joined
@@ -73,6 +74,7 @@ def changed(state: State, changes: Mapping[str, Any], limits: Limits) -> tuple[S
 
 
 def forked(source: State, changes: Mapping[str, Any], limits: Limits) -> State:
+    changes = next_rate.resolved(source, changes)
     # Both sessions would release a waiting gradient, each with noise of its own.
     is_private = source.setup.privacy or changes.get("privacy")
     if is_private:
@@ -87,21 +89,25 @@ def forked(source: State, changes: Mapping[str, Any], limits: Limits) -> State:
     with suppress(Invalid):  # The changes may fit only the settings of today.
         origin = setup.with_settings(Settings.read(ledger.origin).changed(changes)).stored_settings
     descent = carried_over(ledger.descent, source.setup.goal, setup.goal)
-    return State(setup, replace(ledger, progress=progress, origin=origin, descent=descent), tensors)
+    ledger = replace(ledger, progress=progress, origin=origin, descent=descent, stepped_at=None)
+    return State(setup, ledger, tensors)
 
 
-def imported(checkpoint: Checkpoint) -> State:
+def imported(checkpoint: Checkpoint) -> tuple[State, History]:
     state = checkpoint.state(checkpoint.setup)
-    return checkpoint.resumed(state, state.ledger.step, state.ledger)
+    return checkpoint.resumed(state, state.ledger.step, state.ledger, History())
 
 
-def restored_over(live: Ledger, checkpoint: Checkpoint, setup: Setup) -> tuple[State, int]:
+def restored_over(
+    live: State, live_history: History, checkpoint: Checkpoint, setup: Setup
+) -> tuple[State, History, int]:
     """The checkpoint's state, with the identity and workers of `live`; and the step to go on at."""
     state = checkpoint.state(setup)
-    step = max(live.step, state.ledger.step) + 1
-    ledger = checkpoint.resumed(state, step, live).ledger
-    ledger = replace(ledger, spending=joined(live.spending, ledger.spending))
-    return state._replace(ledger=_with_fields_of(live, ledger, _KEPT_BY_RESTORE)), step
+    step = max(live.ledger.step, state.ledger.step) + 1
+    state, history = checkpoint.resumed(state, step, live.ledger, live_history)
+    ledger = replace(state.ledger, spending=joined(live.ledger.spending, state.ledger.spending))
+    ledger = _with_fields_of(live.ledger, ledger, _KEPT_BY_RESTORE)
+    return state._replace(ledger=ledger), history, step
 
 
 def check_joins(state: State, wanted: Setup) -> None:
@@ -113,7 +119,8 @@ def check_joins(state: State, wanted: Setup) -> None:
     earlier = filter(None, (state.ledger.origin, state.ledger.copied_settings))
     setups = [*(state.setup.with_settings(Settings.read(each)) for each in earlier), state.setup]
     for name, theirs in wanted.shown_settings.items():
-        if difference := _difference(name, theirs, [each.shown_settings[name] for each in setups]):
+        ours = [each.shown_settings[name] for each in setups]
+        if name != "tags" and (difference := _difference(name, theirs, ours)):
             raise Conflict(f"{difference}. {advice}")
 
 

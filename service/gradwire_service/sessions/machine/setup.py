@@ -183,6 +183,7 @@ class Setup:
             dict.fromkeys(Settings.model_fields)
             | self.stored_settings
             | {
+                "schedule": self.settings.schedule.model_dump(mode="json"),
                 "groups": [
                     group.model_dump()
                     | rule.model_dump(mode="json", include=set(group.model_extra or ()))

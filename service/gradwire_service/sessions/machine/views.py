@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from gradwire_service.sessions.machine import recording, window
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.workers.roster import Roster
-from gradwire_service.sessions.records import history
 from gradwire_service.sessions.records.repeats import FirstReply
 
 Document = dict[str, Any]
@@ -12,7 +12,7 @@ Document = dict[str, Any]
 
 def summary(state: State) -> Document:
     setup, ledger = state.setup, state.ledger
-    loss = ledger.history.latest and ledger.history.latest.loss
+    loss, last = ledger.history.latest and ledger.history.latest.loss, recording.last_loss(ledger)
     if ledger.descent and ledger.descent.ending:  # The session has gone back to its best point.
         loss = best_loss(state)
     return {
@@ -22,9 +22,14 @@ def summary(state: State) -> Document:
         "parameters": setup.layout.size,
         "step": ledger.step,
         "loss": loss,
+        "last_loss": last
+        and {"step": last.step, "value": last.loss, "not_finite": last.not_finite},
         "steps_per_second": 1 / ledger.seconds_per_step if ledger.seconds_per_step else None,
         "created_at": ledger.created_at,
         "updated_at": ledger.updated_at,
+        "stepped_at": ledger.stepped_at,
+        "round_began_at": ledger.round[0].time if ledger.round else None,
+        "tags": setup.settings.tags,
     }
 
 
@@ -45,6 +50,8 @@ def describe(state: State, now: float, first: FirstReply | None = None) -> Docum
         "history_step": ledger.history_step,
         "settings_digest": setup.settings_digest,
         "lr": state.lr,
+        "caller_lr": _caller_lr(state),
+        "takes_lr": _takes_lr(state),
         "previews": setup.duplex == "deltas",
         "duplex": setup.duplex,
         "roster": workers and _roster(state, setup.policy.roster(ledger, now)),
@@ -73,10 +80,20 @@ def best_loss(state: State) -> float | None:
     return None if loss is None else state.goal.objective.sign * loss
 
 
-def points(state: State) -> list[Document]:
-    merged = history.merge(state.ledger.history, state.ledger.metrics)
-    shown = [name for name in history.Point.__struct_fields__ if name != "updates"]
-    return [{name: getattr(point, name) for name in shown} for point in merged]
+def _caller_lr(state: State) -> float | None:
+    """The rate that the gradients of the open round, or else of the last step, came with."""
+    answered = [m for m in state.ledger.members.values() if m.latest and m.receipt]
+    step = max((m.receipt.step for m in answered if m.receipt and m.receipt.applied), default=None)
+    used = [m.latest for m in answered if m.latest and m.receipt and m.receipt.step == step]
+    arrivals = state.ledger.round_in_order() or sorted(used, key=lambda each: each.worker)
+    options = window.options_for(state, arrivals) if arrivals else []
+    return options[-1].get("lr") if options else None
+
+
+def _takes_lr(state: State) -> bool:
+    """`newton` has a solver too, but uses it only if the steps bring a loss."""
+    goal, latest = state.setup.goal, state.ledger.history.latest
+    return not (goal and goal.solver and (goal.needs_solver or (latest and latest.lr is None)))
 
 
 def _status(state: State) -> Document:

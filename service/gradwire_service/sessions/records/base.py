@@ -1,7 +1,7 @@
 """The two sorts of record in a journal: events, and images of a whole session."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 import msgspec
 
@@ -15,8 +15,12 @@ from gradwire_service.sessions.arrays.vectors import (
     Vector,
 )
 
+if TYPE_CHECKING:
+    from gradwire_service.sessions.records.full_history import History
+
 Natural = Annotated[int, msgspec.Meta(ge=0)]
 Amount = Annotated[float, msgspec.Meta(ge=0)]
+NotFinite = Literal["NaN", "Infinity", "-Infinity"]
 
 
 class Stored(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -64,6 +68,8 @@ class Event(Stored, tag_field="kind", tag=str.lower, kw_only=True, dict=True):
     sections: list[Section] = []
     code: str | None = None
     """The digest of any plug-in code that applying it runs."""
+    not_finite: NotFinite | None = None
+    """What its gradient's loss or its metric was, if that was sent and JSON cannot hold it."""
 
     commit = ""
     """The id of the commit that holds it."""
@@ -71,6 +77,8 @@ class Event(Stored, tag_field="kind", tag=str.lower, kw_only=True, dict=True):
     """A gradient, or new parameters."""
     arrays = cast(Mapping[str, Array], {})
     """Results that replay must take as they are, such as those from BLAS."""
+    history = cast("History | None", None)
+    """All of the history, if the event replaces that."""
     prepared = cast(object, None)
     """What `decide` has worked out already, so that `apply` need not. It is never stored."""
 

@@ -56,6 +56,7 @@ class Measured(Event):
     value: float | None
     progress: Progress
     report: int | None = None
+    name: str | None = None
 
 
 class Changed(Event):

@@ -8,7 +8,7 @@ without reading it: among the ledger's `keys`, and in the names of empty section
 from collections.abc import Collection, Mapping
 from functools import reduce
 from operator import or_
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 from msgspec.json import Decoder, decode, encode
@@ -18,7 +18,7 @@ from xxhash import xxh3_64_hexdigest
 from gradwire.protocol.errors import Conflict
 from gradwire_service.sessions.arrays.vectors import EXACT
 from gradwire_service.sessions.records import events
-from gradwire_service.sessions.records.base import Event, Image, Section
+from gradwire_service.sessions.records.base import Event, Image, NotFinite, Section
 from gradwire_service.sessions.records.ledger import Ledger
 from gradwire_service.sessions.records.repeats import BEFORE_DIGEST, FirstReply, RequestKey
 from gradwire_service.sessions.records.team import RollAction
@@ -46,7 +46,8 @@ _EVENT_ARRAYS = {"values", "form", "solved"}
 
 _FIELDS = Ledger.__struct_fields__
 _NOT_IN_FORMAT_1 = _FIELDS[_FIELDS.index("repeats") :]
-_JOINED, _DIGEST, _ROLL = "joined:", "request:", "roll:"
+_LEDGER_OF_FORMAT_2 = {"descent", "spending", "named_metrics"}
+_JOINED, _DIGEST, _ROLL, _NOT_FINITE = "joined:", "request:", "roll:", "not-finite:"
 _ENVELOPES, _OBJECTS = Decoder(tuple[int, msgspec.Raw]), Decoder(dict[str, msgspec.Raw])
 IMAGES = Decoder(Image)
 EVENTS: Decoder[Event] = Decoder(reduce(or_, Event.__subclasses__()))
@@ -91,6 +92,8 @@ def _is_in_format_1(key: str, choice: Any) -> bool:
     if isinstance(choice, dict):
         if key == "wire" or (key in _OPTIONS and choice.keys() - _OPTIONS[key].split()):
             return False
+        if key == "schedule" and "metric" in choice:
+            return False
         choice = choice.get("mode" if key == "workers" else "name")
     is_new_choice = key in _CHOICES and choice and choice not in _CHOICES[key].split()
     return key in _SETTINGS and not is_new_choice
@@ -102,6 +105,8 @@ def stored_settings(settings: dict[str, Any]) -> dict[str, Any]:
     for key, known in _OPTIONS.items():
         if stored.get(key):
             stored[key] = _without_new_nulls(stored[key], known.split())
+    if (schedule := stored["schedule"])["name"] == "plateau":
+        stored["schedule"] = _without_new_nulls(schedule, schedule.keys() - {"metric"})
     return stored
 
 
@@ -135,6 +140,11 @@ def read_checkpoint_ledger(given: dict[str, Any]) -> Ledger:
     return msgspec.convert(fields | {"origin": {}, "keys": []}, Ledger)
 
 
+def has_newer_fields(ledger: Mapping[str, Any]) -> bool:
+    """Whether a ledger, as its JSON has it, needs format 2."""
+    return not _LEDGER_OF_FORMAT_2.isdisjoint(ledger)
+
+
 def _lowest_format(record: Event | Image) -> int:
     if isinstance(record, Event) and record.code:
         return 2
@@ -145,12 +155,14 @@ def _lowest_format(record: Event | Image) -> int:
             return 2
         ledger = _OBJECTS.decode(record.ledger)
         origin = decode(ledger.get("origin", b"{}"))
-        return 2 if ledger.keys() & {"descent", "spending"} else format_of(record.settings, origin)
+        return 2 if has_newer_fields(ledger) else format_of(record.settings, origin)
     if isinstance(record, (events.Changed, events.RollActed)):
         return format_of(record.settings)
     if (outcome := getattr(record, "outcome", None)) and (outcome.finding or outcome.privacy_cost):
         return 2
     if isinstance(record, events.Rewound) and record.spending:
+        return 2
+    if isinstance(record, events.Measured) and record.name:
         return 2
     return 1 if _EVENT_ARRAYS.issuperset([section.name for section in record.sections]) else 2
 
@@ -162,6 +174,9 @@ def _spell(event: Event) -> Event:
         return events.Changed(
             event.settings, event.progress, step=event.step, time=event.time, sections=sections
         )
+    if kind := event.not_finite:
+        sections = [*event.sections, _empty_section(_NOT_FINITE + kind)]
+        event = replace(event, not_finite=None, sections=sections)
     if not (event.key or isinstance(event, events.Joined)):
         return event
     key, _, digest = (event.key or "").partition(BEFORE_DIGEST)
@@ -172,20 +187,26 @@ def _spell(event: Event) -> Event:
 
 
 def _unspell(event: Event) -> Event:
-    last = event.sections[-1].name if event.sections else ""
-    if isinstance(event, events.Changed) and last.startswith(_ROLL):
-        action = decode(last.removeprefix(_ROLL), type=RollAction)
+    if isinstance(event, events.Changed) and (spelled := _take_section(event, _ROLL)):
+        action = decode(spelled, type=RollAction)
         return events.RollActed(
             action, event.settings, event.progress, step=event.step, time=event.time
         )
-    if not (key := event.key):
+    key, digest = event.key, _take_section(event, _DIGEST)
+    event.not_finite = cast(NotFinite | None, _take_section(event, _NOT_FINITE) or None)
+    if not key:
         return event
-    digest = event.sections.pop().name.removeprefix(_DIGEST) if last.startswith(_DIGEST) else ""
     if isinstance(event, events.Left) and key.startswith(_JOINED):
         event = events.Joined(event.worker, step=event.step, time=event.time)
         key = key.removeprefix(_JOINED)
     event.key = key + BEFORE_DIGEST + digest if key else None
     return event
+
+
+def _take_section(event: Event, prefix: str) -> str:
+    """The rest of the last section's name, if that starts so."""
+    is_there = event.sections and event.sections[-1].name.startswith(prefix)
+    return event.sections.pop().name.removeprefix(prefix) if is_there else ""
 
 
 def _empty_section(name: str) -> Section:

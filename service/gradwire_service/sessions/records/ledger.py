@@ -7,11 +7,12 @@ from msgspec import field
 from msgspec.structs import replace
 
 from gradwire_service.optim import Progress
-from gradwire_service.sessions.records.base import Amount, Natural, Stored
+from gradwire_service.sessions.records.base import Amount, Natural, NotFinite, Stored
 from gradwire_service.sessions.records.descent import Descent
-from gradwire_service.sessions.records.history import Series
+from gradwire_service.sessions.records.history import Outline, Point
 from gradwire_service.sessions.records.lineage import Lineage
 from gradwire_service.sessions.records.repeats import Repeats
+from gradwire_service.sessions.records.reports import Reports
 from gradwire_service.sessions.records.spending import Spending
 from gradwire_service.sessions.records.steps import Arrival, Window
 from gradwire_service.sessions.records.team import Member, Roll, Team
@@ -20,7 +21,7 @@ UPDATES_KEPT = 1024
 
 
 class Ledger(Stored):
-    """The counters, workers and history at one commit. Showing a session needs only this.
+    """The counters, workers and outline at one commit. Showing a session needs only this.
 
     A ledger that belongs to a `State` never changes. The next one starts as its `editable_copy`.
     """
@@ -52,6 +53,8 @@ class Ledger(Stored):
     """Once a session has one, it needs format 2."""
     spending: Spending | None = None
     """So does this, which only a session with `privacy` has."""
+    named_metrics: dict[str, Reports] = {}
+    """And this."""
     reports: Natural = 0
     keys: list[str] = []
     """The latest Idempotency-Keys, which release 0.1.0 reads in place of `repeats`."""
@@ -63,8 +66,8 @@ class Ledger(Stored):
 
     stepped_at: float | None = None
     seconds_per_step: Amount | None = None
-    history: Series = field(default_factory=Series)
-    metrics: Series = field(default_factory=Series)
+    history: Outline = field(default_factory=Outline)
+    metrics: Outline = field(default_factory=Outline)
 
     # Format 1 has no fields for the rest. `formats.py` says where they are stored.
     repeats: Repeats = field(default_factory=Repeats)
@@ -73,10 +76,17 @@ class Ledger(Stored):
     copied_settings: dict[str, Any] | None = None
     """The settings that a fork or an import began with, if they are not its `origin`."""
     skipped_reports: list[tuple[int, int]] = []
-    """The latest ranges of `report` numbers that a later one overtook. They may still come."""
+    """With `reports`, the `Reports` of the metric that has no name."""
     history_lag: int = 0
     """The session's step less the history's, which a checkpoint can set back or forward."""
     roll: Roll = field(default_factory=Roll)
+    earlier_loss: Point | None = None
+    """The last update that had a loss, if the latest has none."""
+    not_finite_in_round: dict[str, NotFinite] = {}
+    not_finite_in_window: NotFinite | None = None
+    """Losses that wait for their update, and that `round` and `window` hold as None."""
+    resumed_at: float = 0.0
+    """When the last pause in the steps ended."""
 
     def editable_copy(self) -> "Ledger":
         """Its `members`, `team` and `roll` may be edited in place. All else must be replaced."""
@@ -114,9 +124,6 @@ class Ledger(Stored):
     def replaced_since(self, step: int, stamp: str | None) -> bool:
         """Whether the parameters were replaced after a caller was told this step and stamp."""
         return step < self.replaced_at or (not step and stamp in self.first_stamps)
-
-    def has_report(self, report: int) -> bool:
-        return report < self.reports and not any(a <= report < b for a, b in self.skipped_reports)
 
     def staleness(self, step: int, accumulate: int) -> int:
         """How many updates were made after `step`. An estimate past a thousand or so."""

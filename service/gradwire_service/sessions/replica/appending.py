@@ -5,6 +5,8 @@ import logging
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
 
 import msgspec
 
@@ -15,7 +17,10 @@ from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.tensors import DELTAS
 from gradwire_service.sessions.records import formats
 from gradwire_service.sessions.records.base import Image
+from gradwire_service.sessions.replica.archive import Archive
 from gradwire_service.sessions.replica.hot_copy import HotCopy
+from gradwire_service.sessions.replica.outdated import Outdated
+from gradwire_service.sessions.replica.pages import bytes_of
 from gradwire_service.sessions.replica.payloads import Payload
 from gradwire_service.sessions.replica.room.footprints import Need, in_store, size_of
 from gradwire_service.sessions.replica.room.promises import Promises
@@ -28,10 +33,6 @@ PATIENCE: float = 1
 """A snapshot waits for the next step this many times as long as it has taken so far."""
 
 
-class Outdated(Exception):
-    """Another replica has committed."""
-
-
 class Write(msgspec.Struct, frozen=True):
     record: Record
     payloads: Sequence[Payload]
@@ -42,6 +43,23 @@ class Write(msgspec.Struct, frozen=True):
     def unstaged_bytes(self) -> int:
         staged = sum(payload.staged_bytes for payload in self.payloads)
         return max(0, size_of(self.record) - staged)
+
+
+class _Contents(NamedTuple):
+    """What a snapshot is of. The copy moves on while it is written."""
+
+    number: int
+    commit: str
+    step: int
+    image: Image
+    arrays: dict[str, Array]
+    archive: Archive
+
+    @classmethod
+    def of(cls, copy: HotCopy) -> "_Contents":
+        state, number = copy.state, copy.number
+        parts = state.image(), state.tensors.stored_arrays(), copy.archive.frozen(number)
+        return cls(number, state.commit, state.ledger.step, *parts)
 
 
 def listing_of(state: State) -> Listing:
@@ -87,10 +105,8 @@ class Appender:
     def start_snapshot(self, copy: HotCopy) -> None:
         """The tensors are written from where they lie, so their next change waits for this."""
         if copy.state.loaded and copy.backlog_bytes and not self.snapshotting:
-            state, self._is_awaited = copy.state, asyncio.Event()
-            image, arrays, step = state.image(), state.tensors.stored_arrays(), state.ledger.step
-            writing = self._write_snapshot(copy, copy.number, state.commit, step, image, arrays)
-            self.snapshotting = asyncio.create_task(writing)
+            self._is_awaited = asyncio.Event()
+            self.snapshotting = asyncio.create_task(self._snapshot(copy, _Contents.of(copy)))
             self.snapshotting.add_done_callback(self._snapshot_ended)
 
     def hurry_snapshot(self) -> None:
@@ -132,21 +148,28 @@ class Appender:
         if not await self._journal.append(self._key, write.record, write.listing, write.wake):
             raise Outdated
 
-    async def _write_snapshot(
-        self,
-        copy: HotCopy,
-        number: int,
-        commit: str,
-        step: int,
-        image: Image,
-        arrays: dict[str, Array],
-    ) -> None:
+    async def _snapshot(self, copy: HotCopy, contents: _Contents) -> None:
+        try:
+            with suppress(Outdated):  # Another replica has taken a later one.
+                await self._write_snapshot(copy, contents)
+        except ChunkMissing:
+            copy.archive.is_doubted = True
+            raise
+
+    async def _has_room_for_history(self, copy: HotCopy, nbytes: int) -> bool:
+        """The journal may have borrowed all the spare room, and the snapshot gives that back."""
+        borrowed = copy.backlog_bytes - copy.need.journal
+        return nbytes <= borrowed or await self._room.take(self._key, in_store(nbytes))
+
+    async def _write_snapshot(self, copy: HotCopy, contents: _Contents) -> None:
         """The latest deltas go last, and not at all if the next step is committed by then.
 
         They only answer a resend of `step`, and replaying the next step replaces them.
         """
-        key = self._key
+        key, (number, commit, step, image, arrays, archive) = self._key, contents
+        pages = await archive.next_pages(partial(self._has_room_for_history, copy))
         nbytes = len(formats.write(image)) + sum(in_store(each.nbytes) for each in arrays.values())
+        nbytes += in_store(bytes_of([page for page in pages if page.data]))
         async with self._room.for_snapshot(key, nbytes), Payload(self._journal, key) as payload:
             deltas = {name: arrays.pop(name) for name in list(arrays) if name.startswith(DELTAS)}
             began = time.monotonic()
@@ -156,7 +179,7 @@ class Appender:
                 await self._wait_for_next_event(PATIENCE * (time.monotonic() - began))
             if copy.state.ledger.step != step:
                 deltas = {}
-            record = await payload.snapshot(number, commit, image, deltas)
+            record = await payload.snapshot(number, commit, image, deltas, pages)
             if await self._journal.compact(key, record):
                 payload.close()
                 copy.rebase(record)

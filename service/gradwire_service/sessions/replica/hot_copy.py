@@ -15,6 +15,7 @@ from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.tensors import PARAMS, Tensors
 from gradwire_service.sessions.records import formats
 from gradwire_service.sessions.records.base import Event, Image, Section
+from gradwire_service.sessions.replica.archive import Archive
 from gradwire_service.sessions.replica.payloads import read_sections
 from gradwire_service.sessions.replica.room.footprints import (
     Lists,
@@ -22,6 +23,7 @@ from gradwire_service.sessions.replica.room.footprints import (
     extra_bytes,
     most_sparse_bytes,
     size_of,
+    snapshot_size,
 )
 from gradwire_service.sessions.replica.threads import load_kernels, offload
 from gradwire_service.store import Journal, Promise, Record, SessionKey, Tail
@@ -42,7 +44,7 @@ _EVENTS_PER_LOAD = 16
 """Replaying this many small events costs about as much as loading or writing a small snapshot."""
 
 # What a copy takes besides its tensors, measured with tracemalloc.
-_COPY_BYTES, _TENSOR_BYTES, _GROUP_BYTES, _EVENT_BYTES = 32 << 10, 256, 2 << 10, 640
+_COPY_BYTES, _TENSOR_BYTES, _GROUP_BYTES, _EVENT_BYTES = 32 << 10, 256, 2 << 10, 768
 _BYTES_PER_STORED_BYTE = 6
 
 
@@ -60,13 +62,14 @@ class HotCopy:
     ) -> None:
         self._journal, self._key, self._admit = journal, key, admit
         self.state, self.number, self.changed_at = state, snapshot.number, time.monotonic()
+        self.archive = Archive(journal, key, snapshot, state)
         self.backlog_bytes = 0
         self.has_used_plugins = state.setup.plugins.are_used
         self._is_piling_up = False
         self._backlog: deque[_Cost] = deque()
         self._backlog_events = self._level = self._form_bytes = 0
         self._header_bytes = len(snapshot.header)
-        self._base = size_of(snapshot), snapshot.commit
+        self._base = snapshot_size(snapshot), snapshot.commit
         self._lists = Lists.of(state)
 
     @classmethod
@@ -149,7 +152,11 @@ class HotCopy:
         """Take a committed event's state. Its `change_tensors` must follow."""
         before, after = self.state, transition.state
         nbytes, events = size_of(record), replay_cost(before, event)
+        if transition.point:
+            self.archive.add(record.number, transition.series, transition.point)
         if (old := before.setup) is not (new := after.setup):
+            if image_in(event):
+                self.archive.start_from(record, after)
             self._header_bytes = max(self._header_bytes, len(record.header))
             self.has_used_plugins |= new.plugins.are_used
             if [type(rule) for rule in old.rules] != [type(rule) for rule in new.rules]:
@@ -174,6 +181,7 @@ class HotCopy:
         return self._level > level and self._level >= _RETRIES_PER_JOURNAL
 
     def compacted(self, number: int) -> None:
+        self.archive.compacted(number)
         while len(self._backlog) > max(0, self.number - number):
             cost = self._backlog.popleft()
             self.backlog_bytes -= cost.nbytes
@@ -183,7 +191,8 @@ class HotCopy:
     def rebase(self, snapshot: Record) -> None:
         """The store has taken this snapshot of the copy."""
         self.compacted(snapshot.number)
-        self._base = size_of(snapshot), snapshot.commit
+        self.archive.start_from(snapshot, None)
+        self._base = snapshot_size(snapshot), snapshot.commit
         self._header_bytes = len(snapshot.header)
 
     def _fullness(self) -> int:

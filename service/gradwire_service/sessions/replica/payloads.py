@@ -15,6 +15,7 @@ from gradwire.protocol.layout import Array
 from gradwire_service.sessions.records import formats
 from gradwire_service.sessions.records.base import Image, Section
 from gradwire_service.sessions.replica.names import unique_name
+from gradwire_service.sessions.replica.pages import Page
 from gradwire_service.sessions.replica.renewals import Renewal, remove_soon
 from gradwire_service.sessions.replica.room.footprints import in_store
 from gradwire_service.sessions.replica.room.space import Room
@@ -111,6 +112,12 @@ class Payload:
                 self._start(pieces := cut(unique_name(), data), None)
                 self.enter(name, await offload(len(data), xxh3_64_hexdigest, data), pieces)
 
+    def attach(self, pages: Sequence[Page]) -> None:
+        """Add a history, after all the sections. Its pages may be in the store already."""
+        if new := [(page.chunk.name, memoryview(page.data)) for page in pages if page.data]:
+            self._start(new, None)
+        self.chunks += [page.chunk for page in pages]
+
     def stage(self, pieces: Pieces, when_held: Callable[["Payload"], None]) -> None:
         """Start writing the chunks of one part, while the caller goes on receiving or computing."""
         self._has_parts = True
@@ -143,10 +150,16 @@ class Payload:
             del self._held[: len(held)]
 
     async def snapshot(
-        self, number: int, commit: str, image: Image, arrays: Mapping[str, Array]
+        self,
+        number: int,
+        commit: str,
+        image: Image,
+        arrays: Mapping[str, Array],
+        pages: Sequence[Page],
     ) -> Record:
         """Stage these arrays too, and return the record that would commit a whole session."""
         await self.add(arrays)
+        self.attach(pages)
         await self.staged()
         image.sections = self.sections
         return Record(number, commit, "", formats.write(image), self.inline, tuple(self.chunks))

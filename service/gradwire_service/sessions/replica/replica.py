@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -18,11 +18,18 @@ from gradwire_service.sessions.replica.cache import Cache
 from gradwire_service.sessions.replica.hot_copy import HotCopy
 from gradwire_service.sessions.replica.memory import InFlight
 from gradwire_service.sessions.replica.open_uploads import OpenUploads
+from gradwire_service.sessions.replica.pages import Page, bytes_of
 from gradwire_service.sessions.replica.payloads import Payload
-from gradwire_service.sessions.replica.room.footprints import Lists, Need, extra_bytes, size_of
+from gradwire_service.sessions.replica.room.footprints import (
+    Lists,
+    Need,
+    extra_bytes,
+    snapshot_size,
+)
 from gradwire_service.sessions.replica.room.promises import Promises
 from gradwire_service.sessions.replica.room.space import Room
 from gradwire_service.sessions.replica.session import HotSession
+from gradwire_service.sessions.replica.traffic import Tallies
 from gradwire_service.sessions.replica.transaction import current, read_once
 from gradwire_service.store import ChunkMissing, Journal, Promise, SessionKey, journal_at
 
@@ -42,6 +49,7 @@ class Replica:
         self.room = Room(journal.accounts)
         self.promises = Promises(self.room, self)
         self.uploads = OpenUploads()
+        self.traffic = Tallies(journal)
         self._sessions: WeakValueDictionary[SessionKey, HotSession] = WeakValueDictionary()
         self._creating = asyncio.Lock()
 
@@ -92,6 +100,8 @@ class Replica:
                             task.cancel()
                         await asyncio.wait(tasks)
                     await asyncio.gather(*stopped, return_exceptions=True)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.traffic.store(), _FINISH_SECONDS)
         await self.journal.close()
 
     async def shorten_journal(self, key: SessionKey) -> None:
@@ -126,6 +136,7 @@ class Replica:
         await self.uploads.drop_stalled(time.monotonic() - 2 * self.limits.max_stall_seconds)
         self.cache.tidy()
         self.promises.tidy()
+        await self.traffic.store()
         try:
             await self.journal.sweep()
         except GradwireError as error:
@@ -138,7 +149,7 @@ class Replica:
         return None
 
     async def create(
-        self, key: SessionKey, state: State, arrays: Mapping[str, Array]
+        self, key: SessionKey, state: State, arrays: Mapping[str, Array], pages: Sequence[Page]
     ) -> State | None:
         """Start a journal with this state; or if the key has one, return its state instead."""
         if other := await self.existing(key):  # Making `state` may have taken seconds.
@@ -146,8 +157,8 @@ class Replica:
         await self._check_count()
         need = Need.of(state.setup, Lists.of(state), extra_bytes(state))
         try:
-            async with self.promises.growing(key, sum(need), need.snapshot):
-                if await self._create(key, state, arrays, need):
+            async with self.promises.growing(key, sum(need) + bytes_of(pages), need.snapshot):
+                if await self._create(key, state, arrays, pages, need):
                     return None
         except StoreFull:
             if other := await self.existing(key):  # Another worker may have taken the last room.
@@ -158,10 +169,15 @@ class Replica:
         raise Unavailable("The session was deleted while it was being made. Try again.")
 
     async def _create(
-        self, key: SessionKey, state: State, arrays: Mapping[str, Array], need: Need
+        self,
+        key: SessionKey,
+        state: State,
+        arrays: Mapping[str, Array],
+        pages: Sequence[Page],
+        need: Need,
     ) -> bool:
         async with Payload(self.journal, key) as payload:
-            snapshot = await payload.snapshot(0, state.ledger.epoch, state.image(), arrays)
+            snapshot = await payload.snapshot(0, state.ledger.epoch, state.image(), arrays, pages)
             async with self._creating:  # One at a time, so that a burst cannot pass the limit.
                 await self._check_count()
                 with suppress(ChunkMissing):
@@ -169,7 +185,7 @@ class Replica:
                         payload.close()
             if payload.is_open:
                 return False
-        await self.room.promise(key, need.promise(size_of(snapshot), snapshot.commit))
+        await self.room.promise(key, need.promise(snapshot_size(snapshot), snapshot.commit))
         return True
 
     async def _snapshot_plugin_sessions(self) -> None:

@@ -14,6 +14,7 @@ from gradwire_service.sessions.machine.state import LARGE, State
 from gradwire_service.sessions.records import formats
 from gradwire_service.sessions.records.base import Event
 from gradwire_service.sessions.replica.appending import Appender, Write, listing_of
+from gradwire_service.sessions.replica.archive import Archive
 from gradwire_service.sessions.replica.arriving import Arriving
 from gradwire_service.sessions.replica.hot_copy import HotCopy, change_tensors
 from gradwire_service.sessions.replica.names import Writer
@@ -90,6 +91,11 @@ class HotSession:
         wall, copy = time.time(), self.copy
         steady = copy.state.ledger.updated_at + time.monotonic() - copy.changed_at if copy else wall
         return Now(wall, max(wall, steady))
+
+    def archive(self) -> Archive:
+        """The history up to `state`."""
+        assert self.copy
+        return self.copy.archive.frozen(self.copy.number)
 
     def payload(self) -> Payload:
         return Payload(self.replica.journal, self.key, self.replica.room)

@@ -18,7 +18,8 @@ from gradwire_service.sessions.machine.commands import Answer, Command, Commit, 
 from gradwire_service.sessions.machine.decide import decide, effort
 from gradwire_service.sessions.machine.decide.edits import lost_data
 from gradwire_service.sessions.machine.state import State
-from gradwire_service.sessions.replica.appending import Outdated
+from gradwire_service.sessions.replica.outdated import Outdated
+from gradwire_service.sessions.replica.pages import EFFORT, paged
 from gradwire_service.sessions.replica.payloads import Payload
 from gradwire_service.sessions.replica.session import MOST_ATTEMPTS, HotSession
 from gradwire_service.sessions.replica.threads import Arguments, offload
@@ -43,7 +44,7 @@ class Transaction:
 
     async def run(self, command: Command[T], allow_stale: bool = False) -> T | Wait:
         """Carry out a command, up to its reply or until it must wait."""
-        action = partial(self._carry_out, command)
+        action = partial(self.carry_out, command)
         result: T | Wait = await self.run_at_head(action, allow_stale=allow_stale)
         return result
 
@@ -88,7 +89,8 @@ class Transaction:
             detail = f"The step may be stored, but its reply does not fit. {refusal.detail}"
             raise Unavailable(detail, **refusal.facts) from None
 
-    async def _carry_out(self, command: Command[Any], state: State) -> Any:
+    async def carry_out(self, command: Command[Any], state: State) -> Any:
+        """For an action of `run_at_head`."""
         session = self._session
         while True:
             now = session.now()
@@ -116,9 +118,11 @@ class Transaction:
             if not self.payload.sections:
                 await self.payload.add(event.vector.stored_arrays())
             payloads.append(self.payload)
-        if event.arrays:
+        if event.arrays or event.history:
             async with session.payload() as recorded:
                 await recorded.add(event.arrays)
+                if history := event.history:
+                    recorded.attach(await offload(EFFORT * history.size, paged, history))
                 await session.append(event, transition, [*payloads, recorded], decision.wake)
         else:
             await session.append(event, transition, payloads, decision.wake)
@@ -130,7 +134,7 @@ class Transaction:
         """After the session is loaded afresh: raise `LostData` if the store has gone back."""
         session, is_lost = self._session, True
         with suppress(Outdated):  # Then the next transaction tries again.
-            is_lost = await self._carry_out(check, session.state)
+            is_lost = await self.carry_out(check, session.state)
             session.last_known = None
         if is_lost:
             logger.error("The store lost commits of a session.", extra={"session": session.key.id})
@@ -154,7 +158,9 @@ async def current(session: HotSession, allow_stale: bool = False) -> State:
     return await Transaction(session).run_at_head(action, tensors=False)
 
 
-async def read_once(session: HotSession, action: Callable[[State], Awaitable[T]]) -> T:
+async def read_once(
+    session: HotSession, action: Callable[[State], Awaitable[T]], tensors: bool = True
+) -> T:
     """For an action that is costly: catch up first, instead of checking afterwards."""
     session.is_behind = True
-    return await Transaction(session).run_at_head(action, allow_stale=True)
+    return await Transaction(session).run_at_head(action, tensors, allow_stale=True)

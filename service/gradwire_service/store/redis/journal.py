@@ -8,7 +8,7 @@ from typing import Any
 from hiredis import ReplyError
 
 from .. import stored
-from ..journal import Chunk, ChunkMissing, Journal, Listing, Record, SessionKey, Tail
+from ..journal import Chunk, ChunkMissing, Journal, Listing, Record, SessionKey, Tail, Traffic
 from . import keys, scripts
 from .accounts import RedisAccounts
 from .client import RedisClient, explain
@@ -20,6 +20,7 @@ from .url import parse
 from .wakeups import Wakeups
 
 _CHUNKS_IN_FLIGHT = 4  # For each call. That is enough to keep Redis busy.
+_TRAFFIC = "traffic:"
 _TTL_CHANGES = -1  # A reply of append.lua.
 _LONGEST_TTL_SECONDS = 1e12  # Lua counts milliseconds exactly only so far.
 
@@ -125,6 +126,14 @@ class RedisJournal(Journal):
                 raise ChunkMissing(name)
 
         await _move_all(get, list(stored.chunk_buffers(chunks, into)))
+
+    async def add_traffic(self, key: SessionKey, epoch: str, token: str, more: Traffic) -> None:
+        await self._client.run(scripts.TRAFFIC, [keys.session(key)], _TRAFFIC + epoch, token, *more)
+
+    async def traffic(self, key: SessionKey, epoch: str) -> Traffic:
+        session = keys.session(key)
+        found = await self._client.call(session, ("HGET", session, _TRAFFIC + epoch))
+        return Traffic(*map(int, found.split()[:2])) if found else Traffic()
 
     async def summaries(self, owner: str, after: str, limit: int) -> list[tuple[str, bytes]]:
         return await self._index.summaries(owner, after, limit)

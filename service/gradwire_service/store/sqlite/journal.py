@@ -8,8 +8,8 @@ from sqlite3 import Connection
 from typing import Any
 
 from .. import stored
-from ..journal import Chunk, Journal, Listing, Record, SessionKey, Tail
-from . import accounts, rescue, schema, sessions
+from ..journal import Chunk, Journal, Listing, Record, SessionKey, Tail, Traffic
+from . import accounts, rescue, schema, sessions, traffic
 from . import chunks as chunk_table
 from .database import Database, disk_full
 from .disk import LOG_BYTES, Disk
@@ -93,6 +93,12 @@ class SqliteJournal(Journal):
     async def fetch(self, key: SessionKey, chunks: Sequence[Chunk], into: memoryview) -> None:
         for batch in _batches(stored.chunk_buffers(chunks, into)):
             await self._reader.run(chunk_table.fetch, key, batch)
+
+    async def add_traffic(self, key: SessionKey, epoch: str, token: str, more: Traffic) -> None:
+        await self._writer.run(traffic.add, key, epoch, more, durable=False)
+
+    async def traffic(self, key: SessionKey, epoch: str) -> Traffic:
+        return await self._reader.run(traffic.read, key, epoch)
 
     async def summaries(self, owner: str, after: str, limit: int) -> list[tuple[str, bytes]]:
         return await self._reader.run(sessions.summaries, owner, after, limit)

@@ -53,8 +53,8 @@ def effort(state: State, command: Command[Any], now: Now) -> int:
             return 1024 * len(state.setup.layout) + (state.setup.nbytes if is_bounded else 0)
         case commands.ReplaceParams() if state.setup.bounding:
             return state.setup.layout.nbytes
-        case commands.Restore(checkpoint=checkpoint):
-            return checkpoint.nbytes
+        case commands.Restore(checkpoint=checkpoint, live_history=history):
+            return checkpoint.nbytes + 512 * history.size
     return 0
 
 

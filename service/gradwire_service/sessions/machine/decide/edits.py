@@ -1,11 +1,11 @@
 """Changes to a session's settings, parameters and metrics."""
 
-import math
 from typing import Any
 
-from gradwire.protocol.errors import Conflict, Invalid, LostData, StepConflict
+from gradwire.protocol.errors import Conflict, Invalid, LostData, StepConflict, quoted
 from gradwire_service.sessions.arrays.vectors import Vector
-from gradwire_service.sessions.machine import lifecycle, views
+from gradwire_service.sessions.machine import lifecycle, next_rate, recording, views
+from gradwire_service.sessions.machine.apply import apply
 from gradwire_service.sessions.machine.commands import (
     Answer,
     Commit,
@@ -21,6 +21,7 @@ from gradwire_service.sessions.machine.privacy import check_succession
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.views import Document
 from gradwire_service.sessions.records import events
+from gradwire_service.sessions.records.history import MOST_METRICS, not_finite
 from gradwire_service.sessions.records.repeats import RequestKey
 
 _FIXED = "A session's wire and its workers' mode are fixed, as its callers rely on them."
@@ -29,16 +30,19 @@ _FIXED = "A session's wire and its workers' mode are fixed, as its callers rely 
 def patch(state: State, command: Patch, now: Now) -> Decision:
     if first := state.ledger.repeats.first_reply(command.key):
         return Answer(lambda: views.describe(state, now.steady, first))
-    setup, progress = lifecycle.changed(state, command.changes, command.limits)
+    changes = next_rate.resolved(state, command.changes)
+    setup, progress = lifecycle.changed(state, changes, command.limits)
     if not setup.has_same_protocol(state.setup):
         raise Invalid(f"{_FIXED} Fork the session to change them.")
     event = events.Changed(setup.stored_settings, progress, **at(state, now, command.key))
     event.prepared = setup
+    if command.is_dry_run:
+        return Answer(lambda: views.describe(apply(state, event).state, now.wall))
     return Commit(event, wake=True, reply=lambda after: views.describe(after, now.wall))
 
 
 def measure(state: State, command: Measure, now: Now) -> Decision:
-    ledger, settings, value = state.ledger, state.setup.settings, command.value
+    ledger, settings, name, value = state.ledger, state.setup.settings, command.name, command.value
 
     def reply(after: State) -> Document:
         return {"step": after.ledger.step, "lr": after.lr}
@@ -47,11 +51,19 @@ def measure(state: State, command: Measure, now: Now) -> Decision:
         return Answer(
             lambda: {"step": first.step, "lr": state.lr if first.lr is None else first.lr}
         )
-    if command.report is not None and ledger.has_report(command.report):
+    if command.report is not None and recording.reports_of(ledger, name).has(command.report):
         return Answer(lambda: reply(state))
-    progress = settings.schedule.after_metric(ledger.progress, value, settings.optimizer.lr)
-    stored = value if math.isfinite(value) else None
-    event = events.Measured(stored, progress, command.report, **at(state, now, command.key))
+    if name and name not in ledger.named_metrics and len(ledger.named_metrics) >= MOST_METRICS:
+        raise Invalid(
+            f"A session takes {MOST_METRICS} names of metrics, and {quoted(name)} would be one "
+            "more. Report each metric under the same name every time."
+        )
+    progress = ledger.progress
+    if settings.schedule.watches(name):
+        progress = settings.schedule.after_metric(progress, value, settings.optimizer.lr)
+    stored = None if (kind := not_finite(value)) else value
+    event = events.Measured(stored, progress, command.report, name, **at(state, now, command.key))
+    event.not_finite = kind
     return Commit(event, reply=reply)
 
 
@@ -87,13 +99,15 @@ def restore(live: State, command: Restore, now: Now) -> Decision:
     live.setup.require_same_tensors(checkpoint.setup, advice)
     if checkpoint.needs_its_order and checkpoint.setup.layout.names != live.setup.layout.names:
         raise Conflict(f"The checkpoint has the tensors in another order. {advice}")
-    setup = live.setup.with_settings(checkpoint.setup.settings)
+    settings = checkpoint.setup.settings
+    tags = settings.tags or live.setup.settings.tags  # An adapter's saved state has none.
+    setup = live.setup.with_settings(settings.model_copy(update={"tags": tags}))
     if not setup.has_same_protocol(live.setup):
         raise Conflict(f"{_FIXED} The checkpoint has others. {advice}")
     check_succession(live.setup.settings, setup.settings)
-    restored, step = lifecycle.restored_over(ledger, checkpoint, setup)
+    restored, history, step = lifecycle.restored_over(live, command.live_history, checkpoint, setup)
     event = events.Restored(restored.image(), **at(live, now, command.key))
-    event.step = step
+    event.step, event.history = step, history
     event.prepared, event.arrays = restored, restored.tensors.stored_arrays()
     return Commit(event, wake=True, reply=lambda after: (views.describe(after, now.wall), False))
 

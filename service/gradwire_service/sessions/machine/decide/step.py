@@ -38,7 +38,8 @@ from gradwire_service.sessions.machine.decide.edits import lost_data
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.workers.policy import Apply, Blocked, Decline, Hold
 from gradwire_service.sessions.records import events
-from gradwire_service.sessions.records.base import Event
+from gradwire_service.sessions.records.base import Event, NotFinite
+from gradwire_service.sessions.records.history import not_finite
 from gradwire_service.sessions.records.steps import Arrival, Receipt
 from gradwire_service.sessions.records.team import Member
 
@@ -93,6 +94,7 @@ def decide(state: State, command: Step, now: Now) -> Decision:
         case Hold(arrival):
             event = events.Contributed(arrival, step=ledger.step, time=now.wall)
             event.vector = None if arrival.diverged else gradient.vector
+            event.not_finite = _loss_left_out(state, command, arrival)
         case Decline(arrival, reason):
             event = events.Declined(arrival, reason, step=ledger.step, time=now.wall)
     event.key = command.key and command.key.text
@@ -197,6 +199,8 @@ def _commit_update(state: State, command: Step, gradient: Gradient, placement: A
     event = events.Stepped(arrival, outcome, step=state.ledger.step + 1, time=arrival.time, key=key)
     event.vector = None if arrival.diverged else gradient.vector
     event.prepared, event.arrays = prepared, arrays
+    if command.fields.loss != arrival.loss:
+        event.not_finite = _loss_left_out(state, command, arrival)
     may_give_params = state.search or setup.goal or not setup.policy.gives_deltas
     reply_bytes = setup.layout.nbytes if may_give_params and command.fields.wait else 0
     if not (isinstance(prepared, preview.Preview) and setup.policy.gives_deltas):
@@ -211,6 +215,11 @@ def _commit_update(state: State, command: Step, gradient: Gradient, placement: A
         return _result(after, receipt, "deltas", prepared.deltas, basis)
 
     return Commit(event, wake, reply, reply_bytes=reply_bytes)
+
+
+def _loss_left_out(state: State, command: Step, arrival: Arrival) -> NotFinite | None:
+    """An arrival has no place for a loss that is not finite. Privacy must hide even that it was."""
+    return not_finite(command.fields.loss) if arrival.weight and not state.setup.privacy else None
 
 
 def _once_stored(command: Step, arrival: Arrival) -> Step:

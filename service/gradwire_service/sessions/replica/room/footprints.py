@@ -19,17 +19,18 @@ from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.records.base import Event
 from gradwire_service.sessions.records.ledger import Ledger
 from gradwire_service.sessions.records.repeats import KEPT_FOR_EACH_ROUTE, RequestKey
+from gradwire_service.sessions.replica.pages import bytes_of, pages_in
 from gradwire_service.store import Promise, Record
 
-_LEDGER_BYTES = 152 << 10
-"""A ledger whose history, metrics, stamps and lineage have filled up."""
+_LEDGER_BYTES = 160 << 10
+"""A ledger whose outlines, stamps and lineage have filled up."""
 _LISTS_STEP = 8 << 10
 """Room for lists is granted in such steps, so that few events have to ask for it."""
 _WORKER_BYTES, _KEY_BYTES, _EVENT_BYTES, _RULE_BYTES = 768, 96, 2 << 10, 256
 _NAME_COPIES, _USUAL_NAME_BYTES = 7, 64
 """A name is in the members, its last gradient, the team, the roll, the round and its sections."""
 _USUAL_KEYS_BYTES, _JOIN_AND_LEAVE_BYTES = 8 << 10, 512
-_INDEX_BYTES = 8
+_REPORTS_BYTES, _INDEX_BYTES = 512, 8
 _MOST_ROUNDED_BYTES = 128 << 10
 
 
@@ -39,6 +40,7 @@ class Lists(NamedTuple):
     settings: int
     workers: int
     keys: int
+    metrics: int
 
     @classmethod
     def of(cls, state: State) -> "Lists":
@@ -49,6 +51,7 @@ class Lists(NamedTuple):
             len(encode(texts)) + _quoted_bytes(ledger.copied_settings),
             sum(_worker_bytes(ledger, name) for name in ledger.members),
             sum(_key_bytes(key) for replies in routes for key in replies),
+            _metrics_bytes(ledger),
         )
 
     def after(self, before: State, event: Event, transition: Transition) -> "Lists":
@@ -60,9 +63,11 @@ class Lists(NamedTuple):
         if name is not None and _options_of(before.ledger, name) != _options_of(after.ledger, name):
             workers = _worker_bytes(after.ledger, name) - _worker_bytes(before.ledger, name)
         keys = _key_growth(before.ledger, event.key) if event.key else 0
-        if not (settings or workers or keys):
+        has_new_names = after.ledger.named_metrics is not before.ledger.named_metrics
+        metrics = _metrics_bytes(after.ledger) if has_new_names else self.metrics
+        if not (settings or workers or keys or metrics != self.metrics):
             return self
-        return Lists(self.settings + settings, self.workers + workers, self.keys + keys)
+        return Lists(self.settings + settings, self.workers + workers, self.keys + keys, metrics)
 
 
 class Need(NamedTuple):
@@ -80,7 +85,7 @@ class Need(NamedTuple):
         options = _RULE_BYTES * len(setup.rules)
         team = count * (_WORKER_BYTES + _NAME_COPIES * _USUAL_NAME_BYTES + 2 * options)
         keys = _USUAL_KEYS_BYTES + count * _JOIN_AND_LEAVE_BYTES
-        listed = lists.settings + max(team, lists.workers) + max(keys, lists.keys)
+        listed = lists.settings + lists.metrics + max(team, lists.workers) + max(keys, lists.keys)
         ledger = _LEDGER_BYTES + _rounded_up(listed, _LISTS_STEP)
         # An event may record what a matrix rule solved, a gradient from a batch or with noise, and
         # the coded deltas, which are as large as plain ones if a caller lists all as exact.
@@ -136,6 +141,11 @@ def size_of(record: Record) -> int:
     return len(record.header) + len(record.inline) + sum(chunk.size for chunk in record.chunks)
 
 
+def snapshot_size(snapshot: Record) -> int:
+    """Without the history, which grows only from spare room and so is no part of a promise."""
+    return size_of(snapshot) - bytes_of(pages_in(snapshot))
+
+
 def in_store(nbytes: int, arrays: int = 1) -> int:
     """With the store's overhead. Redis rounds each array's last chunk up, by a quarter at most."""
     return nbytes + nbytes // 64 + min(nbytes // 4, arrays * _MOST_ROUNDED_BYTES)
@@ -172,6 +182,10 @@ def _worker_bytes(ledger: Ledger, name: str) -> int:
     # Options count twice, as a waiting gradient is also in the round. Rounded, as digits vary.
     options_bytes = 2 * _rounded_up(len(encode(options)), _RULE_BYTES) if options else 0
     return _WORKER_BYTES + _NAME_COPIES * len(encode(name)) + options_bytes
+
+
+def _metrics_bytes(ledger: Ledger) -> int:
+    return len(encode(list(ledger.named_metrics))) + _REPORTS_BYTES * len(ledger.named_metrics)
 
 
 def _key_growth(ledger: Ledger, text: str) -> int:

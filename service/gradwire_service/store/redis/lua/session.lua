@@ -4,6 +4,7 @@
 --   base, snapshot                                  the snapshot's number and the snapshot
 --   record:N, commit:N                              each record since, and its commit
 --   the key of each committed chunk                 the last number that needs it
+--   traffic:EPOCH                                   its bytes in and out
 local session = KEYS[1]
 
 local function now()
