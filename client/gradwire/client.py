@@ -160,12 +160,17 @@ class BaseClient(Generic[S]):
         session.resume_feedback(entries)
         return session
 
-    def _sessions(self) -> Operation[list[Document]]:
-        """A summary of every session, in order of id."""
-        page = yield from self._link.call("GET", "/sessions")
+    def _sessions(self, search: str | None = None) -> Operation[list[Document]]:
+        """A summary of every session, in order of id.
+
+        With `search`, only those that have each of its words in their id, optimizer, mode or tags.
+        """
+        fields = [f"search={escape(search)}"] if search else []
+        page = yield from self._link.call("GET", "?".join(["/sessions", *fields]))
         sessions: list[Document] = page["sessions"]
         while page.get("next"):
-            page = yield from self._link.call("GET", f"/sessions?after={escape(page['next'])}")
+            query = "&".join([*fields, f"after={escape(page['next'])}"])
+            page = yield from self._link.call("GET", f"/sessions?{query}")
             sessions += page["sessions"]
         return sessions
 

@@ -12,7 +12,7 @@ from typing import Any, Self, SupportsFloat, Unpack
 
 import numpy as np
 
-from gradwire import checkpoint_files
+from gradwire import checkpoint_files, history
 from gradwire.protocol import buffers, media
 from gradwire.protocol.errors import Conflict, Invalid, NotFound, quoted
 from gradwire.protocol.layout import Array, Layout
@@ -223,10 +223,14 @@ class BaseSession:
             self.on_patch(settings, info)
         return info
 
-    def _metric(self, value: SupportsFloat, *, report: int | None = None) -> Operation[Document]:
-        """Report a validation metric, and return `step` and `lr`. A `report` counts only once."""
+    def _metric(
+        self, value: SupportsFloat, name: str | None = None, report: int | None = None
+    ) -> Operation[Document]:
+        """Report a metric, and return `step` and `lr`. A `report` counts once for each `name`."""
         text = number("value", value)
         body: Document = {"value": float(text) if math.isfinite(float(text)) else text}
+        if name is not None:
+            body["name"] = name
         if report is not None:
             body["report"] = report
         return self._link.call("POST", f"{self._path}/metric", body)
@@ -235,9 +239,15 @@ class BaseSession:
         """The session's settings, layout, progress and workers, as the service now has them."""
         return self._note_settings((yield from self._link.call("GET", self._path)))
 
-    def _history(self) -> Operation[list[Document]]:
-        """Loss, metric, rate and norms by step."""
-        return list((yield from self._link.call("GET", f"{self._path}/history"))["points"])
+    def _history(
+        self, first: int | None = None, last: int | None = None, points: int | None = None
+    ) -> Operation[list[Document]]:
+        """Loss, metrics, rate and norms by step, from `first` to `last` inclusive.
+
+        It gives every step that is kept, or else about `points` for each series, the last of which
+        is its latest value.
+        """
+        return history.read(self._link, f"{self._path}/history", first, last, points)
 
     def _checkpoint(self, *, history: bool = True) -> Operation[bytes]:
         """The session as a safetensors file. Without `history`, it has only an outline of that."""

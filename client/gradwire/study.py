@@ -1,6 +1,6 @@
 """`Study`: a federated run with many clients, all on one machine and one thread."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from gradwire.client import Client
 from gradwire.local_rounds import LocalRounds
 from gradwire.protocol.errors import Invalid
+from gradwire.session import Document
 
 _OWN_SETTINGS = ("workers", "worker", "resume", "local_steps")
 
@@ -24,6 +25,8 @@ class Turn(NamedTuple):
 
 
 Train = Callable[[Turn], Mapping[str, SupportsFloat | None] | None]
+Evaluate = Callable[[], SupportsFloat | Mapping[str, SupportsFloat]]
+Score = float | dict[str, float]
 
 
 class Study:
@@ -84,30 +87,38 @@ class Study:
         self,
         rounds: int,
         train: Train,
-        evaluate: Callable[[], SupportsFloat] | None = None,
+        evaluate: Evaluate | None = None,
         *,
         every: int = 1,
-    ) -> dict[int, float]:
+    ) -> dict[int, Score]:
         """Go on until the study has had `rounds` rounds, and leave its weights in the model.
 
         `train` finds the session's weights in the model, and changes them in place. It may return
         its `weight` and `loss` in a dict. `evaluate` scores the model at the start, after `every`
-        so many rounds, and at the end. Returns its scores by the number of rounds that were done.
+        so many rounds, and at the end, with one number or a dict of named ones. Returns its scores
+        by the number of rounds that were done, including those from before a restart.
         """
         if every < 1:
             raise Invalid(f"every must be at least 1, and is {every}.")
-        points = self.session.history()
-        scores = {each["step"]: each["metric"] for each in points if each["metric"] is not None}
+        scores: dict[int, Score] = {}
+        earlier = self.session.history()
         while True:
             done = self.session.info()["history_step"]
             self._rounds.pull()
             if evaluate and (done % every == 0 or done >= rounds):
-                scores[done] = float(evaluate())
-                self.session.metric(scores[done], report=done)
+                scores[done] = self._record(evaluate(), done)
                 self._rounds.pull()  # Evaluating in training mode moves BatchNorm's statistics.
             if done >= rounds:
-                return scores
+                return _scores_in(earlier, like=scores.get(done)) | scores
             self._play(done, train)
+
+    def _record(self, score: SupportsFloat | Mapping[str, SupportsFloat], done: int) -> Score:
+        if not isinstance(score, Mapping):
+            self.session.metric(score, report=done)
+            return float(score)
+        for name, value in score.items():
+            self.session.metric(value, name, report=done)
+        return {name: float(value) for name, value in score.items()}
 
     def _play(self, round: int, train: Train) -> None:
         """After a restart, the turns that were sent already are sent again, and count once."""
@@ -116,6 +127,21 @@ class Study:
             if self._rounds.send(worker=turn.client, **_report_of(train(turn))).step != step:
                 return  # The round is full, or someone else has ended it.
         self.session.close_round(step)
+
+
+def _scores_in(points: Sequence[Document], like: Score | None) -> dict[int, Score]:
+    """The history's scores of the same kind as `like`. Other metrics are not `evaluate`'s."""
+    unnamed: dict[int, Score] = {}
+    named: dict[int, dict[str, float]] = {}
+    for point in points:
+        not_finite = point.get("not_finite", {})
+        if (value := not_finite.get("metric", point["metric"])) is not None:
+            unnamed[point["step"]] = float(value)
+        for name, value in point.get("metrics", {}).items():
+            value = not_finite.get(f"metrics.{name}", value)
+            named.setdefault(point["step"], {})[name] = float(value)
+    is_named = not unnamed if like is None else isinstance(like, dict)
+    return dict(named) if is_named else unnamed
 
 
 def _report_of(returned: Any) -> Mapping[str, Any]:

@@ -22,6 +22,12 @@ const { deltas, step } = await blind.step(new Float32Array(4));
 const opened = await client.open(session.id, { values: copy });
 opened.values.layers[0].b satisfies number;
 
+await session.patch({ tags: { seed: 1 } });
+await session.metric(0.5, { name: "accuracy" });
+const [point] = await session.history({ first: 0, points: 10 });
+point.stretch?.values.loss.max satisfies number | null | undefined;
+(await client.list({ search: "seed=1" }))[0].last_loss?.step satisfies number | undefined;
+
 const bowl = ({ p }: { p: number }): Evaluation<{ p: number }> => [p * p, { p: 2 * p }];
 const { x, converged } = await minimize(bowl, { p: 1 }, { bounds: { p: [0.5, Infinity] } });
 const square = async ([a]: number[]) => ({ loss: a * a, gradient: [2 * a], hessian: [[2]] });

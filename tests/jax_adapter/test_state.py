@@ -272,3 +272,9 @@ def test_async_workers_follow_the_session_and_may_not_change_it(client):
         assert_close(params, workers[turn % 2].session(state).params())
     with pytest.raises(gradwire.Conflict, match="only by adding the updates"):
         workers[1].update(params, state, network())
+
+
+def test_tags_are_a_setting_of_the_session(client):
+    optimizer = optimizer_on(client, tags={"seed": 1})
+    state = optimizer.init({"w": jnp.zeros(2)})
+    assert optimizer.session(state).settings["tags"] == {"seed": 1}

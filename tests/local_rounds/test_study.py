@@ -66,6 +66,17 @@ def test_a_study_goes_on_from_a_checkpoint_under_a_new_id(client, id):
     assert copy["w"].tobytes() == model["w"].tobytes()
 
 
+@pytest.mark.parametrize("form", [lambda x: x, lambda x: {"score": x, "one": 1.0}])
+def test_scores_from_before_a_restart_are_complete(client, id, form):
+    def run(rounds, values):
+        study = Study(client, model := {"w": np.zeros(3)}, id=id, **SIZES)
+        return study.run(rounds, trainer(model), lambda: form(values.pop(0)))
+
+    run(2, [np.nan, -np.inf, 0.0])
+    expected = dict(enumerate(map(form, [np.nan, -np.inf, 0.0, 3.0])))
+    np.testing.assert_equal(run(3, [0.0, 3.0]), expected)
+
+
 def test_settings_reach_the_session(client):
     model = [np.zeros(1)]
 

@@ -21,6 +21,7 @@ SETTINGS = (
     "ttl_seconds",
     "bounds",
     "stop",
+    "tags",
 )
 """The constructor's keyword arguments that are settings of the session, not of its rule."""
 

@@ -37,7 +37,8 @@ def _repeat_cuts(groups: Sequence[Group], adapter: Adapter) -> None:
     The metrics that caused them are gone, so scale all groups to the first one's last rate in the
     history.
     """
-    rates = [point["lr"] for point in adapter.session.history() if point["lr"] is not None]
+    points = adapter.session.history(points=2)
+    rates = [point["lr"] for point in points if point["lr"] is not None]
     if rates and (first := float(groups[0]["lr"])):
         for group in groups:
             assign(group, {"lr": float(group["lr"]) / first * rates[-1]})

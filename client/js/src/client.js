@@ -6,7 +6,7 @@ import { randomName, sessionPath } from "./endpoint.js";
 import { Unavailable } from "./errors.js";
 import { Layout } from "./layout.js";
 import { Link, once } from "./link.js";
-import { refuseOthers, requireOptions, toJson, withNamedBounds } from "./options.js";
+import { queryOf, refuseOthers, requireOptions, toJson, withNamedBounds } from "./options.js";
 import { requireSeparate } from "./overlap.js";
 import { documentOf } from "./replies.js";
 import { Session, upload } from "./session.js";
@@ -72,10 +72,12 @@ export class Client {
   }
 
   /** @type {api.Client["list"]} */
-  async list({ signal } = {}) {
+  async list({ search, signal, ...others } = {}) {
+    refuseOthers(others, "search, signal");
     const sessions = [];
     for (let after = ""; after !== null;) {
-      const page = await this.#link.call("GET", `/sessions?after=${after}`, undefined, signal);
+      const path = `/sessions?${queryOf({ after, search })}`;
+      const page = await this.#link.call("GET", path, undefined, signal);
       sessions.push(...page.sessions);
       after = page.next;
     }

@@ -63,6 +63,16 @@ export function toQuery({ loss, weight, lr, optimizer, groups, ...others }) {
 }
 
 /**
+ * A query string of the fields that are given.
+ * @param {Record<string, string | number | null | undefined>} fields
+ */
+export function queryOf(fields) {
+  return Object.entries(fields)
+    .flatMap(([name, value]) => (value == null ? [] : `${name}=${encodeURIComponent(value)}`))
+    .join("&");
+}
+
+/**
  * Settings with their `bounds` by name, as the protocol has them.
  * @template {{bounds?: any}} Settings
  * @param {Settings} settings

@@ -9,11 +9,13 @@ import { Conflict, Invalid, NotFound } from "./errors.js";
 import { kindOf } from "./kinds.js";
 import { Layout } from "./layout.js";
 import { once } from "./link.js";
-import { refuseOthers, withNamedBounds } from "./options.js";
+import { queryOf, refuseOthers, withNamedBounds } from "./options.js";
 import { requireSeparate } from "./overlap.js";
 import { documentOf } from "./replies.js";
 import { Stepper } from "./stepper.js";
 import { copyOf } from "./trees.js";
+
+const EVERY_POINT = 1_000_000;
 
 /** @implements {api.Session<any>} */
 export class Session {
@@ -119,8 +121,10 @@ export class Session {
   }
 
   /** @type {api.Session["history"]} */
-  async history({ signal } = {}) {
-    return (await this.#link.call("GET", `${this.#path}/history`, undefined, signal)).points;
+  async history({ first, last, points = EVERY_POINT, signal, ...others } = {}) {
+    refuseOthers(others, "first, last, points, signal");
+    const path = `${this.#path}/history?${queryOf({ first, last, points })}`;
+    return (await this.#link.call("GET", path, undefined, signal)).points;
   }
 
   /** @type {api.Session["checkpoint"]} */

@@ -112,6 +112,14 @@ export interface StepReply {
   params?: Allocated;
 }
 
+export interface HistoryOptions extends Abortable {
+  /** The first and last steps to include. */
+  first?: number;
+  last?: number;
+  /** About the most points for each series. By default, every step that is kept. */
+  points?: number;
+}
+
 export type View = "eval" | "best";
 
 /** Creates and finds sessions. It holds no connection, so there is nothing to close. */
@@ -134,8 +142,8 @@ export class Client {
     checkpoint: Bytes,
     options?: RestoreOptions<P>,
   ): Promise<Session<P>>;
-  /** Every session, in order of id. */
-  list(options?: Abortable): Promise<SessionSummary[]>;
+  /** In order of id, all sessions or those whose id, optimizer, mode or tags have each word. */
+  list(options?: { search?: string } & Abortable): Promise<SessionSummary[]>;
   optimizers(options?: Abortable): Promise<Catalogue>;
   schedules(options?: Abortable): Promise<Catalogue>;
 }
@@ -170,12 +178,13 @@ export interface Session<P = any> {
   /** Changes settings from the next step on. */
   patch(changes: Settings & Abortable): Promise<SessionInfo>;
   info(options?: Abortable): Promise<SessionInfo>;
-  /** Reports a validation metric. A numbered `report` counts once, whoever sends it. */
+  /** Reports a metric. A numbered `report` counts once for each `name`, whoever sends it. */
   metric(
     value: number,
-    options?: { report?: number } & Abortable,
+    options?: { name?: string; report?: number } & Abortable,
   ): Promise<{ step: number; lr: number | null }>;
-  history(options?: Abortable): Promise<HistoryPoint[]>;
+  /** Loss, metrics, rate and norms by step. */
+  history(options?: HistoryOptions): Promise<HistoryPoint[]>;
   /** The whole session, as a safetensors file. */
   checkpoint(options?: Abortable): Promise<Uint8Array<ArrayBuffer>>;
   /** Puts this session, and `values`, back to a checkpoint. */

@@ -37,6 +37,12 @@ export interface Workers {
   staleness_scaling?: "none" | "inverse" | "inverse_sqrt";
 }
 
+/** In a change, a null removes its key. */
+export type Tags = readonly string[] | Readonly<Record<string, string | number | boolean | null>>;
+
+/** A value that JSON cannot hold. `Number` turns it into one. */
+export type NotFinite = "NaN" | "Infinity" | "-Infinity";
+
 /** In a change, objects merge, lists replace and null resets. */
 export interface Settings {
   optimizer?: string | Named | null;
@@ -53,6 +59,7 @@ export interface Settings {
   /** This client's own steps are never compressed. */
   wire?: string | Named | null;
   ttl_seconds?: number | null;
+  tags?: Tags | null;
 }
 
 export interface PlacedTensor {
@@ -78,16 +85,24 @@ export interface SessionSummary {
   dtype: Dtype;
   parameters: number;
   step: number;
+  /** The latest update's, if it had a finite one. */
   loss: number | null;
+  /** The latest loss that was sent. */
+  last_loss: { step: number; value: number | null; not_finite: NotFinite | null } | null;
+  tags: Tags | null;
   steps_per_second: number | null;
+  stepped_at: number | null;
+  /** When the open round's first gradient came. */
+  round_began_at: number | null;
   created_at: number;
   updated_at: number;
 }
 
-export interface SessionInfo extends Settings, Omit<SessionSummary, "optimizer"> {
+export interface SessionInfo extends Settings, Omit<SessionSummary, "optimizer" | "tags"> {
   optimizer: Named;
   schedule: Named;
   groups: (Named & { match: string[] })[];
+  tags: Tags | null;
   layout: PlacedTensor[];
   ordered: boolean;
   has_params: boolean;
@@ -95,7 +110,15 @@ export interface SessionInfo extends Settings, Omit<SessionSummary, "optimizer">
   updates: number;
   accumulated: number;
   /** The learning rate of the next update. */
-  lr: number;
+  lr: number | null;
+  /** The rate that the latest gradient brought with it, which overrides the schedule. */
+  caller_lr: number | null;
+  /** False if a solver chooses its own steps. */
+  takes_lr: boolean;
+  /** The history's latest step. A resume sets it back, while `step` never goes back. */
+  history_step: number;
+  bytes_in: number;
+  bytes_out: number;
   roster: { members: Member[]; waiting_for: string[]; unseen: number } | null;
   /** With `stop` or a solver, from the first step on. */
   status?: {
@@ -107,6 +130,16 @@ export interface SessionInfo extends Settings, Omit<SessionSummary, "optimizer">
   } | null;
 }
 
+/** The finite values of one quantity in a stretch, and a count of the others. */
+export interface Summary {
+  count: number;
+  mean: number | null;
+  min: number | null;
+  max: number | null;
+  not_finite: number;
+}
+
+/** The values at one step. A null was not sent, unless `not_finite` has its key. */
 export interface HistoryPoint {
   step: number;
   time: number;
@@ -116,6 +149,11 @@ export interface HistoryPoint {
   grad_norm: number | null;
   update_norm: number | null;
   staleness: number | null;
+  metrics?: Record<string, number | null>;
+  /** By key, such as "loss" or "metrics.accuracy". */
+  not_finite?: Record<string, NotFinite>;
+  /** Present if this point stands for several. `values` has the same keys as `not_finite`. */
+  stretch?: { first: number; last: number; count: number; values: Record<string, Summary> };
 }
 
 /** By name. Each option is a JSON Schema with its `default`. */

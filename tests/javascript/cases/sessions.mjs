@@ -1,6 +1,6 @@
 // The calls of a client and of a session.
 
-import { Client, Conflict, NotFound, StepConflict, Unauthorized } from "gradwire";
+import { Client, Conflict, Invalid, NotFound, StepConflict, Unauthorized } from "gradwire";
 import { SGD, equal, matches, rejects } from "./check.mjs";
 
 export async function aSessionWithoutWeightsGivesDeltas(access) {
@@ -66,6 +66,26 @@ export async function settingsMetricsAndHistory(access) {
   await session.delete();
   equal(await isListed(), false);
   await rejects(() => session.step([1]), NotFound, /session/);
+}
+
+export async function namedMetricsRangesAndTags(access) {
+  const client = new Client(access);
+  const word = `${Math.random()}&é+`;
+  const session = await client.create([0], { ...SGD, tags: { word } });
+  for (const loss of [NaN, undefined, -Infinity, 2]) await session.step([1], { loss });
+  await session.metric(Infinity, { name: "gain", report: 0 });
+  await session.metric(1, { name: "gain", report: 0 });
+  const [nan, unsent, low, last] = await session.history();
+  equal([nan.not_finite, low.not_finite], [{ loss: "NaN" }, { loss: "-Infinity" }]);
+  equal([unsent.loss, unsent.not_finite], [null, undefined]);
+  equal([last.metrics, Number(last.not_finite["metrics.gain"])], [{ gain: null }, Infinity]);
+  equal(await session.history({ first: 2, last: 3 }), [unsent, low]);
+  equal((await session.history({ points: 2 }))[0].stretch.count, 3);
+  await rejects(() => session.history({ from: 2 }), Invalid, /first, last, points/);
+
+  const copy = await session.fork({ tags: { seed: 2 } });
+  const found = await client.list({ search: `seed=2 ${word}` });
+  equal([found.length, found[0].id, found[0].tags.word], [1, copy.id, word]);
 }
 
 export async function aSessionWithAWireGetsPlainValues(access) {
