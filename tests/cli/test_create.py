@@ -14,11 +14,13 @@ def test_makes_a_session_with_settings_and_says_what_it_left_out(gradwire, clien
     save_file(WEIGHTS | {"count": np.array(3), "h.mask": np.float32([-np.inf])}, "m.safetensors")
     command = ["create", id := new_id(), "--from", "m.safetensors", "--exclude", "*.mask"]
     command += ["--optimizer", '{"name":"sgd","momentum":0.5}', "--lr", "1e-5", "-s", "clip.norm=2"]
+    command += ["--tag", "seed=1", "--tag", "note=a&b c"]
     made = gradwire(*command)
     assert (made.code, made.out, made.err) == (0, f"{id}\n", "Left out: count, h.mask\n")
     session = client.session(id)
     assert session.settings["optimizer"].items() >= {"momentum": 0.5, "lr": 1e-5}.items()
     assert session.settings["clip"]["norm"] == 2
+    assert session.settings["tags"] == {"seed": 1, "note": "a&b c"}
     assert session.params()["fc.weight"].tolist() == [[1, 2], [3, 4]]
     again = gradwire(*command, "--json")
     assert json.loads(again.out)["id"] == id and "keeps its own weights" in again.err

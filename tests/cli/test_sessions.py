@@ -1,15 +1,16 @@
-"""list, show, history, fork and delete."""
+"""list, show, fork and delete."""
 
-import csv
 import json
 import math
 import os
 import subprocess
+import time
 
 import numpy as np
 import pytest
 
 from gradwire import NotFound
+from gradwire_service.cli import text
 from tests.cli.terminal import COMMAND, Terminal
 from tests.support.server import clean_environment
 
@@ -103,28 +104,67 @@ def test_an_error_about_a_tricky_name_is_one_line_of_text(gradwire):
     assert outcome.err[:-1].isprintable()
 
 
-def test_history_as_csv(gradwire, trained):
-    out = gradwire("history", trained.id).out
-    assert out.startswith("step,time,loss,metric,lr,grad_norm,update_norm,staleness\n")
-    rows = list(csv.DictReader(out.splitlines()))
-    assert [(row["step"], row["metric"]) for row in rows] == [("1", ""), ("2", ""), ("3", "0.75")]
-    assert [float(row["loss"]) for row in rows] == [9, 4, 1]
-    assert [float(row["update_norm"]) for row in rows] == [2.5, 3.125, 3.28125]
-    assert [float(row["time"]) for row in rows] == [point["time"] for point in trained.history()]
+@pytest.mark.parametrize(
+    ("losses", "listed", "shown"),
+    [
+        ([math.inf], "Infinity", "Infinity"),
+        ([None], "1@3", "1 at step 3"),
+        ([math.nan, None], "NaN@4", "NaN at step 4"),
+    ],
+)
+def test_a_loss_that_was_not_sent_differs_from_one_that_is_not_finite(
+    gradwire, trained, losses, listed, shown
+):
+    for loss in losses:
+        trained.step({"b": np.ones(3)}, loss=loss)
+    assert words_of(gradwire("list", trained.id).out, trained.id)[4] == listed
+    assert words_of(gradwire("show", trained.id).out, "loss") == shown.split()
+    watch = ["watch", trained.id, "--until-step", 0]
+    assert f"  loss {shown}  metric 0.75 at step 3  " in gradwire(*watch).out
+    line = json.loads(gradwire(*watch, "--json").out)
+    assert (line["loss"], line["last_loss"]) == (None, trained.info()["last_loss"])
+    assert line.get("not_finite") == ({"loss": "Infinity"} if losses[-1] else None)
 
 
-def test_history_as_json(gradwire, trained):
-    assert json.loads(gradwire("history", trained.id, "--json").out) == trained.history()
+def test_show_has_named_metrics_tags_and_traffic(gradwire, trained):
+    trained.patch(tags={"note": TRICKY, "best": True})
+    trained.metric(0.5, "[bold]accuracy-on-the-held-out-set")
+    out = gradwire("show", trained.id).out
+    assert words_of(out, "metrics.[bold]accuracy-on-the-held-out-set") == ["0.5"]
+    assert f"note={TRICKY_SHOWN}" in out and "best=true" in words_of(out, "tags")
+    assert words_of(out, "traffic")[:3] == [f"{trained.info()['bytes_in'] / 1000:.3g}", "kB", "in,"]
 
 
-def test_a_diverged_run_shows_no_loss_from_before(gradwire, trained):
-    trained.step({"b": np.ones(3)}, loss=math.inf)
-    *_, last = csv.DictReader(gradwire("history", trained.id).out.splitlines())
-    assert (last["step"], last["loss"]) == ("4", "")
-    assert (
-        json.loads(gradwire("watch", trained.id, "--until-step", 4, "--json").out)["loss"] is None
-    )
-    assert words_of(gradwire("list").out, trained.id)[4] == "-"
+def test_a_change_of_settings_is_no_sign_of_running(trained, monkeypatch):
+    stepped_at = trained.info()["stepped_at"]
+    summary = trained.patch(ttl_seconds=1000) | {"updated_at": stepped_at + 600}
+    monkeypatch.setattr(time, "time", lambda: stepped_at + 600)
+    assert summary["steps_per_second"]
+    assert (text.step_rate(summary), text.ago(text.active_at(summary))) == ("-", "10 min ago")
+
+
+@pytest.mark.parametrize(
+    ("held", "typed", "expected"),
+    [
+        (None, ["a", "007"], ["a", "007"]),
+        (["a"], ["b", "a"], ["a", "b"]),
+        (["a"], ["seed=3", "lr=0.5", "on=true"], {"a": True, "seed": 3, "lr": 0.5, "on": True}),
+        ({"v": 1}, ["v=1.10", "sha=1e5", "b"], {"v": "1.10", "sha": "1e5", "b": True}),
+        (None, ["x=null", "y=NaN", "z=a=b"], {"x": "null", "y": "NaN", "z": "a=b"}),
+    ],
+)
+def test_a_fork_adds_to_its_parents_tags(gradwire, client, held, typed, expected):
+    parent = client.create([0.0], tags=held)
+    outcome = gradwire("fork", parent.id, "--json", *(f"--tag={tag}" for tag in typed))
+    assert json.loads(outcome.out)["tags"] == expected
+
+
+def test_list_searches_and_shows_tags(gradwire, trained, new_id):
+    trained.patch(tags={"sweep": (sweep := new_id())})
+    _, row = gradwire("list", "SGD", f"sweep={sweep}").out.splitlines()
+    assert row.startswith(trained.id) and row.endswith(f"sweep={sweep}")
+    outcome = gradwire("list", "adam", sweep)
+    assert (outcome.code, outcome.out, outcome.err) == (0, "", "No session matches.\n")
 
 
 @pytest.mark.slow

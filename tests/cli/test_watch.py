@@ -9,6 +9,7 @@ import pytest
 from gradwire_service.cli.text import sparkline
 from tests.cli.terminal import COMMAND, Terminal
 from tests.service.test_checkpoints import rewritten
+from tests.support.proxy import Proxy
 from tests.support.server import clean_environment
 
 
@@ -16,6 +17,15 @@ def test_a_still_session_is_printed_once(gradwire, trained):
     outcome = gradwire("watch", trained.id, "--interval", 0.05, "--until-idle", 0.2)
     assert outcome.code == 0
     assert outcome.out == "step 3  loss 1  metric 0.75  lr 0.5  grad_norm 5  update_norm 3.281\n"
+
+
+def test_it_has_named_metrics_and_never_asks_for_every_step(gradwire, service, trained):
+    trained.metric(0.5, "accuracy")
+    with Proxy(service.port) as proxy:
+        watch = ["watch", trained.id, "--url", proxy.url, "--interval", 0.05, "--until-idle", 0.2]
+        assert gradwire(*watch).out.endswith("  metrics.accuracy 0.5\n")
+        assert proxy.count("/history") == proxy.count("/history?points=2") == 1
+        assert json.loads(gradwire(*watch, "--json").out)["metrics"] == {"accuracy": 0.5}
 
 
 @pytest.mark.parametrize("updates", [2, 50])

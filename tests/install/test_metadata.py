@@ -13,7 +13,8 @@ CLIENT = tomllib.loads((ROOT / "client" / "pyproject.toml").read_text())["projec
 
 def test_the_client_asks_for_the_same_versions_alone_as_with_the_service():
     assert set(CLIENT["dependencies"]) < set(PROJECT["dependencies"])
-    assert CLIENT["optional-dependencies"] == PROJECT["optional-dependencies"]
+    of_the_command = {"tensorboard": PROJECT["optional-dependencies"]["tensorboard"]}
+    assert CLIENT["optional-dependencies"] | of_the_command == PROJECT["optional-dependencies"]
     assert CLIENT["requires-python"] == PROJECT["requires-python"] == f">={PYTHONS[0]}"
 
 

@@ -11,6 +11,7 @@ from gradwire_service.cli import checkpoints, sessions
 from gradwire_service.cli.check import check
 from gradwire_service.cli.create import create
 from gradwire_service.cli.demo import demo
+from gradwire_service.cli.history import history
 from gradwire_service.cli.serve import serve
 from gradwire_service.cli.text import printable
 from gradwire_service.cli.watch import watch
@@ -33,7 +34,7 @@ _COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
         "list": sessions.list_,
         "show": sessions.show,
         "watch": watch,
-        "history": sessions.history,
+        "history": history,
         "fork": sessions.fork,
         "export": checkpoints.export,
         "import": checkpoints.import_,

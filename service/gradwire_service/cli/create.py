@@ -8,6 +8,7 @@ from typing import Annotated, BinaryIO
 
 import typer
 
+from gradwire_service.cli import tags
 from gradwire_service.cli.options import AsJson, Token, Url, connect, parse_settings, print_json
 from gradwire_service.cli.text import printable
 
@@ -58,6 +59,7 @@ def create(
             "May be repeated.",
         ),
     ] = None,
+    typed_tags: tags.TagOptions = None,
     as_json: AsJson = False,
     url: Url = None,
     token: Token = None,
@@ -70,6 +72,8 @@ def create(
     flags = {"optimizer": optimizer, "optimizer.lr": lr, "dtype": dtype}
     given = [f"{key}={value}" for key, value in flags.items() if value is not None]
     settings = parse_settings([*given, *(assignments or [])], reserved={"file", "exclude"})
+    if typed_tags:
+        settings["tags"] = tags.with_typed(settings.get("tags"), typed_tags)
     with _open(source) as file, connect(url, token) as client:
         names = _tensor_names(file)
         session = client.create_from(file, id=id, exclude=exclude or (), **settings)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from gradwire import Client
 
 SessionId = Annotated[str, typer.Argument(metavar="SESSION", help="The session's id.")]
+SessionIds = Annotated[list[str], typer.Argument(metavar="SESSION...", help="The sessions' ids.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Url = Annotated[
     str | None,

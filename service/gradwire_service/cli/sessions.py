@@ -1,15 +1,15 @@
 """The commands that list, show, copy and delete sessions."""
 
-import csv
 import sys
 from typing import Annotated
 
 import typer
 
-from gradwire_service.cli import tables
+from gradwire_service.cli import tables, tags
 from gradwire_service.cli.options import (
     AsJson,
     SessionId,
+    SessionIds,
     Token,
     Url,
     connect,
@@ -18,43 +18,39 @@ from gradwire_service.cli.options import (
 )
 
 
-def list_(as_json: AsJson = False, url: Url = None, token: Token = None) -> None:
+def list_(
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[WORD...]",
+            help="Only sessions that have each word in their id, optimizer, mode or tags.",
+        ),
+    ] = None,
+    as_json: AsJson = False,
+    url: Url = None,
+    token: Token = None,
+) -> None:
     """List the sessions, in order of id."""
     with connect(url, token) as client:
-        summaries = client.sessions()
+        summaries = client.sessions(" ".join(words or ()))
     if as_json:
         print_json(summaries)
     elif summaries:
         tables.display(tables.sessions(summaries))
+    elif words:
+        print("No session matches.", file=sys.stderr)
     else:
         print(f"No sessions yet. Try: gradwire demo --url {client.url}", file=sys.stderr)
 
 
 def show(id: SessionId, as_json: AsJson = False, url: Url = None, token: Token = None) -> None:
-    """Show a session's progress, settings, workers and tensors."""
+    """Show a session's progress, metrics, settings, workers and tensors."""
     with connect(url, token) as client:
-        session = client.session(id).settings
-    if as_json:
-        print_json(session)
-    else:
-        tables.display(tables.description(session))
-
-
-def history(id: SessionId, as_json: AsJson = False, url: Url = None, token: Token = None) -> None:
-    """Print loss, metric, rate, norms and staleness by step, as CSV.
-
-    The service thins a long run evenly to about 500 steps, and always keeps the latest.
-    """
-    with connect(url, token) as client:
-        points = client.session(id).history()
-    if as_json:
-        print_json(points)
-        return
-    columns = ("step", "time", *tables.QUANTITIES)
-    writer = csv.DictWriter(sys.stdout, columns, extrasaction="ignore", lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(points)
-    sys.stdout.flush()  # Here, Typer handles a closed pipe. At exit, Python would print an error.
+        session = client.session(id)
+        if as_json:
+            print_json(session.settings)
+        else:
+            tables.display(tables.description(session.settings, session.history(points=2)))
 
 
 def fork(
@@ -72,14 +68,19 @@ def fork(
             "or a bare word. May be repeated.",
         ),
     ] = None,
+    typed_tags: tags.TagOptions = None,
     as_json: AsJson = False,
     url: Url = None,
     token: Token = None,
 ) -> None:
-    """Copy a session with its optimizer's state, and print the copy's id."""
+    """Copy a session with its optimizer's state and its tags, and print the copy's id."""
     settings = parse_settings(assignments or [])
     with connect(url, token) as client:
-        copy = client.session(id).fork(new_id, **settings)
+        session = client.session(id)
+        if typed_tags:
+            held = settings.get("tags", session.settings.get("tags"))
+            settings["tags"] = tags.with_typed(held, typed_tags)
+        copy = session.fork(new_id, **settings)
     if as_json:
         print_json(copy.settings)
     else:
@@ -87,7 +88,7 @@ def fork(
 
 
 def delete(
-    ids: Annotated[list[str], typer.Argument(metavar="SESSION...", help="The sessions' ids.")],
+    ids: SessionIds,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
     as_json: AsJson = False,
     url: Url = None,

@@ -7,11 +7,11 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from gradwire_service.cli import text
+from gradwire_service.cli import latest, tags, text
+from gradwire_service.exports.runs import Point, sent_values
 
 Document = Mapping[str, Any]
 
-QUANTITIES = ("loss", "metric", "lr", "grad_norm", "update_norm", "staleness")
 _SETTINGS = (
     "optimizer",
     "schedule",
@@ -40,8 +40,10 @@ def plain(value: str, style: str = "") -> Text:
     return Text(text.printable(value), style)
 
 
-def sessions(summaries: Iterable[Document]) -> Table:
-    headers = ("SESSION", "OPTIMIZER", "WORKERS", "PARAMS", "STEP", "LOSS", "STEPS/S", "ACTIVE")
+def sessions(summaries: Sequence[Document]) -> Table:
+    headers = ["SESSION", "OPTIMIZER", "WORKERS", "PARAMS", "STEP", "LOSS", "STEPS/S", "ACTIVE"]
+    if any(summary.get("tags") for summary in summaries):
+        headers.append("TAGS")
     rows = (
         (
             summary["id"],
@@ -49,29 +51,35 @@ def sessions(summaries: Iterable[Document]) -> Table:
             summary["mode"] or text.ABSENT,
             text.count(summary["parameters"]),
             text.count(summary["step"]),
-            text.number(summary["loss"]),
+            _loss(summary, when_older="{}@{}"),  # One word, for awk.
             text.step_rate(summary),
-            text.ago(summary["updated_at"]),
-        )
+            text.ago(text.active_at(summary)),
+            tags.shown(summary.get("tags")),
+        )[: len(headers)]
         for summary in summaries
     )
     return _table(headers, rows)
 
 
-def description(session: Document) -> Group:
-    """All that `show` prints."""
+def description(session: Document, points: Sequence[Point]) -> Group:
+    """All that `show` prints. `points` must have the last value of each metric."""
     held = "held by the service" if session["has_params"] else "shapes only"
+    now, metrics = latest.history_step(session), latest.latest_metrics(points)
     facts = [
         ("session", session["id"]),
+        ("tags", tags.shown(session.get("tags"))),
         ("parameters", f"{session['parameters']:,} {session['dtype']}, {held}"),
         ("step", text.count(session["step"]) + history_step_note(session)),
         ("updates", text.count(session["updates"])),
-        ("loss", text.number(session["loss"])),
-        ("lr", text.number(session["lr"])),
+        ("loss", _loss(session)),
+        *((key, value.shown(now)) for key, value in metrics.items()),
+        ("lr", _rate(session)),
         ("steps/s", text.step_rate(session)),
+        ("traffic", _traffic(session)),
         ("created", text.ago(session["created_at"])),
-        ("active", text.ago(session["updated_at"])),
+        ("active", text.ago(text.active_at(session))),
     ]
+    facts = [(name, fact) for name, fact in facts if fact]
     if status := session.get("status"):
         facts.append(("best loss", text.number(status["best_loss"])))
         facts.append(("status", status["reason"] or f"{status['steps']:,} evaluations so far"))
@@ -83,33 +91,28 @@ def description(session: Document) -> Group:
     return _stack(_pairs(facts), _pairs(settings), *_workers(session), _tensors(session["layout"]))
 
 
-def progress(session: Document, points: Sequence[Document], width: int) -> Group:
+def progress(session: Document, points: Sequence[Point], width: int) -> Group:
     """What `watch` redraws."""
     heading = (
         f"{session['id']}  step {session['step']:,}{history_step_note(session)}  "
         f"{text.step_rate(session)} steps/s  "
-        f"active {text.ago(session['updated_at'])}"
+        f"active {text.ago(text.active_at(session))}"
     )
     curves = Table.grid(Column(style="dim"), Column(justify="right"), Column(), padding=(0, 2))
-    newest = latest(points)
-    for quantity in QUANTITIES:
-        if values := [point[quantity] for point in points if point[quantity] is not None]:
-            curve = text.sparkline(values, max(10, min(width - 28, 72)))
-            curves.add_row(quantity, plain(text.number(newest[quantity])), plain(curve, "cyan"))
+    now, series = latest.history_step(session), _series(points)
+    newest = latest.latest_values(session, points)
+    for key in dict.fromkeys([*newest, *series]):
+        value = newest[key].shown(now) if key in newest else text.ABSENT
+        room = width - 17 - max(11, *map(len, [*newest, *series]))
+        curve = text.sparkline(series.get(key, ()), max(10, min(room, 72)))
+        curves.add_row(plain(key), plain(value), plain(curve, "cyan"))
     return _stack(plain(heading, "bold"), curves, *_workers(session))
 
 
 def history_step_note(session: Document) -> str:
     """The history's step, if it differs: a resume sets it back, while `step` never goes back."""
-    step = session.get("history_step", session["step"])
+    step = latest.history_step(session)
     return "" if step == session["step"] else f" ({step:,} in the history)"
-
-
-def latest(points: Sequence[Document]) -> dict[str, float | None]:
-    """The last metric, and the last update's quantities even if null, as after a NaN loss."""
-    update = next((point for point in reversed(points) if _is_update(point)), {})
-    metric = next((p["metric"] for p in reversed(points) if p["metric"] is not None), None)
-    return {name: update.get(name) for name in QUANTITIES} | {"metric": metric}
 
 
 def awaited_workers(roster: Document) -> list[str]:
@@ -119,9 +122,35 @@ def awaited_workers(roster: Document) -> list[str]:
     return [*roster["waiting_for"], *unseen]
 
 
-def _is_update(point: Document) -> bool:
-    """A solver's move has no rate."""
-    return point["lr"] is not None or point["update_norm"] is not None
+def _loss(session: Document, when_older: str = latest.WHEN_OLDER) -> str:
+    loss = latest.latest_loss(session)
+    return loss.shown(latest.history_step(session), when_older) if loss else text.ABSENT
+
+
+def _rate(session: Document) -> str:
+    """A rate that comes with the gradients, as torch's schedulers' do, overrides the schedule."""
+    if (caller_lr := session.get("caller_lr")) is not None:
+        return f"{text.number(caller_lr)}, set by the caller"
+    return text.number(session["lr"])
+
+
+def _traffic(session: Document) -> str:
+    if "bytes_in" not in session:  # A 0.1.0 service does not count them.
+        return ""
+    return f"{text.size(session['bytes_in'])} in, {text.size(session['bytes_out'])} out"
+
+
+def _series(points: Sequence[Point]) -> dict[str, list[float]]:
+    """The finite values of each curve. A stretch counts with its mean."""
+    series: dict[str, list[float]] = {}
+    for point in points:
+        values = sent_values(point)
+        if stretch := point.get("stretch"):
+            values = {key: summary["mean"] for key, summary in stretch["values"].items()}
+        for key, value in values.items():
+            if isinstance(value, int | float):
+                series.setdefault(key, []).append(value)
+    return series
 
 
 def _workers(session: Document) -> list[RenderableType]:
@@ -163,7 +192,7 @@ def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
 
 
 def _pairs(pairs: Iterable[tuple[str, str]]) -> Table:
-    table = Table.grid(Column(style="dim", width=11), Column(overflow="fold"), padding=(0, 2))
+    table = Table.grid(Column(style="dim", min_width=11), Column(overflow="fold"), padding=(0, 2))
     for pair in pairs:
         table.add_row(*map(plain, pair))
     return table

@@ -17,7 +17,10 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def number(value: float | None) -> str:
+def number(value: float | str | None) -> str:
+    """The protocol gives a value that is not finite as its name, such as "NaN"."""
+    if isinstance(value, str):
+        return value
     return ABSENT if value is None else f"{value:.4g}"
 
 
@@ -25,10 +28,23 @@ def count(value: int | None) -> str:
     return ABSENT if value is None else f"{value:,}"
 
 
+def size(nbytes: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if nbytes < 999.5:
+            return f"{nbytes:.3g} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:,.1f} TB"
+
+
+def active_at(session: Mapping[str, Any]) -> float:
+    """When it last stepped, if that is known. `updated_at` also moves when a lease is renewed."""
+    return float(session.get("stepped_at") or session["updated_at"])
+
+
 def step_rate(session: Mapping[str, Any]) -> str:
     """Steps a second, or a dash once the session has been idle for over 5 s and three steps."""
     rate = session["steps_per_second"]
-    if not rate or time.time() - session["updated_at"] > max(5, 3 / rate):
+    if not rate or time.time() - active_at(session) > max(5, 3 / rate):
         return ABSENT
     return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
 

@@ -8,15 +8,21 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.live import Live
 
-from gradwire_service.cli import tables, text
+from gradwire_service.cli import latest, tables, text
 from gradwire_service.cli.options import SessionId, Token, Url, connect, print_json
 from gradwire_service.cli.tables import Document
+from gradwire_service.exports.runs import NAMED, QUANTITIES
 
 if TYPE_CHECKING:
     from gradwire import Session
 
 Reading = tuple[Document, list[dict[str, Any]]]
 """A session's description and its history."""
+
+_POINTS_DRAWN = 200
+_REST_PER_READ = 4
+"""Rest this many times as long as a read of the history took, to leave the service to training."""
+_LONGEST_REST = 5.0  # A read that waited for a restart of the service was not that costly.
 
 
 def watch(
@@ -42,31 +48,40 @@ def watch(
     On a terminal it draws curves. Elsewhere it prints a line at each change.
     """
     with connect(url, token) as client:
-        readings = _follow(client.session(id), interval, until_step, until_idle)
-        if sys.stdout.isatty() and not as_json:
+        draws = sys.stdout.isatty() and not as_json
+        resolution = _POINTS_DRAWN if draws else 2  # Even 2 has the last value of each curve.
+        readings = _follow(client.session(id), resolution, interval, until_step, until_idle)
+        if draws:
             _draw(readings)
         else:
             _log(readings, as_json)
 
 
 def _follow(
-    session: "Session", interval: float, until_step: int | None, until_idle: float | None
+    session: "Session",
+    resolution: int,
+    interval: float,
+    until_step: int | None,
+    until_idle: float | None,
 ) -> Iterator[Reading]:
-    info, points, changed_at = session.settings, session.history(), time.monotonic()
+    info, updated_at = session.settings, None
     while True:
+        rest = interval
+        if info["updated_at"] != updated_at:
+            updated_at, began = info["updated_at"], time.monotonic()
+            points, changed_at = session.history(points=resolution), time.monotonic()
+            rest = max(interval, _REST_PER_READ * (changed_at - began))
         # The history is read after the description, so it may be ahead. Show its last step, since
         # the values that are shown come from there.
-        at = info["history_step" if "history_step" in info else "step"]  # 0.1.0 has only `step`.
+        at = latest.history_step(info)
         ahead = max(0, points[-1]["step"] - at) if points else 0
         yield {**info, "step": info["step"] + ahead, "history_step": at + ahead}, points
         if until_step is not None and info["step"] >= until_step:
             return
         if until_idle is not None and time.monotonic() - changed_at >= until_idle:
             return
-        time.sleep(interval)
-        before, info = info, session.info()
-        if info["updated_at"] != before["updated_at"]:
-            points, changed_at = session.history(), time.monotonic()
+        time.sleep(min(rest, max(interval, _LONGEST_REST)))
+        info = session.info()
 
 
 def _draw(readings: Iterator[Reading]) -> None:
@@ -78,24 +93,35 @@ def _draw(readings: Iterator[Reading]) -> None:
 def _log(readings: Iterator[Reading], as_json: bool) -> None:
     printed = None
     for session, points in readings:
-        latest = {"step": session["step"], **tables.latest(points)}
-        if session["history_step"] != session["step"]:
-            latest["history_step"] = session["history_step"]
-        roster = session.get("roster")
+        values, roster = latest.latest_values(session, points), session.get("roster")
         awaited = tables.awaited_workers(roster) if roster else []
-        if (latest, awaited) == printed:
+        if (news := (session["step"], session["history_step"], values, awaited)) == printed:
             continue
-        printed = latest, awaited
+        printed = news
         if as_json:
-            rest = {"steps_per_second": session["steps_per_second"], "roster": roster}
-            print_json(latest | rest, indent=None)
+            print_json(_as_document(session, points), indent=None)
         else:
-            print(_line(latest, awaited), flush=True)
+            print(_line(session, values, awaited), flush=True)
 
 
-def _line(latest: Document, awaited: list[str]) -> str:
-    words = [f"step {latest['step']}{tables.history_step_note(latest)}"]
-    words += [f"{q} {text.number(latest[q])}" for q in tables.QUANTITIES if latest[q] is not None]
+def _as_document(session: Document, points: list[dict[str, Any]]) -> Document:
+    """The last update and the latest metrics, in the form of one point of the history."""
+    values = latest.latest_update(points) | latest.latest_metrics(points)
+    not_finite = {key: each.number for key, each in values.items() if isinstance(each.number, str)}
+    finite = {key: None if key in not_finite else each.number for key, each in values.items()}
+    document = {"step": session["step"], **{key: finite.get(key) for key in QUANTITIES}}
+    if session["history_step"] != session["step"]:
+        document["history_step"] = session["history_step"]
+    if named := {key.removeprefix(NAMED): finite[key] for key in finite if key.startswith(NAMED)}:
+        document["metrics"] = named
+    if not_finite:
+        document["not_finite"] = not_finite
+    return document | {key: session.get(key) for key in ("last_loss", "steps_per_second", "roster")}
+
+
+def _line(session: Document, values: dict[str, latest.Value], awaited: list[str]) -> str:
+    words = [f"step {session['step']}{tables.history_step_note(session)}"]
+    words += [f"{key} {value.shown(session['history_step'])}" for key, value in values.items()]
     if awaited:
         words.append(f"waiting for {', '.join(awaited)}")
     return text.printable("  ".join(words))
