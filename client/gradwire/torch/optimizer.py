@@ -7,7 +7,7 @@ import socket
 import weakref
 from collections.abc import Callable, Mapping
 from operator import attrgetter
-from typing import Any, Self, SupportsFloat
+from typing import TYPE_CHECKING, Any, Self, SupportsFloat
 
 import torch
 from torch import Tensor
@@ -31,6 +31,9 @@ from gradwire.torch.private import is_step_observed
 from gradwire.torch.remote import SHAPES_ARE_FIXED, RemoteCore, RunIdentity
 from gradwire.torch.rule import Rule
 from gradwire.torch.schedulers import advance
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 _NOT_TRAINING = "The model is at the point to evaluate. Call optimizer.train() before a step."
 
@@ -77,7 +80,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
             overlap: Whether to send gradients during the backward pass, on links where that pays.
                 It changes no result.
             options: The rule's, such as `lr`, and the session's `schedule`, `clip`, `accumulate`,
-                `reduce`, `ema`, `wire`, `bounds`, `stop` and `ttl_seconds`.
+                `reduce`, `ema`, `wire`, `bounds`, `stop`, `tags` and `ttl_seconds`.
         """
         if client is not None and (url, token) != (None, None):
             raise Invalid("Give either `client`, or `url` and `token`.")
@@ -135,6 +138,12 @@ class RemoteOptimizer(torch.optim.Optimizer):
         """Attach to the session, for its `history`, `metric`, `params(view="eval")` and so on."""
         with torch.no_grad():
             return self._synced().handle()
+
+    def track(self, trainer: "Trainer") -> None:
+        """Put the loss and the evaluation metrics of a Hugging Face `Trainer` in the history."""
+        from gradwire.torch.trainer import track  # It imports transformers.
+
+        track(trainer, self, self._remote)
 
     def catch_up(self, *schedulers: LRScheduler) -> int:
         """Apply the rule for resuming now, and return the number of steps that the run has had.

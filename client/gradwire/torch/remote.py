@@ -80,6 +80,8 @@ class RemoteCore:
         self._author = secrets.token_hex(8)
         self._exported: Checkpoint | None = None
         """The checkpoint that `export` last used, until the next step."""
+        self.before_first_step: Callable[[], Any] = tuple
+        """Called once the session holds this run, which may have replaced an earlier history."""
         lease.delete_dropped(client.url)
         self._open()
         self.state = LiveState(rule, self.download)
@@ -138,6 +140,8 @@ class RemoteCore:
             weights.rows = {}
         self._exported = None
         options = fields | self.options.for_step(adapter, groups, weights.param_set)
+        if not adapter.has_stepped:
+            self.before_first_step()
         if before_sending:
             before_sending()
         reply = adapter.step(weights.gradients.gather(grads, dense), **options)
