@@ -15,7 +15,7 @@ from gradwire_service.exports import csv_table
 from gradwire_service.exports.runs import Run
 from gradwire_service.sessions import current, edit, history, offload, parse
 
-router = APIRouter(tags=["History"])
+router = APIRouter(tags=["Sessions"])  # Generated clients name their modules after the tag.
 
 _CSV = "text/csv"
 _WORK_FOR_A_POINT = 1024  # In bytes, as `offload` counts it.
