@@ -1,9 +1,11 @@
 // The service's routes. Addresses are relative, so the page also works under a proxy's prefix.
 
 import { saveFile } from "./dom.js";
+import { failureOf, noAnswer } from "./problems.js";
 
 const TOKEN_KEY = "gradwire.token";
 const READ_TIMEOUT_MS = 30_000;
+const PAGE_SIZE = 500;
 
 /** Kept for this tab alone, and sent only in a header. */
 export const token = {
@@ -19,60 +21,70 @@ export const now = () => Date.now() / 1000 + clockSkew;
 
 function noteClock(response) {
   const skew = (Date.parse(response.headers.get("Date")) - Date.now()) / 1000;
-  clockSkew = Math.abs(skew) > 5 ? skew : 0; // The header is only good to a second or two.
+  clockSkew = Math.abs(skew) > 2 ? skew : 0; // The header is only good to a second or two.
 }
 
-async function request(method, path, { body, signal, headers = {}, secret = token.get() } = {}) {
+/** Resolves to the reply's body, read by the `Response` method that `as` names. */
+async function request(method, path, options = {}) {
+  const { body, signal, key, accept, as = "json", secret = token.get() } = options;
+  const headers = {};
   if (secret) headers.Authorization = `Bearer ${secret}`;
   if (body) headers["Content-Type"] = "application/json";
-  const options = { method, headers, signal, body: JSON.stringify(body), cache: "no-store" };
-  const response = await fetch(`v1/${path}`, options).catch(() => {
-    throw new Error("The service is not answering.");
-  });
+  if (key) headers["Idempotency-Key"] = key;
+  if (accept) headers.Accept = accept;
+  const sent = { method, headers, signal, body: JSON.stringify(body), cache: "no-store" };
+  const unanswered = () => Promise.reject(noAnswer());
+  const response = await fetch(`v1/${path}`, sent).catch(unanswered);
   noteClock(response);
-  if (response.ok) return response;
-  const problem = await response.json().catch(() => null);
-  const error = new Error(problem?.detail ?? `The service answered ${response.status}.`);
-  throw Object.assign(error, { status: response.status, type: problem?.type });
+  if (!response.ok) throw await failureOf(response);
+  return response[as]().catch(unanswered);
 }
 
 /** Whether a read failed because no session has, or could have, the id. A proxy's 404 may pass. */
-export const isMissing = ({ type }) =>
-  ["urn:gradwire:not-found", "urn:gradwire:invalid"].includes(type);
+export const isMissing = ({ kind }) => ["not-found", "invalid"].includes(kind);
 
-export async function read(path, signal) {
-  const patience = AbortSignal.any([signal, AbortSignal.timeout(READ_TIMEOUT_MS)]);
-  return (await request("GET", path, { signal: patience })).json();
-}
+const nullIfMissing = (error) => (isMissing(error) ? null : Promise.reject(error));
+const withTimeout = (signal) =>
+  AbortSignal.any([signal, AbortSignal.timeout(READ_TIMEOUT_MS)].filter(Boolean));
 
+export const read = (path, signal) => request("GET", path, { signal: withTimeout(signal) });
 export const pathOf = (id) => `sessions/${encodeURIComponent(id)}`;
 
-export const checkToken = (secret) => request("GET", "sessions?limit=1", { secret });
+export const findSession = (id, signal) => read(pathOf(id), signal).catch(nullIfMissing);
+export const checkToken = (secret) =>
+  request("GET", "sessions?limit=1", { secret, signal: withTimeout() });
 
-/** The first `pages` pages of sessions, and whether there are more. */
-export async function listSessions(pages, signal) {
-  let { sessions, next } = await read("sessions", signal);
-  for (let count = 1; next && count < pages; count++) {
-    const page = await read(`sessions?after=${encodeURIComponent(next)}`, signal);
-    [sessions, next] = [sessions.concat(page.sessions), page.next];
+/** The first `pages` pages of the sessions that match `search`, and whether there are more. */
+export async function listSessions(search, pages, signal) {
+  const query = new URLSearchParams({ limit: PAGE_SIZE, ...(search && { search }) });
+  const sessions = [];
+  for (let count = 0; count < pages; count++) {
+    const page = await read(`sessions?${query}`, signal);
+    sessions.push(...page.sessions);
+    if (!page.next) return { sessions, hasMore: false };
+    query.set("after", page.next);
   }
-  return { sessions, hasMore: Boolean(next) };
+  return { sessions, hasMore: true };
 }
 
-export const changeSession = (id, body) => request("PATCH", pathOf(id), { body });
-export const deleteSession = (id) => request("DELETE", pathOf(id));
+/** The session as these changes would leave it. Nothing is changed. */
+export const previewChange = (id, body, signal) =>
+  request("PATCH", `${pathOf(id)}?dry_run=true`, { body, signal: withTimeout(signal) });
 
-export async function forkSession(id, body) {
-  return (await request("POST", `${pathOf(id)}/fork`, { body })).json();
-}
+export const changeSession = (id, body, key) => request("PATCH", pathOf(id), { body, key });
+export const forkSession = (id, body, key) => request("POST", `${pathOf(id)}/fork`, { body, key });
+
+/** A deletion takes no key: its resend finds the session gone, which is as good. */
+export const deleteSession = (id) =>
+  request("DELETE", pathOf(id), { as: "text" }).catch(nullIfMissing);
 
 /** Fetched, where a link would be simpler, because a link cannot carry the token. */
-async function download(path, name, headers) {
-  saveFile(await (await request("GET", path, { headers })).blob(), name);
+async function download(path, name, accept) {
+  saveFile(await request("GET", path, { accept, as: "blob" }), name);
   return name;
 }
 
 /** These save a file, and resolve to its name. */
 export const downloadCheckpoint = (id) => download(`${pathOf(id)}/checkpoint`, `${id}.safetensors`);
 export const downloadHistory = (id) =>
-  download(`${pathOf(id)}/history?points=1000000`, `${id}.csv`, { Accept: "text/csv" });
+  download(`${pathOf(id)}/history?points=1000000`, `${id}.csv`, "text/csv");

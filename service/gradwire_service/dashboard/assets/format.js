@@ -6,10 +6,21 @@ export const ABSENT = "–";
 
 const grouped = new Intl.NumberFormat("en");
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+const BYTE_UNITS = ["B", "kB", "MB", "GB", "TB", "PB"];
 const UNITS = Object.entries({ d: 86400, h: 3600, min: 60, s: 1 });
 
 export const count = (value) => (value == null ? ABSENT : grouped.format(value));
 export const size = (value) => compact.format(value);
+
+export function bytes(value) {
+  const rounded = Number(value.toPrecision(3));
+  const power = Math.max(
+    BYTE_UNITS.findLastIndex((_, power) => rounded >= 1000 ** power),
+    0,
+  );
+  return `${number(rounded / 1000 ** power, 3)} ${BYTE_UNITS[power]}`;
+}
+
 export const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
 
 export function number(value, digits = 4) {
@@ -33,16 +44,39 @@ export function step(session) {
   return own === charted ? own : `${own} (${charted} in the charts)`;
 }
 
-/** Heard from within a few of its own steps, however slow. A new fork only inherits a pace. */
-export function isRunning({ steps_per_second: pace, created_at, updated_at }) {
-  return pace > 0 && updated_at > created_at && now() - updated_at < Math.max(5, 3 / pace);
+export const atStep = (step) => `at step ${count(step)}`;
+
+/** A value that was sent, by its own name if it was not finite. */
+export const reading = ({ value, notFinite }) => notFinite ?? number(value);
+
+/** The latest loss that was sent, with a note on which step it is of. */
+export function loss({ loss: own, last_loss: last }) {
+  // Once a run with a goal is done, it goes back to its best point, and `loss` is that point's.
+  if (own != null && own !== last?.value) return { value: own, text: number(own), note: "best" };
+  if (!last) return { value: null, text: ABSENT, note: "not sent" };
+  return {
+    value: last.value,
+    text: last.not_finite ?? number(last.value),
+    note: atStep(last.step),
+  };
 }
 
-export function pace(session) {
-  if (!isRunning(session)) return ABSENT;
-  const value = session.steps_per_second;
-  return value >= 100 ? count(Math.round(value)) : number(value, 3);
+/** A new fork only inherits the time of a step, and a pace. */
+export const hasStepped = ({ stepped_at, created_at }) => stepped_at > created_at;
+
+/** Whether its last step is within a few of its own steps from now, however slow they are. */
+export function isRunning(session) {
+  const pace = session.steps_per_second;
+  return hasStepped(session) && now() - session.stepped_at < Math.max(5, pace ? 3 / pace : 0);
 }
+
+export const lastActivity = (session) =>
+  hasStepped(session)
+    ? `last step ${ago(session.stepped_at)}`
+    : `created ${ago(session.created_at)}`;
+
+export const speed = (value) => (value >= 100 ? count(Math.round(value)) : number(value, 3));
+export const pace = (session) => (isRunning(session) ? speed(session.steps_per_second) : ABSENT);
 
 export const setting = (value) =>
   typeof value === "string" ? value : JSON.stringify(value ?? null);

@@ -2,13 +2,17 @@
 //
 // A view is `{ title, element, load }`. `load` fetches and draws, and is called again and again.
 
-import { isMissing, token } from "./api.js";
+import { token } from "./api.js";
 import { setText } from "./dom.js";
+import { closeDialog } from "./forms.js";
+import { clearNotices } from "./notices.js";
 import { poll } from "./poll.js";
 import { compareView } from "./views/compare.js";
-import { listView } from "./views/list.js";
-import { missingView, signInView } from "./views/messages.js";
+import { forgetTicks, listView } from "./views/list.js";
+import { signInView } from "./views/messages.js";
 import { sessionView } from "./views/session.js";
+
+const SLOW_MS = 5000;
 
 const main = document.querySelector("#view");
 const trouble = document.querySelector("#trouble");
@@ -20,7 +24,7 @@ function route() {
   const [id, ids] = [address.get("session"), address.get("compare")];
   if (id) show((signal) => sessionView(id, signal));
   else if (ids) show((signal) => compareView(ids.split(","), signal));
-  else show(listView);
+  else show((signal) => listView(address.get("filter") ?? "", signal));
 }
 
 /** `makeView` gets a signal that aborts when the view is left. */
@@ -31,7 +35,7 @@ function show(makeView) {
   const view = makeView(signal);
 
   document.title = `${view.title} · Gradwire`;
-  document.querySelector("dialog")?.close();
+  closeDialog();
   signOut.hidden = !token.get();
   setText(trouble, "");
   main.replaceChildren(view.element);
@@ -41,24 +45,36 @@ function show(makeView) {
 }
 
 async function refresh(view, signal) {
+  const report = (text) => signal.aborted || setText(trouble, text);
+  const slow = setTimeout(
+    report,
+    SLOW_MS,
+    "The service is slow to answer. This may be out of date.",
+  );
   try {
     await view.load();
-    setText(trouble, "");
+    report("");
   } catch (error) {
     if (signal.aborted) return;
     if (error.status === 401) {
-      token.clear();
+      forgetUser();
       show(() => signInView(route));
-    } else if (isMissing(error)) {
-      show(() => missingView(error.message));
     } else {
-      setText(trouble, `${error.message} Trying again…`);
+      report(`${error.message} Trying again…`);
     }
+  } finally {
+    clearTimeout(slow);
   }
 }
 
-signOut.addEventListener("click", () => {
+function forgetUser() {
   token.clear();
+  forgetTicks();
+  clearNotices();
+}
+
+signOut.addEventListener("click", () => {
+  forgetUser();
   route();
 });
 addEventListener("hashchange", route);

@@ -1,18 +1,20 @@
 // A table that is updated in place, so that focus and selection outlast each refresh.
 
-import { button, h, setChildren } from "./dom.js";
+import { button, h, setChildren, setText } from "./dom.js";
 
 /**
  * Each column is `{ title, cell(item), class, sortKey(item) }`, and only those with a `sortKey`
- * can be sorted by. `keyOf(item)` says which row is whose.
+ * can be sorted by. `keyOf(item)` says which row is whose. Rows past the first `most` are shown on
+ * request.
  */
-export function liveTable(label, columns, keyOf) {
+export function liveTable(label, columns, keyOf, most = Infinity) {
   const body = h("tbody");
   const headers = columns.map((column) => {
     const title = column.sortKey ? button(column.title, () => sortBy(column)) : column.title;
     return h("th", { scope: "col", class: column.class }, title);
   });
   const table = h("table", { "aria-label": label }, h("thead", {}, h("tr", {}, headers)), body);
+  const showAll = button("", expand, { class: "show-all", hidden: true });
   let rows = new Map();
   let items = [];
   let order = null;
@@ -24,11 +26,18 @@ export function liveTable(label, columns, keyOf) {
     update(items);
   }
 
+  function expand() {
+    most = Infinity;
+    update(items);
+  }
+
   function update(fresh) {
     items = fresh;
     const focused = document.activeElement;
     const sorted = order ? items.toSorted(comparing(order.column.sortKey, order.sign)) : items;
-    rows = new Map(sorted.map((item) => [keyOf(item), fill(item)]));
+    rows = new Map(sorted.slice(0, most).map((item) => [keyOf(item), fill(item)]));
+    showAll.hidden = items.length <= most;
+    setText(showAll, showAll.hidden ? "" : `Show ${items.length - most} more`);
     const wanted = [...rows.values()];
     if (wanted.length !== body.rows.length || wanted.some((row, i) => row !== body.rows[i])) {
       body.replaceChildren(...wanted);
@@ -45,7 +54,7 @@ export function liveTable(label, columns, keyOf) {
 
   // With no button to focus, a keyboard could not otherwise scroll it.
   const tabindex = columns.some((column) => column.sortKey) ? null : 0;
-  return { element: h("div", { class: "scrolls", tabindex }, table), update };
+  return { element: h("div", { class: "scrolls", tabindex }, table, showAll), update };
 }
 
 /** What has no value goes last, in either direction. */

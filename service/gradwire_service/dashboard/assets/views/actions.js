@@ -1,96 +1,67 @@
 // What a user can do to a session.
 
-import { changeSession, deleteSession, downloadCheckpoint, forkSession } from "../api.js";
+import { deleteSession, downloadCheckpoint, downloadHistory, findSession } from "../api.js";
 import { button, h, toast } from "../dom.js";
-import { ask, field } from "../forms.js";
-import { pollNow } from "../poll.js";
+import { ask } from "../forms.js";
+import { changeRate } from "./change-rate.js";
+import { fork } from "./fork.js";
 
-/** `current()` gives the session as last seen. */
-export function actions(current) {
-  return h(
+export function actions(id) {
+  let session;
+  const followers = new Map(); // For each kind of dialog, what its latest wants to be told.
+  const opener = (open) => () => followers.set(open, open(session));
+
+  const rateButton = button("Change rate", opener(changeRate));
+  const element = h(
     "div",
-    { class: "actions" },
-    button("Change rate", () => changeRate(current())),
-    button("Checkpoint", ({ target }) => download(current(), target), { title: "Download" }),
-    button("Fork", () => fork(current())),
-    button("Delete", () => remove(current()), { class: "risky" }),
+    { class: "actions", hidden: true },
+    rateButton,
+    downloadButton("CSV", "the history", () => downloadHistory(id)),
+    downloadButton("Checkpoint", "the checkpoint", () => downloadCheckpoint(id)),
+    button("Fork", opener(fork)),
+    button("Delete", () => remove(id), { class: "risky" }),
   );
-}
 
-function rateField({ optimizer }) {
-  const input = { name: "lr", type: "number", step: "any", required: true, value: optimizer.lr };
-  return field("Learning rate", input);
-}
-
-function rateCaveats({ schedule, groups }) {
-  const caveats = [];
-  if (schedule.name === "piecewise") {
-    caveats.push("The piecewise schedule lists rates of its own, which take this one's place.");
-  } else if (schedule.name !== "constant") {
-    caveats.push(`The ${schedule.name} schedule scales this rate.`);
+  async function update(fresh) {
+    session = fresh;
+    element.hidden = false;
+    rateButton.hidden = !session.takes_lr;
+    for (const follow of followers.values()) await follow(session);
   }
-  if (groups.some((group) => group.lr != null || group.name)) {
-    caveats.push("Groups with their own rate or optimizer keep it.");
-  }
-  return caveats.join(" ");
+
+  return { element, update };
 }
 
-function changeRate(session) {
-  ask({
-    title: "Change the learning rate",
-    text: `It applies from the next step, unless the caller sends its own. ${rateCaveats(session)}`,
-    fields: [rateField(session)],
-    verb: "Apply",
-    async submit({ lr }) {
-      await changeSession(session.id, { optimizer: { lr: Number(lr) } });
-      toast(`The learning rate is set to ${Number(lr)}.`);
-      pollNow();
-    },
-  });
-}
-
-function fork(session) {
-  ask({
-    title: "Fork this session",
-    text: `The copy starts with the same state and history. ${rateCaveats(session)}`,
-    fields: [
-      field("New id", { name: "id", required: true, value: `${session.id.slice(0, 123)}-fork` }),
-      rateField(session),
-    ],
-    verb: "Fork",
-    async submit({ id, lr }) {
-      // Setting the rate clears a schedule's cuts, so an unchanged one is not sent.
-      const changes = Number(lr) === session.optimizer.lr ? {} : { optimizer: { lr: Number(lr) } };
-      const copy = await forkSession(session.id, { id, ...changes });
-      toast(`Forked ${session.id} at step ${copy.step}.`);
-      location.hash = `session=${copy.id}`;
-    },
-  });
-}
-
-function remove({ id }) {
+function remove(id) {
+  const write = {
+    name: `The deletion of ${id}`,
+    body: id,
+    send: () => deleteSession(id),
+    outcome: () => `Deleted ${id}.`,
+    proceed: () => (location.hash = ""),
+    lookUp: async () => `The session ${(await findSession(id)) ? "still exists" : "is gone"}.`,
+  };
   ask({
     title: "Delete this session?",
     text: `The parameters, optimizer state and history of ${id} will be gone for good.`,
     verb: "Delete",
     isDangerous: true,
-    async submit() {
-      await deleteSession(id);
-      toast(`Deleted ${id}.`);
-      location.hash = "";
-    },
+    writeOf: () => write,
   });
 }
 
-async function download({ id }, trigger) {
-  if (trigger.ariaBusy) return;
-  trigger.ariaBusy = "true";
-  toast("Downloading the checkpoint…");
-  try {
-    toast(`Downloaded ${await downloadCheckpoint(id)}.`);
-  } catch (error) {
-    toast(`The download failed. ${error.message}`);
-  } finally {
-    trigger.ariaBusy = null;
+function downloadButton(label, subject, download) {
+  async function onclick({ target }) {
+    if (target.ariaBusy) return;
+    target.ariaBusy = "true";
+    toast(`Downloading ${subject}…`);
+    try {
+      toast(`Downloaded ${await download()}.`);
+    } catch (error) {
+      toast(`The download failed. ${error.message}`);
+    } finally {
+      target.ariaBusy = null;
+    }
   }
+  return button(label, onclick, { title: `Download ${subject}` });
 }

@@ -1,73 +1,76 @@
 // One session: its figures, charts, workers and settings.
 
+import { stateBadge } from "../activity.js";
+import { isMissing } from "../api.js";
 import { chartGrid } from "../charts/grid.js";
-import { h, setChildren, setText } from "../dom.js";
+import { h, setChildren } from "../dom.js";
 import * as format from "../format.js";
+import { closeDialog } from "../forms.js";
 import { follow } from "../history.js";
 import { actions } from "./actions.js";
+import { figureCards } from "./figures.js";
+import { missingCard } from "./messages.js";
 import { settingsCard, tensorsCard } from "./settings.js";
-import { isHeld, workersCard } from "./workers.js";
-
-const FIGURES = {
-  Step: format.step,
-  Loss: (session) => format.number(session.loss),
-  Metric: (_, points) => format.number(format.latest(points, "metric")),
-  "Set rate": (session) => format.number(session.lr),
-  "Steps/s": format.pace,
-  Parameters: (session) => format.size(session.parameters),
-};
+import { tagChips } from "./tags.js";
+import { workersCard } from "./workers.js";
 
 export function sessionView(id, signal) {
   const read = follow(id, signal);
-  let current;
 
   const summary = h("p", { class: "facts muted" });
-  const tools = Object.assign(
-    actions(() => current),
-    { hidden: true },
-  );
-  const figures = Object.entries(FIGURES).map(([label, text]) => ({ label, text, value: h("dd") }));
+  const tags = h("div");
+  const tools = actions(id);
+  const figures = figureCards();
   const charts = chartGrid([id], signal);
   const [workers, settings, tensors] = [workersCard(), settingsCard(), tensorsCard()];
+  const title = h("div", {}, h("h1", {}, id), summary, tags);
   const body = h(
     "div",
     { class: "stack", hidden: true },
-    h(
-      "dl",
-      { class: "card figures" },
-      figures.map(({ label, value }) => h("div", {}, h("dt", {}, label), value)),
-    ),
+    figures.elements,
     charts.element,
     workers.element,
     h("div", { class: "pair" }, settings.element, tensors.element),
   );
-  const heading = h("div", { class: "heading" }, h("div", {}, h("h1", {}, id), summary), tools);
+  const heading = h("div", { class: "heading" }, title, tools.element);
+  const found = h("div", { class: "stack" }, heading, body);
+  const missing = missingCard(id);
+  const element = h("div", {}, found);
 
-  async function load() {
-    const { session, points } = await read();
-    current = session;
-    body.hidden = tools.hidden = false;
-    setChildren(summary, describe(session));
-    for (const { text, value } of figures) setText(value, text(session, points));
-    charts.update([points]);
-    for (const part of [workers, settings, tensors]) part.update(session);
+  function show(part) {
+    if (part.parentNode === element) return;
+    closeDialog();
+    element.replaceChildren(part);
   }
 
-  return { title: id, element: h("div", { class: "stack" }, heading, body), load };
+  async function draw({ session, points }) {
+    show(found);
+    body.hidden = false;
+    setChildren(summary, describe(session));
+    setChildren(tags, tagChips(session));
+    figures.update(session, points);
+    charts.update([points], [session]);
+    for (const part of [workers, settings, tensors]) part.update(session);
+    await tools.update(session);
+  }
+
+  /** It goes on asking, since a script may be about to create the session. */
+  function allowMissing(error) {
+    if (!isMissing(error)) throw error;
+    show(missing);
+  }
+
+  return { title: id, element, load: () => read().then(draw).catch(allowMissing) };
 }
 
 function describe(session) {
-  const atRest = session.roster && isHeld(session.roster) ? "waiting" : "idle";
-  const { done, reason } = session.status ?? {};
-  const state = done ? "done" : format.isRunning(session) ? "running" : atRest;
+  const silent = session.roster?.members.filter((member) => member.state === "silent").length;
   const facts = [
+    silent && format.isRunning(session) && `${format.plural(silent, "worker")} silent`,
     session.optimizer.name,
-    `${session.schedule.name} schedule`,
-    `changed ${format.ago(session.updated_at)}`,
-    ...(done ? [reason] : []),
+    session.takes_lr && `${session.schedule.name} schedule`,
+    format.lastActivity(session),
+    session.status?.reason,
   ];
-  return [
-    h("span", { class: `state ${state}` }, state),
-    ...facts.map((fact) => h("span", {}, fact)),
-  ];
+  return [stateBadge(session), ...facts.filter(Boolean).map((fact) => h("span", {}, fact))];
 }

@@ -20,7 +20,7 @@ const SETTINGS = [
   "wire",
   "ttl_seconds",
 ];
-const MOST_TENSORS = 200;
+const [FIRST_TENSORS, MOST_TENSORS] = [8, 200];
 
 const isObject = (value) => typeof value === "object";
 const present = (entries) => entries.filter(([, value]) => value != null);
@@ -68,7 +68,7 @@ const TENSOR_COLUMNS = [
 
 export function tensorsCard() {
   const summary = h("p", { class: "muted" });
-  const table = liveTable("Tensors", TENSOR_COLUMNS, (tensor) => tensor.name);
+  const table = liveTable("Tensors", TENSOR_COLUMNS, (tensor) => tensor.name, FIRST_TENSORS);
   const element = card("Tensors", summary, table.element);
   element.classList.add("tensors");
 

@@ -1,10 +1,11 @@
 // A session's workers, and who they are waiting for.
 
+import { awaited, mayBeHeldUp } from "../activity.js";
 import { card, h, setText } from "../dom.js";
 import * as format from "../format.js";
 import { liveTable } from "../table.js";
 
-const MOST_NAMED = 8;
+const FIRST_SHOWN = 16;
 const MODES_WITH_ROUNDS = ["sync", "population"];
 
 const counter = (title, key) => ({
@@ -30,38 +31,40 @@ const COLUMNS = [
 export function workersCard() {
   const summary = h("p", { class: "muted" });
   const waiting = h("p", { class: "round" });
-  const table = liveTable("Workers", COLUMNS, (member) => member.name);
+  const table = liveTable("Workers", COLUMNS, (member) => member.name, FIRST_SHOWN);
   const element = card("Workers", summary, waiting, table.element);
   element.classList.add("workers");
 
-  function update({ workers, roster }) {
+  function update(session) {
+    const { workers, roster } = session;
     element.hidden = !roster;
     if (!roster) return;
     const { members, unseen } = roster;
     const facts =
       workers.mode === "population"
-        ? [`${format.count(workers.count)} a round`, `the latest ${format.count(members.length)}`]
+        ? [`${format.count(workers.count)} a round`, format.plural(members.length, "recent worker")]
         : [`${format.count(members.length)} seen`, unseen && `${unseen} yet to call`];
     setText(summary, [`${workers.mode} mode`, ...facts].filter(Boolean).join(" · "));
-    const names = awaited(roster);
-    const status = names.length ? `Waiting for ${new Intl.ListFormat("en").format(names)}` : "";
-    // The line stays while no round is open, so that the table does not jump.
-    setText(waiting, status || (MODES_WITH_ROUNDS.includes(workers.mode) ? "No round is open" : ""));
-    waiting.classList.toggle("open", names.length > 0);
+    const names = awaited(session);
+    setText(waiting, names ? `Waiting for ${names}` : roundNote(session));
+    waiting.classList.toggle("open", Boolean(names));
     table.element.hidden = members.length === 0;
-    table.update(members.toSorted((a, b) => a.name.localeCompare(b.name, "en", { numeric: true })));
+    const rows = members.map((member) => ({ ...member, state: stateOf(member, session) }));
+    table.update(rows.sort((a, b) => a.name.localeCompare(b.name, "en", { numeric: true })));
   }
 
   return { element, update };
 }
 
-export const isHeld = ({ members }) => members.some((m) => ["waiting", "ahead"].includes(m.state));
+/** The line stays while no round is open, so that the table does not jump. */
+function roundNote({ mode, round_began_at: began }) {
+  if (!MODES_WITH_ROUNDS.includes(mode)) return "";
+  return began == null ? "No round is open" : "A round is open";
+}
 
-function awaited(roster) {
-  const { waiting_for: names, unseen } = roster;
-  return [
-    ...names.slice(0, MOST_NAMED),
-    names.length > MOST_NAMED && `${names.length - MOST_NAMED} more`,
-    isHeld(roster) && unseen && `${format.plural(unseen, "worker")} not yet seen`,
-  ].filter(Boolean);
+/** The service calls a worker active until its timeout, even if it died at once. */
+function stateOf({ name, state }, session) {
+  if (state !== "active") return state;
+  if (mayBeHeldUp(session) && session.roster.waiting_for.includes(name)) return "awaited";
+  return format.isRunning(session) ? "active" : "idle";
 }

@@ -1,0 +1,73 @@
+// What a session's learning rate is, and what stands between a new one and the next step.
+
+import * as format from "./format.js";
+
+const SCHEDULES_THAT_END = ["cosine", "linear", "wsd", "cyclic", "one_cycle"];
+const SCHEDULES_OF_ANY_STEP = ["constant", "plateau", "hunt"];
+
+const SCHEDULE_NOTES = {
+  constant: "",
+  piecewise: "The piecewise schedule lists the rate of every step, and takes no other.",
+  plateau: "A new rate makes the plateau schedule forget its cuts and its best value.",
+  hunt: "A new rate starts the hunt again.",
+};
+
+/** Whether the latest step brought a rate of its own, which overrides the session's. */
+export const isOverridden = (session) => session.caller_lr != null;
+
+/** The rate of the next step or, if the script chooses that, of the latest. */
+export const rateInUse = (session) => session.caller_lr ?? session.lr;
+
+const isWarmingUp = ({ schedule, updates }) => updates < schedule.warmup_steps;
+const hasEnded = ({ schedule, updates }) =>
+  SCHEDULES_THAT_END.includes(schedule.name) && updates >= (schedule.total_steps ?? Infinity);
+
+export const isScheduled = (session) =>
+  session.schedule.name !== "constant" || isWarmingUp(session);
+
+/** Changes that give a copy this session's rate, even if the session's changes meanwhile. */
+export function keepingRate(session) {
+  const { schedule, optimizer } = session;
+  const isLevel = SCHEDULES_OF_ANY_STEP.includes(schedule.name) && !isWarmingUp(session);
+  // A rate that moves with the step is kept as a curve, or a later start would stretch all of it.
+  return isLevel ? { next_lr: rateInUse(session) } : { schedule, optimizer: { lr: optimizer.lr } };
+}
+
+function scheduleNote(session) {
+  const { name } = session.schedule;
+  if (hasEnded(session)) {
+    return `The ${name} schedule has ended, so the rate stays at ${format.number(session.lr)}.`;
+  }
+  return SCHEDULE_NOTES[name] ?? `The ${name} schedule goes on from this rate.`;
+}
+
+/** What a user should know before choosing a rate. */
+export function caveats(session) {
+  const notes = [
+    isOverridden(session) &&
+      "The script sends a rate with its steps, which overrides the session's own. " +
+        "PyTorch's adapter hands it a new rate after one more step, " +
+        "and its scheduler may then go on from that or overwrite it.",
+    scheduleNote(session),
+    isWarmingUp(session) && "The warm-up is not over.",
+    session.groups.some((group) => group.lr != null || group.name) &&
+      "Groups with their own rate or optimizer do not take this one.",
+  ];
+  return notes.filter(Boolean).join(" ");
+}
+
+/** Why the service found no way to give the next step a rate. */
+export function obstacle(session, replacesSchedule) {
+  if (replacesSchedule || !isScheduled(session)) return "The optimizer does not take this rate.";
+  const { name } = session.schedule;
+  const cause = hasEnded(session) ? "has ended" : "cannot give this rate at the next step";
+  return `The ${name} schedule ${cause}. To use this rate, replace the schedule with it.`;
+}
+
+export function rateSentence(session) {
+  if (session.lr == null) return "The schedule gives no rate for the next step.";
+  const rate = format.number(session.lr);
+  return isOverridden(session)
+    ? `The session's own rate is ${rate}, but a rate that the script sends overrides it.`
+    : `The next step's rate is ${rate}.`;
+}
