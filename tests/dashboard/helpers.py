@@ -76,3 +76,17 @@ def eventually(page, is_done):
     while not is_done():
         assert time.monotonic() < deadline, "The page never got there."
         page.wait_for_timeout(50)
+
+
+def note(page, label):
+    """The small print under a figure."""
+    return figure(page, label).locator("..").locator("small")
+
+
+def state(page):
+    return page.locator(".heading .state")
+
+
+def next_rate(session):
+    """The rate that a run's next step really uses, as its delta shows."""
+    return step(session)[0] / -3
