@@ -49,6 +49,7 @@ def views(page, client, new_id):
     """Opens each view in turn, with names as long as they can be."""
     params = {"t" * 200: np.zeros(2)}
     settings = {"optimizer": "sgd", "workers": {"mode": "async"}, "worker": "w" * 64}
+    settings |= {"tags": ["g" * 200], "schedule": {"name": "power", "steps": 3}}
     first = client.create(params, id=f"0{new_id()}".ljust(128, "x"), **settings)
     first.update(params, {"t" * 200: np.ones(2)}, loss=-1.2345e-100)
     second = run(client, new_id(), [3, 2, 1])
@@ -62,6 +63,10 @@ def views(page, client, new_id):
             page.goto(f"/#{address}")
             expect(landmark).to_be_visible()
             yield
+        button(page, "Fork").click()
+        expect(page.get_by_role("dialog").get_by_role("cell").last).to_have_text("0.001")
+        yield
+        page.keyboard.press("Escape")
         button(page, "Delete").click()
         yield
 
@@ -73,6 +78,7 @@ def test_the_keyboard_alone_gets_everywhere(page, client, new_id):
     page.goto("/")
     tab_to(page, page.get_by_label("Filter"))
     page.keyboard.type(session.id)
+    expect(page.locator("tbody tr")).to_have_count(1)
     tab_to(page, page.get_by_label(f"Compare {session.id}"))
     page.keyboard.press("Space")
     step(session, 0.5)
@@ -85,7 +91,7 @@ def test_the_keyboard_alone_gets_everywhere(page, client, new_id):
     tab_to(page, button(page, "Change rate"))
     page.keyboard.press("Enter")
     page.keyboard.type("0.125\n")
-    expect(figure(page, "Set rate")).to_have_text("0.125")
+    expect(figure(page, "Next rate")).to_have_text("0.125")
     expect(button(page, "Change rate")).to_be_focused()
 
     loss = chart(page, "Loss")

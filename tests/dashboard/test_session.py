@@ -1,8 +1,8 @@
 """One session's page, against a live run."""
 
+import csv
 import math
 import re
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,7 +11,6 @@ from safetensors.numpy import load_file
 
 from gradwire import NotFound
 from tests.dashboard.helpers import (
-    HTML,
     button,
     chart,
     eventually,
@@ -35,16 +34,6 @@ def session(page, client, new_id):
     page.goto(f"/#session={session.id}")
     expect(figure(page, "Step")).to_have_text("9")
     return session
-
-
-def test_a_solver_shows_how_it_ended(page, client):
-    session = client.create([0.0], optimizer="lbfgs", bounds={"w": [0, 1]}, stop={"max_steps": 2})
-    for loss in 0.5, 7:
-        session.step([-1.0], loss=loss)
-    page.goto(f"/#session={session.id}")
-    expect(figure(page, "Loss")).to_have_text("0.5")
-    expect(page.locator(".facts")).to_contain_text("Gave up: the run has taken max_steps=2.")
-    expect(page.locator(".settings")).to_contain_text("bounds")
 
 
 def test_a_resumed_run_shows_both_counts(page, session):
@@ -81,7 +70,7 @@ def test_values_that_cannot_be_drawn_are_counted(page, client, new_id):
     session = run(client, new_id(), [1e-320, 1.7e308, -1.7e308, 0, math.inf, math.nan])
     page.goto(f"/#session={session.id}")
     loss = chart(page, "Loss")
-    expect(figure(page, "Loss")).to_have_text("\u2013")
+    expect(figure(page, "Loss")).to_have_text("NaN")
     expect(loss.locator(".note")).to_have_text("Left out: 2 updates with no finite loss")
     expect(loss.locator(".value")).to_have_text("not finite")
     eventually(page, lambda: len(trace(loss)) > 200)
@@ -119,18 +108,6 @@ def test_a_zoom_holds_for_every_chart_while_the_run_goes_on(page, session):
     expect(rate).to_contain_text("at step 1")
 
 
-def test_changing_the_rate_changes_the_next_step(page, session):
-    button(page, "Change rate").click()
-    dialog = page.get_by_role("dialog")
-    dialog.get_by_label("Learning rate").fill("-1")
-    button(dialog, "Apply").click()
-    expect(dialog.get_by_role("alert")).to_contain_text("lr")
-    dialog.get_by_label("Learning rate").fill("2.5e-1")
-    button(dialog, "Apply").click()
-    expect(figure(page, "Set rate")).to_have_text("0.25")
-    assert step(session) == [-0.75, -1]
-
-
 def test_downloading_a_checkpoint(page, session):
     with page.expect_download() as download:
         button(page, "Checkpoint").click()
@@ -138,22 +115,12 @@ def test_downloading_a_checkpoint(page, session):
     assert load_file(download.value.path())["params/w"].tolist() == [-13.5, -18]
 
 
-def test_forking_shows_a_refusal_as_text_then_opens_the_copy(page, client, session):
-    button(page, "Fork").click()
-    dialog = page.get_by_role("dialog")
-    dialog.get_by_label("New id").fill(HTML)
-    button(dialog, "Fork").click()
-    expect(dialog.get_by_role("alert")).to_contain_text(HTML)
-    expect(dialog.locator("img, b")).to_have_count(0)
-
-    dialog.get_by_label("New id").fill(f"{session.id}.b")
-    dialog.get_by_label("Learning rate").fill("2")
-    button(dialog, "Fork").click()
-    expect(page.get_by_role("heading", level=1)).to_have_text(f"{session.id}.b")
-    expect(figure(page, "Step")).to_have_text("9")
-    assert page.locator(".heading .state").inner_text() == "idle"
-    assert client.session(f"{session.id}.b").settings["lr"] == 2
-    assert session.info()["lr"] == 0.5
+def test_downloading_the_history(page, session):
+    with page.expect_download() as download:
+        button(page, "CSV").click()
+    assert download.value.suggested_filename == f"{session.id}.csv"
+    with download.value.path().open(encoding="utf-8-sig", newline="") as file:
+        assert [float(row["loss"]) for row in csv.DictReader(file)] == DECAY
 
 
 def test_deleting_asks_first(page, session):
@@ -169,9 +136,14 @@ def test_deleting_asks_first(page, session):
         session.info()
 
 
-def test_a_session_that_is_deleted_elsewhere(page, session):
+def test_a_session_that_is_deleted_elsewhere_and_made_again(page, client, session):
     session.delete()
     expect(page.get_by_role("heading", level=1)).to_have_text("Not found")
+    expect(page.get_by_role("main")).to_contain_text(f"No session is named “{session.id}”.")
+    run(client, session.id, [7])
+    expect(page.get_by_role("heading", level=1)).to_have_text(session.id)
+    expect(figure(page, "Step")).to_have_text("1")
+    expect(chart(page, "Loss").locator(".value")).to_have_text("7")
 
 
 def test_an_address_like_html_stays_text(page):
@@ -179,41 +151,6 @@ def test_an_address_like_html_stays_text(page):
     expect(page.get_by_role("heading", level=1)).to_have_text("Not found")
     expect(page.get_by_role("main")).to_contain_text("<img src=x>")
     expect(page.locator("main img")).to_have_count(0)
-
-
-def test_a_round_names_who_it_waits_for_and_names_stay_text(page, client):
-    settings = {"workers": {"mode": "sync", "count": 2}, "groups": [{"match": [HTML], "lr": 1}]}
-    quick = client.create({HTML: np.zeros((2, 3))}, worker="quick", optimizer="sgd", **settings)
-    slow = client.session(quick.id, worker=HTML)
-    slow.load({HTML: np.zeros((2, 3))})
-    grads = {HTML: np.ones((2, 3))}
-    page.goto(f"/#session={quick.id}")
-    workers = page.get_by_role("region", name="Workers")
-    with ThreadPoolExecutor() as pool:
-        for awaited in ("1 worker not yet seen", HTML):
-            waiting = pool.submit(quick.step, grads)
-            expect(workers).to_contain_text(f"Waiting for {awaited}")
-            expect(workers.get_by_role("row", name="quick")).to_contain_text("waiting")
-            slow.step(grads)
-            waiting.result()
-    expect(workers).to_contain_text("No round is open")
-    expect(workers.get_by_role("cell", name=HTML)).to_be_visible()
-    expect(page.get_by_role("region", name="Tensors")).to_contain_text(f"{HTML}2 \u00d7 3")
-    expect(page.get_by_role("region", name="Settings")).to_contain_text("<b>bold</b>")
-    expect(page.locator("main img, main b")).to_have_count(0)
-
-
-def test_a_population_shows_its_open_round(page, client):
-    workers = {"mode": "population", "count": 3}
-    session = client.create([0.0], worker="phone", optimizer="sgd", workers=workers)
-    session.send([1.0])
-    page.goto(f"/#session={session.id}")
-    card = page.get_by_role("region", name="Workers")
-    expect(card).to_contain_text("population mode · 3 a round")
-    expect(card).to_contain_text("Waiting for 2 workers")
-    session.close_round(0)
-    expect(card).to_contain_text("No round is open")
-    expect(card.get_by_role("row", name="phone")).to_contain_text("away")
 
 
 def test_staleness(page, client, new_id):

@@ -104,7 +104,7 @@ def test_a_row_shows_a_session_as_it_runs_and_rests(page, visit, own):
 
     eventually(page, runs)
     expect(small.locator("[data-label=Step]")).to_have_text(str(session.next_step))
-    expect(small).to_contain_text("s ago")
+    expect(small).to_contain_text(re.compile(r"stoppedlast step \d+ s ago"))
     expect(small.locator("[data-label='Steps/s']")).to_have_text("\u2013")
 
 
@@ -126,9 +126,22 @@ def test_more_sessions_than_are_loaded_at_first(page, visit, own):
         own.create(shapes={"w": 1}, id=f"s{number:03}")
     visit()
     expect(page.get_by_text("The first 500 sessions by id")).to_be_visible()
+    page.get_by_label("Filter").fill("s502")
+    expect(names(page)).to_have_text(["s502"])
+    page.get_by_label("Filter").clear()
     page.get_by_text("Load more").click()
     expect(names(page)).to_have_count(503)
     expect(page.get_by_text("Load more")).to_be_hidden()
+
+
+def test_signing_out_clears_the_ticks(page, visit, own, secret):
+    run(own, "ticked", [])
+    visit()
+    page.get_by_label("Compare ticked").check()
+    button(page, "Sign out").click()
+    page.get_by_label("Token").fill(secret)
+    page.keyboard.press("Enter")
+    expect(page.get_by_label("Compare ticked")).not_to_be_checked()
 
 
 def test_comparing(page, visit, own):
@@ -181,3 +194,5 @@ def test_the_api_page_works_offline_and_can_call_the_service(page, guarded, own,
     button(listing, "Try it out").click()
     button(listing, "Execute").click()
     expect(listing.locator(".live-responses-table")).to_contain_text("seen-from-docs")
+    page.get_by_role("link", name="Gradwire dashboard").click()
+    expect(page.get_by_role("heading", level=1)).to_have_text("Sign in")
