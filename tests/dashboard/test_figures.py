@@ -1,6 +1,7 @@
 """The numbers and words at the top of a session's page, and in its row of the list."""
 
 import math
+import re
 import time
 
 import pytest
@@ -47,6 +48,10 @@ def test_a_few_steps_after_a_pause_then_a_stop(page, client, new_id):
         assert shown == "\u2013"
     else:
         assert float(shown.replace(",", "")) == pytest.approx(pace, rel=0.01)
+
+    page.goto(f"/#filter={session.id}")
+    expect(page.locator("td.activity")).to_have_text(re.compile(r"^stoppedlast step .* ago$"))
+    expect(page.locator("[data-label='Steps/s']")).to_have_text("\u2013")
 
 
 def test_named_metrics_tags_and_bytes_stay_text(page, client, http, new_id):

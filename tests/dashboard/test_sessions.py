@@ -91,7 +91,7 @@ def test_the_lines_to_paste_work_as_shown(page, visit, secret):
     expect(page.get_by_role("heading", name="No sessions yet")).to_be_hidden()
 
 
-def test_a_row_shows_a_session_as_it_runs_and_rests(page, visit, own):
+def test_a_row_shows_a_session_as_it_runs(page, visit, own):
     own.create(shapes={"w": (1000, 1234)}, id="large", optimizer="lion", dtype="float32")
     session = run(own, "small", [])
     visit()
@@ -104,8 +104,6 @@ def test_a_row_shows_a_session_as_it_runs_and_rests(page, visit, own):
 
     eventually(page, runs)
     expect(small.locator("[data-label=Step]")).to_have_text(str(session.next_step))
-    expect(small).to_contain_text(re.compile(r"stoppedlast step \d+ s ago"))
-    expect(small.locator("[data-label='Steps/s']")).to_have_text("\u2013")
 
 
 def test_sorting_and_filtering(page, visit, own):

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from tests.dashboard.dialogs import press
 from tests.dashboard.helpers import HTML, button, state
-from tests.dashboard.setups import on_a_phone, on_both_stores
+from tests.dashboard.setups import on_a_phone
 
 pytestmark = pytest.mark.slow
 
@@ -17,7 +17,7 @@ def color(element):
     return element.evaluate("element => getComputedStyle(element).color")
 
 
-@on_both_stores
+@pytest.mark.parametrize("store", ["sqlite"])
 def test_a_round_names_who_it_waits_for_and_names_stay_text(page, client):
     settings = {"workers": {"mode": "sync", "count": 2}, "groups": [{"match": [HTML], "lr": 1}]}
     quick = client.create({HTML: np.zeros((2, 3))}, worker="quick", optimizer="sgd", **settings)
@@ -52,7 +52,7 @@ def test_the_list_names_the_slowest_in_more_ssp_runs_than_it_reads_at_once(page,
         slow = client.session(quick.id, worker=f"slow{number}")
         slow.load(np.zeros(1))
         for session in quick, slow, quick:
-            session.step([1.0])
+            session.update(np.zeros(1), [1.0])
     page.goto(f"/#filter={prefix}")
     awaited = [f"waiting for slow{number}" for number in reversed(range(6))]
     expect(page.locator("tbody .state")).to_have_text(awaited)

@@ -1,12 +1,12 @@
 // Sends a dialog's change to the service, and tells the user what came of it, however late.
 //
 // A write is an object with these members:
-//   name            what to call it, such as "The fork"
-//   body            what it asks for; the same body again is a resend, and acts once
-//   send(key)       makes the request, with this idempotency key
-//   outcome(reply)  a sentence on what it did
-//   proceed(reply)  optional: what to do next, if the user has waited for the reply
-//   lookUp()        resolves to a sentence on how things stand, for when no reply came
+//   name                 what to call it, such as "The fork"
+//   body                 what it asks for; the same body again is a resend, and acts once
+//   send(key, isResend)  makes the request, with this idempotency key
+//   outcome(reply)       a sentence on what it did
+//   proceed(reply)       optional: what to do next, if the user has waited for the reply
+//   lookUp()             resolves to a sentence on how things stand, for when no reply came
 
 import { toast } from "./dom.js";
 import { notify } from "./notices.js";
@@ -48,7 +48,7 @@ export function writer(dialog) {
     if (JSON.stringify(write.body) !== JSON.stringify(inDoubt?.write.body)) handOver();
     const key = inDoubt?.key ?? newKey();
     // The request outlives the timeout. Aborting would not take it back, only lose its reply.
-    inDoubt = { write, key, reply: write.send(key) };
+    inDoubt = { write, key, reply: write.send(key, Boolean(inDoubt)) };
     const isOverdue = await Promise.race([
       hear(inDoubt, say).then(() => false),
       pause(PATIENCE_MS).then(() => true),

@@ -20,7 +20,12 @@ export function changeRate(session) {
     return {
       name: `The change to ${id}'s rate`,
       body,
-      send: async (key) => (unchecked = await changeSession(id, body, key).catch(editor.explain)),
+      async send(key, isResend) {
+        unchecked = await changeSession(id, body, key).catch(editor.explain);
+        // A resend's reply has the rate of its first arrival, which may have changed since.
+        if (isResend) unchecked = await read(pathOf(id));
+        return unchecked;
+      },
       outcome: rateSentence,
       async lookUp() {
         const found = await findSession(id);

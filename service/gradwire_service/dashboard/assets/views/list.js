@@ -127,7 +127,7 @@ export function listView(firstFilter, signal) {
     const label = isReady ? `Compare ${chosen.size}` : `Tick 2 to ${MOST_COMPARED} to compare`;
     Object.assign(compare, { disabled: !isReady, className: isReady ? "primary" : "" });
     setText(compare, label);
-    untick.hidden = chosen.size === 0;
+    untick.disabled = chosen.size === 0;
   }
 
   function draw({ sessions, hasMore }, search) {

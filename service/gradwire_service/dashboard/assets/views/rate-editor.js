@@ -24,7 +24,12 @@ export function rateEditor(opened, { untouched, headings }) {
   const rateField = field("Learning rate", { inputmode: "decimal", value: shownText });
   const input = rateField.querySelector("input");
   const replace = h("input", { type: "checkbox" });
-  const offer = h("label", {}, replace, " Replace the schedule with this constant rate");
+  const offer = h(
+    "label",
+    { class: "option" },
+    replace,
+    "Replace the schedule with this constant rate",
+  );
   const forecast = h("div", { class: "forecast", "aria-live": "polite" });
   const parts = [rateField, isScheduled(opened) && offer, forecast];
   const element = h("div", { class: "fields" }, parts);
