@@ -24,6 +24,8 @@ def make_checkpoints(http):
         for step in range(3):
             http.post(f"{path}/step", json={"step": step, **STEP}).raise_for_status()
         http.post(f"{path}/metric", json={"value": 1, "report": 0}).raise_for_status()
+        if "ema" in settings:
+            http.post(f"{path}/metric", json={"name": "a", "value": 1}).raise_for_status()
         files.append(http.get(f"{path}/checkpoint").raise_for_status().content)
     return files
 

@@ -36,6 +36,9 @@ class RedisStore:
     def overwrite_record(self, number, data):
         self._holder().hset("gradwire:{ann:demo}", f"record:{number}", data)
 
+    def lose_chunk(self, name):
+        self._holder().delete(f"gradwire:{{ann:demo}}:chunk:{name}")
+
     def _holder(self):
         return next(client for client in self._clients if client.keys("gradwire:{ann:demo}"))
 
@@ -55,6 +58,9 @@ class SqliteStore:
 
     def overwrite_record(self, number, data):
         self._run("UPDATE records SET data = ? WHERE number = ?", data, number)
+
+    def lose_chunk(self, name):
+        self._run("DELETE FROM chunks WHERE name = ?", name)
 
     def _run(self, statement, *values):
         with closing(sqlite3.connect(self._path)) as db, db:

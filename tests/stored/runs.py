@@ -77,9 +77,13 @@ FORMAT_2_LAB = {
     "ademamix": {"optimizer": "ademamix"},
     "whiten": {"optimizer": "whiten", "schedule": "inverse_root", "reduce": "sign_vote"},
 }
+FORMAT_2_HISTORY = {
+    "labelled": {"tags": {"seed": 1}, "schedule": {"name": "plateau", "metric": "error"}},
+    "long": {"tags": ["folded"]},
+}
+LONG_LOSSES = np.arange(5000.0) % 97
 PLUGIN = ("--plugin", str(Path(__file__).parent / "plugin.py"))
 """That file is part of the fixtures, and never changes."""
-RUNS = FORMAT_1 | FORMAT_2 | FORMAT_2_WIRES | FORMAT_2_SOLVERS | FORMAT_2_NUMPY_RULES | FORMAT_2_LAB
 RUNS_IN = {
     "0.1.0": FORMAT_1,
     "format-2": FORMAT_2,
@@ -87,7 +91,9 @@ RUNS_IN = {
     "format-2-solvers": FORMAT_2_SOLVERS,
     "format-2-numpy-rules": FORMAT_2_NUMPY_RULES,
     "format-2-lab": FORMAT_2_LAB,
+    "format-2-history": FORMAT_2_HISTORY,
 }
+RUNS = {run: settings for runs in RUNS_IN.values() for run, settings in runs.items()}
 USES_BLAS = ("muon", "newton", "low_rank", "lbfgs", "soap", "whiten")
 
 

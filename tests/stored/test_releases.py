@@ -13,6 +13,7 @@ from gradwire.protocol import safetensors
 from gradwire_service.optim import RULES as KNOWN_RULES
 from tests.stored.runs import (
     LATER_STEPS,
+    LONG_LOSSES,
     NEW_RULES,
     PLUGIN,
     RULES,
@@ -45,10 +46,32 @@ def assert_goes_on(url, release):
             np.testing.assert_allclose(found[name], array, atol=1e-4, err_msg=name)
         else:
             assert found[name].tobytes() == array.tobytes(), name
+    with Client(url) as client:
+        assert_histories_are_whole(client, RUNS_IN[release.name])
     if "private" in RUNS_IN[release.name]:
         with Client(url) as client:
             spent = client.session("private").info()["privacy_spent"]["epsilon"]
         assert spent == pytest.approx((STORED_STEPS + LATER_STEPS) / 2 * 1e12, rel=1e-4)
+
+
+def assert_histories_are_whole(client, runs):
+    losses = [1 / (step + 1) for step in range(STORED_STEPS + LATER_STEPS)]
+    for run in runs.keys() & {"adam-float64", "groups", "sync", "fedadam", "int4", "labelled"}:
+        points = client.session(run).history()
+        assert [each["loss"] for each in points if each["lr"] is not None] == losses, run
+        assert [each["metric"] for each in points if each["metric"]] == [0.5] * (
+            run in ("groups", "sync")
+        )
+    if "labelled" in runs:
+        _, second, third, *_ = (session := client.session("labelled")).history()
+        assert second["not_finite"] == {"metrics.error": "Infinity"}
+        assert (third["metrics"], session.settings["tags"]) == ({"error": 0.5}, {"seed": 1})
+        stretches = [
+            each["stretch"] for each in client.session("long").history() if "stretch" in each
+        ]
+        spreads = [each["values"]["loss"] for each in stretches]
+        total = sum(each["count"] * each["mean"] for each in spreads)
+        assert total == pytest.approx(LONG_LOSSES[:-10].sum())
 
 
 def redis_from(release):

@@ -1,6 +1,7 @@
 """Write the fixtures of a release or a format: python -m tests.stored.write FOLDER"""
 
 import gzip
+import math
 import sys
 import zipfile
 from pathlib import Path
@@ -10,6 +11,7 @@ from safetensors.numpy import save_file
 from gradwire import Client
 from tests.stored.runs import (
     LATER_STEPS,
+    LONG_LOSSES,
     PLUGIN,
     RUNS_IN,
     STORED_STEPS,
@@ -17,6 +19,7 @@ from tests.stored.runs import (
     start_round,
     values,
 )
+from tests.support.histories import with_history
 from tests.support.redis_servers import RedisServer
 from tests.support.service import Service
 
@@ -27,6 +30,10 @@ def fill(url, runs):
         for run, settings in runs.items():
             draft = client.create(values(run, 0), id="draft", **settings)
             advance(url, run, range(2), id="draft")
+            if run == "long":
+                draft.restore(with_history(draft.checkpoint(), LONG_LOSSES, exact=10))
+            if run == "labelled":
+                draft.metric(math.inf, name="error", report=0)
             session = draft.fork(run)
             draft.delete()
             advance(url, run, [2])
@@ -35,6 +42,8 @@ def fill(url, runs):
                 session.restore(session.checkpoint())
                 session.patch(optimizer={"lr": 0.125})
                 session.metric(0.5, report=0)
+            if run == "labelled":
+                session.metric(0.5, name="error", report=1)
             if run == "async":
                 session.leave("a")
             advance(url, run, range(3, STORED_STEPS))

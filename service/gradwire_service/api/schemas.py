@@ -9,6 +9,7 @@ from gradwire_service.sessions import (
     MetricName,
     NotFinite,
     Options,
+    PointCount,
     Role,
     RollActionKind,
     Settings,
@@ -56,9 +57,7 @@ class Paging(_Query):
 class Range(_Query):
     first: Whole = Field(0, description="The first step, as the history counts them.")
     last: Whole = Field(2**53, description="The last step.")
-    points: Whole = Field(
-        1000, ge=2, le=10**6, description="The most for the updates, and for each metric."
-    )
+    points: PointCount = Field(1000, description="The most for the updates, and for each metric.")
 
 
 class DryRun(_Query):

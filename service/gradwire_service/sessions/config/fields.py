@@ -17,6 +17,7 @@ def _nan_for_na(given: Any) -> Any:
 
 
 Whole = Annotated[int, Field(ge=0, le=2**53), BeforeValidator(with_exponent_read)]
+PointCount = Annotated[int, Field(ge=2, le=10**6), BeforeValidator(with_exponent_read)]
 FloatOrNaN = Annotated[float, Field(allow_inf_nan=True), BeforeValidator(_nan_for_na)]
 PartSize = Annotated[
     int, Field(gt=0, le=2**40, multiple_of=BLOCK), BeforeValidator(with_exponent_read)

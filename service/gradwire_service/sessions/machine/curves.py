@@ -18,7 +18,7 @@ _EMPTY: Document = dict.fromkeys(["step", "time", "loss", METRIC, *OF_UPDATES[1:
 def read(history: History, first: int, last: int, most: int) -> Document:
     """From step `first` to `last`, with up to `most` points of each series."""
     points: list[Document] = []
-    open_to_metrics: dict[int, Document] = {}
+    first_at: dict[int, Document] = {}
     is_thinned = False
     for series, whole in history.tracks.items():
         if (track := whole.within(first, last)).size > most:
@@ -27,9 +27,9 @@ def read(history: History, first: int, last: int, most: int) -> Document:
             step = point["step"]
             if "stretch" in point:
                 points.append(point)
-            elif series == UPDATES or not _join(open_to_metrics.get(step), series, point):
+            elif series == UPDATES or not _join(first_at.get(step), series, point):
                 points.append(point)
-                open_to_metrics[step] = point
+                first_at.setdefault(step, point)
     return {"points": sorted(points, key=itemgetter("step")), "thinned": is_thinned}
 
 

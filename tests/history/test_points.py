@@ -2,7 +2,6 @@
 
 import time
 
-import numpy as np
 import pytest
 from pytest import approx
 
@@ -36,17 +35,6 @@ def test_a_loss_that_is_not_finite_does_not_stop_a_step(create, encoding, loss):
     session = create({"w": [0]}, optimizer=SGD)
     assert session.step({"w": [1]}, encoding, loss=loss)["applied"]
     assert session.history()[0]["loss"] is None
-
-
-@pytest.mark.slow
-def test_a_long_history_is_thinned_evenly_and_keeps_the_latest(create):
-    session = create({"w": [0]}, optimizer=SGD)
-    for _ in range(600):
-        session.step({"w": [1]})
-    steps = [point["step"] for point in session.history()]
-    assert 250 <= len(steps) <= 520
-    assert (steps[0], steps[-1]) == (1, 600)
-    assert len(set(np.diff(steps[:-1]))) == 1
 
 
 def test_a_numbered_report_counts_once(create, replica):
