@@ -38,6 +38,7 @@ TABLES = {
     "rules": Table("features:by_rule"),
     "solver_steps": Table("features:by_solver_size"),
     "calls": Table("features:other_calls"),
+    "history": Table("history:by_length", page="history.md"),
     "budgets": Table("budgets:budgets"),
     "plumbing": Table("plumbing:plumbing"),
     "cutest": Table("minima:against_scipy", draw="minima:draw_profile", page="solver-results.md"),
