@@ -45,6 +45,8 @@ class Checkpoint:
     """If set, restoring a session that is at another step raises `StepConflict`."""
     spending: str | None = None
     """The privacy that an earlier session of its id has spent, which it takes on too."""
+    earlier_history: str | None = None
+    """That session's history, of which it takes on what is of the same run."""
 
     @classmethod
     def read(cls, file: bytes) -> Self:
@@ -71,14 +73,9 @@ class Checkpoint:
             "settings": to_json(self.settings | layout_settings(layout)),
             "updates": str(self.updates),
         }
-        if self.ledger is not None:
-            metadata["ledger"] = self.ledger
-        if self.history is not None:
-            metadata["history"] = self.history
-        if self.only_at_step is not None:
-            metadata["only_at_step"] = str(self.only_at_step)
-        if self.spending is not None:
-            metadata["spending"] = self.spending
+        for key in ("ledger", "history", "only_at_step", "spending", "earlier_history"):
+            if (value := getattr(self, key)) is not None:
+                metadata[key] = str(value)
         params = {_PARAMS + name: array for name, array in self.params.items()}
         return b"".join(safetensors.dump(params | self.entries, metadata))
 
@@ -100,10 +97,9 @@ class Checkpoint:
             if creation.get("workers"):  # Recreating it would cut off the other workers.
                 raise
         kept = self
-        if self.updates:
+        if self.updates and self.ledger is None:
             with suppress(Conflict):  # Keep the session's history, unless its shapes differ.
-                whole = self.read(restore(file).checkpoint())
-                kept = replace(self, ledger=self.ledger or whole.ledger, history=whole.history)
+                kept = self.read(restore(file).checkpoint())
         with suppress(NotFound):
             kept = kept._succeeding(client.session(id))
         file = kept.file(layout)
@@ -118,16 +114,23 @@ class Checkpoint:
         return session
 
     def _succeeding(self, old: Session) -> Self:
-        """A copy that keeps the privacy account of `old`, which is about to be deleted."""
-        if not (promised := old.settings.get("privacy")):
+        """A copy that keeps the history and privacy account of `old`, soon to be deleted."""
+        promised, lacks_history = old.settings.get("privacy"), self.ledger and not self.history
+        if not (promised or lacks_history):
             return self
-        if float((self.settings.get("privacy") or {}).get("delta", 0)) != promised["delta"]:
+        if (
+            promised
+            and float((self.settings.get("privacy") or {}).get("delta", 0)) != promised["delta"]
+        ):
             raise Conflict(
                 f"The session {quoted(old.id)} has privacy with a delta of {promised['delta']:g}, "
                 "which a run under its id must keep. Give that, or use another id."
             )
-        spending = _parsed(self.read(old.checkpoint(history=False)).ledger).get("spending")
-        return replace(self, spending=spending and json.dumps(spending))
+        last = self.read(old.checkpoint(history=bool(lacks_history)))
+        spending = _parsed(last.ledger).get("spending")
+        return replace(
+            self, spending=spending and json.dumps(spending), earlier_history=last.history
+        )
 
     def tied_to_params(self, layout: Layout) -> Self:
         """A copy that records which parameters its rounding errors or its search belong to.

@@ -85,12 +85,14 @@ def test_a_group_added_later_starts_fresh_and_the_rest_go_on(client, id):
         twins.model[0].parameters(), "adamw", client=client, id=id, **ADAMW
     )
     twins.step(3)
+    twins.remote.session().metric(0.5, "score")  # Only the full history has this.
     before = {session["id"] for session in client.sessions()}
     twins.both(lambda m, o: o.add_param_group({"params": m[2].parameters(), "lr": 0.2}))
     twins.step(3)
     twins.check()
     assert {session["id"] for session in client.sessions()} == before
-    assert len(twins.remote.session().history()) == 6
+    scores = [point.get("metrics") for point in twins.remote.session().history()]
+    assert scores == [None, None, {"score": 0.5}, None, None, None]
 
 
 def test_a_named_run_that_added_a_group_is_joined_with_all_its_groups(client):

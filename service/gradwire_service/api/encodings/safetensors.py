@@ -1,5 +1,6 @@
 """Tensors as a safetensors file. Other fields travel in the query string, and as headers."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -11,13 +12,17 @@ from gradwire_service.api.replies import Reply
 from gradwire_service.sessions import Setup, Vector, offload, take_extras, whole
 
 _SPECIAL = "__"  # How the names of extras and of indices start.
+_HISTORY = re.compile(rb'"history": ?"[A-Za-z0-9+/=]*')
 
 
 async def read_file(call: Call) -> memoryview:
     file = await call.whole_body("max_body_bytes", 1)
     if (header := safetensors.header_size(file)) < len(file):
         call.limits.check("max_json_bytes", header, "The file's header")
-        call.reserve(JSON_GROWTH * header)
+        # A checkpoint's history is one long string, which parsing copies and does not enlarge.
+        found = _HISTORY.search(file[: 8 + header])
+        text = found.end() - found.start() if found else 0
+        call.reserve(JSON_GROWTH * (header - text) + 3 * text)
     return file
 
 

@@ -13,8 +13,8 @@ from gradwire_service.sessions.replica.session import HotSession
 from gradwire_service.sessions.replica.threads import offload
 from gradwire_service.sessions.replica.transaction import read_once
 
-# Measured with tracemalloc: the arrays behind one point, and one point of a reply.
-_WORKING_BYTES, _SHOWN_BYTES = 512, 768
+# Measured with tracemalloc: a point while it is unpacked, while it is packed again, and in a reply.
+_UNPACKED_BYTES, _REPACKED_BYTES, _SHOWN_BYTES = 192, 384, 640
 
 
 async def read(
@@ -27,7 +27,7 @@ async def read(
 
     await rounds.close_if_overdue(session)
     fetched, series = await read_once(session, look, tensors=False)
-    reserve(max(_WORKING_BYTES * fetched.size, _SHOWN_BYTES * min(fetched.size, most * series)))
+    reserve(_UNPACKED_BYTES * fetched.size + _SHOWN_BYTES * min(fetched.size, most * series))
     history = await fetched.unpack()
     return await offload(4 * EFFORT * history.size, curves.read, history, first, last, most)
 
@@ -35,5 +35,5 @@ async def read(
 async def whole(session: HotSession, reserve: Callable[[int], object]) -> History:
     """For an action of a transaction."""
     fetched = await session.archive().fetch()
-    reserve(_WORKING_BYTES * fetched.size)
+    reserve(_REPACKED_BYTES * fetched.size)
     return await fetched.unpack()

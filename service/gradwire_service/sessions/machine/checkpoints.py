@@ -120,6 +120,7 @@ class Checkpoint:
         self.only_at_step = _count(metadata, "only_at_step")
         self._history_step = _count(metadata, "history_step")
         self._history = metadata.get("history") if self._has_ledger else None
+        self._earlier_history = metadata.get("earlier_history")
         self.needs_live_history = not self._history and bool(self._has_ledger or self._updates)
         self._origin: dict[str, Any] = {}
         if origin := self._ledger.get("origin"):
@@ -132,7 +133,11 @@ class Checkpoint:
         for folder in _FOLDERS:
             self._folders[folder], rest = rest.partition(folder)
         pending = sum(array.size for name, array in rest.items() if name.startswith("pending"))
-        self.nbytes = self.setup.state_bytes + 8 * pending + 16 * len(self._history or "")
+        self.nbytes = (
+            self.setup.state_bytes
+            + 8 * pending
+            + 8 * len(self._history or self._earlier_history or "")
+        )
         """About what its `state` takes."""
         self._pending_entries = self._by_pending_folder(rest)
         self.needs_its_order = bool(self.setup.extras or self._folders[SOLVER])
@@ -203,13 +208,10 @@ class Checkpoint:
     def _history_of(self, ledger: Ledger, accumulate: int, live: History) -> History:
         if not self._has_ledger:
             return live if self._updates else History()
-        if not self._history:
-            return past.filled_in(ledger, accumulate, live)
-        try:
-            (history := History.from_bytes(base64.b64decode(self._history, validate=True))).check()
-        except ValueError as error:
-            raise Invalid(f"The checkpoint's history cannot be read: {error}.") from None
-        return history
+        if self._history:
+            return _read_history(self._history)
+        known = _read_history(self._earlier_history) if self._earlier_history else live
+        return past.filled_in(ledger, accumulate, known)
 
     def _load(self, setup: Setup, optimizer: Optimizer, prefix: str) -> None:
         if (params := self._flat(optimizer.layout, f"{prefix}params")) is not None:
@@ -337,6 +339,14 @@ def _count(metadata: Mapping[str, str], key: str) -> int | None:
     if not (text.isascii() and text.isdigit() and len(text) < 17 and int(text) <= _LARGEST_COUNT):
         raise Invalid(f"The checkpoint's {key} must be a whole number from 0, not {quoted(text)}.")
     return int(text)
+
+
+def _read_history(text: str) -> History:
+    try:
+        (history := History.from_bytes(base64.b64decode(text, validate=True))).check()
+    except ValueError as error:
+        raise Invalid(f"The checkpoint's history cannot be read: {error}.") from None
+    return history
 
 
 def _read_ledger(given: dict[str, Any]) -> Ledger:

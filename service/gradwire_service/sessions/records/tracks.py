@@ -23,6 +23,8 @@ STEP, UPDATES_SO_FAR, TIME, KIND, VALUES = range(5)
 # finite, their means, the least and the greatest.
 FIRST, LAST, LAST_UPDATES, BEGAN, ENDED, COUNT, NOT_FINITE, POINT = range(8)
 
+_FOLDED_AT_ONCE = 4096  # As stretches, points take four times the memory.
+
 
 class Stretches(NamedTuple):
     """The parts of a table of stretches, as views."""
@@ -80,7 +82,8 @@ class Track(NamedTuple):
     def within(self, first: int, last: int) -> "Track":
         folded, exact = self
         overlaps = (folded[LAST] >= first) & (folded[FIRST] <= last)
-        return Track(folded[:, overlaps], exact[:, (exact[STEP] >= first) & (exact[STEP] <= last)])
+        is_inside = (exact[STEP] >= first) & (exact[STEP] <= last)
+        return Track(folded[:, overlaps], exact if is_inside.all() else exact[:, is_inside])
 
     def not_after(self, step: int) -> "Track":
         """With later steps counted as this one."""
@@ -96,12 +99,13 @@ class Track(NamedTuple):
         folding in several goes gives the same stretches as folding at once.
         """
         split = max(self.exact.shape[1] - keep_exact, 0)
-        table = np.concatenate([self.folded, _as_stretches(self.exact[:, :split])], axis=1)
-        if table.shape[1]:
-            before = np.cumsum(table[COUNT]) - table[COUNT]
-            width = 1 << int((before[-1] + table[COUNT, -1] - 1) // most).bit_length()
-            table = _merged(table, np.flatnonzero(np.diff(before // width, prepend=-1)))
-        return Track(table, self.exact[:, split:])
+        done = int(self.folded[COUNT].sum())
+        width = 1 << (max(done + split - 1, 0) // most).bit_length()
+        parts = [self.folded]
+        for start in range(0, split, _FOLDED_AT_ONCE):
+            points = self.exact[:, start : min(start + _FOLDED_AT_ONCE, split)]
+            parts.append(_folded(_as_stretches(points), width, done + start))
+        return Track(_folded(np.concatenate(parts, axis=1), width, 0), self.exact[:, split:])
 
 
 def was_sent(points: Table) -> NDArray[np.bool_]:
@@ -120,9 +124,12 @@ def _as_stretches(points: Table) -> Table:
     return np.concatenate([_extents_of(points), points, ~np.isnan(values), values, values, values])
 
 
-def _merged(table: Table, starts: NDArray[np.intp]) -> Table:
-    """One stretch from each of these places up to the next."""
+def _folded(table: Table, width: int, before: int) -> Table:
+    """Merge the stretches that begin within the same `width` points. So many came `before` all."""
     old, size = Stretches.of(table), table.shape[1]
+    firsts = before + np.cumsum(table[COUNT]) - table[COUNT]
+    if len(starts := np.flatnonzero(np.diff(firsts // float(width), prepend=-1))) == size:
+        return table
     new = Stretches.of(merged := np.empty((len(table), len(starts))))
     for fields, combine in (
         ([FIRST, BEGAN], np.minimum),
