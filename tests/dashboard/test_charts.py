@@ -9,17 +9,17 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.dashboard.helpers import button, chart, labels, place_of, run, trace
+from tests.dashboard.plots import NOTHING, drag, passes_through, pieces, pixel_of, readout
 
 pytestmark = pytest.mark.slow
-
-NOTHING = "\u2013"
 
 SHOW = """async (json) => {
     const histories = JSON.parse(json);
     const { chartGrid } = await import("./assets/charts/grid.js");
     const grid = chartGrid(histories.map((_, i) => `run-${i}`), new AbortController().signal);
     document.querySelector("main").replaceChildren(grid.element);
-    grid.update(histories);
+    const session = { schedule: { name: "constant" }, history_step: 1 };
+    grid.update(histories, histories.map(() => session));
 }"""
 
 
@@ -33,6 +33,7 @@ def show(page):
         histories = [[{"step": at, "loss": loss} for at, loss in one.items()] for one in runs]
         page.evaluate(SHOW, json.dumps(histories))
         loss = chart(page, "Loss")
+        expect(labels(loss, "step").first).to_be_visible()
         toggle = button(loss, "Loss: log scale")
         if scale and (toggle.get_attribute("aria-pressed") == "true") != (scale == "log"):
             toggle.click()
@@ -43,30 +44,6 @@ def show(page):
 
 def numbered(losses):
     return dict(enumerate(losses, 1))
-
-
-def pixel_of(loss, step, label):
-    """Where a step and a label of the value axis meet, in a screenshot of the plot."""
-    x, _ = place_of(loss, step)
-    text = loss.locator(".value-axis").get_by_text(label, exact=True).bounding_box()
-    plot = loss.get_by_role("application").bounding_box()
-    return np.array([x - plot["x"], text["y"] + text["height"] / 2 - plot["y"]])
-
-
-def passes_through(loss, step, label):
-    return np.linalg.norm(trace(loss) - pixel_of(loss, step, label), axis=1).min() < 2
-
-
-def pieces(loss):
-    """How many separate stretches the line has, from left to right."""
-    return 1 + (np.diff(trace(loss)[:, 0]) > 8).sum()
-
-
-def drag(page, loss, start, end):
-    page.mouse.move(*place_of(loss, start))
-    page.mouse.down()
-    page.mouse.move(*place_of(loss, end), steps=2)
-    page.mouse.up()
 
 
 @pytest.mark.parametrize(
@@ -115,7 +92,7 @@ def test_a_log_scale_leaves_gaps_and_shows_a_point_between_two(show):
 
 def test_a_log_scale_with_nothing_to_draw(show):
     loss = show(numbered([0, -1]), scale="log")
-    expect(loss.locator(".note")).to_have_text("Left out: 2 values not above zero")
+    expect(loss.locator(".note")).to_have_text("Left out: 2 values not above zero.")
     expect(labels(loss, "value")).to_have_count(0)
     assert len(trace(loss)) == 0
 
@@ -167,18 +144,21 @@ def test_a_drag_shows_its_range_and_may_end_outside_the_chart(page, show):
         (range(1, 51), 52, ["at step 52", "52", NOTHING]),
         (range(300, 401), 298, ["at step 298", "298", NOTHING]),
         ([1, 2, 3, 398, 399, 400], 200, ["at step 200", "200", NOTHING]),
-        (range(0, 401, 4), 201, ["near step 201", "201", "-200"]),
+        (range(0, 401, 4), 201, ["near step 201", "201 at step 201", "-200 at step 200"]),
     ],
 )
 def test_hover_reads_only_the_runs_that_have_a_point_there(page, show, other, step, reading):
     loss = show(numbered(range(1, 401)), {at: -at for at in other})
     page.mouse.move(*place_of(loss, step + 0.2))
-    expect(loss.locator(".where, .value")).to_have_text(reading)
+    expect(readout(loss)).to_have_text(reading)
 
 
 def test_hover_finds_a_sparse_point_and_nothing_far_from_one(page, show):
     loss = show({100: 3, 200: 2, 300: 1, 1000: None})
-    for step, reading in {230: ["at step 200", "2"], 800: [re.compile("near"), NOTHING]}.items():
+    for step, reading in {
+        215: ["at step 200", "2"],
+        800: [re.compile(r"at step (79|80)\d"), NOTHING],
+    }.items():
         page.mouse.move(*place_of(loss, step))
         expect(loss.locator(".where, .value")).to_have_text(reading)
 

@@ -4,20 +4,16 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from tests.dashboard.helpers import button, chart, eventually, labels, place_of, run, trace
+from tests.dashboard.helpers import button, chart, eventually, labels, place_of, trace
+from tests.dashboard.plots import long_run, readout
+from tests.dashboard.setups import on_a_phone, with_decimal_commas
 
-pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def device():
-    viewport = {"width": 390, "height": 800}
-    return {"viewport": viewport, "device_scale_factor": 3, "has_touch": True, "is_mobile": True}
+pytestmark = [pytest.mark.slow, on_a_phone]
 
 
 @pytest.fixture
 def loss(page, client, new_id):
-    page.goto(f"/#session={run(client, new_id(), range(1, 41)).id}")
+    page.goto(f"/#session={long_run(client, new_id(), np.arange(1.0, 41)).id}")
     return chart(page, "Loss")
 
 
@@ -56,6 +52,32 @@ def test_a_pinch_zooms_the_charts_and_not_the_page(page, loss):
     swipe(page, (left, near_left), (right, (near_left[0] + 30, near_left[1])))
     expect(button(page, "Reset zoom")).to_be_hidden()
     expect(labels(loss, "step").last).to_have_text("40")
+
+
+@pytest.mark.parametrize("spread", [(0, 70), (60, 60)], ids=["upright", "slanted"])
+def test_a_pinch_zooms_whichever_way_the_fingers_lie(page, loss, spread):
+    middle, reach = np.array(place_of(loss, 20)), np.array(spread)
+    before = page.evaluate("scrollY")
+    swipe(page, (middle + reach / 4, middle + reach), (middle - reach / 4, middle - reach))
+    expect(button(page, "Reset zoom")).to_be_visible()
+    assert page.evaluate("[scrollY, visualViewport.scale]") == [before, 1]
+    assert steps_in_view(loss) == pytest.approx([15, 25], abs=2)
+
+
+@with_decimal_commas
+def test_fingers_alone_get_to_one_step_of_a_long_run_and_back(page, client, new_id):
+    losses = np.where(np.arange(1, 50_001) == 31_234, 99.5, 1)
+    page.goto(f"/#session={long_run(client, new_id(), losses).id}")
+    loss = chart(page, "Loss")
+    for reach in 5000, 500, 50, 5:
+        swipe(page, (place_of(loss, 31_234 + reach), place_of(loss, 31_234 - reach)))
+    page.touchscreen.tap(*place_of(loss, 31_234))
+    expect(readout(loss)).to_have_text(["at step 31,234", "99.5"])
+
+    chart(page, "Update norm").evaluate("chart => chart.scrollIntoView({ block: 'center' })")
+    expect(button(page, "Reset zoom")).to_be_in_viewport()
+    button(page, "Reset zoom").tap()
+    expect(button(page, "Reset zoom")).to_be_hidden()
 
 
 def test_a_swipe_up_scrolls_the_page_and_does_not_zoom(page, loss):

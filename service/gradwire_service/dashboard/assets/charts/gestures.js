@@ -10,7 +10,7 @@ export function followPointers(host, plot, view) {
   let pinchStart = null;
 
   const isTouch = (event) => event.pointerType === "touch";
-  const hover = (event) => view.onCursor(plot.stepAt(event.clientX));
+  const hover = (event) => view.onCursor(Math.round(plot.stepAt(event.clientX)));
 
   /** The steps that a drag has crossed, or null if it is too short to be meant. */
   function dragged({ clientX }) {
@@ -55,8 +55,11 @@ export function followPointers(host, plot, view) {
 
   function pointerup(event) {
     const range = dragged(event);
+    const isTap = dragStart && !range;
     release(event);
     if (range) view.onZoom(range);
+    // No click follows a tap that comes soon after a quick drag.
+    else if (isTap) hover(event);
   }
 
   function release(event) {
@@ -79,5 +82,7 @@ export function followPointers(host, plot, view) {
     click: hover, // A finger cannot hover, so a tap reads the values, and they stay.
     dblclick,
   };
-  for (const [type, listener] of Object.entries(listeners)) host.addEventListener(type, listener);
+  for (const [type, listener] of Object.entries(listeners)) {
+    host.addEventListener(type, (event) => plot.isDrawn() && listener(event));
+  }
 }

@@ -1,76 +1,107 @@
 // The charts of one or several sessions, which share a cursor and a zoom.
 
-import { button, h } from "../dom.js";
+import { button, h, setText } from "../dom.js";
 import { chart } from "./chart.js";
+import { quantitiesOf } from "./quantities.js";
+import { chartedRun } from "./run.js";
 
-const NO_STEPS = "No updates yet.";
+const HINT = matchMedia("(pointer: coarse)").matches
+  ? "Drag sideways or pinch to zoom"
+  : "Drag across a chart to zoom";
 
-// `absent` stands in for a chart with no values. Without it, such a chart is not shown.
-const QUANTITIES = [
-  { key: "loss", title: "Loss", suitsLog: true, isNoisy: true, absent: "Send loss with a step." },
-  { key: "metric", title: "Metric", absent: "Report a validation metric to /metric." },
-  { key: "lr", title: "Learning rate", absent: NO_STEPS },
-  { key: "grad_norm", title: "Gradient norm", suitsLog: true, isNoisy: true, absent: NO_STEPS },
-  { key: "update_norm", title: "Update norm", suitsLog: true, isNoisy: true, absent: NO_STEPS },
-  { key: "staleness", title: "Staleness", isNoisy: true },
-];
+const SHORTFALLS = {
+  failed: "These steps could not be read more closely. Trying again…",
+  folded: "Old steps are kept only as stretches.",
+};
 
+/** `update` takes a history and a description for each id. A missing session's is null. */
 export function chartGrid(ids, signal) {
-  let histories = [];
-  let extent = [0, 1];
+  const runs = ids.map((id) => chartedRun(id, refresh, signal));
+  const charts = new Map(); // By the quantity's key.
+  let quantities = [];
   let zoom = null;
   let cursor = null;
 
-  const smooth = h("input", { type: "checkbox", onchange: rescale });
+  const end = () => Math.max(1, ...runs.map((run) => run.end()));
+  const smooth = h("input", { type: "checkbox", onchange: redraw });
   const reset = button("Reset zoom", () => onZoom(null), { hidden: true });
-  const hint = h("span", { class: "muted" }, "Drag across a chart to zoom");
+  const hint = h("span", { class: "hint muted" }, HINT);
+  const tools = h("div", { class: "chart-tools" }, hint, reset, h("label", {}, smooth, "Smooth"));
+  const grid = h("div", { class: "charts" });
   const shared = {
-    steps: () => zoom ?? extent,
+    steps: () => zoom ?? [0, end()],
     cursor: () => cursor,
     isSmooth: () => smooth.checked,
     onZoom,
     onCursor,
   };
-  const charts = QUANTITIES.map((quantity) => chart(quantity, ids, shared, signal));
-  const element = h(
-    "section",
-    { "aria-label": "Charts" },
-    h("div", { class: "chart-tools" }, hint, reset, h("label", {}, smooth, "Smooth")),
-    h(
-      "div",
-      { class: "charts" },
-      charts.map((one) => one.element),
-    ),
-  );
+  signal.addEventListener("abort", () => charts.forEach((one) => one.dispose()));
 
-  /** Shows whole steps around `range`, moved back within the runs if it goes past an end. */
+  function setZoom(range) {
+    zoom = range && wholeSteps(range, end());
+    for (const run of runs) run.setZoom(zoom);
+  }
+
   function onZoom(range) {
-    const [from, to] = range ?? extent;
-    const end = extent[1];
-    const shift = Math.max(-from, 0) - Math.max(to - end, 0);
-    const first = Math.max(Math.floor(from + shift), 0);
-    const last = Math.min(Math.ceil(to + shift), end);
-    zoom = first < last && last - first < end ? [first, last] : null;
-    reset.hidden = !zoom;
-    hint.hidden = Boolean(zoom);
-    for (const one of charts) one.draw();
+    setZoom(range);
+    refresh();
   }
 
   function onCursor(step) {
+    if (step === cursor) return;
     cursor = step;
-    for (const one of charts) one.read();
+    charts.forEach((one) => one.read());
   }
 
-  function rescale() {
-    for (const one of charts) one.rescale();
+  function redraw() {
+    charts.forEach((one) => one.draw());
   }
 
-  function update(fresh) {
-    if (fresh.every((points, i) => points === histories[i])) return;
-    histories = fresh;
-    extent = [0, Math.max(1, ...histories.map((points) => points.at(-1)?.step ?? 0))];
-    for (const one of charts) one.update(histories);
+  function refresh() {
+    const shortfall = runs.map((run) => run.shortfall()).find(Boolean);
+    setText(hint, zoom ? (SHORTFALLS[shortfall] ?? "") : HINT);
+    reset.hidden = !zoom;
+    tools.classList.toggle("zoomed", Boolean(zoom));
+    for (const quantity of quantities) {
+      const lines = runs.map((run) => run.samplesOf(quantity.key));
+      charts.get(quantity.key).update(quantity, lines);
+    }
   }
 
-  return { element, update };
+  /** Adds, moves and removes charts. One that stays in its place keeps its focus and gesture. */
+  function arrange() {
+    const wanted = new Set(quantities.map(({ key }) => key));
+    for (const [key, one] of charts) {
+      if (wanted.has(key)) continue;
+      one.dispose();
+      one.element.remove();
+      charts.delete(key);
+    }
+    quantities.forEach((quantity, place) => {
+      if (!charts.has(quantity.key)) charts.set(quantity.key, chart(quantity, ids, shared));
+      const { element } = charts.get(quantity.key);
+      if (grid.children[place] !== element) grid.insertBefore(element, grid.children[place]);
+    });
+  }
+
+  function update(histories, sessions) {
+    const hasNewPoints = runs.map((run, i) => run.setPoints(histories[i])).includes(true);
+    const described = runs.map((run, i) => ({ session: sessions[i], keys: run.keys() }));
+    const fresh = quantitiesOf(described.filter(({ session }) => session));
+    if (!hasNewPoints && JSON.stringify(fresh) === JSON.stringify(quantities)) return;
+    quantities = fresh;
+    if (zoom && zoom[1] > end()) setZoom(zoom); // A run went back to a checkpoint, or is gone.
+    arrange();
+    refresh();
+  }
+
+  return { element: h("section", { "aria-label": "Charts" }, tools, grid), update };
+}
+
+/** The whole steps around a range, moved back within 0 to `end`. Null if that is all of them. */
+function wholeSteps([from, to], end) {
+  const shift = Math.max(-from, 0) - Math.max(to - end, 0);
+  const first = Math.max(Math.floor(from + shift), 0);
+  const last = Math.min(Math.ceil(to + shift), end);
+  return first < last && last - first < end ? [first, last] : null;
 }

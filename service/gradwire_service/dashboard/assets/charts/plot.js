@@ -1,40 +1,39 @@
 // Draws axes and lines in SVG, so that the style sheet colours them and any screen has them sharp.
 
-import { svg } from "../dom.js";
+import { setChildren, svg } from "../dom.js";
 import * as format from "../format.js";
-import { stretches } from "./lines.js";
 import { stepTicks } from "./scales.js";
+import { series } from "./series.js";
 
 // In CSS pixels.
 const MARGIN = { top: 8, right: 16, bottom: 26 };
 const DIGIT_WIDTH = 7;
 const LABEL_GAP = 6;
 const LEAST_TICK_SPACING = 64;
-const LEAST_DOT_SPACING = 10;
 
 const NO_AXIS = { ticks: [] };
 
 /** Fills `host` with a plot, which tells where steps are on the screen once it has been drawn. */
 export function createPlot(host) {
-  const drawing = svg("g");
+  const [values, steps, drawing] = [svg("g"), svg("g"), svg("g")];
   const selection = svg("rect", { class: "selection", y: MARGIN.top });
   const cursor = svg("rect", { class: "cursor", y: MARGIN.top });
-  host.append(svg("svg", { "aria-hidden": "true" }, drawing, selection, cursor));
+  host.append(svg("svg", { "aria-hidden": "true" }, values, steps, cursor, drawing, selection));
   let frame;
 
-  /** Draws `lines` of [step, height] between two steps, on an axis that fits what is in view. */
-  function draw(lines, scale, [first, last]) {
-    const inView = lines.map((line) => stretches(line, first, last));
-    const heights = inView.flat(2).map(({ height }) => height);
+  /** Draws each session's `shapes` in a box of `size`, on an axis that fits them all. */
+  function draw(shapes, scale, [first, last], size) {
+    const heights = shapes
+      .flatMap(({ line, upper, lower }) => [line, upper, lower].flat(2))
+      .map(({ height }) => height)
+      .filter((height) => height !== -Infinity);
     const extreme = (pick) => heights.reduce((a, b) => pick(a, b));
     const axis = heights.length ? scale.axis(extreme(Math.min), extreme(Math.max)) : NO_AXIS;
     const ticks = axis.ticks.map(({ level, value }) => ({ level, label: format.number(value, 9) }));
-    frame = frameOf(host, ticks, first, last);
-    drawing.replaceChildren(
-      valueAxis(ticks, frame),
-      stepAxis(frame),
-      ...inView.map((line, place) => series(line, place, axis, frame)),
-    );
+    frame = frameOf(size, ticks, first, last);
+    setChildren(values, valueAxis(ticks, frame));
+    setChildren(steps, stepAxis(frame));
+    drawing.replaceChildren(...shapes.map((one, place) => series(one, place, axis, frame)));
   }
 
   function setBand(band, x, width) {
@@ -44,14 +43,15 @@ export function createPlot(host) {
 
   return {
     draw,
+    isDrawn: () => frame != null,
     /** The step at a pointer's `clientX`, held to those in view. */
     stepAt(clientX) {
       const { first, last, left, pixelsPerStep } = frame;
       const step = first + (clientX - host.getBoundingClientRect().left - left) / pixelsPerStep;
       return Math.min(Math.max(step, first), last);
     },
-    stepsIn: (pixels) => pixels / frame.pixelsPerStep,
     showCursor(step) {
+      if (!frame) return;
       const isInView = step != null && frame.first <= step && step <= frame.last;
       setBand(cursor, Math.floor(frame.x(step ?? 0)), isInView ? 1 : 0);
     },
@@ -63,18 +63,19 @@ export function createPlot(host) {
 }
 
 /** The box that the labels leave for the lines, and where steps and levels fall in it. */
-function frameOf(host, ticks, first, last) {
+function frameOf({ width, height }, ticks, first, last) {
   const digits = Math.max(4, ...ticks.map(({ label }) => label.length));
   const left = 2 * LABEL_GAP + DIGIT_WIDTH * digits;
   const stepLabelWidth = DIGIT_WIDTH * format.count(last).length;
-  const right = Math.max(left + 1, host.clientWidth - Math.max(MARGIN.right, stepLabelWidth / 2));
-  const bottom = Math.max(MARGIN.top, host.clientHeight - MARGIN.bottom);
+  const right = Math.max(left + 1, width - Math.max(MARGIN.right, stepLabelWidth / 2));
+  const bottom = Math.max(MARGIN.top, height - MARGIN.bottom);
   const pixelsPerStep = (right - left) / (last - first);
   return {
     first,
     last,
     left,
     right,
+    top: MARGIN.top,
     bottom,
     pixelsPerStep,
     stepLabelWidth,
@@ -97,20 +98,4 @@ function stepAxis({ first, last, left, right, bottom, stepLabelWidth, x }) {
     svg("text", { x: x(step), y: bottom + MARGIN.bottom / 2 }, format.count(step)),
   );
   return svg("g", { class: "step-axis" }, ...labels);
-}
-
-/** One session's stretches. Points get dots if there is room, or if no line would show them. */
-function series(line, place, axis, { left, right, x, y }) {
-  const at = ({ step, height }) => `${x(step).toFixed(2)},${y(axis.levelOf(height)).toFixed(2)}`;
-  const hasRoom = line.flat().length * LEAST_DOT_SPACING <= right - left;
-  const dotted = line.filter((stretch) => hasRoom || stretch.length === 1).flat();
-  const strokes = line.map((stretch) => `M${stretch.map(at).join("L")}`);
-  // A stroke of no length shows only its round caps.
-  const dots = dotted.filter(({ isCut }) => !isCut).map((point) => `M${at(point)}h0`);
-  return svg(
-    "g",
-    { class: `series series-${place}` },
-    svg("path", { d: strokes.join("") }),
-    svg("path", { class: "dots", d: dots.join("") }),
-  );
 }
