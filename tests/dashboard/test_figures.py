@@ -28,6 +28,19 @@ def test_the_loss_is_the_latest_sent_and_names_its_step(page, client, new_id):
     expect(page.locator("[data-label=Loss]")).to_have_text("NaNat step 4")
 
 
+def test_a_row_from_an_older_release_claims_no_more_than_it_has(page, client, new_id):
+    def as_stored_before(route):
+        listing = route.fetch().json()
+        listing["sessions"][0] |= {"last_loss": None, "stepped_at": None}
+        route.fulfill(json=listing)
+
+    page.route("**/v1/sessions?*", as_stored_before)
+    page.goto(f"/#filter={run(client, new_id(), [0.25]).id}")
+    expect(page.locator("[data-label=Loss]")).to_have_text("0.25")
+    expect(page.locator("td.activity")).to_contain_text("changed")
+    page.unroute_all(behavior="ignoreErrors")
+
+
 def test_a_few_steps_after_a_pause_then_a_stop(page, client, new_id):
     session = run(client, new_id(), [1] * 20)
     page.goto(f"/#session={session.id}")

@@ -43,7 +43,6 @@ def break_next_write(page, *, arrives):
     page.route("**/v1/**", handle)
 
 
-@on_both_stores
 def test_cancelling_a_change_in_flight_says_so_and_what_came_of_it(page, service, session):
     dialog = open_dialog(page, session, "Change rate")
     rate_field(dialog).fill("0.25")

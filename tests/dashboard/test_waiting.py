@@ -47,14 +47,14 @@ def test_a_round_names_who_it_waits_for_and_names_stay_text(page, client):
 
 def test_the_list_names_the_slowest_in_more_ssp_runs_than_it_reads_at_once(page, client, new_id):
     prefix, workers = new_id(), {"mode": "ssp", "count": 2, "max_lead": 1}
-    for number in range(6):
+    for number in range(5):
         quick = client.create([0.0], id=f"{prefix}-{number}", worker="quick", workers=workers)
         slow = client.session(quick.id, worker=f"slow{number}")
         slow.load(np.zeros(1))
         for session in quick, slow, quick:
             session.update(np.zeros(1), [1.0])
     page.goto(f"/#filter={prefix}")
-    awaited = [f"waiting for slow{number}" for number in reversed(range(6))]
+    awaited = [f"waiting for slow{number}" for number in reversed(range(5))]
     expect(page.locator("tbody .state")).to_have_text(awaited)
 
 

@@ -51,9 +51,10 @@ export const reading = ({ value, notFinite }) => notFinite ?? number(value);
 
 /** The latest loss that was sent, with a note on which step it is of. */
 export function loss({ loss: own, last_loss: last }) {
+  // A row that an older release stored has a loss, but not its step.
+  if (!last) return { value: own, text: number(own), note: own == null ? "not sent" : null };
   // Once a run with a goal is done, it goes back to its best point, and `loss` is that point's.
-  if (own != null && own !== last?.value) return { value: own, text: number(own), note: "best" };
-  if (!last) return { value: null, text: ABSENT, note: "not sent" };
+  if (own != null && own !== last.value) return { value: own, text: number(own), note: "best" };
   return {
     value: last.value,
     text: last.not_finite ?? number(last.value),
@@ -61,8 +62,8 @@ export function loss({ loss: own, last_loss: last }) {
   };
 }
 
-/** A new fork only inherits the time of a step, and a pace. */
-export const hasStepped = ({ stepped_at, created_at }) => stepped_at > created_at;
+/** A fork or a restored session has steps and a pace, but took none of them itself. */
+export const hasStepped = (session) => session.stepped_at != null;
 
 /** Whether its last step is within a few of its own steps from now, however slow they are. */
 export function isRunning(session) {
@@ -73,7 +74,7 @@ export function isRunning(session) {
 export const lastActivity = (session) =>
   hasStepped(session)
     ? `last step ${ago(session.stepped_at)}`
-    : `created ${ago(session.created_at)}`;
+    : `changed ${ago(session.updated_at)}`;
 
 export const speed = (value) => (value >= 100 ? count(Math.round(value)) : number(value, 3));
 export const pace = (session) => (isRunning(session) ? speed(session.steps_per_second) : ABSENT);

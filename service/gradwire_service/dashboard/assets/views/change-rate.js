@@ -45,16 +45,17 @@ export function changeRate(session) {
   return async (fresh) => {
     editor.update(fresh);
     if (unchecked && fresh.updates > unchecked.updates) {
-      await reportOtherRate(unchecked, fresh);
+      const changed = unchecked;
       unchecked = null;
+      await reportOtherRate(changed, fresh);
     }
   };
 }
 
 /** A script's scheduler can undo the change, and the service learns so only from the next step. */
 async function reportOtherRate(changed, session) {
-  const first = changed.step + 1 + session.history_step - session.step;
-  const range = new URLSearchParams({ first, last: first + (session.accumulate ?? 1) });
+  const first = Math.max(changed.step + 1 + session.history_step - session.step, 0);
+  const range = new URLSearchParams({ first, last: first + session.accumulate });
   const { points } = await read(`${pathOf(session.id)}/history?${range}`);
   const update = points.find((point) => point.lr != null);
   if (!update || update.stretch) return;

@@ -46,7 +46,7 @@ const COLUMNS = [
   {
     title: "State",
     class: "activity",
-    sortKey: (s) => -Math.max(s.stepped_at, s.created_at),
+    sortKey: (s) => -(s.stepped_at ?? s.updated_at),
     cell: (s) => [stateBadge(s, s.description), h("small", {}, format.lastActivity(s))],
   },
 ];
@@ -54,7 +54,7 @@ const COLUMNS = [
 /** The note is left out where the row's own step says the same. */
 function loss(session) {
   const { text, note } = format.loss(session);
-  const isPlain = text === format.ABSENT || note === format.atStep(session.step);
+  const isPlain = !session.last_loss || note === format.atStep(session.step);
   return [text, !isPlain && h("small", {}, note)];
 }
 

@@ -60,7 +60,7 @@ export function sessionView(id, signal) {
     show(missing);
   }
 
-  return { title: id, element, load: () => read().then(draw).catch(allowMissing) };
+  return { title: id, element, load: () => read().then(draw, allowMissing) };
 }
 
 function describe(session) {
