@@ -14,7 +14,7 @@ from tests.dashboard.dialogs import (
     replace_schedule,
     toast,
 )
-from tests.dashboard.helpers import button, figure, next_rate, note, run
+from tests.dashboard.helpers import button, figure, next_rate, note, run, step
 from tests.dashboard.setups import on_a_phone, on_both_stores, with_decimal_commas
 
 pytestmark = pytest.mark.slow
@@ -98,6 +98,13 @@ def test_applying_the_rate_shown_keeps_a_plateaus_cuts(page, client, new_id):
     expect(toast(page)).to_contain_text("0.0102")
     assert session.info()["optimizer"] == before["optimizer"]
     assert next_rate(session) == pytest.approx(0.5 / 49)
+
+
+def test_rprop_is_said_to_keep_its_step_sizes(page, client, new_id):
+    session = run(client, new_id(), [1], optimizer={"name": "rprop", "lr": 1})
+    apply(open_dialog(page, session, "Change rate"), "8")
+    expect(toast(page)).to_have_text("The rate is 8, but Rprop keeps its step sizes.")
+    assert step(session) == [-1.2, -1.2]
 
 
 @on_a_phone

@@ -18,6 +18,7 @@ export const isOverridden = (session) => session.caller_lr != null;
 /** The rate of the next step or, if the script chooses that, of the latest. */
 export const rateInUse = (session) => session.caller_lr ?? session.lr;
 
+const sizesItsOwnSteps = ({ optimizer, updates }) => optimizer.name === "rprop" && updates > 0;
 const isWarmingUp = ({ schedule, updates }) => updates < schedule.warmup_steps;
 const hasEnded = ({ schedule, updates }) =>
   SCHEDULES_THAT_END.includes(schedule.name) && updates >= (schedule.total_steps ?? Infinity);
@@ -48,6 +49,7 @@ export function caveats(session) {
       "The script sends a rate with its steps, which overrides the session's own. " +
         "PyTorch's adapter hands it a new rate after one more step, " +
         "and its scheduler may then go on from that or overwrite it.",
+    sizesItsOwnSteps(session) && "Rprop takes only its first step size from the rate.",
     scheduleNote(session),
     isWarmingUp(session) && "The warm-up is not over.",
     session.groups.some((group) => group.lr != null || group.name) &&
@@ -67,6 +69,7 @@ export function obstacle(session, replacesSchedule) {
 export function rateSentence(session) {
   if (session.lr == null) return "The schedule gives no rate for the next step.";
   const rate = format.number(session.lr);
+  if (sizesItsOwnSteps(session)) return `The rate is ${rate}, but Rprop keeps its step sizes.`;
   return isOverridden(session)
     ? `The session's own rate is ${rate}, but a rate that the script sends overrides it.`
     : `The next step's rate is ${rate}.`;
