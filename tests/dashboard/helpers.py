@@ -90,3 +90,8 @@ def state(page):
 def next_rate(session):
     """The rate that a run's next step really uses, as its delta shows."""
     return step(session)[0] / -3
+
+
+def poll_now(page):
+    """Spares the test the page's pause between two reads, as coming back to the tab does."""
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")

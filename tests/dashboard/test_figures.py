@@ -7,7 +7,17 @@ import time
 import pytest
 from playwright.sync_api import expect
 
-from tests.dashboard.helpers import HTML, button, eventually, figure, note, run, state, step
+from tests.dashboard.helpers import (
+    HTML,
+    button,
+    eventually,
+    figure,
+    note,
+    poll_now,
+    run,
+    state,
+    step,
+)
 from tests.dashboard.setups import on_both_stores, with_decimal_commas
 
 pytestmark = pytest.mark.slow
@@ -22,6 +32,7 @@ def test_the_loss_is_the_latest_sent_and_names_its_step(page, client, new_id):
     for loss, text, at in [(0.25, "0.25", 2), (math.nan, "NaN", 4)]:
         step(session, loss)
         step(session)
+        poll_now(page)
         expect(figure(page, "Loss")).to_have_text(text)
         expect(note(page, "Loss")).to_have_text(f"at step {at}")
     page.goto(f"/#filter={session.id}")
@@ -49,11 +60,13 @@ def test_a_few_steps_after_a_pause_then_a_stop(page, client, new_id):
     def runs():
         for _ in range(3):
             step(session)
+        poll_now(page)
         return state(page).inner_text() == "running"
 
     eventually(page, runs)
     expect(state(page)).to_have_text("stopped")
     session.patch(optimizer={"lr": 2})
+    poll_now(page)
     expect(figure(page, "Next rate")).to_have_text("2")
     assert state(page).inner_text() == "stopped"
     shown, pace = figure(page, "Steps/s").inner_text(), session.info()["steps_per_second"]
@@ -96,6 +109,7 @@ def test_a_solver_has_a_status_and_no_rate(page, client):
     expect(button(page, "Change rate")).to_be_hidden()
 
     session.step([-1.0], loss=8)
+    poll_now(page)
     expect(state(page)).to_have_text("done")
     expect(figure(page, "Loss")).to_have_text("0.5")
     expect(note(page, "Loss")).to_have_text("best")

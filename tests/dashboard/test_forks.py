@@ -11,7 +11,7 @@ from tests.dashboard.dialogs import (
     replace_schedule,
     toast,
 )
-from tests.dashboard.helpers import HTML, button, figure, next_rate, run, state
+from tests.dashboard.helpers import HTML, button, figure, next_rate, poll_now, run, state
 from tests.dashboard.setups import on_a_phone, with_decimal_commas
 
 pytestmark = pytest.mark.slow
@@ -71,6 +71,7 @@ def test_a_fork_gets_the_rate_shown_though_its_parents_changes(page, client, new
     dialog = open_dialog(page, parent, "Fork")
     expect(rate_field(dialog)).to_have_value("0.25")
     parent.patch(optimizer={"lr": 8}, schedule="constant")
+    poll_now(page)
     expect(forecast(dialog)).to_have_text(["8", "0.25"])
     copy = forked(page, client, parent)
     expect(toast(page)).to_contain_text("The next step's rate is 0.25.")

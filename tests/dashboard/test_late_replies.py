@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.dashboard.dialogs import notices, open_dialog, rate_field, toast
-from tests.dashboard.helpers import button, figure, run
+from tests.dashboard.helpers import button, figure, poll_now, run
 from tests.dashboard.setups import on_both_stores
 
 pytestmark = pytest.mark.slow
@@ -84,6 +84,7 @@ def test_a_lost_reply_and_a_retry_make_one_fork(page, http, session):
     button(dialog, "Fork").click()
     expect(dialog.get_by_role("alert")).to_contain_text("may still go through")
     session.patch(optimizer={"lr": 8})
+    poll_now(page)
     expect(figure(page, "Next rate")).to_have_text("8")
     button(dialog, "Fork").click()
     expect(page.get_by_role("heading", level=1)).to_have_text(f"{session.id}-fork")

@@ -14,7 +14,7 @@ from tests.dashboard.dialogs import (
     replace_schedule,
     toast,
 )
-from tests.dashboard.helpers import button, figure, next_rate, note, run, step
+from tests.dashboard.helpers import button, figure, next_rate, note, poll_now, run, step
 from tests.dashboard.setups import on_a_phone, on_both_stores, with_decimal_commas
 
 pytestmark = pytest.mark.slow
@@ -59,10 +59,12 @@ def test_the_rate_typed_is_the_next_steps_on_a_schedule(page, client, new_id):
     expect(forecast(dialog, "Base rate")).to_have_text(["0.5", "1"])
 
     assert next_rate(session) == pytest.approx(5e-5)
+    poll_now(page)
     expect(forecast(dialog)).to_have_text(["5e-6", "1e-4"])
     button(dialog, "Apply").click()
     expect(toast(page)).to_have_text("The next step's rate is 1e-4.")
     assert next_rate(session) == pytest.approx(1e-4)
+    poll_now(page)
     expect(figure(page, "Next rate")).to_have_text("1e-5")
     expect(notices(page)).to_be_empty()
 
@@ -171,6 +173,7 @@ def test_a_torch_script_with_no_scheduler_takes_the_rate(page, service, new_id):
     apply(open_dialog(page, script, "Change rate"), "8")
     expect(toast(page)).to_have_text("The next step's rate is 8.")
     assert [script.step(), script.step()] == [8, 8]
+    poll_now(page)
     expect(figure(page, "Step")).to_have_text("3")
     expect(figure(page, "Next rate")).to_have_text("8")
 
@@ -191,6 +194,7 @@ def test_a_torch_scheduler_is_said_to_override_the_rate(page, service, new_id, s
     expect(toast(page)).to_contain_text("a rate that the script sends overrides it")
 
     assert [script.step(), script.step()] == [0.25, later]
+    poll_now(page)
     expect(notices(page)).to_contain_text(f"Step 3 of {script.id} used the rate 0.25, not 8.")
     expect(figure(page, "Latest rate")).to_have_text(str(later))
 
@@ -202,6 +206,7 @@ def test_a_scheduler_that_patches_the_session_is_found_out(page, service, new_id
     apply(open_dialog(page, script, "Change rate"), "8")
     expect(toast(page)).to_contain_text("8")
     assert script.step() == 0.25
+    poll_now(page)
     expect(notices(page)).to_contain_text("used the rate 0.25, not 8.")
     button(notices(page), "Dismiss").click()
     expect(notices(page)).to_be_empty()

@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.dashboard.dialogs import press
-from tests.dashboard.helpers import HTML, button, state
+from tests.dashboard.helpers import HTML, button, poll_now, state
 from tests.dashboard.setups import on_a_phone
 
 pytestmark = pytest.mark.slow
@@ -38,6 +38,7 @@ def test_a_round_names_who_it_waits_for_and_names_stay_text(page, client):
                 assert color(workers.locator(".state").first) == color(state(page))
             slow.step(grads)
             waiting.result()
+    poll_now(page)
     expect(workers).to_contain_text("No round is open")
     expect(workers.get_by_role("cell", name=HTML)).to_be_visible()
     expect(page.get_by_role("region", name="Tensors")).to_contain_text(f"{HTML}2 \u00d7 3")
@@ -74,5 +75,6 @@ def test_a_population_shows_its_open_round_and_counts_the_rows_it_has(page, clie
     assert card.locator(".scrolls").evaluate("box => box.scrollHeight == box.clientHeight")
 
     session.close_round(0)
+    poll_now(page)
     expect(card).to_contain_text("No round is open")
     expect(card.get_by_role("row", name="phone17")).to_contain_text("away")
