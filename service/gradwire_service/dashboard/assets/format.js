@@ -81,6 +81,3 @@ export const pace = (session) => (isRunning(session) ? speed(session.steps_per_s
 
 export const setting = (value) =>
   typeof value === "string" ? value : JSON.stringify(value ?? null);
-
-/** The last value of a quantity in a history. */
-export const latest = (points, key) => points.findLast((point) => point[key] != null)?.[key];

@@ -4,6 +4,7 @@ import { changeSession, findSession, pathOf, read } from "../api.js";
 import { toast } from "../dom.js";
 import * as format from "../format.js";
 import { ask } from "../forms.js";
+import { readRange } from "../history.js";
 import { notify } from "../notices.js";
 import { caveats, rateSentence } from "../rates.js";
 import { rateEditor } from "./rate-editor.js";
@@ -55,8 +56,7 @@ export function changeRate(session) {
 /** A script's scheduler can undo the change, and the service learns so only from the next step. */
 async function reportOtherRate(changed, session) {
   const first = Math.max(changed.step + 1 + session.history_step - session.step, 0);
-  const range = new URLSearchParams({ first, last: first + session.accumulate });
-  const { points } = await read(`${pathOf(session.id)}/history?${range}`);
+  const { points } = await readRange(session.id, [first, first + session.accumulate], 1000);
   const update = points.find((point) => point.lr != null);
   if (!update || update.stretch) return;
   const [used, wanted] = [update.lr, changed.lr].map((rate) => format.number(rate));

@@ -2,19 +2,15 @@
 
 import { card, h, setChildren } from "../dom.js";
 import * as format from "../format.js";
-import { latestValues } from "../history.js";
+import { latestValues, metricName } from "../history.js";
 import { isOverridden, rateInUse } from "../rates.js";
-
-const NAMED = "metrics.";
 
 function figure(label, value, note) {
   const term = h("dt", {}, h("span", {}, label), note && h("small", {}, note));
   return h("div", {}, term, h("dd", {}, value));
 }
 
-/** `latest` is a `{ step, value, notFinite }`, or absent if none was sent. */
 function reading(label, latest) {
-  if (!latest) return figure(label, format.ABSENT, "not sent");
   return figure(label, format.reading(latest), format.atStep(latest.step));
 }
 
@@ -54,8 +50,8 @@ function ownFigures(session, latest) {
 }
 
 function namedMetrics(latest) {
-  const keys = Object.keys(latest).filter((key) => key.startsWith(NAMED));
-  return keys.sort().map((key) => reading(key.slice(NAMED.length), latest[key]));
+  const keys = Object.keys(latest).filter(metricName);
+  return keys.sort().map((key) => reading(metricName(key), latest[key]));
 }
 
 export function figureCards() {
