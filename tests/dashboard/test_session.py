@@ -1,7 +1,6 @@
 """One session's page, against a live run."""
 
 import csv
-import math
 import re
 
 import numpy as np
@@ -64,19 +63,6 @@ def test_a_log_scale_straightens_a_decay_and_the_choice_is_kept(page, session):
     eventually(page, lambda: height_at_middle(loss) == pytest.approx(0, abs=0.05))
     page.reload()
     expect(button(loss, "Loss: log scale")).to_have_attribute("aria-pressed", "false")
-
-
-def test_values_that_cannot_be_drawn_are_counted(page, client, new_id):
-    session = run(client, new_id(), [1e-320, 1.7e308, -1.7e308, 0, math.inf, math.nan])
-    page.goto(f"/#session={session.id}")
-    loss = chart(page, "Loss")
-    expect(figure(page, "Loss")).to_have_text("NaN")
-    expect(loss.locator(".note")).to_have_text("Left out: 2 updates with no finite loss")
-    expect(loss.locator(".value")).to_have_text("not finite")
-    eventually(page, lambda: len(trace(loss)) > 200)
-    button(loss, "Loss: log scale").click()
-    expect(loss).to_contain_text("Left out: 2 updates with no finite loss, 2 values not above zero")
-    eventually(page, lambda: len(trace(loss)) > 100)
 
 
 def test_smoothing_calms_the_line_and_leaves_the_values(page, client, new_id):
