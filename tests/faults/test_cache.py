@@ -67,7 +67,10 @@ def test_eleven_hundred_small_sessions_stay_in_memory():
         (admin := server.client()).config_resetstat()
         for run in runs:
             run.step()
-        assert calls(admin, "evalsha") < 1.1 * len(runs)
+        assert calls(admin, "zscore") == 0  # Loading a session checks that it is listed.
+        service.restart()
+        runs[0].step()
+        assert calls(admin, "zscore") > 0
 
 
 def test_a_session_that_is_evicted_at_every_step_replays_little(client):

@@ -16,9 +16,10 @@ from gradwire.protocol.layout import Layout, Rows
 from gradwire_service.api import json_text, replies
 from gradwire_service.api.encodings import json as json_tensors
 from gradwire_service.sessions import Limits
-from gradwire_service.sessions.machine import checkpoints, lifecycle, views
+from gradwire_service.sessions.machine import checkpoints, curves, lifecycle, views
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.replica.appending import listing_of
+from gradwire_service.sessions.replica.pages import paged
 
 LAYOUT = Layout({"w": (3, 2), "b": (2,), "s": ()}, "float32")
 LIMITS = Limits(max_in_flight_bytes=1 << 24, max_cache_bytes=1 << 24)
@@ -60,19 +61,22 @@ def check_safetensors(data):
 
 def check_checkpoint(data):
     """An imported session can be shown, stored and exported, and its export imports the same."""
-    if (state := or_refusal(_import, data)) is None:
+    if (imported := or_refusal(_import, data)) is None:
         return
-    msgspec.json.encode([views.describe(state, 0), views.points(state)])
+    state, history = imported
+    msgspec.json.encode([views.describe(state, 0), curves.read(history, 0, 2**53, 2)])
     listing_of(state)
     State.of(state.image())
-    again = _import(b"".join(checkpoints.write(state)))
+    paged(history)
+    again, history_again = _import(b"".join(checkpoints.write(state, history)))
     assert again.setup.stored_settings == state.setup.stored_settings
     assert _bytes_of(again) == _bytes_of(state)
+    assert history_again.to_bytes() == history.to_bytes()
 
 
 def _import(data):
-    checkpoint = checkpoints.Checkpoint(memoryview(data), LIMITS)
-    return lifecycle.as_new_session(lifecycle.imported(checkpoint)[0], "0" * 16, 0)
+    state, history = lifecycle.imported(checkpoints.Checkpoint(memoryview(data), LIMITS))
+    return lifecycle.as_new_session(state, "0" * 16, 0), history
 
 
 def _bytes_of(state):

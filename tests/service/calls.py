@@ -65,6 +65,11 @@ def bits(tensors):
     }
 
 
+def without_traffic(shown):
+    """A description, less what each replica tells the others only once a second."""
+    return shown | {"bytes_in": None, "bytes_out": None}
+
+
 def open_file(file):
     """A safetensors file's arrays and metadata."""
     header = json.loads(file[8 : 8 + int.from_bytes(file[:8], "little")])

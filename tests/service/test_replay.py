@@ -16,6 +16,7 @@ from tests.service.calls import (
     ok,
     open_file,
     refused,
+    without_traffic,
 )
 from tests.service.test_checkpoints import rewritten
 
@@ -161,7 +162,7 @@ class Walk:
     def assert_followed_by(self, replica):
         session, follower = self.session, self.session.on(replica)
         self.repeat(follower)
-        assert follower.show() == session.show()
+        assert without_traffic(follower.show()) == without_traffic(session.show())
         assert follower.history() == session.history()
         assert follower.checkpoint() == session.checkpoint()
         assert bits(follower.params(view="eval")) == bits(session.params(view="eval"))

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from tests.service.calls import without_traffic
 from tests.workers.team import FOREVER, gist, problem
 
 pytestmark = pytest.mark.slow
@@ -82,5 +83,5 @@ def test_a_team_follows_the_model_on_any_replica(form, replica_url, seed):
     for _ in range(15):
         walk.random.choice([*moves, walk.patch, walk.restart, walk.restart])()
     assert team.params() == {"w": [-walk.total]}
-    assert team.call("GET", url=replica_url) == team.call("GET")
+    assert without_traffic(team.call("GET", url=replica_url)) == without_traffic(team.call("GET"))
     assert team.roll("a", "any", replica_url) == team.roll("a", "any")
