@@ -20,7 +20,7 @@ from gradwire.client import Client
 from gradwire.narrow_floats import check_narrow_floats
 from gradwire.protocol.errors import Conflict, Invalid, NotFound, StepConflict, quoted
 from gradwire.protocol.layout import Array, Layout
-from gradwire.session import Document, Session
+from gradwire.session import Document, Report, Session
 from gradwire.settings import chosen_name, for_service
 from gradwire.stepping.early import EarlyStep
 from gradwire.stepping.gathering import Gathered, Gatherer
@@ -133,6 +133,8 @@ class Adapter:
         self._loaded: Checkpoint | None = None
         self._patched: Document = {}
         """The settings that this caller has patched, which a pending upload must not undo."""
+        self._baselines: list[Report] = []
+        """Metrics reported before the first step of a run that will start its session over."""
         self._set_aside: tuple[Array, int] | None = None
         """The model's own weights, if the session's replaced them early, and the session's updates.
 
@@ -174,6 +176,8 @@ class Adapter:
         """
 
         def note(changes: Document, info: Document) -> None:
+            if "next_lr" in changes:  # The service has turned it into the optimizer's rate.
+                changes = _with_rate(changes, info["optimizer"]["lr"])
             if self.phase is not Phase.FOLLOWING:
                 self._patched |= {key: info[key] for key in changes}
             if on_patch:
@@ -182,6 +186,7 @@ class Adapter:
         session = self.client.session(self.session.id, worker=self._worker_name, join=False)
         session.check_patch = lambda changes: check_narrow_floats(self.weights, changes)
         session.on_patch, session.stands_in_for = note, lambda: self.session
+        session.on_metric = self._note_metric
         return session
 
     def count(self) -> int:
@@ -469,6 +474,10 @@ class Adapter:
         self.take()
         self.session.resume_feedback(checkpoint.entries_for(self.weights.flat))
 
+    def _note_metric(self, report: Report) -> None:
+        if self.phase is Phase.UNDECIDED and self._starts_over:
+            self._baselines.append(report)
+
     def _download(self) -> Checkpoint:
         file = self.session.checkpoint(history=False)  # The session keeps that through a restore.
         return Checkpoint.read(file).tied_to_params(self.session.layout)
@@ -520,6 +529,9 @@ class Adapter:
         id = self.session.id
         session = whole.restore(self.client, id, weights.layout, self.settings, self._worker_name)
         session.bind()
+        for report in () if checkpoint.updates or checkpoint.ledger else self._baselines:
+            session.metric(*report)
+        self._baselines = []
         weights.replace(values)
         early_steps = self.early_steps
         self.session, self.mismatch, self.phase = session, None, phase
@@ -527,6 +539,12 @@ class Adapter:
         self.uploaded_as = session.settings
         if self._worker:
             self._worker.note_upload()
+
+
+def _with_rate(changes: Document, lr: float) -> Document:
+    rule = changes.get("optimizer")
+    others = {key: value for key, value in changes.items() if key != "next_lr"}
+    return others | {"optimizer": (rule if isinstance(rule, dict) else {}) | {"lr": lr}}
 
 
 def counts_once(

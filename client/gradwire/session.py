@@ -34,6 +34,8 @@ from gradwire.transport.messages import Request
 from gradwire.trees import Structure, Tree
 
 Document = dict[str, Any]
+Report = tuple[float, str | None, int | None]
+"""The arguments of `metric`."""
 
 
 def new_id() -> str:
@@ -68,6 +70,8 @@ class BaseSession:
         """False if this caller's `create` made the session, or gave it its first parameters."""
         self.check_patch: Callable[[Document], None] | None = None
         """Called with the settings of a `patch` before it is sent, to refuse them by raising."""
+        self.on_metric: Callable[[Report], None] | None = None
+        """Called with each metric that the session has taken."""
         self.on_patch: Callable[[Document, Document], None] | None = None
         """Called with the settings that a `patch` was given, and the description it returned."""
         self.stands_in_for: Callable[[], BaseSession | None] | None = None
@@ -233,7 +237,10 @@ class BaseSession:
             body["name"] = name
         if report is not None:
             body["report"] = report
-        return self._link.call("POST", f"{self._path}/metric", body)
+        reply: Document = yield from self._link.call("POST", f"{self._path}/metric", body)
+        if self.on_metric:
+            self.on_metric((float(text), name, report))
+        return reply
 
     def _info(self) -> Operation[Document]:
         """The session's settings, layout, progress and workers, as the service now has them."""

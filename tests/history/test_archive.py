@@ -1,7 +1,6 @@
 """Two replicas share a history through snapshots and restores, with pages of a few points each."""
 
 import random
-from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -93,8 +92,7 @@ class Run:
         await edit.measure(self.session(), "score", value, None, None)
 
     async def snapshot(self, place=None):
-        with suppress(Unavailable):  # The other replica's may have dropped a page that it lists.
-            await self.session(place).replica.shorten_journal(self.key)
+        await self.session(place).replica.shorten_journal(self.key)
 
     async def start_snapshot(self):
         await (session := self.session()).settled()
@@ -113,9 +111,11 @@ class Run:
         if self.saved:
             file, losses, metrics = self.random.choice(self.saved)
             self.losses, self.metrics = list(losses), list(metrics)
-            await lifecycle.restore(
-                self.session(), Checkpoint(memoryview(file), LIMITS), True, None
-            )
+            checkpoint = Checkpoint(memoryview(file), LIMITS)
+            try:
+                await lifecycle.restore(self.session(), checkpoint, True, None)
+            except Unavailable:  # The other replica's snapshot has just merged a page that it kept.
+                await lifecycle.restore(self.session(), checkpoint, True, None)
 
     async def fork(self):
         source, self.key = self.session(), SessionKey("ann", f"fork-{self._next()}")
@@ -193,6 +193,22 @@ async def test_a_saved_state_with_only_an_outline_keeps_the_live_history(run):
     await run.check()
 
 
+async def test_a_resume_stores_again_only_the_page_that_it_cuts(run):
+    for count in range(4):
+        await run.step(8, place=0)
+        await run.snapshot(0)
+        if count == 2:
+            await run.step(1, place=0)
+            await run.save()
+    _, before = await run.stored()
+    await run.restore()
+    restored = (await run.replicas[0].journal.read(run.key, None)).records[-1]
+    *reused, cut = pages.pages_in(restored)
+    assert (reused, cut.points) == (before[:3], 1)
+    for action in (run.step, run.snapshot, run.evict, run.check):
+        await action()
+
+
 async def test_a_snapshot_without_pages_falls_back_on_its_outline(run):
     """As release 0.1.0 writes one."""
     await run.step(10, place=0)
@@ -215,10 +231,9 @@ async def test_a_lost_page_is_reported_and_does_not_stop_the_session(run, store)
     store.lose_chunk((await run.stored())[1][0].chunk.name)
     with pytest.raises(LostData, match="history"):
         await run.points()
-    for _ in range(2):
-        await run.step(1, place=0)
-        await run.snapshot(0)
-    assert [each["step"] for each in await run.points()] == list(range(9, 19))
+    await run.step(1, place=0)
+    await run.snapshot(0)
+    assert [each["step"] for each in await run.points()] == list(range(9, 18))
 
 
 async def test_in_a_full_store_the_history_folds_and_stops_growing(run, monkeypatch):

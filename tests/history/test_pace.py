@@ -30,6 +30,15 @@ def test_a_run_that_has_become_slow_shows_that():
     assert speed_after([0, 0.5, 0.5, 60, 60]) == approx(1 / 60)
 
 
+@pytest.mark.parametrize(("burst", "gap"), [(4, 1.25), (8, 20)])
+@pytest.mark.parametrize("since_the_gap", [0, 2])
+def test_a_pause_that_keeps_coming_is_the_runs_own_pace(burst, gap, since_the_gap):
+    cycle = [gap, *[0.01] * (burst - 1)]
+    gaps = cycle * 4 + cycle[: 1 + since_the_gap]
+    assert speed_after(gaps) == approx(burst / sum(cycle))
+    assert speed_after(gaps + [0.5] * 150) == approx(2, rel=0.01)
+
+
 def test_workers_that_come_in_bursts_have_not_paused():
     assert speed_after([60, 0, 0] * 3 + [60, 0], "abc") == approx(1 / 20)
 

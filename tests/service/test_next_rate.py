@@ -65,7 +65,8 @@ def test_a_schedule_that_cannot_give_it_must_change_too(create, schedule):
 @pytest.mark.parametrize(
     "changes",
     [{"next_lr": each} for each in (-1, "fast", "NaN", True)]
-    + [{"next_lr": 1, "optimizer": {"lr": 1}}, {"next_lr": 0.5, "optimizer": "lbfgs"}],
+    + [{"next_lr": 1, "optimizer": {"lr": 1}}, {"next_lr": 0.5, "optimizer": "lbfgs"}]
+    + [{"next_lr": 0.5, "groups": [{"match": ["w"], "lr": 0.3}]}],
     ids=str,
 )
 def test_a_bad_one_is_refused(create, changes):

@@ -55,6 +55,18 @@ def test_other_values_are_refused(create, tags):
     refused(create({"w": [0]}).request("PATCH", json={"tags": tags}), 422, "tags")
 
 
+def test_a_joiners_tags_are_patched_in_and_outlast_any_saved_state(create, http):
+    session = create({"w": [0]}, tags={"seed": 1, "data": "x"})
+    saved, again = session.checkpoint(), {"id": session.id, "params": {"w": [0]}}
+    joined = ok(http.post("/v1/sessions", json=again | {"tags": {"seed": 2}})).json()
+    restored = ok(session.send_checkpoint(saved)).json()
+    assert joined["tags"] == restored["tags"] == {"seed": 2, "data": "x"}
+    with session.unchanged():
+        ok(http.post("/v1/sessions", json=again | {"tags": {"seed": 2}}))
+    new_run = rewritten(create({"w": [0]}).checkpoint(), ledger=None)
+    assert ok(session.send_checkpoint(new_run)).json()["tags"] is None
+
+
 def test_a_search_finds_each_word_in_ids_optimizers_and_tags(create, http):
     mark = new_id()
     create({"w": [0]}, id=f"{mark}-a", optimizer="sgd", tags={"Straße": True, "seed": 12})
@@ -65,7 +77,7 @@ def test_a_search_finds_each_word_in_ids_optimizers_and_tags(create, http):
         page = ok(http.get("/v1/sessions", params={"search": f"{mark} {words}", **query})).json()
         return "".join(each["id"][-1] for each in page["sessions"]), page["next"]
 
-    searches = ["", "SGD", "strasse=true", "seed=1", "async C++", "sgd async"]
-    assert [found(words)[0] for words in searches] == ["abc", "a", "a", "a", "b", ""]
+    searches = ["", "SGD", "strasse=true", "seed=12", "async C++", "sgd async", "seed=1"]
+    assert [found(words)[0] for words in searches] == ["abc", "a", "a", "a", "b", "", ""]
     assert found("adam", limit=1) == ("b", f"{mark}-b")
     assert found("adam", limit=1, after=f"{mark}-b") == ("c", None)

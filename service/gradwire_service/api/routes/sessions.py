@@ -54,7 +54,7 @@ router = APIRouter(tags=["Sessions"])
     ),
 )
 async def create_session(call: ThisCall) -> Reply:
-    """Create a session (201). The same `id`, shapes and settings again joins it unchanged (200).
+    """Create a session (201). The same `id`, shapes and settings again joins it (200).
 
     A binary body is a safetensors file of weights, with the settings in the query string.
     """

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from gradwire.protocol.errors import Conflict, LostData, NotFound, quoted
 from gradwire.protocol.layout import Packed
-from gradwire_service.sessions.commands import history, rounds
+from gradwire_service.sessions.commands import edit, history, rounds
 from gradwire_service.sessions.machine import lifecycle, views
 from gradwire_service.sessions.machine.checkpoints import Checkpoint
 from gradwire_service.sessions.machine.commands import Restore
@@ -41,6 +41,8 @@ async def create(
     shown, existing = await _start(session, make, key, params)
     if existing:
         lifecycle.check_joins(existing, setup)
+        if not lifecycle.has_tags(existing, tags := setup.settings.tags):
+            shown = await edit.patch(session, {"tags": tags}, False, None)
     return shown, not existing
 
 
@@ -93,6 +95,7 @@ async def _restore_over(
     replica, transaction = session.replica, Transaction(session)
 
     async def action(state: State) -> tuple[Document, bool]:
+        await session.appender.snapshot_written()  # It may replace pages that the restore keeps.
         with ExitStack() as held:
             live = History()
             if checkpoint.needs_live_history:

@@ -31,7 +31,8 @@ def _has(summary: Document, words: list[str]) -> bool:
     if isinstance(tags, dict):
         tags = [f"{key}={_text_of(value)}" for key, value in tags.items()]
     text = " ".join([summary["id"], summary["optimizer"], summary["mode"] or "", *tags]).casefold()
-    return all(word in text for word in words)
+    # A key with its value must match whole, or seed=1 would find seed=10.
+    return all(word in (text.split() if "=" in word[1:-1] else text) for word in words)
 
 
 def _text_of(value: Any) -> str:

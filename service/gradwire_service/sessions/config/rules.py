@@ -31,7 +31,7 @@ def rules_of(settings: Settings, earlier: tuple[Settings, list[Rule]] | None) ->
         (*of_groups, own), new_rate = earlier[1], {"lr": optimizer.lr}
         if own.model_copy(update=new_rate).model_dump() == optimizer.model_dump():
             return [
-                rule if _has_own_rate(group) else rule.model_copy(update=new_rate)
+                rule if has_own_rate(group) else rule.model_copy(update=new_rate)
                 for group, rule in zip(groups, of_groups, strict=True)
             ] + [optimizer]
     rules = [_rule_of(group, optimizer, f"groups.{place}") for place, group in enumerate(groups)]
@@ -75,7 +75,7 @@ def _checked(options: dict[str, Any], rule: Rule, where: str) -> dict[str, Any]:
     return checked
 
 
-def _has_own_rate(group: Group) -> bool:
+def has_own_rate(group: Group) -> bool:
     return bool(group.name is not None or group.average or "lr" in (group.model_extra or ()))
 
 

@@ -121,7 +121,8 @@ class Checkpoint:
         self._history_step = _count(metadata, "history_step")
         self._history = metadata.get("history") if self._has_ledger else None
         self._earlier_history = metadata.get("earlier_history")
-        self.needs_live_history = not self._history and bool(self._has_ledger or self._updates)
+        self.starts_over = not (self._has_ledger or self._updates)
+        self.needs_live_history = not (self._history or self.starts_over)
         self._origin: dict[str, Any] = {}
         if origin := self._ledger.get("origin"):
             self._origin = self.setup.with_settings(Settings.read(origin)).stored_settings
@@ -196,10 +197,9 @@ class Checkpoint:
             has_account = self._has_ledger or live.spending or ledger.spending
             if (own := state.setup.privacy) and updates and not has_account:
                 ledger.spending = Spending().plus("", own.most_cost(updates))
-            history, end = past.cut(history, updates, accumulate)
-            outlined = state.ledger if self._has_ledger else live
-            ledger.history, ledger.metrics = past.cut_outlines(outlined, updates, accumulate, end)
-            ledger.updates, ledger.history_lag = updates, step - end - ledger.window.count
+            outlined = ledger if self._has_ledger or self.starts_over else live
+            ledger, history, end = past.resumed(ledger, outlined, history, updates, accumulate)
+            ledger.history_lag = step - end
             ledger.search_began = ledger.search_began and min(ledger.search_began, updates)
         if len((ledger := past.in_step_with(ledger, history)).named_metrics) > MOST_METRICS:
             raise Invalid(f"The checkpoint has more than {MOST_METRICS} names of metrics.")
@@ -207,7 +207,7 @@ class Checkpoint:
 
     def _history_of(self, ledger: Ledger, accumulate: int, live: History) -> History:
         if not self._has_ledger:
-            return live if self._updates else History()
+            return History() if self.starts_over else live
         if self._history:
             return _read_history(self._history)
         known = _read_history(self._earlier_history) if self._earlier_history else live

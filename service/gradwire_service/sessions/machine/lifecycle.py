@@ -10,6 +10,7 @@ from gradwire.protocol.errors import Conflict, Invalid, quoted
 from gradwire_service.optim import Progress
 from gradwire_service.sessions.config.limits import Limits
 from gradwire_service.sessions.config.settings import OF_CREATION, Settings, sets_lr
+from gradwire_service.sessions.config.tags import Tags
 from gradwire_service.sessions.machine import next_rate, privacy
 from gradwire_service.sessions.machine.apply import remember_key
 from gradwire_service.sessions.machine.checkpoints import Checkpoint, without_round
@@ -38,6 +39,7 @@ def as_new_session(state: State, epoch: str, now: float, key: RequestKey | None 
     ledger = _with_fields_of(Ledger(), state.ledger, (*_OF_ONE_SESSION, "skipped_reports"))
     ledger.epoch, ledger.stamps, ledger.origin = epoch, [epoch], ledger.origin or settings
     ledger.created_at = ledger.updated_at = now
+    ledger.stepped_at = ledger.seconds_per_step = ledger.pause = None
     ledger.copied_settings = None if ledger.origin == settings else settings
     if setup.mode:
         ledger = replace(_without_workers(ledger), team=Team(ledger.step))
@@ -89,7 +91,7 @@ def forked(source: State, changes: Mapping[str, Any], limits: Limits) -> State:
     with suppress(Invalid):  # The changes may fit only the settings of today.
         origin = setup.with_settings(Settings.read(ledger.origin).changed(changes)).stored_settings
     descent = carried_over(ledger.descent, source.setup.goal, setup.goal)
-    ledger = replace(ledger, progress=progress, origin=origin, descent=descent, stepped_at=None)
+    ledger = replace(ledger, progress=progress, origin=origin, descent=descent)
     return State(setup, ledger, tensors)
 
 
@@ -108,6 +110,14 @@ def restored_over(
     ledger = replace(state.ledger, spending=joined(live.ledger.spending, state.ledger.spending))
     ledger = _with_fields_of(live.ledger, ledger, _KEPT_BY_RESTORE)
     return state._replace(ledger=ledger), history, step
+
+
+def has_tags(state: State, tags: Tags) -> bool:
+    """Whether a PATCH of these would change nothing."""
+    own = state.setup.settings.tags
+    if isinstance(own, dict) and isinstance(tags, dict):
+        return tags.items() <= own.items()
+    return tags in (None, own)
 
 
 def check_joins(state: State, wanted: Setup) -> None:

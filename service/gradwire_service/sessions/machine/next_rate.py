@@ -11,6 +11,7 @@ from pydantic import Field
 
 from gradwire.protocol.errors import Invalid
 from gradwire_service.optim import Options
+from gradwire_service.sessions.config.rules import has_own_rate
 from gradwire_service.sessions.config.settings import parse, sets_lr, unboxed
 from gradwire_service.sessions.machine.state import State
 
@@ -33,6 +34,9 @@ def resolved(state: State, changes: Mapping[str, Any]) -> Mapping[str, Any]:
     schedule, own = new.schedule, new.optimizer.lr
     if new.optimizer.needs_solver:
         raise Invalid(f"{new.optimizer.name} chooses its own steps, so it takes no {KEY}.")
+    groups = state.setup.with_settings(new).used_groups if new.groups else [0]
+    if all(group < len(new.groups) and has_own_rate(new.groups[group]) for group in groups):
+        raise Invalid(f"Every tensor's group has a rate of its own, so {KEY} would reach none.")
 
     def rate_at(lr: float, is_new: bool = True) -> float:
         progress = schedule.carried_over(old.schedule, ledger.progress, is_new)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gradwire_service.sessions.records.base import Event, NotFinite
-from gradwire_service.sessions.records.history import Point
+from gradwire_service.sessions.records.history import Point, series_of
 from gradwire_service.sessions.records.ledger import Ledger
 from gradwire_service.sessions.records.reports import Reports
 from gradwire_service.sessions.records.steps import Arrival, Outcome
@@ -40,7 +40,8 @@ def add_update(
 
 def add_metric(
     ledger: Ledger, event: Event, name: str | None, value: float | None, report: int | None
-) -> Point:
+) -> Point | None:
+    """None if the history has this very report from before a resume."""
     step, kind = ledger.history_step, event.not_finite
     point = Point(step, event.time, metric=value, updates=ledger.updates, not_finite=kind)
     reports = reports_of(ledger, name)
@@ -51,7 +52,11 @@ def add_metric(
         ledger.reports, ledger.skipped_reports = reports.count, reports.skipped
     else:
         ledger.named_metrics = ledger.named_metrics | {name: reports}
-    return point
+    if kept := ledger.kept_reports.get(series := series_of(name)):
+        ledger.kept_reports = {k: v for k, v in ledger.kept_reports.items() if k != series}
+    return (
+        None if kept and (kept.step, kept.metric, kept.not_finite) == (step, value, kind) else point
+    )
 
 
 def reports_of(ledger: Ledger, name: str | None) -> Reports:

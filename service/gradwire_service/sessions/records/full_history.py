@@ -55,6 +55,18 @@ class History:
     def changed(self, change: Callable[[Track], Track]) -> "History":
         return History({series: change(track) for series, track in self.tracks.items()})
 
+    def after(self, start: "History") -> "History | None":
+        """The rest, if it begins with `start` and all of its stretches are in that."""
+        rest = dict(self.tracks)
+        for series, track in start.tracks.items():
+            own = self[series].part(0, track.size)
+            if not all(
+                np.array_equal(a, b, equal_nan=True) for a, b in zip(own, track, strict=True)
+            ):
+                return None
+            rest[series] = self[series].part(track.size)
+        return None if any(track.folded.size for track in rest.values()) else History(rest)
+
     def folded(self) -> "History":
         most = min(_MOST_STRETCHES, _STRETCHES_IN_ALL // max(len(self.tracks), 1))
         return self.changed(lambda track: track.folded_to(most))

@@ -40,7 +40,10 @@ class Point(msgspec.Struct, array_like=True, frozen=True):
 
 
 class Outline(Frozen, frozen=True):
-    """Every `stride`th point, and the latest. The stride doubles whenever the list is full."""
+    """One point of every `stride`, and the latest. The stride doubles whenever the list is full.
+
+    It is the first that has a loss, since a run may send its loss only now and then.
+    """
 
     kept: Annotated[list[Point], msgspec.Meta(max_length=_MOST_POINTS)] = []
     latest: Point | None = None
@@ -51,8 +54,11 @@ class Outline(Frozen, frozen=True):
         kept, stride = self.kept, self.stride
         if self.seen % stride == 0:
             if len(kept) == _MOST_POINTS:
-                kept, stride = kept[::2], stride * 2
+                pairs = zip(kept[::2], kept[1::2], strict=True)
+                kept, stride = [b if b.has_loss > a.has_loss else a for a, b in pairs], stride * 2
             kept = [*kept, point]
+        elif kept and not kept[-1].has_loss and point.has_loss:
+            kept = [*kept[:-1], point]
         return Outline(kept, point, self.seen + 1, stride)
 
     def points(self) -> list[Point]:

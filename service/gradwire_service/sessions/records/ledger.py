@@ -7,7 +7,7 @@ from msgspec import field
 from msgspec.structs import replace
 
 from gradwire_service.optim import Progress
-from gradwire_service.sessions.records.base import Amount, Natural, NotFinite, Stored
+from gradwire_service.sessions.records.base import Amount, Frozen, Natural, NotFinite, Stored
 from gradwire_service.sessions.records.descent import Descent
 from gradwire_service.sessions.records.history import Outline, Point
 from gradwire_service.sessions.records.lineage import Lineage
@@ -18,6 +18,15 @@ from gradwire_service.sessions.records.steps import Arrival, Window
 from gradwire_service.sessions.records.team import Member, Roll, Team
 
 UPDATES_KEPT = 1024
+
+
+class Pause(Frozen, frozen=True):
+    """The latest long gap between two steps, and the step that ended it."""
+
+    seconds: float
+    ended_at: float
+    step: int
+    recurs: bool = False
 
 
 class Ledger(Stored):
@@ -85,8 +94,9 @@ class Ledger(Stored):
     not_finite_in_round: dict[str, NotFinite] = {}
     not_finite_in_window: NotFinite | None = None
     """Losses that wait for their update, and that `round` and `window` hold as None."""
-    resumed_at: float = 0.0
-    """When the last pause in the steps ended."""
+    pause: Pause | None = None
+    kept_reports: dict[str, Point] = {}
+    """By series, those that a restore kept at its own step. The resumed run may repeat them."""
 
     def editable_copy(self) -> "Ledger":
         """Its `members`, `team` and `roll` may be edited in place. All else must be replaced."""

@@ -149,12 +149,12 @@ class Appender:
             raise Outdated
 
     async def _snapshot(self, copy: HotCopy, contents: _Contents) -> None:
-        try:
-            with suppress(Outdated):  # Another replica has taken a later one.
+        with suppress(Outdated):  # Another replica has taken a later one.
+            try:
                 await self._write_snapshot(copy, contents)
-        except ChunkMissing:
-            copy.archive.is_doubted = True
-            raise
+            except ChunkMissing:
+                await contents.archive.repair()
+                await self._write_snapshot(copy, contents)
 
     async def _has_room_for_history(self, copy: HotCopy, nbytes: int) -> bool:
         """The journal may have borrowed all the spare room, and the snapshot gives that back."""
@@ -171,9 +171,9 @@ class Appender:
         nbytes = len(formats.write(image)) + sum(in_store(each.nbytes) for each in arrays.values())
         nbytes += in_store(bytes_of([page for page in pages if page.data]))
         async with self._room.for_snapshot(key, nbytes), Payload(self._journal, key) as payload:
-            deltas = {name: arrays.pop(name) for name in list(arrays) if name.startswith(DELTAS)}
+            deltas = {name: array for name, array in arrays.items() if name.startswith(DELTAS)}
             began = time.monotonic()
-            await payload.add(arrays)
+            await payload.add({name: array for name, array in arrays.items() if name not in deltas})
             await payload.staged()
             if deltas and payload.chunks:
                 await self._wait_for_next_event(PATIENCE * (time.monotonic() - began))

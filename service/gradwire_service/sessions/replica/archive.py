@@ -6,7 +6,9 @@ those events, so it first puts their points in a page.
 
 import logging
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from copy import copy
+from itertools import takewhile
 from typing import NamedTuple, Self
 
 from gradwire.protocol.errors import LostData
@@ -66,15 +68,13 @@ class Archive:
         self._pages: list[Page] | None
         """None if another replica has taken a snapshot since, whose pages must be looked up."""
         self._head = self._base = record.number
-        self.is_doubted = False
-        """Whether the store has refused a snapshot for lack of some chunk."""
         self.start_from(record, state)
 
     def start_from(self, record: Record, state: State | None) -> None:
         """The record holds a whole session, which is `state`. With no pages, its outline counts."""
         if record.number >= self._base:
             self.compacted(record.number)
-            self._pages, self.is_doubted = pages_in(record), False
+            self._pages = pages_in(record)
             self._outlined = None if self._pages else state and state._replace(loaded=None)
 
     def add(self, number: int, series: str, point: Point) -> None:
@@ -111,12 +111,10 @@ class Archive:
 
         Raises `ChunkMissing` or `Outdated`.
         """
-        pages = before = await (self._sound_pages() if self.is_doubted else self._known_pages())
-        kept = len(pages)
-        while kept and 0 < pages[kept - 1].points < FULL:
-            kept -= 1
-        kept = kept if len(pages) - kept >= _MOST_SMALL_PAGES else len(pages)
-        pages = [*pages[:kept], *await self._repaged(pages[kept:], with_recent=True)]
+        before = await self._known_pages()
+        small = list(takewhile(lambda page: 0 < page.points < FULL, reversed(before)))
+        kept = len(before) - (len(small) if len(small) >= _MOST_SMALL_PAGES else 0)
+        pages = [*before[:kept], *await self._repaged(before[kept:], with_recent=True)]
         if count := count_to_fold(pages):
             pages = [*await self._repaged(pages[:count], History.folded), *pages[count:]]
         growth = bytes_of(pages) - max(bytes_of(before), ALLOWED_BYTES)
@@ -127,6 +125,35 @@ class Archive:
             extra={"session": self._key.id},
         )
         return await self._repaged(before, _halved, with_recent=True)
+
+    async def pages_for(self, history: History) -> list[Page]:
+        """The pages for a restore. A resume mostly cuts the end off, so most are stored already."""
+        kept: list[Page] = []
+        with suppress(ChunkMissing):
+            for page in await self._known_pages():
+                start = await (await self._fetch([page], with_recent=False)).unpack()
+                if (rest := history.after(start)) is None:
+                    break
+                kept, history = [*kept, page], rest
+        return [*kept, *await offload(EFFORT * history.size, paged, history)]
+
+    async def repair(self) -> None:
+        """After `ChunkMissing`. Usually another replica's snapshot has merged some pages.
+
+        If not, leave out those that are lost, or the session could never take a snapshot again.
+        """
+        tried = self._pages
+        if tried != (pages := await self._look_up()):
+            return
+        lost = []
+        for page in pages:
+            try:
+                await page.fetch(self._journal, self._key)
+            except ChunkMissing:
+                lost.append(page)
+        if lost and pages == await self._look_up():
+            logger.error("The store lost a page of history.", extra={"session": self._key.id})
+            self._pages = [page for page in pages if page not in lost]
 
     async def _repaged(
         self,
@@ -161,19 +188,6 @@ class Archive:
         if self._pages is None:
             raise Outdated
         return self._pages
-
-    async def _sound_pages(self) -> list[Page]:
-        """A lost page must not keep a session from ever taking a snapshot again."""
-        sound = []
-        for page in (pages := await self._look_up()):
-            try:
-                await page.fetch(self._journal, self._key)
-                sound.append(page)
-            except ChunkMissing:
-                if pages != await self._look_up():
-                    raise
-                logger.error("The store lost a page of history.", extra={"session": self._key.id})
-        return sound
 
 
 def _halved(history: History) -> History:

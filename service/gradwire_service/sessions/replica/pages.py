@@ -40,7 +40,7 @@ class Page(NamedTuple):
         points = sum(track.exact.shape[1] for track in history.tracks.values())
         counts = points, history[UPDATES].exact.shape[1]
         steps = int(extents[tracks.FIRST].min()), int(extents[tracks.LAST].max())
-        data = history.to_bytes(level=0 if 0 < points < FULL else 1)  # A small one is soon merged.
+        data = history.to_bytes(level=0 if 0 < points < FULL // 4 else 1)  # Small ones soon merge.
         facts = *counts, *steps, xxh3_64_hexdigest(data)
         name = _PREFIX + ".".join(map(str, (*facts, unique_name())))
         return cls(Chunk(name, len(data)), *facts, data)

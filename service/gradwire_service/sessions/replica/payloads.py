@@ -117,6 +117,7 @@ class Payload:
         if new := [(page.chunk.name, memoryview(page.data)) for page in pages if page.data]:
             self._start(new, None)
         self.chunks += [page.chunk for page in pages]
+        self.staged_bytes += sum(page.chunk.size for page in pages if not page.data)
 
     def stage(self, pieces: Pieces, when_held: Callable[["Payload"], None]) -> None:
         """Start writing the chunks of one part, while the caller goes on receiving or computing."""

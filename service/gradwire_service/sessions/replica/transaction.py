@@ -19,7 +19,6 @@ from gradwire_service.sessions.machine.decide import decide, effort
 from gradwire_service.sessions.machine.decide.edits import lost_data
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.replica.outdated import Outdated
-from gradwire_service.sessions.replica.pages import EFFORT, paged
 from gradwire_service.sessions.replica.payloads import Payload
 from gradwire_service.sessions.replica.session import MOST_ATTEMPTS, HotSession
 from gradwire_service.sessions.replica.threads import Arguments, offload
@@ -121,8 +120,8 @@ class Transaction:
         if event.arrays or event.history:
             async with session.payload() as recorded:
                 await recorded.add(event.arrays)
-                if history := event.history:
-                    recorded.attach(await offload(EFFORT * history.size, paged, history))
+                if event.history:
+                    recorded.attach(await session.archive().pages_for(event.history))
                 await session.append(event, transition, [*payloads, recorded], decision.wake)
         else:
             await session.append(event, transition, payloads, decision.wake)

@@ -100,7 +100,8 @@ def restore(live: State, command: Restore, now: Now) -> Decision:
     if checkpoint.needs_its_order and checkpoint.setup.layout.names != live.setup.layout.names:
         raise Conflict(f"The checkpoint has the tensors in another order. {advice}")
     settings = checkpoint.setup.settings
-    tags = settings.tags or live.setup.settings.tags  # An adapter's saved state has none.
+    # Tags describe the session's run, whichever run this state was saved from.
+    tags = (not checkpoint.starts_over and live.setup.settings.tags) or settings.tags
     setup = live.setup.with_settings(settings.model_copy(update={"tags": tags}))
     if not setup.has_same_protocol(live.setup):
         raise Conflict(f"{_FIXED} The checkpoint has others. {advice}")

@@ -185,7 +185,8 @@ def _worker_bytes(ledger: Ledger, name: str) -> int:
 
 
 def _metrics_bytes(ledger: Ledger) -> int:
-    return len(encode(list(ledger.named_metrics))) + _REPORTS_BYTES * len(ledger.named_metrics)
+    """A name is also among the reports that a restore has kept."""
+    return 3 * len(encode(list(ledger.named_metrics))) + _REPORTS_BYTES * len(ledger.named_metrics)
 
 
 def _key_growth(ledger: Ledger, text: str) -> int:
