@@ -58,4 +58,4 @@ def _open(browser: Browser, url: str, id: str) -> None:
     """In a new tab with an empty cache, until a curve is drawn."""
     with browser.new_page() as page:
         page.goto(f"{url}/#session={id}")
-        page.wait_for_function("document.querySelector('.charts path[d]')")
+        page.wait_for_selector(".charts path[d^=M]", state="attached")

@@ -66,7 +66,7 @@ def test_it_compares_optimizers_on_a_given_service(gradwire, service, client):
     sgd, adam = (session.history() for session in sessions)
     assert sgd[0]["loss"] == adam[0]["loss"]
     assert sgd[-1]["loss"] != adam[-1]["loss"]
-    assert sgd[-1]["step"] == 12 and 0 < sgd[-1]["metric"] < 1
+    assert sgd[-1]["step"] == 12 and 0 < sgd[-1]["metrics"]["accuracy"] < 1
 
 
 def test_an_unknown_optimizer_leaves_no_session(gradwire, client):

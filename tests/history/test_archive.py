@@ -217,7 +217,7 @@ async def test_a_snapshot_without_pages_falls_back_on_its_outline(run):
     copy = run.session(1).copy
     async with run.session(1).payload() as payload:
         await run.session(1).settled()
-        contents = copy.state.image(), copy.state.tensors.stored_arrays(), []
+        contents = copy.state.image(), copy.state.tensors.stored_arrays()
         record = await payload.snapshot(copy.number, copy.state.commit, *contents)
     assert await run.replicas[1].journal.compact(run.key, record)
     for action in (run.step, run.check, run.snapshot, run.step, run.check, run.evict, run.check):

@@ -53,3 +53,4 @@ if __name__ == "__main__":
     trainer.train()
     if trainer.is_world_process_zero():
         Path(folder, "log.json").write_text(json.dumps(trainer.state.log_history))
+    torch.distributed.destroy_process_group()  # Or gloo's threads can abort the exit.

@@ -91,5 +91,5 @@ def _step(run: Run, points: spirals.Floats, labels: spirals.Labels) -> float:
 def _evaluate(run: Run, points: spirals.Floats, labels: spirals.Labels) -> float:
     with np.errstate(all="ignore"):
         accuracy = spirals.accuracy(run.session.params(view="eval"), points, labels)
-    run.session.metric(accuracy)
+    run.session.metric(accuracy, "accuracy")
     return accuracy

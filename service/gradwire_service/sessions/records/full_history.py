@@ -77,7 +77,7 @@ class History:
         return zlib.compress(msgspec.msgpack.encode(tables), level)
 
     @classmethod
-    def from_bytes(cls, data: bytes | bytearray) -> "History":
+    def from_bytes(cls, data: bytes | memoryview) -> "History":
         """Raises ValueError."""
         try:
             text = (stream := zlib.decompressobj()).decompress(data, _MOST_BYTES)

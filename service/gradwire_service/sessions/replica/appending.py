@@ -173,13 +173,14 @@ class Appender:
         async with self._room.for_snapshot(key, nbytes), Payload(self._journal, key) as payload:
             deltas = {name: array for name, array in arrays.items() if name.startswith(DELTAS)}
             began = time.monotonic()
+            payload.attach(pages)
             await payload.add({name: array for name, array in arrays.items() if name not in deltas})
             await payload.staged()
-            if deltas and payload.chunks:
+            if deltas and payload.section_chunks:
                 await self._wait_for_next_event(PATIENCE * (time.monotonic() - began))
             if copy.state.ledger.step != step:
                 deltas = {}
-            record = await payload.snapshot(number, commit, image, deltas, pages)
+            record = await payload.snapshot(number, commit, image, deltas)
             if await self._journal.compact(key, record):
                 payload.close()
                 copy.rebase(record)

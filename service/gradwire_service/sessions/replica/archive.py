@@ -24,6 +24,7 @@ from gradwire_service.sessions.replica.pages import (
     Page,
     bytes_of,
     count_to_fold,
+    fetch,
     paged,
     pages_in,
 )
@@ -42,7 +43,7 @@ _ALL_STEPS = 2**63
 class Fetched(NamedTuple):
     """A history that has been read from the store. Unpacking it needs no lock."""
 
-    stored: Sequence[bytearray]
+    stored: Sequence[memoryview]
     outlined: State | None
     recent: Sequence[tuple[int, str, Point]]
     size: int
@@ -148,7 +149,7 @@ class Archive:
         lost = []
         for page in pages:
             try:
-                await page.fetch(self._journal, self._key)
+                await fetch(self._journal, self._key, [page])
             except ChunkMissing:
                 lost.append(page)
         if lost and pages == await self._look_up():
@@ -165,7 +166,7 @@ class Archive:
         return await offload(EFFORT * history.size, lambda: paged(change(history)))
 
     async def _fetch(self, pages: Sequence[Page], with_recent: bool) -> Fetched:
-        stored = [await page.fetch(self._journal, self._key) for page in pages]
+        stored = await fetch(self._journal, self._key, pages) if pages else []
         outlined, recent = (self._outlined, self._recent) if with_recent else (None, [])
         size = sum(page.points or FULL for page in pages) + len(recent) + 1024 * bool(outlined)
         return Fetched(stored, outlined, recent, size)

@@ -14,7 +14,7 @@ from gradwire_service.sessions.records import tracks
 from gradwire_service.sessions.records.full_history import EXACT_POINTS, EXACT_UPDATES, History
 from gradwire_service.sessions.records.history import UPDATES
 from gradwire_service.sessions.replica.names import unique_name
-from gradwire_service.store import Chunk, ChunkMissing, Journal, Record, SessionKey
+from gradwire_service.store import Chunk, ChunkMissing, Journal, Record, SessionKey, stored
 
 FULL = 8192
 """The exact points in a full page."""
@@ -45,12 +45,16 @@ class Page(NamedTuple):
         name = _PREFIX + ".".join(map(str, (*facts, unique_name())))
         return cls(Chunk(name, len(data)), *facts, data)
 
-    async def fetch(self, journal: Journal, key: SessionKey) -> bytearray:
-        """Raises `ChunkMissing`."""
-        await journal.fetch(key, [self.chunk], memoryview(data := bytearray(self.chunk.size)))
-        if xxh3_64_hexdigest(data) != self.digest:
-            raise ChunkMissing(f"{self.chunk.name} is damaged")
-        return data
+
+async def fetch(journal: Journal, key: SessionKey, pages: Sequence[Page]) -> list[memoryview]:
+    """Each one's bytes. Raises `ChunkMissing`."""
+    chunks, buffer = [page.chunk for page in pages], memoryview(bytearray(bytes_of(pages)))
+    await journal.fetch(key, chunks, buffer)
+    found = [data for _, data in stored.chunk_buffers(chunks, buffer)]
+    for page, data in zip(pages, found, strict=True):
+        if xxh3_64_hexdigest(data) != page.digest:
+            raise ChunkMissing(f"{page.chunk.name} is damaged")
+    return found
 
 
 def pages_in(record: Record) -> list[Page]:

@@ -56,7 +56,8 @@ class Payload:
         self._journal, self._key, self._room = journal, key, room
         self.sections: list[Section] = []
         self.inline = b""
-        self.chunks: list[Chunk] = []
+        self.section_chunks: list[Chunk] = []
+        self._page_chunks: list[Chunk] = []
         self.is_open = True
         self.staged_bytes = 0
         self._held: Pieces = []
@@ -71,6 +72,10 @@ class Payload:
 
     async def __aexit__(self, *_: object) -> None:
         await self.withdraw()
+
+    @property
+    def chunks(self) -> list[Chunk]:
+        return self.section_chunks + self._page_chunks
 
     @property
     def held_bytes(self) -> int:
@@ -113,10 +118,10 @@ class Payload:
                 self.enter(name, await offload(len(data), xxh3_64_hexdigest, data), pieces)
 
     def attach(self, pages: Sequence[Page]) -> None:
-        """Add a history, after all the sections. Its pages may be in the store already."""
+        """Add a history. Some of its pages may be in the store already."""
         if new := [(page.chunk.name, memoryview(page.data)) for page in pages if page.data]:
             self._start(new, None)
-        self.chunks += [page.chunk for page in pages]
+        self._page_chunks = [page.chunk for page in pages]
         self.staged_bytes += sum(page.chunk.size for page in pages if not page.data)
 
     def stage(self, pieces: Pieces, when_held: Callable[["Payload"], None]) -> None:
@@ -127,7 +132,7 @@ class Payload:
     def enter(self, name: str, digest: str, pieces: Pieces) -> None:
         """Add a section whose chunks are being staged."""
         self.sections.append(Section(name, sum(len(d) for _, d in pieces), digest, len(pieces)))
-        self.chunks += chunks_of(pieces)
+        self.section_chunks += chunks_of(pieces)
         self.keep(name for name, _ in pieces)
 
     async def staged(self) -> None:
@@ -151,16 +156,10 @@ class Payload:
             del self._held[: len(held)]
 
     async def snapshot(
-        self,
-        number: int,
-        commit: str,
-        image: Image,
-        arrays: Mapping[str, Array],
-        pages: Sequence[Page],
+        self, number: int, commit: str, image: Image, arrays: Mapping[str, Array]
     ) -> Record:
         """Stage these arrays too, and return the record that would commit a whole session."""
         await self.add(arrays)
-        self.attach(pages)
         await self.staged()
         image.sections = self.sections
         return Record(number, commit, "", formats.write(image), self.inline, tuple(self.chunks))

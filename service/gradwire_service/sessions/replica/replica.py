@@ -177,7 +177,8 @@ class Replica:
         need: Need,
     ) -> bool:
         async with Payload(self.journal, key) as payload:
-            snapshot = await payload.snapshot(0, state.ledger.epoch, state.image(), arrays, pages)
+            payload.attach(pages)
+            snapshot = await payload.snapshot(0, state.ledger.epoch, state.image(), arrays)
             async with self._creating:  # One at a time, so that a burst cannot pass the limit.
                 await self._check_count()
                 with suppress(ChunkMissing):

@@ -1,9 +1,10 @@
 // What a user can do to a session.
 
 import { deleteSession, downloadCheckpoint, downloadHistory, findSession } from "../api.js";
-import { button, h, toast } from "../dom.js";
+import { button, h } from "../dom.js";
 import { ask } from "../forms.js";
 import { changeRate } from "./change-rate.js";
+import { downloadButton } from "./download.js";
 import { fork } from "./fork.js";
 
 export function actions(id) {
@@ -48,20 +49,4 @@ function remove(id) {
     isDangerous: true,
     writeOf: () => write,
   });
-}
-
-function downloadButton(label, subject, download) {
-  async function onclick({ target }) {
-    if (target.ariaBusy) return;
-    target.ariaBusy = "true";
-    toast(`Downloading ${subject}…`);
-    try {
-      toast(`Downloaded ${await download()}.`);
-    } catch (error) {
-      toast(`The download failed. ${error.message}`);
-    } finally {
-      target.ariaBusy = null;
-    }
-  }
-  return button(label, onclick, { title: `Download ${subject}` });
 }

@@ -3,11 +3,12 @@
 import { downloadHistory } from "../api.js";
 import { metricKeys, metricTitle } from "../charts/quantities.js";
 import { swatch } from "../charts/readout.js";
-import { button, h, sessionLink, toast } from "../dom.js";
+import { h, sessionLink } from "../dom.js";
 import * as format from "../format.js";
 import { latestValues, metricName } from "../history.js";
 import { isOverridden, rateInUse } from "../rates.js";
 import { liveTable } from "../table.js";
+import { downloadButton } from "./download.js";
 import { tagChips } from "./tags.js";
 
 const figure = (title, content, kind = "number") => ({
@@ -68,10 +69,6 @@ function rate({ session }) {
 }
 
 function csvButton({ id }) {
-  const download = () =>
-    downloadHistory(id).then(
-      (file) => toast(`Downloaded ${file}.`),
-      (error) => toast(`The download failed. ${error.message}`),
-    );
-  return button("CSV", download, { "aria-label": `Download ${id} as CSV` });
+  const label = { "aria-label": `Download ${id} as CSV` };
+  return downloadButton("CSV", "the history", () => downloadHistory(id), label);
 }

@@ -66,5 +66,5 @@ export function figureCards() {
     metrics.hidden = !named.hasChildNodes();
   }
 
-  return { elements: [own, metrics], update };
+  return { own, metrics, update };
 }

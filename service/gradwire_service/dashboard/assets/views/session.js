@@ -27,8 +27,9 @@ export function sessionView(id, signal) {
   const body = h(
     "div",
     { class: "stack", hidden: true },
-    figures.elements,
+    figures.own,
     charts.element,
+    figures.metrics,
     workers.element,
     h("div", { class: "pair" }, settings.element, tensors.element),
   );
