@@ -7,7 +7,6 @@ a disk.
 import io
 import mmap
 import os
-import secrets
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -48,7 +47,9 @@ def save(
     with tempfile.TemporaryFile(dir=final.parent) as plain:
         yield from files.download(link, path, plain)
         plain.seek(0)
-        yield BlockingCall(partial(_write, final, _with_entries(_content(plain), entries_for)))
+        yield BlockingCall(
+            partial(files.write_whole, final, _with_entries(_content(plain), entries_for))
+        )
 
 
 def upload(link: Link, path: str, source: files.Source) -> Operation[tuple[Any, Entries]]:
@@ -71,18 +72,6 @@ def _with_entries(file: memoryview, entries_for: EntriesFor) -> list[memoryview]
     arrays, metadata = safetensors.load(file)
     entries = entries_for(metadata)
     return safetensors.dump(arrays | entries, metadata) if entries else [file]
-
-
-def _write(final: Path, pieces: list[memoryview]) -> None:
-    draft = final.with_name(f".gradwire-{secrets.token_hex(8)}.part")
-    try:
-        with draft.open("xb") as file:
-            file.writelines(pieces)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(final)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _header(source: bytes | bytearray | memoryview | BinaryIO) -> bytes:

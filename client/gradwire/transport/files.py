@@ -3,7 +3,7 @@
 import io
 import os
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -83,6 +83,19 @@ def download_file(link: Link, path: str, destination: FilePath) -> Operation[Non
             yield from download(link, path, file)
             file.flush()
             yield BlockingCall(partial(os.fsync, file.fileno()))
+        draft.replace(final)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_whole(final: Path, pieces: Iterable[bytes | memoryview]) -> None:
+    """If anything fails, the file keeps its old content."""
+    draft = final.with_name(f".gradwire-{secrets.token_hex(8)}.part")
+    try:
+        with draft.open("xb") as file:
+            file.writelines(pieces)
+            file.flush()
+            os.fsync(file.fileno())
         draft.replace(final)
     finally:
         draft.unlink(missing_ok=True)

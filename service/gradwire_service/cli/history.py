@@ -2,8 +2,6 @@
 
 import importlib.util
 import json
-import os
-import secrets
 import sys
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
@@ -12,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from gradwire.transport.files import write_whole
 from gradwire_service.cli.options import SessionIds, Token, Url, connect
 from gradwire_service.cli.text import printable
 from gradwire_service.exports import csv_table, json_lines
@@ -145,17 +144,8 @@ def _write_events(runs: Sequence[Run], folder: Path) -> None:
 
 
 def _write_whole(path: Path, pieces: Iterable[bytes]) -> None:
-    """If anything fails, the file keeps its old content."""
-    final = path.resolve()
-    draft = final.with_name(f".gradwire-{secrets.token_hex(8)}.part")
     try:
-        with draft.open("xb") as file:
-            file.writelines(pieces)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(final)
+        write_whole(path.resolve(), pieces)
     except OSError as error:
         error.filename = path  # Report the user's path, and not the draft's.
         raise
-    finally:
-        draft.unlink(missing_ok=True)

@@ -1,28 +1,31 @@
-"""A whole session as one safetensors file, with its tensors by name."""
+"""From a file to a session."""
 
-import base64
-import json
 import re
 from collections import defaultdict
-from collections.abc import Mapping
 from math import isclose
 from typing import Any
 
-import msgspec
 import numpy as np
 from msgspec.structs import replace
 
 from gradwire.protocol import packing, safetensors
 from gradwire.protocol.errors import Invalid, quoted, suggestion
 from gradwire.protocol.layout import Array, Layout, Rows
-from gradwire.protocol.safetensors import Block
 from gradwire.protocol.tensor_table import TensorTable
 from gradwire_service.optim import Optimizer
 from gradwire_service.sessions.arrays.params import whole
 from gradwire_service.sessions.arrays.vectors import SOLVER, Vector, take_extras, vector_of
 from gradwire_service.sessions.config.limits import Limits
 from gradwire_service.sessions.config.settings import Settings
-from gradwire_service.sessions.machine import past, privacy
+from gradwire_service.sessions.machine import past
+from gradwire_service.sessions.machine.checkpoints.metadata import (
+    LARGEST_COUNT,
+    read_count,
+    read_history,
+    read_ledger,
+    read_object,
+)
+from gradwire_service.sessions.machine.checkpoints.writing import TRAVEL, format_of
 from gradwire_service.sessions.machine.setup import Setup, read_setup
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.tensors import (
@@ -40,61 +43,11 @@ from gradwire_service.sessions.records.history import MOST_METRICS
 from gradwire_service.sessions.records.ledger import Ledger
 from gradwire_service.sessions.records.spending import Spending, joined
 
-_LARGEST_COUNT = 2**52
 _CALLERS = "caller/"  # The Python client keeps its own state here, which the service ignores.
-_TRAVEL = "travel"  # Without params, a solver or a rule with points must know how far it has come.
 # The largest come first, as each is looked for among the entries that are left.
 _FOLDERS = [f"{start}{name}/" for start in ("", START) for name in ("state", "params")]
-_FOLDERS += [*(f"{name}/" for name in (*NAMED, _TRAVEL)), SOLVER, _CALLERS]
+_FOLDERS += [*(f"{name}/" for name in (*NAMED, TRAVEL)), SOLVER, _CALLERS]
 _PENDING = re.compile(r"pending(\.[0-9]+)?/")
-
-
-def write(state: State, history: History | None = None) -> list[memoryview]:
-    """The file, in pieces that are copies: the session may move on while they are sent.
-
-    An open round is left out. Its gradients are unanswered, so their workers will send them again.
-    """
-    setup, layout, tensors = state.setup, state.setup.layout, state.tensors
-    if setup.privacy:
-        state = state._replace(ledger=privacy.without_gradients(state.ledger))
-    flat = {"params/": tensors.optimizer.params} if state.ledger.has_params else {}
-    has_points = any(slot.is_point for rule in setup.used_rules for slot in rule.slots)
-    has_moved = has_points and bool(state.ledger.updates)
-    if has_travel := not state.ledger.has_params and bool(state.ledger.descent or has_moved):
-        flat[f"{_TRAVEL}/"] = tensors.optimizer.params
-    flat |= {f"{name}/": array for name, array in tensors.named.items()}
-    optimizers = {"": tensors.optimizer}
-    if start := tensors.search_start:
-        flat[f"{START}params/"], optimizers[START] = start.params, start
-    blocks = [Block(folder, layout.names, layout.shapes, array) for folder, array in flat.items()]
-    for slot, own in setup.state_layouts.items():
-        for prefix, optimizer in optimizers.items():
-            array = optimizer.arrays()[slot]
-            blocks.append(Block(f"{prefix}state/{slot}/", own.names, own.shapes, array))
-    blocks = [block._replace(values=block.values.copy()) for block in blocks]
-    for place, held in enumerate([] if setup.privacy else tensors.window):  # These never change.
-        blocks += safetensors.blocks_of(held.packed, folder := folder_of("pending", place))
-        for name, array in held.extras.items():
-            blocks.append(Block(folder, [safetensors.extra_entry(name)], [array.shape], array))
-    blocks += [
-        Block(SOLVER, [name], [array.shape], array) for name, array in tensors.memory.items()
-    ]
-    shapes: Any = dict(zip(layout.names, layout.shapes, strict=True))
-    if setup.ordered:
-        shapes = [{"name": name, "shape": shape} for name, shape in shapes.items()]
-    is_new = bool(state.ledger.descent or state.ledger.named_metrics or has_travel)
-    metadata = {
-        "gradwire_format": str(_format_of(setup, state.ledger.origin, is_new)),
-        "settings": json.dumps(
-            {"shapes": shapes, "dtype": setup.dtype_name} | setup.stored_settings
-        ),
-        "ledger": formats.write_ledger(state.ledger, for_checkpoint=True).decode(),
-    }
-    if state.ledger.history_lag:
-        metadata["history_step"] = str(state.ledger.history_step)
-    if history and history.size:  # Not an entry, which release 0.1.0 would refuse.
-        metadata["history"] = base64.b64encode(history.to_bytes()).decode()
-    return safetensors.dump_blocks(blocks, metadata)
 
 
 class Checkpoint:
@@ -112,13 +65,13 @@ class Checkpoint:
         formats.check_format(int(version), formats.FORMAT)
         if "settings" not in metadata:
             raise Invalid("The checkpoint's metadata has no settings, which hold its shapes.")
-        self.setup = read_setup(_object(metadata, "settings"), limits)
-        self._ledger = _object(metadata, "ledger")
-        self._spent_before = {"spending": _object(metadata, "spending")}
+        self.setup = read_setup(read_object(metadata, "settings"), limits)
+        self._ledger = read_object(metadata, "ledger")
+        self._spent_before = {"spending": read_object(metadata, "spending")}
         self._has_ledger = "ledger" in metadata
-        self._updates = _count(metadata, "updates")
-        self.only_at_step = _count(metadata, "only_at_step")
-        self._history_step = _count(metadata, "history_step")
+        self._updates = read_count(metadata, "updates")
+        self.only_at_step = read_count(metadata, "only_at_step")
+        self._history_step = read_count(metadata, "history_step")
         self._history = metadata.get("history") if self._has_ledger else None
         self._earlier_history = metadata.get("earlier_history")
         self.starts_over = not (self._has_ledger or self._updates)
@@ -127,8 +80,8 @@ class Checkpoint:
         if origin := self._ledger.get("origin"):
             self._origin = self.setup.with_settings(Settings.read(origin)).stored_settings
         if self._has_ledger:  # Someone who took the ledger out may have left its stamp behind.
-            is_new = formats.has_newer_fields(self._ledger) or rest.has_prefix(f"{_TRAVEL}/")
-            needed = _format_of(self.setup, self._origin, is_new)
+            is_new = formats.has_newer_fields(self._ledger) or rest.has_prefix(f"{TRAVEL}/")
+            needed = format_of(self.setup, self._origin, is_new)
             formats.check_format(int(version), needed)
         self._folders: dict[str, TensorTable] = {}
         for folder in _FOLDERS:
@@ -161,7 +114,7 @@ class Checkpoint:
     def state(self, setup: Setup) -> State:
         """`setup` is this file's, with the tensors in any order."""
         layout, tensors = setup.layout, Tensors(setup)
-        if (travel := self._flat(layout, _TRAVEL)) is not None:
+        if (travel := self._flat(layout, TRAVEL)) is not None:
             tensors.optimizer.replace_params(travel)  # First, since it restarts the rules' points.
         self._load(setup, tensors.optimizer, "")
         if self._folders[f"{START}params/"]:
@@ -169,8 +122,8 @@ class Checkpoint:
             self._load(setup, tensors.search_start, START)
         flat = {name: self._flat(layout, name) for name in NAMED}
         tensors.named = {name: array for name, array in flat.items() if array is not None}
-        ledger = _read_ledger(self._ledger)
-        ledger.spending = joined(ledger.spending, _read_ledger(self._spent_before).spending)
+        ledger = read_ledger(self._ledger)
+        ledger.spending = joined(ledger.spending, read_ledger(self._spent_before).spending)
         if ledger.spending and not setup.privacy:
             raise Invalid(
                 "This state is of a run with privacy, and these settings have none. Give the same "
@@ -192,7 +145,7 @@ class Checkpoint:
         ledger, accumulate = replace(state.ledger), state.setup.settings.accumulate
         history = self._history_of(ledger, accumulate, live_history)
         if (updates := self._updates) is not None:
-            if updates * accumulate > _LARGEST_COUNT:
+            if updates * accumulate > LARGEST_COUNT:
                 raise Invalid("The checkpoint's updates, times accumulate, is out of range.")
             has_account = self._has_ledger or live.spending or ledger.spending
             if (own := state.setup.privacy) and updates and not has_account:
@@ -209,8 +162,8 @@ class Checkpoint:
         if not self._has_ledger:
             return History() if self.starts_over else live
         if self._history:
-            return _read_history(self._history)
-        known = _read_history(self._earlier_history) if self._earlier_history else live
+            return read_history(self._history)
+        known = read_history(self._earlier_history) if self._earlier_history else live
         return past.filled_in(ledger, accumulate, known)
 
     def _load(self, setup: Setup, optimizer: Optimizer, prefix: str) -> None:
@@ -279,16 +232,6 @@ class Checkpoint:
         return vector
 
 
-def without_round(ledger: Ledger) -> Ledger:
-    """For a copy of the session: the waiting workers can send their gradients to it again."""
-    members = {n: replace(m, latest=None) if m.in_round else m for n, m in ledger.members.items()}
-    return replace(ledger, round=[], members=members)
-
-
-def _format_of(setup: Setup, origin: Mapping[str, Any], has_new_entries: bool) -> int:
-    return 2 if has_new_entries else formats.format_of(setup.stored_settings, origin)
-
-
 def _unused_entries(setup: Setup) -> set[str]:
     """The slots that each tensor's rule would keep only under other options."""
     parts = [rule.parts() for rule in setup.rules]
@@ -323,50 +266,4 @@ def _fill(name: str, place: Array, given: Array) -> None:
 
 
 def _are_counts(values: Array) -> bool:
-    return bool(((values >= 0) & (values <= _LARGEST_COUNT) & (values == values.round())).all())
-
-
-def _object(metadata: Mapping[str, str], key: str) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(metadata.get(key, "{}"), type=dict[str, Any])
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise Invalid(f"The checkpoint's {key} cannot be read: {error}.") from None
-
-
-def _count(metadata: Mapping[str, str], key: str) -> int | None:
-    if (text := metadata.get(key)) is None:
-        return None
-    if not (text.isascii() and text.isdigit() and len(text) < 17 and int(text) <= _LARGEST_COUNT):
-        raise Invalid(f"The checkpoint's {key} must be a whole number from 0, not {quoted(text)}.")
-    return int(text)
-
-
-def _read_history(text: str) -> History:
-    try:
-        (history := History.from_bytes(base64.b64decode(text, validate=True))).check()
-    except ValueError as error:
-        raise Invalid(f"The checkpoint's history cannot be read: {error}.") from None
-    return history
-
-
-def _read_ledger(given: dict[str, Any]) -> Ledger:
-    try:
-        ledger = formats.read_checkpoint_ledger(given)
-    except msgspec.ValidationError as error:
-        raise Invalid(f"The checkpoint's ledger cannot be read: {error}.") from None
-    if _largest_count(ledger) > _LARGEST_COUNT:
-        raise Invalid("The checkpoint's ledger has a count that is out of range.")
-    return replace(without_round(ledger), stepped_at=None)
-
-
-def _largest_count(value: Any) -> int:
-    """Options are left out, since those of a past gradient are never used again."""
-    if isinstance(value, msgspec.Struct):
-        value = [
-            field for name, field in msgspec.structs.asdict(value).items() if name != "options"
-        ]
-    if isinstance(value, list | dict):
-        return max(
-            map(_largest_count, value.values() if isinstance(value, dict) else value), default=0
-        )
-    return abs(value) if isinstance(value, int) else 0
+    return bool(((values >= 0) & (values <= LARGEST_COUNT) & (values == values.round())).all())
