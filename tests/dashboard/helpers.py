@@ -1,5 +1,6 @@
 """Runs to look at, and ways to read what the page drew."""
 
+import contextlib
 import io
 import re
 import time
@@ -95,3 +96,28 @@ def next_rate(session):
 def poll_now(page):
     """Spares the test the page's pause between two reads, as coming back to the tab does."""
     page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+
+
+@contextlib.contextmanager
+def hidden(page):
+    """As if another tab were in front."""
+    set_hidden = """hidden => {
+        Object.defineProperty(document, "hidden", { value: hidden, configurable: true });
+        document.dispatchEvent(new Event("visibilitychange"));
+    }"""
+    page.evaluate(set_hidden, True)
+    yield
+    page.evaluate(set_hidden, False)
+
+
+def skip_ahead(page, seconds):
+    """Spares the test a wait. The page takes the time from the service's `Date` header."""
+    shift = """seconds => {
+        const get = Headers.prototype.get;
+        Headers.prototype.get = function (name) {
+            const value = get.call(this, name);
+            return name === "Date" ? new Date(Date.parse(value) + 1000 * seconds).toJSON() : value;
+        };
+    }"""
+    page.evaluate(shift, seconds)
+    poll_now(page)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from tests.dashboard.helpers import HTML, button, chart, run, step
+from tests.dashboard.helpers import HTML, button, chart, poll_now, run, step
 from tests.dashboard.plots import NOTHING, hover, long_run, readout, report
 from tests.dashboard.setups import on_a_phone, on_both_stores, with_decimal_commas
 
@@ -81,12 +81,14 @@ def test_a_missing_session_joins_in_once_it_exists(page, client, new_id):
     missing = page.get_by_text(f"{late_id} (no such session)")
     expect(missing).to_be_visible()
     late = run(client, late_id, [5], optimizer={"name": "sgd", "lr": 0.25})
+    poll_now(page)
     expect(readout(chart(page, "Loss"))).to_have_text(["at step 1", "3", "5"])
     expect(missing).to_be_hidden()
     expect(page.locator(".differences tbody tr")).to_have_text(["optimizer.lr0.50.25"])
 
     step(late, 4)
     late.delete()
+    poll_now(page)
     expect(readout(chart(page, "Loss"))).to_have_text(["at step 1", "3", NOTHING])
 
 

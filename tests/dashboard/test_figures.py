@@ -15,6 +15,7 @@ from tests.dashboard.helpers import (
     note,
     poll_now,
     run,
+    skip_ahead,
     state,
     step,
 )
@@ -64,6 +65,7 @@ def test_a_few_steps_after_a_pause_then_a_stop(page, client, new_id):
         return state(page).inner_text() == "running"
 
     eventually(page, runs)
+    skip_ahead(page, seconds=6)
     expect(state(page)).to_have_text("stopped")
     session.patch(optimizer={"lr": 2})
     poll_now(page)

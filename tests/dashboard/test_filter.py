@@ -34,3 +34,11 @@ def test_tags_are_found_and_the_filter_and_ticks_are_kept(page, client, new_id):
     box.fill(f"{sweep} absent")
     expect(page.get_by_text("No session matches.")).to_be_visible()
     expect(page.get_by_text("No sessions yet")).to_be_hidden()
+
+
+def test_a_tags_number_is_shown_exactly_and_as_the_filter_finds_it(page, client, new_id):
+    session = run(client, new_id(), [1], tags={"seed": 2**63 + 1, "scale": 1.0, "most": 1e21})
+    tags = [f"seed={2**63 + 1}", "scale=1.0", "most=1e21"]
+    for address in f"filter={session.id} {' '.join(tags)}", f"session={session.id}":
+        page.goto(f"/#{address}")
+        expect(page.get_by_role("list", name="Tags").locator("li")).to_have_text(tags)

@@ -62,7 +62,7 @@ def test_a_change_times_out_and_its_late_reply_still_counts(page, service, sessi
         button(dialog, "Apply").click()
         page.clock.run_for(20_000)
         expect(dialog.get_by_role("alert")).to_contain_text("timed out. It may still go through.")
-        expect(page.locator("#trouble")).not_to_be_empty()
+        expect(page.locator("#trouble")).to_contain_text("This is how things stood at")
     expect(toast(page)).to_have_text("The next step's rate is 0.25.")
     expect(dialog).to_have_count(0)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from tests.dashboard.helpers import button, chart, eventually, labels, step
+from tests.dashboard.helpers import button, chart, eventually, labels, poll_now, step
 from tests.dashboard.plots import drag, hover, ink, long_run, reaches, readout
 from tests.dashboard.setups import on_both_stores, with_decimal_commas
 
@@ -141,12 +141,15 @@ def test_a_zoom_follows_a_run_that_goes_on_or_goes_back(page, client, new_id, se
     expect(loss.locator(".where")).to_contain_text("at step")
     page.mouse.move(0, 0)
     step(session, 7)
+    poll_now(page)
     expect(readout(loss)).to_have_text(["at step 20,001", "7"])
     hover(page, loss, 12_500)
     assert loss.locator(".where").inner_text().startswith("at step")
 
     session.restore(long_run(client, new_id(), np.full(30_000, 2.0)).checkpoint())
+    poll_now(page)
     expect(readout(loss)).to_have_text([re.compile("at step 12,"), "2"])
     session.restore(long_run(client, new_id(), np.full(100, 3.0)).checkpoint())
+    poll_now(page)
     expect(labels(loss, "step").last).to_have_text("100")
     expect(button(page, "Reset zoom")).to_be_hidden()

@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.dashboard.helpers import HTML, chart, eventually, run, step, trace
+from tests.dashboard.helpers import HTML, chart, eventually, poll_now, run, step, trace
 from tests.dashboard.plots import hover, readout, report
 
 pytestmark = pytest.mark.slow
@@ -22,6 +22,7 @@ def test_each_name_gets_a_chart_as_it_comes_and_stays_text(page, client, http, n
         report(http, session, value, name)
     step(session, 2)
     report(http, session, 0.5, "a.b c")
+    poll_now(page)
 
     expect(readout(chart(page, "a.b c"))).to_have_text(["at step 2", "0.5"])
     expect(chart(page, "Metric")).to_have_count(0)
@@ -54,9 +55,11 @@ def test_the_chart_that_a_plateau_schedule_watches_says_so(page, client, http, n
     expect(titles(page).nth(1)).to_have_text("val_loss")
     expect(chart(page, "val_loss")).to_contain_text(f"{watched}, and has had no report of it.")
     report(http, session, 2.5, "val_loss")
+    poll_now(page)
     expect(remarks).to_have_text([f"{watched}."])
 
     for options, title in [({"metric": None}, "Metric"), ({"every": 5}, "Loss")]:
         session.patch(schedule={"name": "plateau", **options})
+        poll_now(page)
         expect(chart(page, title)).to_contain_text(watched)
         expect(remarks).to_have_count(1)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from tests.dashboard.helpers import button, chart, run, step
+from tests.dashboard.helpers import button, chart, poll_now, run, step
 from tests.dashboard.plots import (
     NOTHING,
     drag,
@@ -105,6 +105,7 @@ def test_a_solver_has_no_chart_of_the_rate(page, client):
     expect(chart(page, "Gradient norm")).to_contain_text("No updates yet.")
     expect(chart(page, "Learning rate")).to_have_count(0)
     session.step([-1.0], loss=0.5)
+    poll_now(page)
     expect(chart(page, "Loss").locator(".value")).to_have_text("0.5")
     expect(page.get_by_text("No updates yet.")).to_have_count(0)
     expect(chart(page, "Learning rate")).to_have_count(0)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from playwright.sync_api import expect
+from torch.optim.lr_scheduler import ExponentialLR, LambdaLR
 
 from gradwire.torch import RemoteOptimizer
 from tests.dashboard.dialogs import (
@@ -14,7 +15,7 @@ from tests.dashboard.dialogs import (
     replace_schedule,
     toast,
 )
-from tests.dashboard.helpers import button, figure, next_rate, note, poll_now, run, step
+from tests.dashboard.helpers import button, chart, figure, next_rate, note, poll_now, run, step
 from tests.dashboard.setups import on_a_phone, on_both_stores, with_decimal_commas
 
 pytestmark = pytest.mark.slow
@@ -160,11 +161,11 @@ class Script:
 
 
 def from_the_last_rate(optimizer):
-    return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    return ExponentialLR(optimizer, 0.5)
 
 
 def from_the_first_rate(optimizer):
-    return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step)
+    return LambdaLR(optimizer, lambda step: 0.5**step)
 
 
 def test_a_torch_script_with_no_scheduler_takes_the_rate(page, service, new_id):
@@ -210,3 +211,51 @@ def test_a_scheduler_that_patches_the_session_is_found_out(page, service, new_id
     expect(notices(page)).to_contain_text("used the rate 0.25, not 8.")
     button(notices(page), "Dismiss").click()
     expect(notices(page)).to_be_empty()
+
+
+def test_a_level_scheduler_that_lets_one_step_through_is_found_out(page, service, new_id):
+    script = Script(service, new_id(), lambda each: LambdaLR(each, lambda step: 1))
+    script.step()
+    apply(open_dialog(page, script, "Change rate"), "8")
+    expect(toast(page)).to_contain_text("8")
+    for rate, steps in (8, "2"), (1, "3"):
+        assert script.step() == rate
+        poll_now(page)
+        expect(figure(page, "Step")).to_have_text(steps)
+    expect(notices(page)).to_contain_text(f"Step 3 of {script.id} used the rate 1, not 8.")
+
+
+def test_a_run_that_has_ended_is_promised_no_next_step(page, client, new_id):
+    session = run(client, new_id(), [2, 1], stop={"max_steps": 2})
+    dialog = open_dialog(page, session, "Change rate")
+    expect(dialog).to_contain_text("The run has ended")
+    expect(figure(page, "Next rate")).to_have_count(0)
+    rate_field(dialog).fill("8")
+    expect(forecast(dialog, "Session's own rate")).to_have_text(["0.5", "8"])
+    expect(forecast(dialog)).to_have_text(["none", "none"])
+    button(dialog, "Apply").click()
+    expect(toast(page)).to_have_text("The rate is 8, but the run has ended.")
+    assert step(session, 1) == [0, 0]
+
+
+def test_a_rate_that_no_tensor_takes_is_not_shown(page, client, http, new_id):
+    session = client.create({"a1": [0.0], "b.1": [0.0], "w[0]": [0.0]}, id=new_id())
+    page.goto(f"/#session={session.id}")
+    for match, is_reached in [
+        (["[!a]*"], True),
+        (["w[0]", "[a-c]*1"], False),
+        (["w*", "?.?"], True),
+        (["*"], False),
+    ]:
+        session.patch(groups=[{"match": match, "lr": 2}])
+        trial = http.patch(f"/v1/sessions/{session.id}?dry_run=true", json={"next_lr": 1})
+        assert trial.is_success == is_reached
+        poll_now(page)
+        expect(note(page, "Next rate")).to_have_text(["some groups have their own"] * is_reached)
+        expect(button(page, "Change rate")).to_be_visible(visible=is_reached)
+    expect(chart(page, "Learning rate")).to_contain_text("Groups with their own rate do not use")
+
+    button(page, "Fork").click()
+    expect(page.get_by_role("dialog")).to_contain_text("in a group with its own rate")
+    button(page.get_by_role("dialog"), "Fork").click()
+    expect(toast(page)).to_have_text(f"Forked {session.id} at step 0.")

@@ -15,7 +15,9 @@ from tests.dashboard.helpers import (
     eventually,
     figure,
     height_at_middle,
+    hidden,
     place_of,
+    poll_now,
     run,
     step,
     trace,
@@ -39,6 +41,7 @@ def test_a_resumed_run_shows_both_counts(page, session):
     for updates, text in {4: "11 (5 in the charts)", 50: "13 (51 in the charts)"}.items():
         session.restore(rewritten(session.checkpoint(), updates=str(updates)))
         session.step({"w": [6.0, 8.0]}, loss=0.125)
+        poll_now(page)
         expect(figure(page, "Step")).to_have_text(text)
 
 
@@ -124,12 +127,28 @@ def test_deleting_asks_first(page, session):
 
 def test_a_session_that_is_deleted_elsewhere_and_made_again(page, client, session):
     session.delete()
+    poll_now(page)
     expect(page.get_by_role("heading", level=1)).to_have_text("Not found")
     expect(page.get_by_role("main")).to_contain_text(f"No session is named “{session.id}”.")
     run(client, session.id, [7])
     expect(page.get_by_role("heading", level=1)).to_have_text(session.id)
     expect(figure(page, "Step")).to_have_text("1")
     expect(chart(page, "Loss").locator(".value")).to_have_text("7")
+
+
+def test_a_dialog_does_not_reach_a_new_session_of_the_same_id(page, client, session):
+    button(page, "Delete").click()
+    with hidden(page):  # So that the page never sees the gap between the two.
+        session.delete()
+        run(client, session.id, [7])
+    expect(figure(page, "Step")).to_have_text("1")
+    expect(page.get_by_role("dialog")).to_have_count(0)
+    expect(page.locator("#toast")).to_contain_text("was deleted and created again")
+
+
+def test_an_address_that_names_another_route_is_not_found(page, session):
+    page.goto(f"/#session={session.id}/history")
+    expect(page.get_by_role("heading", level=1)).to_have_text("Not found")
 
 
 def test_an_address_like_html_stays_text(page):
@@ -139,7 +158,7 @@ def test_an_address_like_html_stays_text(page):
     expect(page.locator("main img")).to_have_count(0)
 
 
-def test_staleness(page, client, new_id):
+def test_staleness_and_a_worker_that_stops_while_others_go_on(page, client, new_id):
     params, grads = {"w": np.zeros(2)}, {"w": np.ones(2)}
     quick = client.create(params, worker="quick", optimizer="sgd", workers={"mode": "async"})
     slow = client.session(quick.id, worker="slow")
@@ -153,6 +172,12 @@ def test_staleness(page, client, new_id):
     expect(cells.nth(2)).to_have_text("3")
     expect(chart(page, "Staleness").locator(".value")).to_have_text("3")
 
+    def is_slow_alone_quiet():
+        quick.update(params, grads)
+        return page.locator(".workers .state").all_inner_texts() == ["active", "quiet"]
+
+    eventually(page, is_slow_alone_quiet)
+
 
 def test_watching_asks_little_and_nothing_while_hidden(page, session):
     asked = []
@@ -161,14 +186,11 @@ def test_watching_asks_little_and_nothing_while_hidden(page, session):
     ((method, url),) = set(asked)  # Not even the history, while nothing changes.
     assert method == "GET" and re.search(f"/v1/sessions/{session.id}$", url)
 
-    set_hidden = """hidden => {
-        Object.defineProperty(document, "hidden", { value: hidden, configurable: true });
-        document.dispatchEvent(new Event("visibilitychange"));
-    }"""
-    page.evaluate(set_hidden, True)
-    asked.clear()
-    page.wait_for_timeout(2500)
-    assert asked == []
-    step(session)
-    page.evaluate(set_hidden, False)
+    with hidden(page):
+        # Timed in the page, since word of an earlier request may reach the test late.
+        since = page.evaluate("performance.now()")
+        page.wait_for_timeout(1500)  # Longer than the pause between two polls.
+        starts = page.evaluate("performance.getEntriesByType('resource').map(e => e.startTime)")
+        assert max(starts) < since
+        step(session)
     expect(figure(page, "Step")).to_have_text("10")

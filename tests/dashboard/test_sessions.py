@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from safetensors.numpy import load_file
 
 from gradwire import Client
-from tests.dashboard.helpers import button, chart, eventually, height_at_middle, run, step
+from tests.dashboard.helpers import button, chart, eventually, height_at_middle, poll_now, run, step
 from tests.support.programs import program
 from tests.support.server import clean_environment
 from tests.support.service import Service
@@ -100,6 +100,7 @@ def test_a_row_shows_a_session_as_it_runs(page, visit, own):
 
     def runs():
         step(session, 0.25)
+        poll_now(page)
         return re.search(r"\s0\.25\s+[\d.,]+\s+running", small.inner_text())
 
     eventually(page, runs)
@@ -159,8 +160,10 @@ def test_comparing(page, visit, own):
     expect(differences).to_have_text(["optimizer.lr0.50.25"])
 
     step(dips, 8)
+    poll_now(page)
     expect(loss.locator(".value")).to_have_text(["8", "1.5"])
     dips.delete()
+    poll_now(page)
     expect(page.get_by_role("cell", name="dips (no such session)")).to_be_visible()
     expect(loss.locator(".value").last).to_have_text("1.5")
 
@@ -170,12 +173,14 @@ def test_the_page_rides_out_an_outage(page, visit, guarded, own):
     visit()
     expect(names(page)).to_have_text(["survivor"])
     guarded.kill()
+    poll_now(page)
     try:
         expect(page.get_by_role("alert")).to_contain_text("not answering")
         expect(names(page)).to_have_text(["survivor"])
     finally:
         guarded.start()
     step(session, 0.5)
+    poll_now(page)
     expect(page.locator("[data-label=Loss]")).to_have_text("0.5")
     expect(page.locator("#trouble")).to_be_empty()
 

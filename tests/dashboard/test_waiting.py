@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.dashboard.dialogs import press
-from tests.dashboard.helpers import HTML, button, poll_now, state
+from tests.dashboard.helpers import HTML, button, poll_now, skip_ahead, state
 from tests.dashboard.setups import on_a_phone
 
 pytestmark = pytest.mark.slow
@@ -55,6 +55,7 @@ def test_the_list_names_the_slowest_in_more_ssp_runs_than_it_reads_at_once(page,
         for session in quick, slow, quick:
             session.update(np.zeros(1), [1.0])
     page.goto(f"/#filter={prefix}")
+    skip_ahead(page, seconds=6)
     awaited = [f"waiting for slow{number}" for number in reversed(range(5))]
     expect(page.locator("tbody .state")).to_have_text(awaited)
 

@@ -1,11 +1,12 @@
 // The service's routes. Addresses are relative, so the page also works under a proxy's prefix.
 
 import { saveFile } from "./dom.js";
-import { failureOf, noAnswer } from "./problems.js";
+import { failureOf, noAnswer, noSession } from "./problems.js";
 
 const TOKEN_KEY = "gradwire.token";
 const READ_TIMEOUT_MS = 30_000;
 const PAGE_SIZE = 500;
+const VALID_ID = /^[A-Za-z0-9][\w.-]{0,127}$/;
 
 /** Kept for this tab alone, and sent only in a header. */
 export const token = {
@@ -50,7 +51,25 @@ const withTimeout = (signal) =>
 export const read = (path, signal) => request("GET", path, { signal: withTimeout(signal) });
 export const pathOf = (id) => `sessions/${encodeURIComponent(id)}`;
 
-export const findSession = (id, signal) => read(pathOf(id), signal).catch(nullIfMissing);
+export const isValidId = (id) => VALID_ID.test(id);
+
+/** Reads sessions with their tags' numbers as text, since a 64-bit seed does not fit a number. */
+async function readTagged(path, signal) {
+  const text = await request("GET", path, { as: "text", signal: withTimeout(signal) });
+  const reply = JSON.parse(text);
+  const spelled = JSON.parse(text, (_, value, context) =>
+    typeof value === "number" ? (context?.source ?? value) : value,
+  );
+  const [sessions, twins] = [reply, spelled].map((each) => each.sessions ?? [each]);
+  sessions.forEach((session, i) => (session.tags = twins[i].tags));
+  return reply;
+}
+
+/** An id such as "a/history" would name another route. */
+export const readSession = (id, signal) =>
+  isValidId(id) ? readTagged(pathOf(id), signal) : Promise.reject(noSession());
+
+export const findSession = (id, signal) => readSession(id, signal).catch(nullIfMissing);
 export const checkToken = (secret) =>
   request("GET", "sessions?limit=1", { secret, signal: withTimeout() });
 
@@ -59,7 +78,7 @@ export async function listSessions(search, pages, signal) {
   const query = new URLSearchParams({ limit: PAGE_SIZE, ...(search && { search }) });
   const sessions = [];
   for (let count = 0; count < pages; count++) {
-    const page = await read(`sessions?${query}`, signal);
+    const page = await readTagged(`sessions?${query}`, signal);
     sessions.push(...page.sessions);
     if (!page.next) return { sessions, hasMore: false };
     query.set("after", page.next);

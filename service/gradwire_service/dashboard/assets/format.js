@@ -65,11 +65,11 @@ export function loss({ loss: own, last_loss: last }) {
 /** A fork or a restored session has steps and a pace, but took none of them itself. */
 export const hasStepped = (session) => session.stepped_at != null;
 
-/** Whether its last step is within a few of its own steps from now, however slow they are. */
-export function isRunning(session) {
-  const pace = session.steps_per_second;
-  return hasStepped(session) && now() - session.stepped_at < Math.max(5, pace ? 3 / pace : 0);
-}
+/** Whether a moment is within a few steps of now, however slow their `pace` is. */
+export const isRecent = (moment, pace) => now() - moment < Math.max(5, pace ? 3 / pace : 0);
+
+export const isRunning = (session) =>
+  hasStepped(session) && isRecent(session.stepped_at, session.steps_per_second);
 
 export const lastActivity = (session) =>
   hasStepped(session)

@@ -1,7 +1,7 @@
 // A session's history, as the service gives it: a list of points in order of step.
 // A point holds the true values at its step. With a `stretch`, it also sums up its neighbours.
 
-import { pathOf, read } from "./api.js";
+import { pathOf, read, readSession } from "./api.js";
 
 const PLAIN_KEYS = ["loss", "metric", "lr", "grad_norm", "update_norm", "staleness"];
 const NAMED = "metrics.";
@@ -41,7 +41,7 @@ export const readRange = (id, [first, last], points, signal) =>
 export function follow(id, signal) {
   let points, seenAt;
   return async () => {
-    const session = await read(pathOf(id), signal);
+    const session = await readSession(id, signal);
     if (session.updated_at !== seenAt) {
       ({ points } = await read(`${pathOf(id)}/history`, signal));
       seenAt = session.updated_at;

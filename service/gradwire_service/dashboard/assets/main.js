@@ -18,6 +18,7 @@ const main = document.querySelector("#view");
 const trouble = document.querySelector("#trouble");
 const signOut = document.querySelector("#sign-out");
 let visit;
+let drawnAt;
 
 function route() {
   const address = new URLSearchParams(location.hash.slice(1));
@@ -35,6 +36,7 @@ function show(makeView) {
   const view = makeView(signal);
 
   document.title = `${view.title} · Gradwire`;
+  drawnAt = null;
   closeDialog();
   signOut.hidden = !token.get();
   setText(trouble, "");
@@ -46,13 +48,11 @@ function show(makeView) {
 
 async function refresh(view, signal) {
   const report = (text) => signal.aborted || setText(trouble, text);
-  const slow = setTimeout(
-    report,
-    SLOW_MS,
-    "The service is slow to answer. This may be out of date.",
-  );
+  const age = drawnAt ? ` This is how things stood at ${drawnAt.toLocaleTimeString()}.` : "";
+  const slow = setTimeout(report, SLOW_MS, `The service is slow to answer.${age}`);
   try {
     await view.load();
+    if (!signal.aborted) drawnAt = new Date();
     report("");
   } catch (error) {
     if (signal.aborted) return;
@@ -60,7 +60,7 @@ async function refresh(view, signal) {
       forgetUser();
       show(() => signInView(route));
     } else {
-      report(`${error.message} Trying again…`);
+      report(`${error.message}${age} Trying again…`);
     }
   } finally {
     clearTimeout(slow);

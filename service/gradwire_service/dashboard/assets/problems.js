@@ -18,6 +18,7 @@ const WORDS = {
 const LIMIT_WORDS = { max_sessions: "The service holds as many sessions as it may." };
 
 export const noAnswer = () => new Error("The service is not answering.");
+export const noSession = () => Object.assign(new Error(WORDS["not-found"]), { kind: "not-found" });
 
 /** `isRefusal` says that the request changed nothing. After any other failure, it may have. */
 export async function failureOf(response) {

@@ -1,6 +1,7 @@
 // What a session's learning rate is, and what stands between a new one and the next step.
 
 import * as format from "./format.js";
+import { everyTensorHasOwnRate, someGroupHasOwnRate } from "./groups.js";
 
 const SCHEDULES_THAT_END = ["cosine", "linear", "wsd", "cyclic", "one_cycle"];
 const SCHEDULES_OF_ANY_STEP = ["constant", "plateau", "hunt"];
@@ -11,6 +12,19 @@ const SCHEDULE_NOTES = {
   plateau: "A new rate makes the plateau schedule forget its cuts and its best value.",
   hunt: "A new rate starts the hunt again.",
 };
+
+/** Why the session's rate plays no part in its steps, or null if it does. */
+export function whyNoRate(session) {
+  if (!session.takes_lr) return "Its solver chooses its own steps, so it has no rate.";
+  if (everyTensorHasOwnRate(session)) return "Every tensor is in a group with its own rate.";
+  return null;
+}
+
+export const hasRate = (session) => whyNoRate(session) == null;
+
+/** A new rate clears `done`, but a run that has used up its steps then ends again at once. */
+export const isOver = ({ status, stop }) =>
+  Boolean(stop && status && (status.done || status.steps >= (stop.max_steps ?? Infinity)));
 
 /** Whether the latest step brought a rate of its own, which overrides the session's. */
 export const isOverridden = (session) => session.caller_lr != null;
@@ -45,6 +59,9 @@ function scheduleNote(session) {
 /** What a user should know before choosing a rate. */
 export function caveats(session) {
   const notes = [
+    isOver(session) &&
+      "The run has ended, and takes no more steps while its stop rule is met. " +
+        "A new rate does not give it more than max_steps.",
     isOverridden(session) &&
       "The script sends a rate with its steps, which overrides the session's own. " +
         "PyTorch's adapter hands it a new rate after one more step, " +
@@ -52,8 +69,7 @@ export function caveats(session) {
     sizesItsOwnSteps(session) && "Rprop takes only its first step size from the rate.",
     scheduleNote(session),
     isWarmingUp(session) && "The warm-up is not over.",
-    session.groups.some((group) => group.lr != null || group.name) &&
-      "Groups with their own rate or optimizer do not take this one.",
+    someGroupHasOwnRate(session) && "Groups with their own rate or optimizer do not take this one.",
   ];
   return notes.filter(Boolean).join(" ");
 }
@@ -69,6 +85,7 @@ export function obstacle(session, replacesSchedule) {
 export function rateSentence(session) {
   if (session.lr == null) return "The schedule gives no rate for the next step.";
   const rate = format.number(session.lr);
+  if (isOver(session)) return `The rate is ${rate}, but the run has ended.`;
   if (sizesItsOwnSteps(session)) return `The rate is ${rate}, but Rprop keeps its step sizes.`;
   return isOverridden(session)
     ? `The session's own rate is ${rate}, but a rate that the script sends overrides it.`

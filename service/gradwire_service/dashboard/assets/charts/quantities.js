@@ -3,6 +3,7 @@
 // A quantity is `{ key, title, size, suitsLog, isNoisy, remark, absent }`. `absent` stands in for
 // a chart that has no values.
 
+import { someGroupHasOwnRate } from "../groups.js";
 import { metricKey, metricName } from "../history.js";
 
 const LOSS = { key: "loss", title: "Loss", size: "main", suitsLog: true, isNoisy: true };
@@ -53,7 +54,13 @@ export function quantitiesOf(runs) {
   ];
   return all
     .filter(({ key, absent }) => sent.has(key) || absent)
-    .map((quantity) => ({ ...quantity, remark: watchersOf(quantity.key, runs) }));
+    .map((quantity) => ({ ...quantity, remark: remarkOn(quantity.key, runs) }));
+}
+
+function remarkOn(key, runs) {
+  if (key !== "lr") return watchersOf(key, runs);
+  const hasOthers = runs.some(({ session }) => someGroupHasOwnRate(session));
+  return hasOthers ? "Groups with their own rate do not use this one." : "";
 }
 
 const awaitsFirst = (key) => (session) =>

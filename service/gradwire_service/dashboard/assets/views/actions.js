@@ -1,8 +1,9 @@
 // What a user can do to a session.
 
 import { deleteSession, downloadCheckpoint, downloadHistory, findSession } from "../api.js";
-import { button, h } from "../dom.js";
-import { ask } from "../forms.js";
+import { button, h, toast } from "../dom.js";
+import { ask, closeDialog } from "../forms.js";
+import { hasRate } from "../rates.js";
 import { changeRate } from "./change-rate.js";
 import { downloadButton } from "./download.js";
 import { fork } from "./fork.js";
@@ -23,10 +24,18 @@ export function actions(id) {
     button("Delete", () => remove(id), { class: "risky" }),
   );
 
+  /** What the user began for one session must not reach another that has taken its id. */
+  function forgetSession() {
+    followers.clear();
+    closeDialog();
+    toast(`${id} was deleted and created again.`);
+  }
+
   async function update(fresh) {
+    if (session && session.created_at !== fresh.created_at) forgetSession();
     session = fresh;
     element.hidden = false;
-    rateButton.hidden = !session.takes_lr;
+    rateButton.hidden = !hasRate(session);
     for (const follow of followers.values()) await follow(session);
   }
 

@@ -1,12 +1,12 @@
 // Changing a session's learning rate, and checking that the next step really used it.
 
-import { changeSession, findSession, pathOf, read } from "../api.js";
+import { changeSession, findSession, readSession } from "../api.js";
 import { toast } from "../dom.js";
 import * as format from "../format.js";
 import { ask } from "../forms.js";
 import { readRange } from "../history.js";
 import { notify } from "../notices.js";
-import { caveats, rateSentence } from "../rates.js";
+import { caveats, isScheduled, rateSentence } from "../rates.js";
 import { rateEditor } from "./rate-editor.js";
 
 /** Opens the dialog. Returns a function to call with each later description of the session. */
@@ -24,7 +24,7 @@ export function changeRate(session) {
       async send(key, isResend) {
         unchecked = await changeSession(id, body, key).catch(editor.explain);
         // A resend's reply has the rate of its first arrival, which may have changed since.
-        if (isResend) unchecked = await read(pathOf(id));
+        if (isResend) unchecked = await readSession(id);
         return unchecked;
       },
       outcome: rateSentence,
@@ -45,24 +45,32 @@ export function changeRate(session) {
 
   return async (fresh) => {
     editor.update(fresh);
-    if (unchecked && fresh.updates > unchecked.updates) {
-      const changed = unchecked;
-      unchecked = null;
-      await reportOtherRate(changed, fresh);
-    }
+    const changed = unchecked;
+    if (!changed || fresh.updates <= changed.updates) return;
+    const isChecked = await checkRate(changed, fresh);
+    if (isChecked && unchecked === changed) unchecked = null;
   };
 }
 
-/** A script's scheduler can undo the change, and the service learns so only from the next step. */
-async function reportOtherRate(changed, session) {
-  const first = Math.max(changed.step + 1 + session.history_step - session.step, 0);
-  const { points } = await readRange(session.id, [first, first + session.accumulate], 1000);
-  const update = points.find((point) => point.lr != null);
-  if (!update || update.stretch) return;
-  const [used, wanted] = [update.lr, changed.lr].map((rate) => format.number(rate));
-  if (used === wanted) return;
+const stepsUndone = (session) => session.step - session.history_step;
+
+/**
+ * A script's scheduler can undo the change, and the service learns so only from later steps. Says
+ * so if it has, and resolves to whether there is nothing left to check.
+ */
+async function checkRate(changed, session) {
+  if (stepsUndone(session) !== stepsUndone(changed)) return true; // A resume went back past it.
+  // A scheduler that holds the rate level lets one update through before it overwrites the change.
+  const count = isScheduled(changed) ? 1 : 2;
+  const first = changed.history_step + 1;
+  const { points } = await readRange(session.id, [first, first + count * session.accumulate], 1000);
+  const updates = points.filter((point) => point.lr != null && !point.stretch).slice(0, count);
+  const wanted = format.number(changed.lr);
+  const other = updates.find((update) => format.number(update.lr) !== wanted);
+  if (!other) return session.updates >= changed.updates + count;
   notify(
-    `Step ${format.count(update.step)} of ${session.id} used the rate ${used}, not ${wanted}. ` +
-      "The script or the schedule chose another.",
+    `Step ${format.count(other.step)} of ${session.id} used the rate ${format.number(other.lr)}, ` +
+      `not ${wanted}. Something else has set it, such as the script's scheduler.`,
   );
+  return true;
 }

@@ -6,7 +6,7 @@ import { swatch } from "../charts/readout.js";
 import { h, sessionLink } from "../dom.js";
 import * as format from "../format.js";
 import { latestValues, metricName } from "../history.js";
-import { isOverridden, rateInUse } from "../rates.js";
+import { hasRate, isOver, isOverridden, rateInUse } from "../rates.js";
 import { liveTable } from "../table.js";
 import { downloadButton } from "./download.js";
 import { tagChips } from "./tags.js";
@@ -63,7 +63,7 @@ function metric({ metricKey, latestMetric }) {
 }
 
 function rate({ session }) {
-  if (!session.takes_lr) return format.ABSENT;
+  if (!hasRate(session) || isOver(session)) return format.ABSENT;
   const note = isOverridden(session) ? "from the script" : "at the next step";
   return withNote(format.number(rateInUse(session)), note);
 }

@@ -2,8 +2,9 @@
 
 import { card, h, setChildren } from "../dom.js";
 import * as format from "../format.js";
+import { someGroupHasOwnRate } from "../groups.js";
 import { latestValues, metricName } from "../history.js";
-import { isOverridden, rateInUse } from "../rates.js";
+import { hasRate, isOver, isOverridden, rateInUse } from "../rates.js";
 
 function figure(label, value, note) {
   const term = h("dt", {}, h("span", {}, label), note && h("small", {}, note));
@@ -23,7 +24,7 @@ function rate(session) {
   const value = format.number(rateInUse(session));
   return isOverridden(session)
     ? figure("Latest rate", value, "from the script")
-    : figure("Next rate", value);
+    : figure("Next rate", value, someGroupHasOwnRate(session) && "some groups have their own");
 }
 
 function pace(session) {
@@ -40,7 +41,7 @@ function ownFigures(session, latest) {
     loss(session),
     status && !status.done && figure("Best loss", format.number(status.best_loss)),
     latest.metric && reading("Metric", latest.metric),
-    session.takes_lr && rate(session),
+    hasRate(session) && !isOver(session) && rate(session),
     spent && figure("Epsilon", format.number(spent.epsilon), `delta ${format.number(spent.delta)}`),
     pace(session),
     figure("Parameters", format.size(session.parameters)),

@@ -1,24 +1,20 @@
 // Copying a session under a new id.
 
-import { findSession, forkSession } from "../api.js";
+import { findSession, forkSession, isValidId } from "../api.js";
 import * as format from "../format.js";
 import { ask, field } from "../forms.js";
 import { reword } from "../problems.js";
-import { caveats, keepingRate, rateSentence } from "../rates.js";
+import { caveats, keepingRate, rateSentence, whyNoRate } from "../rates.js";
 import { rateEditor } from "./rate-editor.js";
-
-const VALID_ID = /^[A-Za-z0-9][\w.-]{0,127}$/;
 
 /** Opens the dialog. Returns a function to call with each later description of the session. */
 export function fork(session) {
   const options = { untouched: keepingRate(session), headings: ["This session", "The copy"] };
-  const editor = session.takes_lr ? rateEditor(session, options) : null;
-  const rateNote = editor
-    ? caveats(session)
-    : "Its solver chooses its own steps, so it has no rate.";
+  const noRate = whyNoRate(session);
+  const editor = noRate ? null : rateEditor(session, options);
 
   function writeOf({ id }) {
-    if (!VALID_ID.test(id)) {
+    if (!isValidId(id)) {
       throw new Error(
         `“${id}” cannot be an id. Use up to 128 of A to Z, a to z, digits, “.”, “_” and “-”, ` +
           "and start with a letter or digit.",
@@ -42,7 +38,7 @@ export function fork(session) {
 
   ask({
     title: "Fork this session",
-    text: `The copy starts with the same state and history. ${rateNote}`,
+    text: `The copy starts with the same state and history. ${noRate ?? caveats(session)}`,
     fields: [
       field("New id", { name: "id", required: true, value: `${session.id.slice(0, 123)}-fork` }),
       editor?.element,

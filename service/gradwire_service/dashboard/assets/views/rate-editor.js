@@ -5,7 +5,7 @@ import { h, setChildren } from "../dom.js";
 import * as format from "../format.js";
 import { field } from "../forms.js";
 import { reword } from "../problems.js";
-import { isOverridden, isScheduled, obstacle, rateInUse } from "../rates.js";
+import { isOver, isOverridden, isScheduled, obstacle, rateInUse } from "../rates.js";
 import { readRate } from "../typed-rate.js";
 
 const SHOWN_DIGITS = 6;
@@ -81,9 +81,12 @@ function comparison(headings, before, after) {
       [before, after].map((each) => h("td", { class: "number" }, each ? text(each) : "…")),
     );
   const ownRate = (session) => format.number(session.lr);
+  const isUnused = isOver(before) || isOverridden(before);
+  const nextStep = (session) =>
+    isOver(session) ? "none" : isOverridden(session) ? "the script's" : ownRate(session);
   const rows = [
-    isOverridden(before) && row("Next step", () => "the script's"),
-    row(isOverridden(before) ? "Session's own rate" : "Next step", ownRate),
+    row("Next step", nextStep),
+    isUnused && row("Session's own rate", ownRate),
     isScheduled(before) && row("Base rate", (session) => format.number(session.optimizer.lr)),
   ];
   const columns = headings.map((heading) => h("th", { scope: "col", class: "number" }, heading));

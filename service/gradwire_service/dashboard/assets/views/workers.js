@@ -63,8 +63,11 @@ function roundNote({ mode, round_began_at: began }) {
 }
 
 /** The service calls a worker active until its timeout, even if it died at once. */
-function stateOf({ name, state }, session) {
+function stateOf({ name, state, staleness, heard_at: heardAt }, session) {
   if (state !== "active") return state;
   if (mayBeHeldUp(session) && session.roster.waiting_for.includes(name)) return "awaited";
-  return format.isRunning(session) ? "active" : "idle";
+  if (!format.isRunning(session)) return "idle";
+  // The run takes this many steps for each of this worker's.
+  const steps = (staleness ?? 0) + 1;
+  return format.isRecent(heardAt, session.steps_per_second / steps) ? "active" : "quiet";
 }
