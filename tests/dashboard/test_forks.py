@@ -49,6 +49,7 @@ def test_a_fork_of_a_finished_run_is_told_that_its_schedule_has_ended(page, clie
     rate_field(dialog).fill("0,05")
     press(button(dialog, "Fork"))
     expect(dialog.get_by_role("alert")).to_contain_text("The cosine schedule has ended.")
+    expect(dialog.get_by_text("To use this rate").filter(visible=True)).to_have_count(1)
 
     replace_schedule(dialog)
     expect(forecast(dialog)).to_have_text(["0", "0.05"])

@@ -7,7 +7,7 @@ import signal
 import pytest
 from playwright.sync_api import expect
 
-from tests.dashboard.dialogs import notices, open_dialog, rate_field, toast
+from tests.dashboard.dialogs import forecast, notices, open_dialog, rate_field, toast
 from tests.dashboard.helpers import button, figure, poll_now, run
 from tests.dashboard.setups import on_both_stores
 
@@ -65,6 +65,16 @@ def test_a_change_times_out_and_its_late_reply_still_counts(page, service, sessi
         expect(page.locator("#trouble")).to_contain_text("This is how things stood at")
     expect(toast(page)).to_have_text("The next step's rate is 0.25.")
     expect(dialog).to_have_count(0)
+
+
+def test_a_forecast_that_got_no_reply_is_asked_for_again(page, session):
+    dialog = open_dialog(page, session, "Change rate")
+    page.route("**/*dry_run*", lambda route: route.abort())
+    rate_field(dialog).fill("0.25")
+    expect(dialog).to_contain_text("The service is not answering.")
+    page.unroute_all()
+    poll_now(page)
+    expect(forecast(dialog)).to_have_text(["0.5", "0.25"])
 
 
 def test_a_cancelled_fork_that_is_refused_later(page, service, session):

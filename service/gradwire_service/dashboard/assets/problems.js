@@ -17,7 +17,8 @@ const WORDS = {
 };
 const LIMIT_WORDS = { max_sessions: "The service holds as many sessions as it may." };
 
-export const noAnswer = () => new Error("The service is not answering.");
+export const noAnswer = () =>
+  Object.assign(new Error("The service is not answering."), { isRefusal: false });
 export const noSession = () => Object.assign(new Error(WORDS["not-found"]), { kind: "not-found" });
 
 /** `isRefusal` says that the request changed nothing. After any other failure, it may have. */

@@ -20,6 +20,7 @@ export function rateEditor(opened, { untouched, headings }) {
   let session = opened;
   let isEdited = false;
   let forecasting;
+  let needsRetry = false;
 
   const rateField = field("Learning rate", { inputmode: "decimal", value: shownText });
   const input = rateField.querySelector("input");
@@ -46,19 +47,22 @@ export function rateEditor(opened, { untouched, headings }) {
   async function drawForecast() {
     forecasting?.abort();
     const { signal } = (forecasting = new AbortController());
+    needsRetry = false;
     try {
       const asked = changes();
       const after = asked ? await previewChange(session.id, asked, signal).catch(explain) : session;
       if (!signal.aborted) setChildren(forecast, comparison(headings, session, after));
     } catch (error) {
-      if (!signal.aborted) setChildren(forecast, h("p", { class: "muted" }, error.message));
+      if (signal.aborted) return;
+      needsRetry = error.isRefusal === false;
+      setChildren(forecast, h("p", { class: "muted" }, error.message));
     }
   }
 
   function update(fresh) {
     const hasChanged = fresh.updated_at !== session.updated_at;
     session = fresh;
-    if (hasChanged && element.isConnected) drawForecast();
+    if ((hasChanged || needsRetry) && element.isConnected) drawForecast();
   }
 
   element.addEventListener("input", ({ target }) => {
