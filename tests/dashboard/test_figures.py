@@ -117,6 +117,9 @@ def test_a_solver_has_a_status_and_no_rate(page, client):
     expect(note(page, "Loss")).to_have_text("best")
     expect(page.locator(".facts")).to_contain_text("Gave up: the run has taken max_steps=3.")
     expect(page.locator(".settings")).to_contain_text("bounds")
+    page.goto("/")
+    page.get_by_label("Filter").fill(session.id)
+    expect(page.locator(".sessions .state")).to_have_text(["done"])
 
 
 def test_a_private_run_shows_what_it_has_spent(page, client, new_id):

@@ -233,6 +233,14 @@ class MetricReply(BaseModel):
     lr: float | None = Field(description=_NEXT_RATE)
 
 
+class Status(BaseModel):
+    steps: int = Field(description="The evaluations that count against `stop.max_steps`.")
+    best_loss: float | None
+    done: bool
+    converged: bool | None
+    reason: str | None
+
+
 class LastLoss(BaseModel):
     step: int
     value: float | None
@@ -252,6 +260,7 @@ class Summary(BaseModel):
     updated_at: float
     stepped_at: float | None
     round_began_at: float | None = Field(description="When the open round's first gradient came.")
+    status: Status | None = Field(None, description="With `stop` or a solver, after a step.")
 
 
 class Listed(Summary):
@@ -285,14 +294,6 @@ class Roster(BaseModel):
     unseen: int = Field(description="How many of `count` the team, or a population's round, lacks.")
 
 
-class Status(BaseModel):
-    steps: int = Field(description="The evaluations that count against `stop.max_steps`.")
-    best_loss: float | None
-    done: bool
-    converged: bool | None
-    reason: str | None
-
-
 class PrivacySpent(BaseModel):
     epsilon: float
     delta: float
@@ -318,7 +319,6 @@ class Session(Settings, Summary, Position):
         description="What can come down while the parts of a step go up."
     )
     roster: Roster | None
-    status: Status | None = Field(None, description="With `stop` or a solver, after a step.")
     privacy_spent: PrivacySpent | None = Field(None, description="With `privacy`.")
 
 

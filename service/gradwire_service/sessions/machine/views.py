@@ -15,7 +15,7 @@ def summary(state: State) -> Document:
     loss, last = ledger.history.latest and ledger.history.latest.loss, recording.last_loss(ledger)
     if ledger.descent and ledger.descent.ending:  # The session has gone back to its best point.
         loss = best_loss(state)
-    return {
+    shown: Document = {
         "optimizer": setup.settings.optimizer.name,
         "mode": setup.mode,
         "dtype": setup.dtype_name,
@@ -31,6 +31,7 @@ def summary(state: State) -> Document:
         "round_began_at": ledger.round[0].time if ledger.round else None,
         "tags": setup.settings.tags,
     }
+    return shown | {"status": _status(state)} if ledger.descent and setup.goal else shown
 
 
 def describe(state: State, now: float, first: FirstReply | None = None) -> Document:
@@ -55,7 +56,6 @@ def describe(state: State, now: float, first: FirstReply | None = None) -> Docum
         "previews": setup.duplex == "deltas",
         "duplex": setup.duplex,
         "roster": workers and _roster(state, setup.policy.roster(ledger, now)),
-        **({"status": _status(state)} if setup.goal and ledger.descent else {}),
         **({"privacy_spent": setup.privacy.spent(ledger)} if setup.privacy else {}),
         **(first.fields if first else {}),
     }
