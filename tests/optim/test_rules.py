@@ -67,6 +67,10 @@ def test_torchs_names_take_its_options_and_defaults():
         assert RULES[name]().model_dump(include=set(theirs)) == theirs
 
 
+# A `metric` changes nothing until one is reported, which tests/history/test_metrics.py does.
+TESTED_ELSEWHERE = ("name", "weight_decay", "decoupled_weight_decay", "maximize", "metric")
+
+
 @pytest.mark.parametrize(
     ("classes", "table"), [(UPDATE_RULES, RULE_SETTINGS), (SCHEDULES, SCHEDULE_SETTINGS)]
 )
@@ -74,5 +78,5 @@ def test_the_settings_move_every_option_from_its_default(classes, table):
     for name, kind in classes.items():
         examples = [kind.model_validate(settings) for settings in table if settings["name"] == name]
         for option, field in kind.model_fields.items():
-            if option not in ("name", "weight_decay", "decoupled_weight_decay", "maximize"):
+            if option not in TESTED_ELSEWHERE:
                 assert any(getattr(one, option) != field.default for one in examples), option
