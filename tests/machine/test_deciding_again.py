@@ -1,11 +1,16 @@
 """A step is decided again after its own commits. Those must not change what it is told."""
 
+import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from gradwire.protocol.layout import Packed
+from gradwire_service.sessions import Vector
+from gradwire_service.sessions.machine import window
 from gradwire_service.sessions.machine.commands import Leave, Now
 from gradwire_service.sessions.machine.decide import effort
 from gradwire_service.sessions.machine.state import LARGE
+from gradwire_service.sessions.records.steps import Arrival
 from tests.machine.journal import LIMITS, Journal, created, gradient_step
 
 
@@ -45,3 +50,14 @@ def test_only_the_step_that_closes_a_round_counts_as_large_work():
 def test_coding_whole_tensors_counts_as_large_work(down, is_large):
     state = created(wire={"down": down})
     assert (effort(state, gradient_step(state, [1.0]), Now(0, 0)) >= LARGE) == is_large
+
+
+def test_a_weight_that_cancels_the_staleness_leaves_the_gradient_as_it_came():
+    """The sum is then the gradient's own values, beside a Hessian that is scaled."""
+    groups = [{"match": ["buffer"], "average": True}]
+    shapes = [{"name": name, "shape": [1]} for name in ("w", "buffer")]
+    state = created(shapes=shapes, optimizer="newton", reduce="sum", groups=groups)
+    packed = Packed(state.setup.layout.everything, np.array([1.0, 6.0]))
+    arrival = Arrival("", 0, "", 0.0, weight=2, scale=0.5)
+    combined, _ = window.combine(state, [arrival], [Vector(packed, {"hessian": np.eye(2)})])
+    assert (combined.packed.values.tolist(), packed.values.tolist()) == ([1, 3], [1, 6])

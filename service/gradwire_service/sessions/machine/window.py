@@ -54,7 +54,8 @@ def combine(
         return Vector(Packed(state.setup.layout.everything, values)), {_COMBINED: values}
     combined = _sum(state, arrivals, gradients, divisor)
     if averaged is not None and divisor != window.weight:  # Averaged tensors always get the mean.
-        if combined is gradients[0]:  # It may still be on its way to the store.
+        # The sum may be the gradient's own values, which are stored and may be decided on again.
+        if combined.packed.values is gradients[0].packed.values:
             values = arithmetic.copy(combined.packed.values)
             combined = Vector(combined.packed._replace(values=values), combined.extras)
         for tensor, view in combined.packed.selection.split(combined.packed.values):
