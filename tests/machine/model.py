@@ -166,8 +166,8 @@ class Model:
         weight = sum(g.weight for g in every)
         if not weight and not is_bad:
             return "dropped"
-        is_bad |= self.needs_hessian and any(g.hessian is None for g in every)
-        is_bad |= self.needs_whole_tensors and _has_rows(every)
+        is_unfit = self.needs_hessian and any(g.hessian is None for g in every)
+        is_unfit |= self.needs_whole_tensors and _has_rows(every)
         is_bad |= self._lacks_gradients(every)
         if privacy := self.settings["privacy"]:
             most = max(
@@ -175,18 +175,21 @@ class Model:
             )
             self.releases[next(_RELEASES)] = (most / privacy["noise_multiplier"]) ** 2
         own = self._own_rate(gradients)
-        is_bad |= own is not None and len(own[1]) != len(self.settings["groups"])
+        is_unfit |= own is not None and len(own[1]) != len(self.settings["groups"])
         loss = None if is_bad else sum(g.weight * g.loss for g in every) / weight
         schedule, lr = self.schedule, self.settings["optimizer"]["lr"]
         factor = schedule.factor(lr, self.updates, self.progress)
         if self.is_searching:
             trial = Trial(loss, None if is_bad else np.ones(1))
-            self.progress, restart = schedule.judge(self.progress, trial)
+            progress, restart = schedule.judge(self.progress, trial)
+            if is_unfit and not restart:  # A probe's last step makes no update, so it need not fit.
+                progress, restart = schedule.judge(self.progress, Trial(None, None))
+            self.progress = progress
             if restart:
                 self.point, self.updates = deepcopy(self.start)
                 self.replaced_at, self.error = self.step, np.zeros(SIZE)
                 return "restarted"
-        elif is_bad:
+        elif is_bad or is_unfit:
             return "dropped"
         self.progress = schedule.after_update(self.progress, loss, lr)
         deltas, covers = self._deltas(every, factor, own and own[0])
