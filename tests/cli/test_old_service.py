@@ -10,6 +10,7 @@ from tests.support.proxy import Proxy
 
 NEWER = {"tags", "last_loss", "stepped_at", "round_began_at", "history_step", "thinned"}
 NEWER |= {"bytes_in", "bytes_out", "caller_lr", "takes_lr", "not_finite", "metrics"}
+NEWER |= {"lr_is_unused"}
 
 
 def as_first_release(exchange):

@@ -115,6 +115,8 @@ export interface SessionInfo extends Settings, Omit<SessionSummary, "optimizer" 
   caller_lr: number | null;
   /** False if a solver chooses its own steps. */
   takes_lr: boolean;
+  /** Whether every tensor is in a group with a rate of its own. */
+  lr_is_unused: boolean;
   /** The history's latest step. A resume sets it back, while `step` never goes back. */
   history_step: number;
   bytes_in: number;

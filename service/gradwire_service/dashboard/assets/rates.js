@@ -1,7 +1,6 @@
 // What a session's learning rate is, and what stands between a new one and the next step.
 
 import * as format from "./format.js";
-import { everyTensorHasOwnRate, someGroupHasOwnRate } from "./groups.js";
 
 const SCHEDULES_THAT_END = ["cosine", "linear", "wsd", "cyclic", "one_cycle"];
 const SCHEDULES_OF_ANY_STEP = ["constant", "plateau", "hunt"];
@@ -13,10 +12,13 @@ const SCHEDULE_NOTES = {
   hunt: "A new rate starts the hunt again.",
 };
 
+export const someGroupHasOwnRate = ({ groups }) =>
+  groups.some((group) => group.lr != null || group.name != null || group.average);
+
 /** Why the session's rate plays no part in its steps, or null if it does. */
 export function whyNoRate(session) {
   if (!session.takes_lr) return "Its solver chooses its own steps, so it has no rate.";
-  if (everyTensorHasOwnRate(session)) return "Every tensor is in a group with its own rate.";
+  if (session.lr_is_unused) return "Every tensor is in a group with its own rate.";
   return null;
 }
 

@@ -11,7 +11,6 @@ from pydantic import Field
 
 from gradwire.protocol.errors import Invalid
 from gradwire_service.optim import Options
-from gradwire_service.sessions.config.rules import has_own_rate
 from gradwire_service.sessions.config.settings import parse, sets_lr, unboxed
 from gradwire_service.sessions.machine.state import State
 
@@ -34,8 +33,7 @@ def resolved(state: State, changes: Mapping[str, Any]) -> Mapping[str, Any]:
     schedule, own = new.schedule, new.optimizer.lr
     if new.optimizer.needs_solver:
         raise Invalid(f"{new.optimizer.name} chooses its own steps, so it takes no {KEY}.")
-    groups = state.setup.with_settings(new).used_groups if new.groups else [0]
-    if all(group < len(new.groups) and has_own_rate(new.groups[group]) for group in groups):
+    if new.groups and state.setup.with_settings(new).lr_is_unused:
         raise Invalid(f"Every tensor's group has a rate of its own, so {KEY} would reach none.")
 
     def rate_at(lr: float, is_new: bool = True) -> float:

@@ -29,7 +29,7 @@ from gradwire_service.sessions.arrays.norms import Norm
 from gradwire_service.sessions.config.creation import read_creation
 from gradwire_service.sessions.config.grouping import Grouping
 from gradwire_service.sessions.config.limits import Limits
-from gradwire_service.sessions.config.rules import rules_of, with_options
+from gradwire_service.sessions.config.rules import has_own_rate, rules_of, with_options
 from gradwire_service.sessions.config.settings import Settings
 from gradwire_service.sessions.machine.bounding import Bounding
 from gradwire_service.sessions.machine.goal import Goal, check_goal
@@ -100,6 +100,12 @@ class Setup:
 
     def norm(self, packed: Packed, clip_value: float | None = None) -> Norm:
         return Norm(packed, self.averaged, clip_value)
+
+    @property
+    def lr_is_unused(self) -> bool:
+        """Whether every tensor is in a group that has a rate of its own."""
+        groups = self.settings.groups
+        return all(each < len(groups) and has_own_rate(groups[each]) for each in self.used_groups)
 
     @cached_property
     def box(self) -> Box:

@@ -53,6 +53,7 @@ def describe(state: State, now: float, first: FirstReply | None = None) -> Docum
         "lr": state.lr,
         "caller_lr": _caller_lr(state),
         "takes_lr": _takes_lr(state),
+        "lr_is_unused": setup.lr_is_unused,
         "previews": setup.duplex == "deltas",
         "duplex": setup.duplex,
         "roster": workers and _roster(state, setup.policy.roster(ledger, now)),

@@ -3,8 +3,8 @@
 // A quantity is `{ key, title, size, suitsLog, isNoisy, remark, absent }`. `absent` stands in for
 // a chart that has no values.
 
-import { someGroupHasOwnRate } from "../groups.js";
 import { metricKey, metricName } from "../history.js";
+import { someGroupHasOwnRate } from "../rates.js";
 
 const LOSS = { key: "loss", title: "Loss", size: "main", suitsLog: true, isNoisy: true };
 const OF_UPDATES = [

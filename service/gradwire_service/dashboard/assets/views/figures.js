@@ -2,9 +2,8 @@
 
 import { card, h, setChildren } from "../dom.js";
 import * as format from "../format.js";
-import { someGroupHasOwnRate } from "../groups.js";
 import { latestValues, metricName } from "../history.js";
-import { hasRate, isOver, isOverridden, rateInUse } from "../rates.js";
+import { hasRate, isOver, isOverridden, rateInUse, someGroupHasOwnRate } from "../rates.js";
 
 function figure(label, value, note) {
   const term = h("dt", {}, h("span", {}, label), note && h("small", {}, note));
