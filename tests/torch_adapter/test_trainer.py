@@ -97,9 +97,20 @@ def test_a_second_call_of_train_goes_on_in_the_history(tracked):
     assert steps == [2, 4]
 
 
-def test_mistakes_are_named(tracked, caplog):
-    trainer, _ = tracked({"schedule": PLATEAU})
-    assert 'lr_scheduler_type="constant"' in caplog.text
+def test_another_evaluation_at_the_same_step_is_recorded_if_it_differs(tracked):
+    from tests.torch_adapter.trainers import ROWS
+
+    trainer, optimizer = tracked()
+    trainer.train()
+    usual, other = (trainer.evaluate(rows)["eval_loss"] for rows in (None, ROWS[5:]))
+    metrics = [point["metrics"] for point in optimizer.session().history(first=6)]
+    assert [each["eval_loss"] for each in metrics if "eval_loss" in each] == [usual, other]
+
+
+def test_mistakes_are_named(tracked):
+    with pytest.raises(Invalid, match='lr_scheduler_type="constant"'):
+        tracked({"schedule": PLATEAU})
+    trainer, _ = tracked()
     with pytest.raises(Invalid, match="another optimizer"):
         tracked()[1].track(trainer)
 

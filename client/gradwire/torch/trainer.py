@@ -28,7 +28,7 @@ _BOOKKEEPING = re.compile(
 )
 _OTHER_OPTIMIZER = "This Trainer has another optimizer. Give it optimizers=(optimizer, None)."
 _CUTS_UNDONE = (
-    "Trainer's %s scheduler sets the rate at every step, which undoes the cuts of the session's "
+    "Trainer's {} scheduler sets the rate at every step, which undoes the cuts of the session's "
     'plateau schedule. Pass lr_scheduler_type="constant".'
 )
 _log = logging.getLogger("gradwire")
@@ -38,15 +38,15 @@ def track(trainer: Trainer, optimizer: "RemoteOptimizer", remote: RemoteCore) ->
     """Calling it again, or for a later `Trainer` of the same optimizer, counts nothing twice."""
     if optimizer not in (trainer.optimizer, getattr(trainer.optimizer, "optimizer", None)):
         raise Invalid(_OTHER_OPTIMIZER)
+    scheduler = trainer.args.lr_scheduler_type.value
+    is_plateau = chosen_name(remote.settings.get("schedule")) == "plateau"
+    if is_plateau and trainer.lr_scheduler is None and not scheduler.startswith("constant"):
+        raise Invalid(_CUTS_UNDONE.format(scheduler))
     if isinstance(trainer.training_step, _SummedLoss):
         return
     trainer.training_step = loss = _SummedLoss(trainer.training_step)
     trainer.add_callback(_LossSender(trainer, optimizer, loss))
     trainer.add_callback(_MetricSender(optimizer, remote))
-    scheduler = trainer.args.lr_scheduler_type.value
-    is_plateau = chosen_name(remote.settings.get("schedule")) == "plateau"
-    if is_plateau and trainer.lr_scheduler is None and not scheduler.startswith("constant"):
-        _log.warning(_CUTS_UNDONE, scheduler)
 
 
 class _SummedLoss:
@@ -101,6 +101,8 @@ class _MetricSender(TrainerCallback):  # type: ignore[misc]
         self._optimizer, self._remote = optimizer, remote
         self._early: dict[int, dict[str, float]] = {}
         """The metrics from before the optimizer's first step, by the Trainer's step."""
+        self._latest: dict[str, tuple[int, str]] = {}
+        """By name, the step of the last report, and its value as text, since NaN equals nothing."""
 
     def on_evaluate(
         self,
@@ -115,7 +117,7 @@ class _MetricSender(TrainerCallback):  # type: ignore[misc]
             self._early.setdefault(state.global_step, {}).update(scores)
         # Otherwise the session still holds another run, which this model is no part of.
         if adapter.phase not in (Phase.UNDECIDED, Phase.LOADED):
-            _report(session, scores)
+            self._send(session, scores, state.is_world_process_zero)
 
     def on_step_begin(self, args: Any, state: TrainerState, *_: Any, **__: Any) -> None:
         """The first step may replace the history. Those of another step are of other weights."""
@@ -123,6 +125,17 @@ class _MetricSender(TrainerCallback):  # type: ignore[misc]
         if scores:
             adapter = self._remote.adapter
             self._remote.before_first_step = lambda: _report(adapter.handle(), scores)
+
+    def _send(self, session: Session, scores: Mapping[str, float], is_main: bool) -> None:
+        """Another value at the same step is of other data or weights, and its number is taken."""
+        step = session.settings["history_step"]
+        for name, value in scores.items():
+            last_step, last_value = self._latest.get(name, (None, ""))
+            self._latest[name] = step, repr(value)
+            if last_step != step:
+                _report(session, {name: value})
+            elif is_main and last_value != repr(value):
+                _report(session, {name: value}, is_numbered=False)
 
 
 def _scores(metrics: Mapping[str, Any]) -> dict[str, float]:
@@ -134,8 +147,8 @@ def _scores(metrics: Mapping[str, Any]) -> dict[str, float]:
     }
 
 
-def _report(session: Session, scores: Mapping[str, float]) -> None:
-    step = session.settings.get("history_step")
+def _report(session: Session, scores: Mapping[str, float], is_numbered: bool = True) -> None:
+    step = session.settings.get("history_step") if is_numbered else None
     for name, value in scores.items():
         try:
             session.metric(value, name, report=step)
