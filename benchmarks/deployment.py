@@ -20,13 +20,13 @@ STORES = {
 }
 
 
-def redis_server(store: str = "memory") -> RedisServer:
-    """With compose's configuration and allocator options."""
+def redis_server(store: str = "memory", *flags: str) -> RedisServer:
+    """With compose's configuration and allocator options, and any more `flags`."""
     compose = yaml.safe_load((ROOT / "docker-compose.yml").read_text())
     allocator = compose["services"]["redis"]["environment"]["JE_MALLOC_CONF"]
     os.environ["MALLOC_CONF"] = os.environ["JE_MALLOC_CONF"] = allocator
     volatile = ("--appendonly", "no") * (store == "memory")
-    return RedisServer(*volatile, config=(ROOT / "deploy" / "redis.conf").read_text())
+    return RedisServer(*volatile, *flags, config=(ROOT / "deploy" / "redis.conf").read_text())
 
 
 @contextmanager

@@ -8,6 +8,7 @@ Neither host has a route anywhere else, and every process in them ends with COMM
 This needs Linux, util-linux and iproute2, and either root or unprivileged user namespaces.
 """
 
+import ctypes
 import json
 import os
 import socket
@@ -18,7 +19,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 LOOPBACK = "loopback"
 ROOT = Path(__file__).resolve().parents[1]
@@ -104,9 +105,24 @@ class Host:
     def configure(self, *commands: str) -> None:
         configure(*(f"nsenter --net={self.namespace} {command}" for command in commands))
 
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """Move this thread to the host for a while. Its new sockets and processes stay there."""
+        with Path("/proc/thread-self/ns/net").open() as home, Path(self.namespace).open() as host:
+            _enter(host)
+            try:
+                yield
+            finally:
+                _enter(home)
+
     def close(self) -> None:
         with self._keeper:
             self._keeper.kill()
+
+
+def _enter(namespace: IO[str]) -> None:
+    if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
+        raise OSError(ctypes.get_errno(), f"Cannot enter {namespace.name}")
 
 
 def configure(*commands: str) -> None:

@@ -1,7 +1,7 @@
 """A host for each worker, each with a full-duplex link of its own to a switch on this host."""
 
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import NamedTuple
 
@@ -40,7 +40,7 @@ def switched_hosts(links: Links) -> Iterator[list[Host]]:
         configure(*plugging_in(_SWITCH, SWITCH_IP))
         hosts = [stack.enter_context(closing(Host())) for _ in range(links.workers)]
         # A host's devices outlast it for a moment, so the next hosts need other names.
-        cables = [(f"host{host.pid}", f"port{host.pid}") for host in hosts]
+        cables = [(f"host{host.pid}", _port(host)) for host in hosts]
         if links.rtt_ms:
             stack.enter_context(_delayed(cables, links.rtt_ms))
         else:
@@ -48,11 +48,30 @@ def switched_hosts(links: Links) -> Iterator[list[Host]]:
         for number, (host, (end, port)) in enumerate(zip(hosts, cables, strict=True)):
             configure(f"ip link set {end} netns {host.pid} name {DEVICE}")
             configure(f"ip link set {port} master {_SWITCH} up")
-            host.configure(*plugging_in(DEVICE, f"192.0.2.{10 + number}"))
-            if links.rate:
-                configure(limiting(port, links.rate, burst="32k", queue="100ms"))
-                host.configure(limiting(DEVICE, links.rate, burst="32k", queue="100ms"))
+            host.configure(*plugging_in(DEVICE, address(number)))
+        stack.enter_context(limited(hosts, links.rate))
         yield hosts
+
+
+def address(number: int) -> str:
+    """The address of a host, by its place among the `switched_hosts`."""
+    return f"192.0.2.{10 + number}"
+
+
+@contextmanager
+def limited(hosts: Sequence[Host], rate: str | None) -> Iterator[None]:
+    """Hold links that have no limit yet to `rate`, each way, for the length of a `with` block."""
+    with ExitStack() as stack:
+        for host in hosts if rate else ():
+            for on_its_side, device in (configure, _port(host)), (host.configure, DEVICE):
+                on_its_side(limiting(device, rate, burst="32k", queue="100ms"))
+                stack.callback(on_its_side, f"tc qdisc delete dev {device} root")
+        yield
+
+
+def _port(host: Host) -> str:
+    """The switch's end of a host's link."""
+    return f"port{host.pid}"
 
 
 @contextmanager

@@ -1,13 +1,9 @@
 """One worker: a process on a host of its own, which does what its team's leader tells it."""
 
-import ctypes
-import os
 from contextlib import ExitStack
 from functools import partial
-from multiprocessing.connection import Connection
-from pathlib import Path
 from time import perf_counter
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -27,6 +23,9 @@ class Stretch(NamedTuple):
 
 
 class Worker:
+    def __init__(self) -> None:
+        torch.set_num_threads(1)
+
     def start(self, seat: Seat, method: Method, seed: int, length: int) -> None:
         self._seat, self._seed, self._steps, self._ending = seat, seed, 0, ExitStack()
         self._model = job.Transformer(seed)
@@ -59,17 +58,3 @@ class Worker:
         self._steps += 1
         after_step(self._steps)
         return 1000 * (perf_counter() - began)
-
-
-def obey(namespace: str, leader: Connection) -> NoReturn:
-    """Move to a host, then call each method of a `Worker` that arrives, and send its result."""
-    with Path(namespace).open() as host:
-        if ctypes.CDLL(None, use_errno=True).setns(host.fileno(), 0):
-            raise OSError(ctypes.get_errno(), f"Cannot enter {namespace}")
-    os.environ["GLOO_SOCKET_IFNAME"] = DEVICE
-    os.dup2(2, 1)  # Libraries print what they like, and standard output is kept for results.
-    torch.set_num_threads(1)
-    worker = Worker()
-    while True:
-        order, *arguments = leader.recv()
-        leader.send(order(worker, *arguments))
