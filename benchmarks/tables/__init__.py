@@ -26,6 +26,7 @@ TABLES = {
     "training": Table("training:step_times"),
     "codecs": Table("training:codecs"),
     "time_to_loss": Table("training:time_to_loss", draw="training:draw_losses"),
+    "shards": Table("sharded:against_all_reduce"),
     "link": Table("against_peers:across_a_link", "1gbit", draw="against_peers:draw_link"),
     "loopback": Table("against_peers:on_loopback"),
     "pauses": Table("against_peers:pauses"),
