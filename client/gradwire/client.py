@@ -25,7 +25,7 @@ from gradwire.settings import for_service
 from gradwire.stepping.options import escape
 from gradwire.transport import files
 from gradwire.transport.effects import Operation, awaitable, blocking
-from gradwire.transport.endpoint import Endpoint
+from gradwire.transport.endpoint import Urls, endpoints_of
 from gradwire.transport.link import Link, idempotent_headers, json_request, to_json
 from gradwire.transport.messages import Request
 from gradwire.trees import Tree, session_dtype, to_array, trained_leaves
@@ -41,7 +41,7 @@ class BaseClient(Generic[S]):
 
     def __init__(
         self,
-        url: str | None = None,
+        url: Urls | None = None,
         token: str | None = None,
         *,
         timeout: float = 60.0,
@@ -54,6 +54,8 @@ class BaseClient(Generic[S]):
 
         Args:
             url: Where the service is. By default GRADWIRE_URL, or else this machine's port 8000.
+                For replicas that share a store, a list or a string with commas. Each session
+                keeps to one of them, and moves to another while that one is dead.
             token: The bearer token's secret. By default GRADWIRE_TOKEN.
             timeout: Seconds of silence that count as a lost reply, beyond any wait for workers.
             patience: Seconds for which a call that keeps failing is sent again.
@@ -63,9 +65,9 @@ class BaseClient(Generic[S]):
         """
         if first_patience is None:
             first_patience = min(patience, 3.0)
-        self._link = Link(Endpoint(url, token, tls), timeout, patience, first_patience)
+        self._link = Link(endpoints_of(url, token, tls), timeout, patience, first_patience)
         self._parts = parts
-        self.url = self._link.endpoint.url
+        self.url = ",".join(endpoint.url for endpoint in self._link.endpoints)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.url!r})"
@@ -90,7 +92,8 @@ class BaseClient(Generic[S]):
         the protocol's names: `optimizer`, `schedule`, `groups`, `clip`, `workers` and so on.
         """
         body = {"id": new_id() if id is None else id, **_describe(params, shapes, settings)}
-        reply = yield from self._link.fetch(json_request("POST", "/sessions", body))
+        link = self._link.pinned(body["id"])
+        reply = yield from link.fetch(json_request("POST", "/sessions", body))
         info = yield from self._join(reply.json(), worker)
         session = self._attach(info, worker)
         if params is None:
@@ -127,7 +130,8 @@ class BaseClient(Generic[S]):
         fields = {"id": new_id() if id is None else str(id)}
         fields |= {key: to_json(value) for key, value in _with_dtype_name(settings).items()}
         query = "&".join(f"{escape(key)}={escape(text)}" for key, text in fields.items())
-        reply = yield from files.upload_file(self._link, f"/sessions?{query}", file, "POST")
+        link = self._link.pinned(fields["id"])
+        reply = yield from files.upload_file(link, f"/sessions?{query}", file, "POST")
         session = self._attach((yield from self._join(reply.json(), worker)), worker)
         session.joined = reply.status == 200
         return session
@@ -136,7 +140,7 @@ class BaseClient(Generic[S]):
         self, id: str, *, worker: str | int | None = None, join: bool = True
     ) -> Operation[S]:
         """Attach to an existing session. With `join=False`, a `worker` that left stays out."""
-        info = yield from self._link.call("GET", session_path(id))
+        info = yield from self._link.pinned(id).call("GET", session_path(id))
         if join:
             info = yield from self._join(info, worker)
         return self._attach(info, worker)
@@ -153,9 +157,10 @@ class BaseClient(Generic[S]):
 
         Pass `replace=True` to overwrite a session that already has this `id`.
         """
-        path = session_path(new_id() if id is None else id) + "/checkpoint"
+        id = new_id() if id is None else id
+        path = session_path(id) + "/checkpoint"
         path += "?replace=true" * replace
-        info, entries = yield from checkpoint_files.upload(self._link, path, checkpoint)
+        info, entries = yield from checkpoint_files.upload(self._link.pinned(id), path, checkpoint)
         session = self._attach(info, worker)
         session.resume_feedback(entries)
         return session
@@ -191,12 +196,13 @@ class BaseClient(Generic[S]):
         members = info["roster"]["members"] if info["roster"] else []
         if worker is None or not any(member["state"] == "left" for member in members):
             return info
+        link = self._link.pinned(info["id"])
         # A 0.1.0 service lacks this route. There, a worker joins with its next step.
         with suppress(MethodNotAllowed):
-            yield from self._link.fetch(
+            yield from link.fetch(
                 Request("PUT", worker_path(info["id"], worker), idempotent_headers())
             )
-        described: Document = yield from self._link.call("GET", session_path(info["id"]))
+        described: Document = yield from link.call("GET", session_path(info["id"]))
         return described
 
     def _attach(self, info: Document, worker: str | int | None) -> S:

@@ -76,7 +76,7 @@ class BaseSession:
         """Called with the settings that a `patch` was given, and the description it returned."""
         self.stands_in_for: Callable[[], BaseSession | None] | None = None
         """For an `Adapter`: finds the caller whose rounding error this one's checkpoints hold."""
-        self._link = link
+        self._link = link = link.pinned(self.id)
         self._parts = parts
         self._path = session_path(self.id)
         self._structure = Structure(self.layout, info["ordered"])

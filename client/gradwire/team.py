@@ -47,14 +47,14 @@ class Team:
 
     def __init__(self, client: Client, id: str, worker: str) -> None:
         token = secrets.token_hex(8)
-        self._requests = _RollRequests(client.link, id, str(worker), token)
+        self._requests = _RollRequests(client.link.pinned(id), id, str(worker), token)
         self._requests.post("start")
         self._trusts_from = time.monotonic() + _RESTART_SECONDS
         self._called_at: float | None = None
         self._pauses = 0
         closed = threading.Event()
         self._close = weakref.finalize(self, closed.set)
-        own_link = Link(client.link.endpoint, _LISTEN_SECONDS, 0, 0)
+        own_link = Link(client.link.endpoints, _LISTEN_SECONDS, 0, 0).pinned(id)
         listener = _RollRequests(own_link, id, str(worker), token)
         threading.Thread(
             target=listener.answer_until, args=(closed,), name="gradwire-roll", daemon=True

@@ -22,6 +22,7 @@ from gradwire.jax.state import STATE_SHAPES, RemoteState
 from gradwire.protocol.errors import Invalid, quoted
 from gradwire.session import Session
 from gradwire.settings import chosen_name
+from gradwire.transport.endpoint import Urls
 from gradwire.transport.files import Source
 from gradwire.trees import LONE_NAME, Tree
 
@@ -36,7 +37,7 @@ def remote(
     optimizer: str | Mapping[str, Any] = "adam",
     *,
     client: Client | None = None,
-    url: str | None = None,
+    url: Urls | None = None,
     token: str | None = None,
     id: str | None = None,
     worker: str | int | None = None,

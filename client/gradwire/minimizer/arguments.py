@@ -12,6 +12,7 @@ from gradwire.minimizer.result import MinimizeResult
 from gradwire.minimizer.run import Limits, Run
 from gradwire.protocol.errors import Invalid
 from gradwire.transport import progress as bars
+from gradwire.transport.endpoint import Urls
 from gradwire.trees import Tree
 
 _GTOL, _MAXITER = 1e-5, 10_000
@@ -33,7 +34,7 @@ def minimize(
     callback: Callable[[MinimizeResult], object] | None = None,
     progress: bool = True,
     client: Client | None = None,
-    url: str | None = None,
+    url: Urls | None = None,
     token: str | None = None,
     **settings: Any,
 ) -> MinimizeResult:

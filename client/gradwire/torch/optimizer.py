@@ -31,6 +31,7 @@ from gradwire.torch.private import is_step_observed
 from gradwire.torch.remote import SHAPES_ARE_FIXED, RemoteCore, RunIdentity
 from gradwire.torch.rule import Rule
 from gradwire.torch.schedulers import advance
+from gradwire.transport.endpoint import Urls
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -55,7 +56,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
         params: ParamsT,
         optimizer: str = "adam",
         *,
-        url: str | None = None,
+        url: Urls | None = None,
         token: str | None = None,
         client: Client | None = None,
         id: str | None = None,

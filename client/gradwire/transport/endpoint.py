@@ -1,8 +1,9 @@
-"""The service's address, and the token, TLS context and proxy that reach it."""
+"""The service's addresses, and the token, TLS context and proxy that reach each."""
 
 import os
 import re
 import ssl
+from collections.abc import Sequence
 
 import httpx
 
@@ -13,12 +14,15 @@ from gradwire.version import __version__
 DEFAULT_URL = "http://127.0.0.1:8000"
 CONNECT_SECONDS = 4.0
 
+Urls = str | Sequence[str]
+"""One URL, or those of replicas that share a store: a list, or a string with commas."""
+
 
 class Endpoint:
-    """A checked URL and token, with defaults from the environment. It makes no connection."""
+    """A checked URL and token. It makes no connection."""
 
-    def __init__(self, url: str | None, token: str | None, tls: ssl.SSLContext | None) -> None:
-        parsed = _parse(url or os.environ.get("GRADWIRE_URL") or DEFAULT_URL)
+    def __init__(self, url: str, token: str | None, tls: ssl.SSLContext | None) -> None:
+        parsed = _parse(url)
         self.authority = parsed.netloc.decode()
         self.host = parsed.raw_host.decode()
         self.port = parsed.port or (443 if parsed.scheme == "https" else 80)
@@ -34,6 +38,25 @@ class Endpoint:
             if not re.fullmatch(r"[ -~]+", token):
                 raise Invalid("The token holds a line break or a character that is not ASCII.")
             self.headers["Authorization"] = f"Bearer {token}"
+
+
+def endpoints_of(
+    urls: Urls | None, token: str | None, tls: ssl.SSLContext | None
+) -> list[Endpoint]:
+    """An endpoint for each distinct URL. The defaults come from the environment."""
+    if urls is None or urls == "":
+        urls = os.environ.get("GRADWIRE_URL") or DEFAULT_URL
+    texts = urls if isinstance(urls, Sequence) and not isinstance(urls, str) else [urls]
+    if not all(isinstance(text, str) for text in texts):
+        raise Invalid(f"The service's URL must be a string or a list of them, as in {DEFAULT_URL}.")
+    found: dict[str, Endpoint] = {}
+    for url in filter(str.strip, ",".join(texts).split(",")):
+        endpoint = Endpoint(url, token, tls)
+        found[endpoint.url] = endpoint
+        tls = tls or endpoint.tls  # Loading the certificates is slow, so do it once.
+    if not found:
+        raise Invalid(f"The list of the service's URLs is empty. Give one, as in {DEFAULT_URL}.")
+    return list(found.values())
 
 
 def _parse(url: str) -> httpx.URL:

@@ -15,6 +15,7 @@ from gradwire.transport import progress
 from gradwire.transport.endpoint import Endpoint
 from gradwire.transport.keepalive import keep_alive
 from gradwire.transport.messages import Reply, Request
+from gradwire.transport.open_sockets import OpenSockets
 
 _SLICE = 1 << 18  # httpx takes quadratic time over one large piece.
 
@@ -22,8 +23,9 @@ _SLICE = 1 << 18  # httpx takes quadratic time over one large piece.
 class Pools:
     """The httpx clients, each made on first use. Yielding this as an `Effect` closes them."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: Endpoint, sockets: OpenSockets) -> None:
         self.endpoint = endpoint
+        self._sockets = sockets
         self._options: dict[str, Any] = {
             "headers": endpoint.headers,
             "proxy": endpoint.proxy,
@@ -46,6 +48,17 @@ class Pools:
             self._async_client = loop, httpx.AsyncClient(**self._options)
         return self._async_client[1]
 
+    def on_event(self, name: str, facts: dict[str, Any]) -> None:
+        """Note each new connection's socket, and turn on its keepalive.
+
+        httpx's `socket_options` would be simpler, but are not applied to a connection to a proxy.
+        """
+        if name.endswith(".connect_tcp.complete"):
+            keep_alive(facts["return_value"].get_extra_info("socket"))
+        # TLS replaces the socket object.
+        if name.endswith((".connect_tcp.complete", ".start_tls.complete")):
+            self._sockets.add(facts["return_value"].get_extra_info("socket"))
+
     def block(self) -> None:
         self.sync_client.close()
 
@@ -63,8 +76,9 @@ class Exchange:
     connect_timeout: float
 
     def block(self) -> Reply:
+        on_event = self.pools.on_event
         with (
-            self.pools.sync_client.stream(**self._options(self._slices(), _on_event)) as response,
+            self.pools.sync_client.stream(**self._options(self._slices(), on_event)) as response,
             self._receiving(response) as (reply, take),
         ):
             for chunk in response.iter_bytes():
@@ -77,7 +91,7 @@ class Exchange:
                 yield piece
 
         async def on_event(name: str, facts: dict[str, Any]) -> None:
-            _on_event(name, facts)
+            self.pools.on_event(name, facts)
 
         async with self.pools.async_client.stream(**self._options(slices(), on_event)) as response:
             with self._receiving(response) as (reply, take):
@@ -119,12 +133,3 @@ class Exchange:
         with progress.transfer("Downloading", length and int(length)) as advance:
             yield reply, lambda chunk: advance(sink.write(chunk))
         reply.body = memory.getbuffer()
-
-
-def _on_event(name: str, facts: dict[str, Any]) -> None:
-    """Turn on keepalive for each new connection.
-
-    httpx's `socket_options` would be simpler, but are not applied to a connection to a proxy.
-    """
-    if name.endswith(".connect_tcp.complete"):
-        keep_alive(facts["return_value"].get_extra_info("socket"))

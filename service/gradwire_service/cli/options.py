@@ -20,7 +20,7 @@ Url = Annotated[
         "--url",
         envvar="GRADWIRE_URL",
         metavar="URL",
-        help="Where the service is.",
+        help="Where the service is. Separate the URLs of several replicas with commas.",
         show_default="http://127.0.0.1:8000",
         rich_help_panel="Connection",
     ),

@@ -34,7 +34,7 @@ def train(client: Client, optimizers: list[str], lr: float, steps: int) -> None:
     print(f"Training a network of {size:,} parameters to tell {spirals.ARMS} spirals apart.")
     print("Gradients are computed here. The optimizer and its state are in the service.")
     view = "session" if len(runs) == 1 else "compare"
-    print(f"Dashboard: {client.url}/#{view}={ids}\n", flush=True)
+    print(f"Dashboard: {client.link.endpoint.url}/#{view}={ids}\n", flush=True)
 
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
     scores = TextColumn("{task.fields[scores]}")
