@@ -9,6 +9,7 @@ import pytest
 from gradwire import __version__
 from tests.javascript.runtimes import HERE, PACKAGE, TOKEN, cases_in, in_page, run
 from tests.support import proxy as faults
+from tests.support.ports import free_port
 from tests.support.programs import ROOT
 
 pytestmark = pytest.mark.slow
@@ -75,6 +76,22 @@ def test_silence_counts_as_a_lost_reply(call, python, proxy):
     patient = {"timeoutSeconds": 0.3, "firstPatienceSeconds": 120}
     assert call("runs.train", url=proxy.url, **patient, **TRAINING) == trained_in_python(python)
     assert silence.reached.wait()
+
+
+def test_it_moves_on_from_a_url_that_fails(call, python, own_service, proxy):
+    with faults.Proxy(own_service.port) as other:
+        first, second = sorted([proxy, other], key=lambda each: each.url)
+        on_steps(first, faults.relay, faults.cut_reply)
+        urls = [f"{second.url}, {first.url},", second.url]
+        ended = call("runs.train", url=urls, patienceSeconds=0, **TRAINING)
+    assert ended == trained_in_python(python)
+    assert (first.count("POST /v1/sessions/"), first.count("DELETE")) == (2, 0)
+
+
+def test_an_error_names_every_url(call):
+    urls = [f"127.0.0.1:{free_port()}" for _ in range(3)]
+    message = call("runs.failure", url=",".join(urls), patienceSeconds=0)
+    assert all(url in message for url in urls)
 
 
 def test_a_search_goes_on_with_the_same_bits_after_the_service_is_killed(call, own_service, proxy):

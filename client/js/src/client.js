@@ -18,13 +18,13 @@ export class Client {
   #link;
 
   /**
-   * @param {string | URL | api.ClientOptions} [url]
+   * @param {api.Urls | api.ClientOptions} [url]
    * @param {api.ClientOptions} [options]
    */
   constructor(url, options) {
-    const isAddress = typeof url === "string" || url instanceof URL;
+    const isAddress = typeof url === "string" || url instanceof URL || Array.isArray(url);
     this.#link = new Link({ ...(isAddress ? { url } : url), ...options });
-    this.url = this.#link.endpoint.url;
+    this.url = this.#link.endpoints.map((endpoint) => endpoint.url).join(",");
   }
 
   /** @type {(params: any, options?: api.CreateOptions) => Promise<api.Session<any>>} */

@@ -1,4 +1,6 @@
-// The service's address and the caller's token, checked, with defaults from Node's environment.
+// The service's addresses and the caller's token, checked, with defaults from Node's environment.
+
+/** @import { Urls } from "../types/index.js" */
 
 import { Invalid } from "./errors.js";
 
@@ -7,13 +9,27 @@ const host = /** @type {{process?: {env?: Record<string, string>}, origin?: stri
   globalThis
 );
 
+/**
+ * An endpoint for each distinct URL, in sorted order, so that all callers start at the same one.
+ * @param {Urls | undefined} urls
+ * @param {string | undefined} token
+ */
+export function endpointsOf(urls, token) {
+  // An array's string has commas too.
+  const texts = String(urls || host.process?.env?.GRADWIRE_URL || DEFAULT_URL).split(",");
+  const all = texts.filter((text) => text.trim()).map((text) => new Endpoint(text, token));
+  if (!all.length) throw new Invalid("The list of the service's URLs is empty.");
+  const distinct = new Map(all.map((endpoint) => [endpoint.url, endpoint]));
+  return [...distinct.values()].sort((a, b) => (a.url < b.url ? -1 : 1));
+}
+
 export class Endpoint {
   /**
-   * @param {string | URL | undefined} url
+   * @param {string} url
    * @param {string | undefined} token
    */
   constructor(url, token) {
-    const parsed = parse(String(url || host.process?.env?.GRADWIRE_URL || DEFAULT_URL).trim());
+    const parsed = parse(url.trim());
     this.url = parsed.origin + parsed.pathname.replace(/(\/v1)?\/*$/, "");
     /** The origin of the page that calls, if that is not the service's own. */
     this.foreignPage = host.origin === parsed.origin ? undefined : host.origin;

@@ -1,9 +1,10 @@
 // A client's way to its service, and what it does when a request fails.
 
 /** @import { ClientOptions } from "../types/index.js" */
+/** @import { Endpoint } from "./endpoint.js" */
 /** @import { Reply } from "./replies.js" */
 
-import { Endpoint, randomName } from "./endpoint.js";
+import { endpointsOf, randomName } from "./endpoint.js";
 import { GradwireError, Invalid, Refused, Unreachable, WorkersMissing } from "./errors.js";
 import { exchange, sleep } from "./exchange.js";
 import { refuseOthers, toJson } from "./options.js";
@@ -23,7 +24,10 @@ const FIRST_PAUSE_SECONDS = 0.02;
 const LONGEST_PAUSE_SECONDS = 2;
 const MAX_TIMEOUT_SCALE = 16;
 
-/** Sends each request until it is answered, is refused, or has failed for too long. */
+/**
+ * Sends each request until it is answered, is refused, or has failed for too long. With several
+ * URLs, it stays with one until that fails, and then goes on to the next.
+ */
 export class Link {
   #fetch;
   #timeout;
@@ -38,7 +42,8 @@ export class Link {
       others,
       "url, token, fetch, timeoutSeconds, patienceSeconds, firstPatienceSeconds",
     );
-    this.endpoint = new Endpoint(url, token);
+    this.endpoints = endpointsOf(url, token);
+    this.endpoint = this.endpoints[0];
     this.#fetch = fetch;
     this.#timeout = timeoutSeconds;
     this.#patience = patienceSeconds;
@@ -77,14 +82,28 @@ export class Link {
    */
   async resend(action, signal, waitSeconds = 0) {
     let [longestPause, timeoutScale, failingSince] = [FIRST_PAUSE_SECONDS, 1, Infinity];
+    let hasTimedOut = false;
+    const [tried, justFailed] = [new Set(), new Set()];
     for (;;) {
-      const began = now();
+      const [began, { endpoint, endpoints }] = [now(), this];
       try {
-        return await action((request) => this.#attempt(request, timeoutScale, signal));
+        return await action((request) => this.#attempt(endpoint, request, timeoutScale, signal));
       } catch (error) {
         if (!(error instanceof GradwireError) || error instanceof Refused) throw error;
+        hasTimedOut ||= isTimeout(error.cause);
+        if (endpoints.length > 1 && isReplicasFault(error)) {
+          tried.add(endpoint.url);
+          // Another call may have moved on already.
+          if (this.endpoint === endpoint) {
+            this.endpoint = endpoints[(endpoints.indexOf(endpoint) + 1) % endpoints.length];
+          }
+          if (!justFailed.add(endpoint).has(this.endpoint)) continue;
+          justFailed.clear();
+          error.message += ` It was tried at ${[...tried].join(", ")}.`;
+        }
         // Or a service that is only slow would be cut off at the same point every time.
-        if (isTimeout(error.cause)) timeoutScale = Math.min(2 * timeoutScale, MAX_TIMEOUT_SCALE);
+        if (hasTimedOut) timeoutScale = Math.min(2 * timeoutScale, MAX_TIMEOUT_SCALE);
+        hasTimedOut = false;
         // Node and browsers hang up after five minutes, and proxies sooner. A worker may have to
         // wait longer, so that time is not held against the service.
         const waited = error instanceof WorkersMissing ? 0 : Math.min(now() - began, waitSeconds);
@@ -101,14 +120,15 @@ export class Link {
   }
 
   /**
+   * @param {Endpoint} endpoint
    * @param {Request} request
    * @param {number} timeoutScale
    * @param {AbortSignal | undefined} signal
    */
-  async #attempt(request, timeoutScale, signal) {
+  async #attempt(endpoint, request, timeoutScale, signal) {
     signal?.throwIfAborted();
     const { method, path, headers, body, waitSeconds = 0 } = request;
-    const { url, headers: always } = this.endpoint;
+    const { url, headers: always } = endpoint;
     /** @type {RequestInit} */
     const init = { method, headers: { ...always, ...headers }, body, ...redirectPolicy(request) };
     const seconds = timeoutScale * this.#timeout + waitSeconds;
@@ -118,7 +138,7 @@ export class Link {
       reply = await exchange(this.#fetch ?? fetch, `${url}/v1${path}`, init, seconds, signal);
     } catch (cause) {
       signal?.throwIfAborted();
-      throw this.#unreachable(cause);
+      throw this.#unreachable(endpoint, cause);
     }
     const error = reply.status >= 200 && reply.status < 300 ? undefined : errorOf(reply);
     this.#hasAnswered ||= !error?.facts.from_proxy;
@@ -126,9 +146,11 @@ export class Link {
     return reply;
   }
 
-  /** @param {any} cause */
-  #unreachable(cause) {
-    const { url, foreignPage } = this.endpoint;
+  /**
+   * @param {Endpoint} endpoint
+   * @param {any} cause
+   */
+  #unreachable({ url, foreignPage }, cause) {
     let advice = "Check that the service is still running.";
     if (!this.#hasAnswered) {
       // A page cannot tell a service that is down from one that refuses its origin.
@@ -158,6 +180,14 @@ export function once(contentType) {
  */
 function redirectPolicy({ body }) {
   return body instanceof Uint8Array ? { redirect: "error", window: null } : { redirect: "manual" };
+}
+
+/**
+ * Whether another replica might do better. Missing workers and a full store have their own codes.
+ * @param {GradwireError} error
+ */
+function isReplicasFault(error) {
+  return error instanceof Unreachable || error.code === "unavailable";
 }
 
 /** @param {unknown} cause */

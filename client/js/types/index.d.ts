@@ -39,9 +39,12 @@ export interface Abortable {
   signal?: AbortSignal;
 }
 
+/** One URL, or those of replicas that share a store: an array, or a string with commas. */
+export type Urls = string | URL | readonly (string | URL)[];
+
 export interface ClientOptions {
   /** By default GRADWIRE_URL, or else this machine's port 8000. */
-  url?: string | URL;
+  url?: Urls;
   /** The token's secret. By default GRADWIRE_TOKEN. */
   token?: string;
   /** The silence that counts as a lost reply, beyond any wait for workers. By default 60. */
@@ -125,7 +128,8 @@ export type View = "eval" | "best";
 /** Creates and finds sessions. It holds no connection, so there is nothing to close. */
 export class Client {
   constructor(options?: ClientOptions);
-  constructor(url: string | URL | undefined, options?: ClientOptions);
+  constructor(url: Urls | undefined, options?: ClientOptions);
+  /** Several are joined by commas. */
   readonly url: string;
 
   /** Creates a session, or joins the one with this `id` and loads its weights into `params`. */

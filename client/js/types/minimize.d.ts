@@ -1,4 +1,4 @@
-import type { Client, CreateOptions, Gradient, Tensor } from "./index.js";
+import type { Client, CreateOptions, Gradient, Tensor, Urls } from "./index.js";
 
 /** A loss that is NaN or infinite means "too far", and needs no gradient. */
 export type Evaluation<P> =
@@ -34,7 +34,7 @@ export interface MinimizeOptions<P> extends Omit<CreateOptions, "id" | "worker" 
   onStep?: (progress: Progress<P>) => unknown;
   /** The client to use, or else one is made from `url` and `token`. */
   client?: Client;
-  url?: string | URL;
+  url?: Urls;
   token?: string;
 }
 
