@@ -152,14 +152,18 @@ class BaseClient(Generic[S]):
         id: str | None = None,
         worker: str | int | None = None,
         replace: bool = False,
+        shards: int | None = None,
     ) -> Operation[S]:
         """Make a session from a checkpoint: a path, a file or bytes.
 
-        Pass `replace=True` to overwrite a session that already has this `id`.
+        Pass `replace=True` to overwrite a session that already has this `id`. `shards` gives the
+        session that setting.
         """
         id = new_id() if id is None else id
-        path = session_path(id) + "/checkpoint"
-        path += "?replace=true" * replace
+        fields = ["replace=true"] if replace else []
+        if shards is not None:
+            fields.append(f"shards={escape(str(shards))}")
+        path = f"{session_path(id)}/checkpoint" + "?" * bool(fields) + "&".join(fields)
         info, entries = yield from checkpoint_files.upload(self._link.pinned(id), path, checkpoint)
         session = self._attach(info, worker)
         session.resume_feedback(entries)

@@ -29,7 +29,7 @@ from gradwire.trees import LONE_NAME, Tree
 State = RemoteState | LossyState
 
 _SETTINGS = {"accumulate", "clip", "dtype", "ema", "groups", "reduce", "schedule", "ttl_seconds"}
-_SETTINGS |= {"bounds", "privacy", "stop", "tags", "wire", "workers"}
+_SETTINGS |= {"bounds", "privacy", "shards", "stop", "tags", "wire", "workers"}
 _STEP_OPTIONS = ("loss", "lr", "weight")
 
 

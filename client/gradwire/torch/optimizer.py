@@ -81,7 +81,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
             overlap: Whether to send gradients during the backward pass, on links where that pays.
                 It changes no result.
             options: The rule's, such as `lr`, and the session's `schedule`, `clip`, `accumulate`,
-                `reduce`, `ema`, `wire`, `bounds`, `stop`, `tags` and `ttl_seconds`.
+                `reduce`, `ema`, `wire`, `bounds`, `stop`, `shards`, `tags` and `ttl_seconds`.
         """
         if client is not None and (url, token) != (None, None):
             raise Invalid("Give either `client`, or `url` and `token`.")

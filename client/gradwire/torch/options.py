@@ -22,6 +22,7 @@ SETTINGS = (
     "bounds",
     "stop",
     "tags",
+    "shards",
 )
 """The constructor's keyword arguments that are settings of the session, not of its rule."""
 

@@ -65,9 +65,10 @@ export class Client {
 
   /** @type {(file: api.Bytes, options?: api.RestoreOptions<any>) => Promise<api.Session<any>>} */
   async restore(checkpoint, options = {}) {
-    const { id = randomName(), replace = false, worker, values, signal, ...others } = options;
-    refuseOthers(others, "id, replace, worker, values, signal");
-    const info = documentOf(await this.#link.send(upload(id, checkpoint, replace), signal));
+    const { id = randomName(), replace, shards, worker, values, signal, ...others } = options;
+    refuseOthers(others, "id, replace, shards, worker, values, signal");
+    const request = upload(id, checkpoint, Boolean(replace), shards);
+    const info = documentOf(await this.#link.send(request, signal));
     return Session.attach(this.#link, info, { worker, values, signal });
   }
 

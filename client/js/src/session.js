@@ -197,13 +197,15 @@ export class Session {
  * @param {string} id
  * @param {unknown} checkpoint
  * @param {boolean} replace
+ * @param {number} [shards]
  * @returns {Request}
  */
-export function upload(id, checkpoint, replace) {
+export function upload(id, checkpoint, replace, shards) {
   if (!(checkpoint instanceof ArrayBuffer || checkpoint instanceof Uint8Array)) {
     throw new Invalid(`A checkpoint is a Uint8Array or an ArrayBuffer, not ${kindOf(checkpoint)}.`);
   }
-  const path = `${sessionPath(id)}/checkpoint${replace ? "?replace=true" : ""}`;
+  const query = queryOf({ replace: replace ? "true" : null, shards });
+  const path = `${sessionPath(id)}/checkpoint${query && "?"}${query}`;
   // Copied, so that a resend has the same bytes whatever the caller does with its own.
   const body = new Uint8Array(checkpoint instanceof ArrayBuffer ? checkpoint.slice(0) : checkpoint);
   return { method: "PUT", path, headers: once(SAFETENSORS), body };

@@ -77,6 +77,8 @@ export interface RestoreOptions<P> extends OpenOptions<P> {
   id?: string;
   /** Overwrite a session that has this `id`. */
   replace?: boolean;
+  /** The shards to split the session into. */
+  shards?: number;
 }
 
 export interface StepOptions extends Abortable {

@@ -58,6 +58,7 @@ export interface Settings {
   workers?: Workers | null;
   /** This client's own steps are never compressed. */
   wire?: string | Named | null;
+  shards?: number | null;
   ttl_seconds?: number | null;
   tags?: Tags | null;
 }

@@ -78,6 +78,10 @@ def import_(
     replace: Annotated[
         bool, typer.Option("--replace", help="Put an existing session back to the checkpoint.")
     ] = False,
+    shards: Annotated[
+        int | None,
+        typer.Option("--shards", metavar="N", min=1, help="The shards to split the session into."),
+    ] = None,
     as_json: AsJson = False,
     url: Url = None,
     token: Token = None,
@@ -90,7 +94,7 @@ def import_(
     with connect(url, token) as client:
         try:
             source = sys.stdin.buffer if file == _PIPE else file
-            session = client.restore(source, id=id, replace=replace)
+            session = client.restore(source, id=id, replace=replace, shards=shards)
         except Conflict as error:
             if id is not None and not replace:
                 with suppress(NotFound):  # Then the cause is another, such as a newer format.
