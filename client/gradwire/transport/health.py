@@ -116,7 +116,9 @@ class Health:
         if was_alive:
             self._rest_longer()
         if is_news:
-            _log.warning("The replica at %s failed (%s).", self.replica.endpoint.url, cause)
+            # If no replica ever answers, the caller's error says it all.
+            level = logging.WARNING if self.replica.has_answered else logging.INFO
+            _log.log(level, "The replica at %s failed (%s).", self.replica.endpoint.url, cause)
 
     def _rest_longer(self) -> None:
         self._rest = min(2 * self._rest or _FIRST_REST_SECONDS, _LONGEST_REST_SECONDS)
