@@ -61,6 +61,14 @@ def test_sessions_spread_over_the_replicas(nginx, replicas):
     assert set(upstream_ports(nginx, replicas)) == {replica.port for replica in replicas}
 
 
+@pytest.mark.parametrize(("query", "reached"), [("shard={}", 2), ("shard=1&step={}", 1)])
+def test_slices_spread_over_the_replicas_and_each_stays_on_one(nginx, replicas, query, reached):
+    with httpx.Client(base_url=nginx.url, trust_env=False, timeout=120) as http:
+        for number in range(40):
+            http.get(f"/v1/sessions/nginx-absent?{query.format(number)}")
+    assert len(set(upstream_ports(nginx, replicas))) == reached
+
+
 def test_the_dashboards_origin_passes_and_another_port_does_not(nginx):
     assert create_session(nginx.url, "nginx-own", Origin=nginx.url).status_code == 201
     assert create_session(nginx.url, "nginx-other", Origin="http://127.0.0.1").status_code == 403
