@@ -20,6 +20,10 @@ done
 # 30% for the service and 10% for the system, or 45% of its container's limit if that is less.
 read -r _ host_kib _ < /proc/meminfo
 cap=$((host_kib * 1024 / 100 * 30))
+# The nodes of a Cluster on one host share that.
+if [ -n "${CLUSTER_NODES:-}" ]; then
+    cap=$((cap / $(echo "$CLUSTER_NODES" | wc -w)))
+fi
 for file in /sys/fs/cgroup/memory.max /sys/fs/cgroup/memory/memory.limit_in_bytes; do
     if [ -r "$file" ] && read -r limit < "$file" && [ "$limit" != max ]; then
         share=$((limit / 100 * 45))
