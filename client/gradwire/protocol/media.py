@@ -14,6 +14,7 @@ from gradwire.protocol.layout import Array, Layout, Selection
 JSON = "application/json"
 RAW = "application/octet-stream"
 SAFETENSORS = "application/x-safetensors"
+BASIS_BYTES = 16
 CURL_HINT = "With curl, send binary data by --data-binary, since -d drops bytes."
 
 _PREFIX = "gradwire-"

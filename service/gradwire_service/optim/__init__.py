@@ -2,7 +2,12 @@
 
 from gradwire_service.optim.box import Box
 from gradwire_service.optim.compatibility import check_together
-from gradwire_service.optim.kernels.library import kernels_loaded, load_kernels, sum_of_squares
+from gradwire_service.optim.kernels.library import (
+    kernels_loaded,
+    load_kernels,
+    sum_of_squares,
+    sums_of_squares,
+)
 from gradwire_service.optim.matrix_rule import CompiledMatrixRule, MatrixRule
 from gradwire_service.optim.numpy_rule import NumpyRule
 from gradwire_service.optim.optimizer import Optimizer
@@ -57,5 +62,6 @@ __all__ = [
     "optimizer_bytes",
     "recorded_state_bytes",
     "sum_of_squares",
+    "sums_of_squares",
     "working_bytes",
 ]

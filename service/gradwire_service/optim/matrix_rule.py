@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from gradwire.protocol.layout import Array, Indices, Shape
 from gradwire_service.optim.rule import Floats, Rule
@@ -100,6 +100,12 @@ class MatrixRule(Rule):
     """
 
     elementwise = False
+    solves_each_alone: ClassVar[bool] = False  # Its `solve` lets no tensor affect another.
+
+    @property
+    def needs_whole_model(self) -> bool:
+        may_mix = self._overrides("solve") and not self.solves_each_alone
+        return may_mix or super().needs_whole_model
 
     @staticmethod
     def update(coefficients: Floats, g: float, w: float, state: Floats) -> tuple[float, Floats]:

@@ -88,7 +88,7 @@ class Optimizer:
         parts = self._parts if list(rules) == self._rules else self._overridden(rules)
         for tensor in selection.rows:
             if not (rule := self._rule_of(tensor)).elementwise:
-                name = quoted(self.layout.names[tensor])
+                name = quoted(self.layout.name_of(tensor))
                 raise Invalid(f"{rule.name} cannot take sparse rows: send {name} whole.")
         segments = self._all_segments if selection.is_everything else segment_table(selection)
         limit = math.inf if clip_value is None else clip_value

@@ -81,6 +81,11 @@ class Rule(Named):
         return self.weight_decay != 0
 
     @property
+    def needs_whole_model(self) -> bool:
+        """Whether one tensor's delta depends on other tensors, so that no shard can make it."""
+        return bool(self.extras or self.shared or self.needs_solver)
+
+    @property
     def slots(self) -> tuple[Slot, ...]:
         """State with one value per parameter, in the order that `update` takes.
 

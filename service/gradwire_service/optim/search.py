@@ -33,6 +33,8 @@ class Search(ABC):
     name: str
     restart_reason: ClassVar[str]
     """What the reply to a restart tells the caller."""
+    reads_gradient: ClassVar[bool] = True
+    """If not, it may be given an empty array as the gradient, and so can serve shards."""
 
     @abstractmethod
     def is_active(self, progress: Progress) -> bool: ...

@@ -6,6 +6,7 @@ from .accounts import Accounts, Entry, Promise, Space
 from .journal import (
     CHUNK_BYTES,
     INLINE_BYTES,
+    SLICES,
     Chunk,
     ChunkMissing,
     Journal,
@@ -15,25 +16,33 @@ from .journal import (
     Tail,
     Traffic,
 )
+from .mail import EVERYONE, Mail
 from .redis.journal import RedisJournal
+from .slice_keys import SliceName, slice_key, slice_prefix
 from .sqlite.journal import SqliteJournal
 
 __all__ = [
     "CHUNK_BYTES",
+    "EVERYONE",
     "INLINE_BYTES",
+    "SLICES",
     "Accounts",
     "Chunk",
     "ChunkMissing",
     "Entry",
     "Journal",
     "Listing",
+    "Mail",
     "Promise",
     "Record",
     "SessionKey",
+    "SliceName",
     "Space",
     "Tail",
     "Traffic",
     "journal_at",
+    "slice_key",
+    "slice_prefix",
 ]
 
 

@@ -71,7 +71,7 @@ class Tensors:
             if nbytes is not None and nbytes < lengths[places[0]]:
                 is_coded[group], lengths[places] = True, nbytes
         offsets = np.cumsum(lengths) - lengths
-        self._nbytes = int(lengths.sum())
+        self._nbytes, self._starts, self._offsets = int(lengths.sum()), selection.starts, offsets
         self._stacks = []
         for group, places in groups.items():
             size, length = int(selection.sizes[places[0]]), int(lengths[places[0]])
@@ -87,9 +87,12 @@ class Tensors:
                 self._stacks.append(_Stack(group.shape if is_coded[group] else None, values, coded))
 
     def offset(self, position: int) -> int:
-        if position not in (0, self._size):
+        if position == self._size:
+            return self._nbytes
+        place = self._starts.searchsorted(position, "right") - 1
+        if self._starts[place] != position:
             raise ValueError(f"A body in {self._codec.name} cannot be cut at value {position}.")
-        return self._nbytes if position else 0
+        return int(self._offsets[place])
 
     def decode(self, coded: Array, values: Array, start: int = 0) -> None:
         self._check_whole(values, start)

@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike
 from xxhash import xxh3_64_hexdigest
 
 from gradwire.protocol.errors import PluginFailed
-from gradwire.protocol.layout import Array
+from gradwire.protocol.layout import Array, Indices
 from gradwire_service.optim.kernels import cache, machine
 from gradwire_service.optim.kernels.abi import Variant, address, numeric_options
 from gradwire_service.optim.plugins.importing import IMPORTED
@@ -27,11 +27,14 @@ _SWEEP = [c_int64, *[c_void_p] * 4, c_double, c_double, c_void_p, c_void_p, *[c_
 _REFINE = [c_int64, *[c_void_p] * 7, c_int64, c_int64]
 _PASSES: dict[Any, list[Any]] = {
     "sum_of_squares": [c_double, c_void_p, c_int64, c_int64, c_double],
+    "sums_of_squares": [c_int64, c_void_p, c_void_p, c_int64, c_double, c_void_p],
     "catch_up": [c_int64, c_void_p, c_void_p, c_double],
     "newton_schulz": [c_int64, c_void_p, c_void_p, c_int64, c_void_p, c_void_p],
 }
-_FOR_EVERY_RULE = ("sum_of_squares", "catch_up")
+_FOR_EVERY_RULE = ("sum_of_squares", "sums_of_squares", "catch_up")
 _SUMS = {np.dtype(char): Variant("sum_of_squares", (), char) for char in "fd"}
+_SPAN_SUMS = {np.dtype(char): Variant("sums_of_squares", (), char) for char in "fd"}
+_INT64 = np.dtype(np.int64)
 # Getting the GIL back from a busy thread takes milliseconds, so short calls do not release it.
 _SHORT_CALL = 1 << 15
 
@@ -76,6 +79,17 @@ def sum_of_squares(values: Array, start: int, stop: int, clip_value: float | Non
     limit = math.inf if clip_value is None else clip_value
     total: float = run(address(values, dtype, stop), start, stop, limit)
     return total
+
+
+def sums_of_squares(values: Array, spans: Indices, clip_value: float | None = None) -> list[float]:
+    """`sum_of_squares` for each row of `spans`: a start and a stop, in rising order from 0."""
+    if not (count := len(spans)):
+        return []
+    dtype, start, stop, sums = values.dtype, spans.item(0), spans.item(-1), (c_double * count)()
+    run = kernel(_SPAN_SUMS[dtype], stop - start)
+    limit = math.inf if clip_value is None else clip_value
+    run(address(values, dtype, stop), address(spans, _INT64, 2 * count), count, limit, sums)
+    return sums[:]
 
 
 def label_of(variant: Variant) -> str:

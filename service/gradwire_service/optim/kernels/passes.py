@@ -12,7 +12,7 @@ from gradwire_service.optim.kernels.maths import flush, power
 from gradwire_service.optim.kernels.newton_schulz import newton_schulz
 from gradwire_service.optim.kernels.progress import measure_progress
 
-__all__ = ["catch_up", "measure_progress", "newton_schulz", "sum_of_squares"]
+__all__ = ["catch_up", "measure_progress", "newton_schulz", "sum_of_squares", "sums_of_squares"]
 
 
 def sum_of_squares(dtype: np.dtype[Any]) -> jit.Kernel:
@@ -22,6 +22,19 @@ def sum_of_squares(dtype: np.dtype[Any]) -> jit.Kernel:
         return sums.sum_of_squares(values, start, stop, real(clip_value))
 
     return kernel, jit.DOUBLE(jit.pointer(numba.from_dtype(dtype)), jit.INT, jit.INT, jit.DOUBLE)
+
+
+def sums_of_squares(dtype: np.dtype[Any]) -> jit.Kernel:
+    """One sum for each of `count` spans, which are pairs of a start and a stop."""
+    real = dtype.type
+
+    def kernel(values: Pointer, spans: Pointer, count: int, clip_value: float, out: Pointer) -> int:
+        for i in range(count):
+            out[i] = sums.sum_of_squares(values, spans[2 * i], spans[2 * i + 1], real(clip_value))
+        return 0
+
+    arrays = jit.pointer(numba.from_dtype(dtype)), jit.pointer(jit.INT)
+    return kernel, jit.INT(*arrays, jit.INT, jit.DOUBLE, jit.DOUBLES)
 
 
 def catch_up(dtype: np.dtype[Any]) -> jit.Kernel:

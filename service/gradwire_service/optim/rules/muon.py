@@ -44,6 +44,7 @@ class Muon(MatrixRule):
 
     slots: ClassVar = (Slot("momentum_buffer"),)
     passes = (KERNEL,)
+    solves_each_alone = True
 
     def parts(self) -> Sequence[tuple[Rule, float]]:
         shared = {option: getattr(self, option) for option in Rule.model_fields if option != "name"}

@@ -30,6 +30,7 @@ class Hunt(Schedule, Search):
     max_probes: int = Field(16, ge=1, le=1000, description="The hunt ends after this many.")
 
     on_new_lr = "The hunt starts again, from the new rate."
+    reads_gradient: ClassVar = False
     restart_reason: ClassVar = "The hunt's probe is over, and the parameters are back at the start."
 
     @property

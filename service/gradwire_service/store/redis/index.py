@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from gradwire.protocol.errors import StoreFull
 
-from ..journal import ChunkMissing, SessionKey
+from ..journal import SLICES, ChunkMissing, SessionKey
 from ..stored import key_text, parse_key
 from . import keys, scripts
 from .client import RedisClient
@@ -69,7 +69,8 @@ class Index:
 
     async def count(self) -> int:
         await self._sweep_batch()
-        return int(await self._client.call(keys.SESSIONS, ("ZCARD", keys.SESSIONS)))
+        before_slices = "ZLEXCOUNT", keys.SESSIONS, "-", f"({SLICES}"  # Their keys sort last.
+        return int(await self._client.call(keys.SESSIONS, before_slices))
 
     async def sweep(self) -> None:
         while await self._sweep_batch() == _BATCH:

@@ -39,7 +39,7 @@ class RedisJournal(Journal):
         self._index = Index(self._client)
         self._info = ServerInfo(self._client)
         self.accounts = RedisAccounts(self._client, self._index, self._info)
-        self._wakeups = Wakeups(self._client)
+        self.mail = self._wakeups = Wakeups(self._client)
         self.description = f"Redis at {self._client.url.shown}"
 
     async def open(self, on_wake: Callable[[SessionKey | None], None]) -> None:
@@ -85,6 +85,10 @@ class RedisJournal(Journal):
             await self._index.restore(key)
         number, commit, snapshot_number, position, *found = reply
         return stored.decode_tail(key, (number, commit.decode()), snapshot_number, position, found)
+
+    async def head(self, key: SessionKey) -> str | None:
+        commit = await self._client.run(scripts.HEAD, [keys.session(key)])
+        return commit.decode() if commit else None
 
     async def compact(self, key: SessionKey, snapshot: Record) -> bool:
         return bool(await self._write(scripts.COMPACT, key, snapshot))

@@ -33,6 +33,10 @@ def channel(db: int) -> str:
     return f"gradwire:wake:{db}"
 
 
+def mailbox(db: int, address: str) -> str:
+    return f"{channel(db)}:{address}"
+
+
 def slot(key: str) -> int:
     """The Cluster slot of one of these names: a CRC-16 of its part in braces, or else of it all."""
     tag = key.partition("{")[2].partition("}")[0]

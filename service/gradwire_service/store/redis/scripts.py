@@ -31,6 +31,7 @@ def with_source(command: Command) -> Command:
 CREATE = _script("session", "removal", "create", when_full=False)
 APPEND = _script("session", "append", when_full=False)
 READ = _script("session", "read")
+HEAD = _script("session", "head")
 COMPACT = _script("session", "removal", "compact")
 DELETE = _script("session", "removal", "delete")
 INSPECT = _script("session", "removal", "inspect")

@@ -1,4 +1,4 @@
-"""Notifications of other processes' commits, over one pub/sub connection."""
+"""Notifications of other processes' commits, and their mail, over one pub/sub connection."""
 
 import asyncio
 import secrets
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ..journal import SessionKey
+from ..mail import EVERYONE, Mail
 from ..stored import key_text, parse_key
 from . import keys
 from .client import RedisClient
@@ -15,18 +16,24 @@ _HEARTBEAT_SECONDS = 1
 _RECONNECT_SECONDS = 0.2
 
 
-class Wakeups:
+class Wakeups(Mail):
     """Reconnects by itself, and then calls `on_wake(None)`, since it may have missed messages."""
 
     def __init__(self, client: RedisClient) -> None:
+        super().__init__()
         self.channel = keys.channel(client.url.db)
         self._client = client
-        self._sender = secrets.token_hex(8)
+        self.address = secrets.token_hex(8)
         self._listening: asyncio.Task[None] | None = None
 
     def message(self, key: SessionKey) -> str:
         """What a script publishes to wake other processes. The sender ignores its own."""
-        return f"{self._sender} {key_text(key)}"
+        return f"{self.address} {key_text(key)}"
+
+    async def send(self, address: str, message: bytes) -> bool:
+        # On a Cluster it goes to the node that all listen to, which alone can count them.
+        command = "PUBLISH", keys.mailbox(self._client.url.db, address), message
+        return bool(await self._client.call(self.channel, command))
 
     async def start(self, on_wake: Callable[[SessionKey | None], None]) -> None:
         self._on_wake = on_wake
@@ -52,10 +59,11 @@ class Wakeups:
             await asyncio.sleep(_RECONNECT_SECONDS)
 
     async def _subscribe(self) -> None:
-        self._address = self._client.topology.address_of(self.channel)
-        self._connection = self._client.url.connection_to(self._address)
+        self._server = self._client.topology.address_of(self.channel)
+        self._connection = self._client.url.connection_to(self._server)
+        mailboxes = [keys.mailbox(self._client.url.db, to) for to in (self.address, EVERYONE)]
         try:
-            await self._connection.send_command("SUBSCRIBE", self.channel)
+            await self._connection.send_command("SUBSCRIBE", self.channel, *mailboxes)
             await self._connection.read_response()
         except BaseException:
             await self._connection.disconnect(nowait=True)
@@ -63,14 +71,16 @@ class Wakeups:
 
     async def _listen(self) -> None:
         """Return once the server is no longer a primary. Raise if it does not answer a PING."""
-        while self._address in self._client.topology.primaries():
+        while self._server in self._client.topology.primaries():
             message = await self._connection.read_response(timeout=_HEARTBEAT_SECONDS)
             if message is None:
                 await self._connection.send_command("PING")
                 message = await self._connection.read_response()
-            if message[0] == b"message":
+            if message[0] == b"message" and message[1] != self.channel.encode():
+                asyncio.get_running_loop().call_soon(self.on_message, message[2])
+            elif message[0] == b"message":
                 sender, _, session = message[2].decode().partition(" ")
-                if sender != self._sender:
+                if sender != self.address:
                     self._wake(parse_key(session))
 
     def _wake(self, key: SessionKey | None) -> None:

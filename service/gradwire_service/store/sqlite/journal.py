@@ -9,6 +9,7 @@ from typing import Any
 
 from .. import stored
 from ..journal import Chunk, Journal, Listing, Record, SessionKey, Tail, Traffic
+from ..mail import Mail
 from . import accounts, rescue, schema, sessions, traffic
 from . import chunks as chunk_table
 from .database import Database, disk_full
@@ -31,6 +32,7 @@ class SqliteJournal(Journal):
         self._disk = Disk(self._path)
         self.accounts = accounts.SqliteAccounts(self._writer, self._reader, self._disk)
         self._wakeups = Wakeups(self._path.parent)
+        self.mail = Mail()
         self.description = f"SQLite at {self._path}"
 
     async def open(self, on_wake: Callable[[SessionKey | None], None]) -> None:
@@ -65,6 +67,9 @@ class SqliteJournal(Journal):
 
     async def read(self, key: SessionKey, after: int | None) -> Tail | None:
         return await self._reader.run(sessions.read, key, after)
+
+    async def head(self, key: SessionKey) -> str | None:
+        return await self._reader.run(sessions.head_commit, key)
 
     async def compact(self, key: SessionKey, snapshot: Record) -> bool:
         return await self._writer.run(sessions.compact, key, snapshot)

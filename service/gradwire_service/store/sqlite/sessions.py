@@ -7,7 +7,7 @@ from sqlite3 import Connection
 from typing import NamedTuple
 
 from .. import stored
-from ..journal import Listing, Record, SessionKey, Tail
+from ..journal import SLICES, Listing, Record, SessionKey, Tail
 from . import chunks
 
 _KEY = "owner = ? AND id = ?"
@@ -57,6 +57,11 @@ def read(db: Connection, key: SessionKey, after: int | None) -> Tail | None:
     return stored.decode_tail(key, (head.number, head.commit), head.base, position, found)
 
 
+def head_commit(db: Connection, key: SessionKey) -> str | None:
+    head = _head(db, key)
+    return head.commit if head else None
+
+
 def compact(db: Connection, key: SessionKey, snapshot: Record) -> bool:
     head = _head(db, key)
     if head is None or not _has(db, key, snapshot):
@@ -88,8 +93,9 @@ def summaries(db: Connection, owner: str, after: str, limit: int) -> list[tuple[
 
 def count(db: Connection) -> int:
     expired = "SELECT count(*) FROM sessions WHERE expires <= ?"
-    query = f"SELECT (SELECT count(*) FROM sessions) - ({expired})"
-    return int(db.execute(query, (time.time(),)).fetchone()[0])
+    slices = "SELECT count(*) FROM sessions WHERE owner = ?"
+    query = f"SELECT (SELECT count(*) FROM sessions) - ({expired}) - ({slices})"
+    return int(db.execute(query, (time.time(), SLICES)).fetchone()[0])
 
 
 def sweep(db: Connection, limit: int) -> int:
