@@ -16,8 +16,8 @@ from gradwire_service.sessions import (
     Stepping,
     Vector,
     current,
-    describe,
     edit,
+    export,
     history,
     lifecycle,
     read_setup,
@@ -104,7 +104,7 @@ class Run:
         session.drop_copy()
 
     async def save(self):
-        file = b"".join(await describe.export(self.session(), True, ignore))
+        file = b"".join((await export(self.session(), True, ignore)).pieces)
         self.saved.append((file, list(self.losses), list(self.metrics)))
 
     async def restore(self):

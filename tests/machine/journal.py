@@ -2,18 +2,20 @@
 
 import numpy as np
 
+from gradwire.protocol.errors import GradwireError
 from gradwire.protocol.layout import Packed
 from gradwire_service.sessions import Limits, StepFields, Vector, read_setup
 from gradwire_service.sessions.machine import lifecycle
-from gradwire_service.sessions.machine.apply import apply, image_in
+from gradwire_service.sessions.machine.apply import apply
 from gradwire_service.sessions.machine.commands import Answer, Gradient, Now, Step, Wait
 from gradwire_service.sessions.machine.decide import decide
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.tensors import Tensors
 from gradwire_service.sessions.records import formats
-from gradwire_service.sessions.records.base import Section
 from gradwire_service.sessions.records.full_history import History
 from gradwire_service.sessions.records.ledger import Ledger
+from tests.machine.sharded import Sharded
+from tests.machine.stored import after, as_bytes, loaded, stored_form
 
 LIMITS = Limits(1 << 30, 1 << 30, max_workers=5)
 
@@ -36,10 +38,6 @@ def gradient_step(state, values, **fields):
     return Step(fields, gradient, fingerprint, None, limits=LIMITS)
 
 
-def as_bytes(arrays):
-    return {name: array.tobytes() for name, array in arrays.items()}
-
-
 def contents(state):
     arrays = as_bytes(state.tensors.stored_arrays()) if state.loaded else None
     return state.setup.stored_settings, formats.write_ledger(state.ledger), arrays
@@ -53,13 +51,20 @@ class Journal:
         self.live, self.wall, self.steady, self.commits = state, now, now, 0
         self.events = []
         """Those of the last command."""
+        self.sharded = None
         self.load_snapshot()
 
     def load_snapshot(self):
         image = formats.read(formats.write(self.live.image()), formats.IMAGES)
-        self.replayed = _loaded(image, as_bytes(self.live.tensors.stored_arrays()))
+        self.replayed = loaded(image, as_bytes(self.live.tensors.stored_arrays()))
         self.watched = State.of(image)
         self._check()
+        if self.sharded:
+            self.sharded.load_snapshots()
+
+    def shard(self, shards):
+        """From now on, a sharded copy of the session must do the same, bit for bit."""
+        self.sharded = Sharded.of(self.live, shards, LIMITS)
 
     def pass_time(self, seconds):
         """As on a replica, waits go on being measured when the wall clock steps back."""
@@ -72,7 +77,7 @@ class Journal:
         while True:
             state = self.live
             try:
-                decision = decide(state, command, Now(self.wall, self.steady))
+                decision = self._decide(command, Now(self.wall, self.steady))
                 if isinstance(decision, Wait):
                     return decision
                 if isinstance(decision, Answer):
@@ -90,19 +95,26 @@ class Journal:
             if transition.work:
                 transition.work()
             self._check()
+            if self.sharded:
+                self.sharded.commit(self.live)
             if decision.reply:
                 return reply
             command = decision.then or command
 
+    def _decide(self, command, now):
+        try:
+            decision = decide(self.live, command, now)
+        except GradwireError as error:
+            self.sharded = self.sharded and self.sharded.decide(command, now, error)
+            raise
+        self.sharded = self.sharded and self.sharded.decide(command, now, decision)
+        return decision
+
     def _replay(self, event, point):
-        stored = as_bytes(
-            {**(event.vector.stored_arrays() if event.vector else {}), **event.arrays}
-        )
-        event.list_sections([Section(name, len(data), "", 0) for name, data in stored.items()])
-        header = formats.write(event)
+        header, stored = stored_form(event)
         self.events.append(event)
-        self.replayed = _after(self.replayed, header, event.commit, stored, point)
-        self.watched = _after(self.watched, header, event.commit, None, point)
+        self.replayed = after(self.replayed, header, event.commit, stored, point)
+        self.watched = after(self.watched, header, event.commit, None, point)
 
     def _check(self):
         self._contents = contents(self.live)
@@ -110,30 +122,3 @@ class Journal:
         assert self.replayed.setup.stored_settings == self._contents[0]
         assert self.watched.setup.stored_settings == self._contents[0]
         assert as_bytes(self.replayed.tensors.stored_arrays()) == self._contents[2]
-
-
-def _after(state, header, commit, stored, point):
-    event = formats.read(header, formats.EVENTS)
-    event.commit = commit
-    if image := image_in(event):
-        event.prepared = State.of(image) if stored is None else _loaded(image, stored)
-    elif stored:
-        event.attach(_as_arrays(stored), state.setup.layout)
-    transition = apply(state, event)
-    assert transition.point == point
-    if transition.work:
-        transition.work()
-    return transition.state
-
-
-def _loaded(image, stored):
-    state, arrays = State.of(image), _as_arrays(stored)
-    tensors = Tensors(state.setup)
-    for name, place in tensors.places().items():
-        place[...] = arrays[name].view(place.dtype)
-    tensors.load(state.setup, arrays)
-    return state._replace(loaded=tensors)
-
-
-def _as_arrays(stored):
-    return {name: np.frombuffer(bytearray(data), np.uint8) for name, data in stored.items()}

@@ -19,6 +19,7 @@ MUST_OCCUR = {
     *("resend gave deltas", "resend gave params", "restore", "fork", "reimport", "join", "leave"),
     *(f"{what} previews held: True" for what in ("deltas", "round", "params")),
     *(f"{what} previews held: False" for what in ("deltas", "round", "params")),
+    *(f"shards in {mode}" for mode in (None, "sync", "async", "ssp", "population")),
 }
 
 

@@ -28,14 +28,16 @@ from tests.machine.choices import (
 )
 from tests.machine.goal_model import GoalModel
 from tests.machine.history_checks import check_history
-from tests.machine.journal import LIMITS, Journal, as_bytes, created
+from tests.machine.journal import LIMITS, Journal, created
 from tests.machine.model import SHAPES, SIZE, sides_of
+from tests.machine.stored import as_bytes
 from tests.machine.visitors import Visitors
 
 
 class Walk(Visitors):
     def __init__(self, seed):
         self.random, self.normal = random.Random(seed), np.random.default_rng(seed).standard_normal
+        self.shard_counts = random.Random(seed)
         self.seen, self.saved, self.keys = Counter(), None, 0
         self.dtype = self.pick(["float64", "float64", "float32"])
         shapes = [{"name": name, "shape": shape} for name, shape in SHAPES.items()]
@@ -57,6 +59,7 @@ class Walk(Visitors):
 
     def begin(self, state, now, history=None):
         self.journal, self.callers, self.keyed = Journal(state, now, history), {}, []
+        self.shard()
         self.is_calm = True
         """Whether the team is just `count` workers that have never left."""
         self.latest, self.sent = {}, Counter()
@@ -64,6 +67,10 @@ class Walk(Visitors):
         """The last steps of callers whose names were forgotten."""
         self.replaced = set()
         """The stamps of parameters that were replaced at step 0."""
+
+    def shard(self):
+        """Its own generator, so that the walk is the same with shards and without."""
+        self.journal.shard(self.shard_counts.choice([2, 3, 4, 7]))
 
     def pick(self, choices):
         return self.random.choice(choices)
@@ -97,6 +104,10 @@ class Walk(Visitors):
         assert spent == pytest.approx(sum(model.releases.values()))
         self.seen["noised"] += bool(spent)
         model.check()
+        if not self.journal.sharded:
+            self.shard()
+        elif self.journal.sharded.commits:
+            self.seen[f"shards in {self.mode}"] += 1
         check_history(self.journal.history, ledger, model)
         # So that the differences between float32 and float64 do not add up.
         model.point.params, model.error = params.astype(float), error.astype(float)

@@ -18,7 +18,6 @@ from gradwire_service.api.encodings import json as json_tensors
 from gradwire_service.sessions import Limits
 from gradwire_service.sessions.machine import checkpoints, curves, lifecycle, views
 from gradwire_service.sessions.machine.state import State
-from gradwire_service.sessions.replica.appending import listing_of
 from gradwire_service.sessions.replica.pages import paged
 
 LAYOUT = Layout({"w": (3, 2), "b": (2,), "s": ()}, "float32")
@@ -65,7 +64,7 @@ def check_checkpoint(data):
         return
     state, history = imported
     msgspec.json.encode([views.describe(state, 0), curves.read(history, 0, 2**53, 2)])
-    listing_of(state)
+    msgspec.json.encode(views.summary(state))
     State.of(state.image())
     paged(history)
     again, history_again = _import(b"".join(checkpoints.write(state, history)))

@@ -126,13 +126,18 @@ class Call:
 
     def request_key(self, content: object) -> RequestKey | None:
         """`content` is what the request asks for: bytes, or anything that JSON can hold."""
-        if not (key := self.idempotency_key):
+        if not self.idempotency_key:
             return None
         if not isinstance(content, memoryview):
             content = memoryview(msgspec.json.encode(content, order="sorted"))
+        return self.key_with_digest(xxh3_64_hexdigest(content))
+
+    def key_with_digest(self, digest: str) -> RequestKey | None:
+        if not (key := self.idempotency_key):
+            return None
         # The same key on two routes is not a repeat. Steps bypass FastAPI, so have no "route".
         route = self._scope["route"].name if "route" in self._scope else "step"
-        return RequestKey(route, key, xxh3_64_hexdigest(content))
+        return RequestKey(route, key, digest)
 
     def encoding(self, *known: str) -> str:
         """The body's media type, which must be one of `known`."""

@@ -40,7 +40,9 @@ _FIELDS_IN_HEADER = [
     },
 ]
 _BINARY_FIELDS = {
-    "Body": "`deltas`, `params`, or `previews` for a commit whose previews hold.",
+    "Body": "`deltas` or `params`. For a commit, `previews` if they hold, or else `slices`.",
+    "Of": "With `slices`, what they have for the caller: `deltas`, `params` or `zeros`.",
+    "Replica": "In the reply to a slice's part, for the commit's `replicas`.",
     "Step": "As in JSON. So are Stamp, Applied, Lr, Grad-Norm and the other fields.",
     "Done": "As in JSON. So is Converged, and Reason but for its percent-encoding.",
     "Loss": "With `view=best`, the loss at that point.",

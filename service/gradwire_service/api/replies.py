@@ -1,6 +1,6 @@
 """Replies: documents, problems, and bodies that are sent from where they lie."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -50,6 +50,24 @@ class Reply(Response):
         if self.length > _JOINED and self._is_awaited:
             # Until the end is sent, the request must go on counting its memory.
             await scope[BODY].flush_reply()
+
+
+class Streamed(Reply):
+    """A body of known length, whose pieces are made while it is sent."""
+
+    def __init__(
+        self, kind: str, length: int, pieces: AsyncIterator[bytes | memoryview], headers: Headers
+    ) -> None:
+        headers += (b"content-type", kind.encode()), (b"content-length", b"%d" % length)
+        super().__init__(200, headers=headers)
+        self.length, self._stream = length, pieces
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        left = self.length
+        async for body in self._stream:
+            left -= len(body)
+            await send({"type": "http.response.body", "body": body, "more_body": left > 0})
 
 
 def _joined(pieces: Sequence[bytes | memoryview]) -> Iterator[bytes | memoryview]:

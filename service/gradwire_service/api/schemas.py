@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, RootModel, WithJsonSchema
 
 from gradwire_service.sessions import (
+    MOST_SHARDS,
     FloatOrNaN,
     MetricName,
     NotFinite,
@@ -34,6 +35,7 @@ Tensors = Annotated[Any, WithJsonSchema({"type": "object", "additionalProperties
 Gradients = Annotated[Any, WithJsonSchema({"type": "object", "additionalProperties": _SPARSE})]
 Id = Annotated[str, Field(pattern=creation.ID_PATTERN)]
 Dtype = Literal["float32", "float64"]
+Duplex = Literal["deltas", "round", "params"]
 
 
 def _example(**example: Any) -> ConfigDict:
@@ -76,6 +78,7 @@ class Initial(_Query):
 
 class Replace(_Query):
     replace: bool = Field(False, description="Restore over a session that exists.")
+    shards: int | None = Field(None, ge=1, le=MOST_SHARDS, description="In place of the file's.")
 
 
 class WeightsFile(BaseModel):
@@ -279,6 +282,11 @@ class PlacedTensor(BaseModel):
     offset: int = Field(description="In values, not bytes.")
 
 
+class Span(BaseModel):
+    start: int = Field(description="An offset in the layout.")
+    stop: int
+
+
 class Member(BaseModel):
     name: str
     step: int | None
@@ -316,9 +324,9 @@ class Session(Settings, Summary, Position):
     bytes_in: int = Field(description="In the bodies of steps, and of writes of the parameters.")
     bytes_out: int = Field(description="In their replies, and in reads of the parameters.")
     previews: bool = Field(description="Whether the parts of a step are answered with deltas.")
-    duplex: Literal["deltas", "round", "params"] | None = Field(
-        description="What can come down while the parts of a step go up."
-    )
+    duplex: Duplex | None = Field(description="What can come down while the parts of a step go up.")
+    slices: list[Span] | None = Field(None, description="With `shards`, in order.")
+    slice_duplex: Duplex | None = Field(None, description="`duplex`, for the parts of a slice.")
     roster: Roster | None
     privacy_spent: PrivacySpent | None = Field(None, description="With `privacy`.")
 

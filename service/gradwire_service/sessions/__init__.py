@@ -12,6 +12,7 @@ from gradwire_service.optim import (
 )
 from gradwire_service.sessions.arrays import arithmetic
 from gradwire_service.sessions.arrays.params import require_finite, whole
+from gradwire_service.sessions.arrays.slicing import whole_form
 from gradwire_service.sessions.arrays.vectors import Vector, take_extras, vector_of
 from gradwire_service.sessions.commands import (
     describe,
@@ -20,18 +21,23 @@ from gradwire_service.sessions.commands import (
     lifecycle,
     listing,
     rounds,
+    slices,
     upload,
 )
+from gradwire_service.sessions.commands.export import File, export
 from gradwire_service.sessions.commands.round_parts import read_round_part
+from gradwire_service.sessions.commands.sharded_step import stepping_for
 from gradwire_service.sessions.commands.step import Stepping
 from gradwire_service.sessions.config import creation
 from gradwire_service.sessions.config.fields import (
     MOST_PARTS,
+    MOST_SHARDS,
     UPLOAD_PATTERN,
     FloatOrNaN,
     PointCount,
     RawFields,
     RoundPartFields,
+    SliceFields,
     StepFields,
     Whole,
 )
@@ -40,7 +46,9 @@ from gradwire_service.sessions.config.settings import Settings, advice_on_option
 from gradwire_service.sessions.config.tags import Tags
 from gradwire_service.sessions.machine.checkpoints import Checkpoint
 from gradwire_service.sessions.machine.commands import Acknowledgement, StepResult
-from gradwire_service.sessions.machine.setup import Setup, read_setup
+from gradwire_service.sessions.machine.setup import Setup
+from gradwire_service.sessions.machine.shards.setups import read_setup
+from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.wiring import RawForm
 from gradwire_service.sessions.records.base import NotFinite
 from gradwire_service.sessions.records.repeats import RequestKey
@@ -50,6 +58,7 @@ from gradwire_service.sessions.replica.memory import SMALL_BYTES, Reservation
 from gradwire_service.sessions.replica.names import unique_name
 from gradwire_service.sessions.replica.replica import Replica
 from gradwire_service.sessions.replica.session import HotSession
+from gradwire_service.sessions.replica.spool import Spool
 from gradwire_service.sessions.replica.threads import offload
 from gradwire_service.sessions.replica.transaction import current
 from gradwire_service.sessions.replica.uploads import PartPreview
@@ -58,12 +67,14 @@ from gradwire_service.store import SessionKey
 __all__ = [
     "EXTRAS",
     "MOST_PARTS",
+    "MOST_SHARDS",
     "RULES",
     "SCHEDULES",
     "SMALL_BYTES",
     "UPLOAD_PATTERN",
     "Acknowledgement",
     "Checkpoint",
+    "File",
     "FloatOrNaN",
     "HotSession",
     "Limits",
@@ -86,6 +97,9 @@ __all__ = [
     "SessionKey",
     "Settings",
     "Setup",
+    "SliceFields",
+    "Spool",
+    "State",
     "StepFields",
     "StepResult",
     "Stepping",
@@ -98,6 +112,7 @@ __all__ = [
     "current",
     "describe",
     "edit",
+    "export",
     "failure_in_plugin",
     "history",
     "lifecycle",
@@ -109,9 +124,12 @@ __all__ = [
     "read_setup",
     "require_finite",
     "rounds",
+    "slices",
+    "stepping_for",
     "take_extras",
     "unique_name",
     "upload",
     "vector_of",
     "whole",
+    "whole_form",
 ]

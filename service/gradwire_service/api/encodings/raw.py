@@ -1,6 +1,7 @@
 """Tensors as bare values, end to end in the layout's order. Other fields travel as headers."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from gradwire.protocol import media
 from gradwire.protocol.layout import Packed, Selection
 from gradwire_service.api.call import Call
-from gradwire_service.api.replies import Headers, Reply
+from gradwire_service.api.replies import Headers, Reply, Streamed
 from gradwire_service.sessions import (
     PartPreview,
     RawForm,
@@ -17,6 +18,7 @@ from gradwire_service.sessions import (
     arithmetic,
     offload,
     require_finite,
+    whole_form,
 )
 
 
@@ -64,14 +66,52 @@ async def write(
     return Reply(200, media.RAW, [vector.raw()], _headers(vector, {"body": kind, **fields}))
 
 
+def write_outline(kind: str, vector: Vector, fields: Mapping[str, Any]) -> Reply:
+    """For a caller that takes the values from each slice."""
+    form = Vector(vector.packed)
+    return Reply(200, media.RAW, (), _headers(form, {"body": "slices", "of": kind, **fields}))
+
+
 def write_part(part: PartPreview | None, exact: str) -> Reply:
     """A part's preview. It goes down while the next part comes up, so nothing waits for it."""
     if part is None:
         return Reply(204)
     vector = as_asked(part.vector, exact)
-    # Copied, since a view that a dead worker never reads would keep all the deltas in memory.
-    data = arithmetic.copy(np.frombuffer(vector.raw(part.start, part.stop), np.uint8)).data
-    return Reply(200, media.RAW, [data], _headers(vector, {"basis": part.basis}), is_awaited=False)
+    data, headers = _copy_of(vector, part), _headers(vector, {"basis": part.basis})
+    return Reply(200, media.RAW, [data], headers, is_awaited=False)
+
+
+def write_parts(
+    first: PartPreview, rest: AsyncIterator[PartPreview | None], starts: Sequence[int], exact: str
+) -> Reply:
+    """Each part as soon as it is known, and then each one's basis. `starts` ends with a stop.
+
+    A part that is not to be had in the first one's form is zeros, and its basis is spaces.
+    """
+    vector = as_asked(first.vector, exact)
+    sizes = [len(vector.raw(start, stop)) for start, stop in pairwise(starts)]
+    form, data, basis = _headers(vector, {}), _copy_of(vector, first), first.basis
+
+    async def body() -> AsyncIterator[bytes | memoryview]:
+        bases = [basis]
+        yield data
+        for size in sizes[1:]:
+            part = await anext(rest)
+            own = part and as_asked(part.vector, exact)
+            if part and own and (part.basis == basis or _headers(own, {}) == form):
+                bases.append(part.basis)
+                yield _copy_of(own, part)
+            else:
+                bases.append(" " * media.BASIS_BYTES)
+                yield bytes(size)
+        yield "".join(bases).encode()
+
+    return Streamed(media.RAW, sum(sizes) + media.BASIS_BYTES * len(sizes), body(), list(form))
+
+
+def _copy_of(vector: Vector, part: PartPreview) -> memoryview:
+    """A view that a dead worker never reads would keep all the deltas in memory."""
+    return arithmetic.copy(np.frombuffer(vector.raw(part.start, part.stop), np.uint8)).data
 
 
 def _with_whole_tensors(selection: Selection) -> Selection:
@@ -80,6 +120,8 @@ def _with_whole_tensors(selection: Selection) -> Selection:
 
 
 def _headers(vector: Vector, fields: dict[str, Any]) -> Headers:
+    """A slice's are those of the whole vector."""
+    vector = whole_form(vector)
     if not (selection := vector.packed.selection).is_everything:
         fields["skip"] = media.to_skip(selection)
     if vector.coded:

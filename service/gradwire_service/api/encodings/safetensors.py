@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, cast
 
-from gradwire.protocol import media, safetensors
+from gradwire.protocol import media, packing, safetensors, slice_files
 from gradwire.protocol.layout import Array, Packed, Rows, Selection
+from gradwire.protocol.slices import Slice
 from gradwire.protocol.tensor_table import TensorTable
 from gradwire_service.api.call import JSON_GROWTH, Call
 from gradwire_service.api.replies import Reply
@@ -16,7 +17,10 @@ _HISTORY = re.compile(rb'"history": ?"[A-Za-z0-9+/=]*')
 
 
 async def read_file(call: Call) -> memoryview:
-    file = await call.whole_body("max_body_bytes", 1)
+    return with_header_checked(call, await call.whole_body("max_body_bytes", 1))
+
+
+def with_header_checked(call: Call, file: memoryview) -> memoryview:
     if (header := safetensors.header_size(file)) < len(file):
         call.limits.check("max_json_bytes", header, "The file's header")
         # A checkpoint's history is one long string, which parsing copies and does not enlarge.
@@ -59,6 +63,18 @@ async def write(
 ) -> Reply:
     pieces = safetensors.dump_blocks(safetensors.blocks_of(vector.packed))
     return Reply(200, media.SAFETENSORS, pieces, media.to_headers({"body": kind, **fields}))
+
+
+async def read_slice(call: Call, tensors: Selection) -> Packed:
+    """A slice of a gradient that has these pieces, of which some may be sparse."""
+    layout, entries = cast(Slice, tensors.layout), await _read_entries(call)
+    call.reserve(nbytes := 8 * packing.count_values(entries))
+    return await offload(nbytes, slice_files.load, layout, layout.widened(tensors), entries)
+
+
+def write_slice(vector: Vector, fields: Mapping[str, Any]) -> Reply:
+    pieces = slice_files.dump(cast(Slice, vector.packed.selection.layout), vector.packed)
+    return Reply(200, media.SAFETENSORS, pieces, media.to_headers(fields))
 
 
 async def _read_entries(call: Call) -> TensorTable:

@@ -13,7 +13,7 @@ from gradwire_service.api.call import Call
 from gradwire_service.api.middleware import headers
 from gradwire_service.api.middleware.access import Access
 from gradwire_service.api.middleware.metrics import Metrics
-from gradwire_service.api.routes import steps
+from gradwire_service.api.routes import parts, steps
 from gradwire_service.sessions import Replica, failure_in_plugin, unique_name
 
 logger = logging.getLogger("gradwire")
@@ -78,9 +78,9 @@ class Gate:
         if match and scope["method"] == "POST" and not index:
             reply = await steps.step(call, id)
         elif scope["method"] == "PUT" and upload and index:
-            reply = await steps.put_part(call, id, upload, int(index))
+            reply = await parts.put_part(call, id, upload, int(index))
         elif scope["method"] == "GET" and index and not upload:
-            reply = await steps.get_round_part(call, id, int(index))
+            reply = await parts.get_round_part(call, id, int(index))
         else:
             return await self._app(scope, receive, send)
         return await reply(scope, receive, send)

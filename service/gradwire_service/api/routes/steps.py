@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Collection
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import APIRouter, Path
+from fastapi import APIRouter
 
 from gradwire.protocol import media, packing
 from gradwire.protocol.errors import Invalid, quoted
@@ -15,20 +15,17 @@ from gradwire_service.api.json_text import BINARY_HINT
 from gradwire_service.api.replies import Reply, document
 from gradwire_service.sessions import (
     EXTRAS,
-    MOST_PARTS,
-    UPLOAD_PATTERN,
     Acknowledgement,
     RawFields,
     Receipt,
-    RoundPartFields,
     Stepping,
     StepResult,
     current,
     describe,
     offload,
     parse,
-    read_round_part,
     rounds,
+    stepping_for,
     vector_of,
 )
 from gradwire_service.sessions import upload as uploads
@@ -53,8 +50,12 @@ async def step(call: ThisCall, id: SessionId) -> Reply:
     began, session = time.perf_counter(), call.session(id)
     state, query = await current(session, allow_stale=True), call.query(RawFields)
     call.account = session.key, state.ledger.epoch
+    if query.shard is not None or (query.replicas is not None and not query.upload):
+        raise Invalid(
+            "A slice goes up in parts with shard, and its commit has upload and replicas."
+        )
     sent_as = media.RAW if query.upload else call.encoding(*ENCODINGS)
-    encoding, stepping = ENCODINGS[call.accepted(sent_as)], Stepping(session, state, call)
+    encoding, stepping = ENCODINGS[call.accepted(sent_as)], stepping_for(session, state, call)
     flat: Collection[str] = ()
     try:
         if sent_as == media.RAW:
@@ -73,6 +74,11 @@ async def step(call: ThisCall, id: SessionId) -> Reply:
         fields["settings"] = result.settings_digest
     elif result.nearest_deltas:  # For a loop that only ever adds.
         fields["deltas"] = json.write_named(result.nearest_deltas.packed, flat)
+    if query.replicas is not None:
+        kind = (
+            "zeros" if result.receipt.gives == "zeros" and result.kind == "deltas" else result.kind
+        )
+        return raw.write_outline(kind, result.vector, {"basis": result.basis or "", **fields})
     if query.upload and query.previewed and _was_previewed(result, query.skip):
         fields = {"body": "previews", "basis": result.basis, **fields}
         return Reply(200, media.RAW, (), media.to_headers(fields))
@@ -86,46 +92,6 @@ async def close_round(call: ThisCall, id: SessionId) -> Reply:
     """Close a population's round with the gradients that it has. A resend changes nothing."""
     closing = parse(schemas.Closing, await call.json())
     return document(await rounds.close(call.session(id), closing.step))
-
-
-@router.put("/sessions/{id}/parts/{upload}/{index}", **openapi.part_route(RawFields))
-async def put_part(
-    call: ThisCall,
-    id: SessionId,
-    upload: Annotated[str, Path(pattern=UPLOAD_PATTERN)],
-    index: Annotated[int, Path(ge=0, lt=MOST_PARTS)],
-) -> Reply:
-    """Send one part of a raw gradient, and get a preview of its deltas. This changes nothing."""
-    session = call.session(id)
-    state, fields = await current(session, allow_stale=True), call.query(RawFields)
-    fields.upload, setup, call.account = upload, state.setup, (session.key, state.ledger.epoch)
-    try:
-        form = raw.form_of(setup, fields.skip, fields.exact)
-        async with uploads.open_upload(session, state, fields, form) as parts:
-            if index >= parts.count:
-                raise Invalid(f"There is no part {index}: they count from 0 to {parts.count - 1}.")
-            start, stop = parts.span(index)
-            call.expect(*form.expected(start, stop))
-            await parts.receive(index, call.read)
-            return raw.write_part(await parts.preview(index, fields), fields.exact)
-    except Invalid:
-        await describe.raise_if_recreated(session, state)
-        raise
-
-
-@router.get("/sessions/{id}/deltas/{index}", **openapi.part_route(RoundPartFields, has_body=False))
-async def get_round_part(
-    call: ThisCall, id: SessionId, index: Annotated[int, Path(ge=0, lt=MOST_PARTS)]
-) -> Reply:
-    """Wait for a part of a sync round's deltas, as a preview or once the round has closed."""
-    session, fields = call.session(id), call.query(RoundPartFields)
-    state = await current(session, allow_stale=True)
-    setup, call.account = state.setup, (session.key, state.ledger.epoch)
-    selection = raw.form_of(setup, fields.skip, fields.exact).selection
-    part = await read_round_part(session, fields, selection, index, call)
-    if part:
-        call.reserve((part.stop - part.start) * setup.layout.dtype.itemsize)
-    return raw.write_part(part, fields.exact)
 
 
 async def _take_raw(call: Call, stepping: Stepping, fields: RawFields, reply_in: Encoding) -> None:

@@ -3,12 +3,11 @@
 from fastapi import APIRouter
 
 from gradwire.protocol import buffers, media
-from gradwire.protocol.safetensors import header_size
-from gradwire_service.api import openapi, replies, schemas
+from gradwire_service.api import checkpoint_bodies, openapi, replies, schemas
 from gradwire_service.api.call import SessionId, ThisCall
-from gradwire_service.api.encodings import ENCODINGS, safetensors
+from gradwire_service.api.encodings import ENCODINGS
 from gradwire_service.api.replies import Reply, document
-from gradwire_service.sessions import Checkpoint, Setup, current, describe, edit, lifecycle, offload
+from gradwire_service.sessions import Setup, current, describe, edit, export, lifecycle, offload
 
 router = APIRouter(tags=["Parameters and checkpoints"])
 
@@ -54,9 +53,9 @@ async def get_checkpoint(call: ThisCall, id: SessionId) -> Reply:
     With `Prefer: history=outline`, the file has only a few hundred points of the history.
     """
     with_history = b"history=outline" not in call.headers.get(b"prefer", b"").lower()
-    pieces = await describe.export(call.session(id), with_history, call.reserve)
+    file = await export(call.session(id), with_history, call.reserve)
     saving = b"content-disposition", f'attachment; filename="{id}.safetensors"'.encode()
-    return Reply(200, media.SAFETENSORS, pieces, [saving])
+    return checkpoint_bodies.reply(file, [saving])
 
 
 @router.put(
@@ -65,9 +64,10 @@ async def get_checkpoint(call: ThisCall, id: SessionId) -> Reply:
 )
 async def put_checkpoint(call: ThisCall, id: SessionId) -> Reply:
     """Make a session from a checkpoint (201), or with `replace` restore over a live one (200)."""
-    session, replace = call.session(id), call.query(schemas.Replace).replace
-    file = await safetensors.read_file(call)
-    checkpoint = await offload(64 * header_size(file), Checkpoint, file, call.limits)
-    key = await offload(len(file), call.request_key, file)
-    shown, is_new = await lifecycle.restore(session, checkpoint, replace, key)
+    session, asked = call.session(id), call.query(schemas.Replace)
+    shards = (
+        await lifecycle.shards_for_restore(session, asked.shards) if asked.replace else asked.shards
+    )
+    checkpoint, key = await checkpoint_bodies.read(call, shards)
+    shown, is_new = await lifecycle.restore(session, checkpoint, asked.replace, key)
     return await replies.description(call, session, shown, 201 if is_new else 200)

@@ -1,59 +1,132 @@
-"""A gradient's Euclidean norm, with the same bits however the gradient was cut into parts."""
+"""A gradient's Euclidean norm, with the same bits however it was cut into parts or slices.
+
+The squares are summed from each mark in the layout to the next. Those sums are added exactly.
+"""
 
 import math
 import sys
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from gradwire.protocol.layout import Array, Packed
-from gradwire_service.optim import sum_of_squares
+from gradwire.protocol.codecs import BLOCK
+from gradwire.protocol.layout import Array, Indices, Layout, Packed, Selection
+from gradwire.protocol.slices import Slice
+from gradwire_service.optim import sum_of_squares, sums_of_squares
 
-_BLOCK = 1 << 17
+_FEWEST_MARKS, _MOST_MARKS = 16, 512
+_HUGE, _SHRINK = 2.0**900, 2.0**-600  # Squares past the first are taken of values times the second.
+
+
+def marks_of(layout: Layout) -> Indices:
+    """The offsets at which a session may be cut: even steps, and the ends of the tensors there."""
+    if isinstance(layout, Slice):
+        marks = marks_of(layout.whole)
+        return marks[(layout.start <= marks) & (marks <= layout.stop)] - layout.start
+    size = layout.size
+    if (step := -(-size // _FEWEST_MARKS)) > BLOCK:
+        step = BLOCK * max(1, math.isqrt(size) // 128, -(-size // (BLOCK * _MOST_MARKS)))
+    even = np.arange(0, size, step or 1)
+    tensors = layout.offsets.searchsorted(even, "right") - 1
+    starts = layout.offsets[tensors]
+    return np.unique(np.concatenate([[0, size], even, starts, starts + layout.sizes[tensors]]))
+
+
+class Squares(NamedTuple):
+    """A sum of squares, as terms that add up to it exactly."""
+
+    plain: list[float]
+    shrunk: list[float]
+    is_finite: bool = True
+    """Whether all the values were, even those that do not count."""
+
+
+def norm_of(parts: Sequence[Squares]) -> float:
+    """Infinity if, and only if, some value is not finite."""
+    if not all(part.is_finite for part in parts):
+        return math.inf
+    plain = math.fsum(term for part in parts for term in part.plain)
+    if not (shrunk := math.fsum(term for part in parts for term in part.shrunk)):
+        return math.sqrt(plain)
+    return min(math.sqrt(shrunk + plain * _SHRINK * _SHRINK) / _SHRINK, sys.float_info.max)
+
+
+class Norms:
+    """Takes norms over one layout."""
+
+    def __init__(self, layout: Layout, left_out: Array | None) -> None:
+        """`left_out` marks the layout's tensors that do not count, if there are any."""
+        self._layout, self._left_out = layout, left_out
+
+    def begin(self, packed: Packed, clip_value: float | None = None) -> "Norm":
+        selection, values = packed
+        spans = self._all_spans if selection.is_everything else self._spans(selection)
+        return Norm(values, spans, self._left_out is None, clip_value)
+
+    @cached_property
+    def _marks(self) -> Indices:
+        return marks_of(self._layout)
+
+    @cached_property
+    def _all_spans(self) -> Indices:
+        return self._spans(self._layout.everything)
+
+    def _spans(self, selection: Selection) -> Indices:
+        bounds = selection.count_before(self._marks)
+        if self._left_out is None:
+            places = np.flatnonzero(bounds[1:] > bounds[:-1])
+        else:
+            counted = np.concatenate([[False], ~self._left_out[selection.tensors], [False]])
+            edges = np.append(selection.starts, selection.size)[np.flatnonzero(np.diff(counted))]
+            bounds = np.union1d(bounds, edges)
+            places = np.flatnonzero(edges.searchsorted(bounds[:-1], "right") % 2)
+        spans: Indices = bounds[places[:, None] + (0, 1)]
+        return spans
 
 
 class Norm:
-    """Summed block by block as the values arrive."""
+    """Summed span by span as the values arrive."""
 
     def __init__(
-        self, packed: Packed, left_out: Array | None, clip_value: float | None = None
+        self, values: Array, spans: Indices, counts_all: bool, clip_value: float | None
     ) -> None:
-        """`left_out` marks the layout's tensors that do not count, if there are any."""
-        selection, self._values = packed
-        self._clip_value = clip_value
-        self._counts_all = left_out is None
-        spans = [(0, selection.size)]
-        if left_out is not None:
-            counted = np.concatenate([[False], ~left_out[selection.tensors], [False]])
-            bounds = np.append(selection.starts, selection.size)
-            spans = bounds[np.flatnonzero(np.diff(counted))].reshape(-1, 2).tolist()
-        self._blocks = [
-            (start, min(start + _BLOCK, stop))
-            for first, stop in spans
-            for start in range(first, stop, _BLOCK)
-        ]
-        self._summed = 0
-        self._squares = 0.0
+        self._values, self._spans, self._clip_value = values, spans, clip_value
+        self._counts_all = counts_all
+        self._sums: list[float] = []
 
     def advance(self, arrived: int) -> None:
-        for start, stop in self._blocks[self._summed :]:
-            if stop > arrived:
-                break
-            self._squares += sum_of_squares(self._values, start, stop, self._clip_value)
-            self._summed += 1
+        self._sum_up_to(int(self._spans[:, 1].searchsorted(arrived, "right")))
 
     def finish(self) -> float:
         """Infinity if, and only if, some value is not finite."""
-        self.advance(len(self._values))
-        in_range = math.isfinite(self._squares)
-        if not (in_range and self._counts_all) and not np.isfinite(self._values).all():
-            return math.inf
-        return math.sqrt(self._squares) if in_range else self._without_overflow()
+        self._sum_up_to(len(self._spans))
+        if self._counts_all and sum(self._sums) < _HUGE / 2:  # Nearly always.
+            return math.sqrt(math.fsum(self._sums))
+        return norm_of([self.squares()])
 
-    def _without_overflow(self) -> float:
-        bound, shrink = self._clip_value or math.inf, 2.0**-600
-        blocks = (self._values[a:b].clip(-bound, bound) * shrink for a, b in self._blocks)
-        squares = sum(sum_of_squares(block, 0, len(block)) for block in blocks)
-        return min(math.sqrt(squares) / shrink, sys.float_info.max)
+    def squares(self) -> Squares:
+        self._sum_up_to(len(self._spans))
+        huge = [place for place, total in enumerate(self._sums) if not total < _HUGE]
+        if (huge or not self._counts_all) and not np.isfinite(self._values).all():
+            return Squares([], [], is_finite=False)
+        bound = self._clip_value or math.inf
+        spans = (self._values[a:b].clip(-bound, bound) * _SHRINK for a, b in self._spans[huge])
+        shrunk = [sum_of_squares(span, 0, len(span)) for span in spans]
+        return Squares(_compact([s for s in self._sums if s < _HUGE]), _compact(shrunk))
+
+    def _sum_up_to(self, count: int) -> None:
+        spans = self._spans[len(self._sums) : count]
+        self._sums += sums_of_squares(self._values, spans, self._clip_value)
+
+
+def _compact(terms: list[float]) -> list[float]:
+    """A few terms with exactly the same sum."""
+    taken: list[float] = []
+    while rest := math.fsum([*terms, *(-term for term in taken)]):
+        taken.append(rest)
+    return taken
 
 
 def clip_factor(norm: float, bound: float | None, itemsize: int) -> float:

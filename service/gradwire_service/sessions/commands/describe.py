@@ -5,16 +5,16 @@ from collections.abc import Callable
 
 from gradwire.protocol.errors import Conflict
 from gradwire.protocol.layout import Packed
+from gradwire_service.sessions.arrays import slicing
 from gradwire_service.sessions.arrays.vectors import Vector
-from gradwire_service.sessions.commands import history, rounds
-from gradwire_service.sessions.machine import checkpoints, views
+from gradwire_service.sessions.commands import rounds
+from gradwire_service.sessions.machine import views
 from gradwire_service.sessions.machine.decide import require_epoch, team
 from gradwire_service.sessions.machine.points import POINTS
 from gradwire_service.sessions.machine.setup import Setup
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.views import Document
 from gradwire_service.sessions.records.team import Start
-from gradwire_service.sessions.replica.pages import EFFORT
 from gradwire_service.sessions.replica.session import HotSession
 from gradwire_service.sessions.replica.threads import offload
 from gradwire_service.sessions.replica.transaction import current, read_once
@@ -51,24 +51,15 @@ async def params(
         if not ledger.has_params:
             raise Conflict("This session has only the shapes of its tensors. PUT its params first.")
         make_room(state.setup)
-        values, notes = await offload(layout.nbytes, POINTS[view], state)
         position = {"step": ledger.step, "stamp": ledger.stamp} | views.replacement(state)
+        if state.setup.is_sharded:
+            slices = await coordinator.values(state, view)
+            return await offload(layout.nbytes, slicing.joined, slices), position, ledger.epoch
+        values, notes = await offload(layout.nbytes, POINTS[view], state)
         return Vector(Packed(layout.everything, values)), position | notes, ledger.epoch
 
     await rounds.close_if_overdue(session)
-    return await read_once(session, look)
-
-
-async def export(
-    session: HotSession, with_history: bool, reserve: Callable[[int], object]
-) -> list[memoryview]:
-    async def look(state: State) -> list[memoryview]:
-        reserve(nbytes := sum(each.nbytes for each in state.tensors.stored_arrays().values()))
-        whole = await history.whole(session, reserve) if with_history else None
-        effort = max(nbytes, state.setup.nbytes, EFFORT * whole.size if whole else 0)
-        return await offload(effort, checkpoints.write, state, whole)
-
-    await rounds.close_if_overdue(session)
+    coordinator = session.replica.shards.coordinator(session)
     return await read_once(session, look)
 
 

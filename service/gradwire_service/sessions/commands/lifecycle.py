@@ -9,6 +9,7 @@ from typing import Any, cast
 from gradwire.protocol.errors import Conflict, LostData, NotFound, quoted
 from gradwire.protocol.layout import Packed
 from gradwire_service.sessions.commands import edit, history, rounds
+from gradwire_service.sessions.commands.export import Exporter
 from gradwire_service.sessions.machine import lifecycle, views
 from gradwire_service.sessions.machine.checkpoints import Checkpoint
 from gradwire_service.sessions.machine.commands import Restore
@@ -22,6 +23,7 @@ from gradwire_service.sessions.records.repeats import RequestKey
 from gradwire_service.sessions.replica.names import unique_name
 from gradwire_service.sessions.replica.pages import EFFORT, paged
 from gradwire_service.sessions.replica.session import HotSession
+from gradwire_service.sessions.replica.spool import Spool
 from gradwire_service.sessions.replica.threads import load_kernels, offload
 from gradwire_service.sessions.replica.transaction import Transaction, current, read_once
 
@@ -65,6 +67,18 @@ async def restore(
     return shown, True
 
 
+async def shards_for_restore(session: HotSession, asked: int | None) -> int | None:
+    """A restore over a session keeps its slices."""
+    if (live := await session.replica.existing(session.key)) is None:
+        return asked
+    if asked not in (None, shards := live.setup.settings.shards):
+        raise Conflict(
+            f"This session has shards: {shards}, which a restore over it keeps. Leave shards out, "
+            "or restore under a new id."
+        )
+    return shards
+
+
 async def fork(
     source: HotSession, session: HotSession, changes: Mapping[str, Any], key: RequestKey | None
 ) -> Document:
@@ -77,11 +91,27 @@ async def fork(
         forked = await offload(state.setup.nbytes, lifecycle.forked, state, changes, replica.limits)
         return forked, await history.whole(source, reserve)
 
+    async def copy_through_file(state: State) -> tuple[State, History]:
+        """A file has no slices, so the fork may have any others."""
+        without = state._replace(loaded=None)
+        forked = lifecycle.fork_without_tensors(without, changes, replica.limits)
+        reserve(forked.setup.state_bytes)
+        file = await exporter.write(state, None)
+        spool, limits = Spool(), replica.limits
+        await offload(file.nbytes, spool.append, file.read())
+        checkpoint = Checkpoint(spool.view(), limits, after_reading=spool.release_memory)
+        forked = await offload(file.nbytes, lifecycle.forked_through, without, forked, checkpoint)
+        return forked, await history.whole(source, reserve)
+
     async def make() -> tuple[State, History]:
         await rounds.close_if_overdue(source)
-        reserve((await current(source)).setup.state_bytes)
+        setup = (await current(source)).setup
+        if setup.is_sharded or setup.settings.changed(_only_shards(changes)).shards > 1:
+            return await read_once(source, copy_through_file)
+        reserve(setup.state_bytes)
         return await read_once(source, copy)
 
+    exporter = Exporter(source, reserve)
     with ExitStack() as held:
         shown, existing = await _start(session, make, key)
     if existing:
@@ -129,6 +159,10 @@ async def _start(
             return views.describe(state, now), None
     first = existing.ledger.repeats.first_reply(key)
     return views.describe(existing, session.now().steady, first), None if first else existing
+
+
+def _only_shards(changes: Mapping[str, Any]) -> dict[str, Any]:
+    return {"shards": changes["shards"]} if "shards" in changes else {}
 
 
 def _taken(session: HotSession, advice: str) -> Conflict:

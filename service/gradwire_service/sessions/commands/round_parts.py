@@ -2,7 +2,6 @@
 
 import time
 
-from gradwire.protocol.errors import Invalid
 from gradwire.protocol.layout import Selection
 from gradwire_service.sessions.commands.step import Request
 from gradwire_service.sessions.config.fields import RoundPartFields
@@ -23,13 +22,10 @@ async def read_round_part(
     """
     start, began = index * fields.part_size, time.monotonic()
     stop = min(start + fields.part_size, selection.size)
-    if start >= stop:
-        count = -(-selection.size // fields.part_size)
-        raise Invalid(f"There is no part {index}: they count from 0 to {count - 1}.")
 
     async def look(state: State) -> PartPreview | Wait | None:
         ledger, workers = state.ledger, state.setup.settings.workers
-        if state.setup.duplex != "round" or not workers:
+        if state.setup.duplex != "round" or not workers or state.setup.wiring.has_seams(selection):
             return None
         if ledger.step != fields.step:
             deltas = state.tensors.deltas if ledger.step == fields.step + 1 else None

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
+from gradwire.protocol.errors import Invalid
 from gradwire_service.sessions.arrays.vectors import Vector
 from gradwire_service.sessions.config.fields import RawFields, StepFields
 from gradwire_service.sessions.machine.commands import (
@@ -90,18 +91,12 @@ class Stepping:
         """A raw body. A long one is stored and previewed while the rest of it arrives."""
         setup, request, selection = self.state.setup, self._request, form.selection
         itemsize = setup.layout.dtype.itemsize
-        await load_kernels(setup)
         # In a round, a body of one part has nothing to overlap with.
-        most_at_once = CHUNK_BYTES if setup.policy.holds_rounds else INLINE_BYTES
-        if (nbytes := selection.size * itemsize) <= most_at_once:
-            if nbytes > INLINE_BYTES:
-                in_flight = self.session.replica.in_flight
-                request.hold(in_flight.reserve(setup.wiring.step_bytes(selection)))
-            vector = form.blank()
-            await request.read(vector.raw())
-            vector.decode(0, selection.size)
-            await self.take_whole(fields, vector)
-            return
+        if selection.size * itemsize <= (
+            CHUNK_BYTES if setup.policy.holds_rounds else INLINE_BYTES
+        ):
+            return await self._take_at_once(fields, form)
+        await load_kernels(setup)
         async with self.session.payload() as payload:
             part_size = CHUNK_BYTES // itemsize if form.is_divisible else selection.size
             upload = Upload(self.session, self.state, form, part_size, unique_name(), payload)
@@ -109,7 +104,14 @@ class Stepping:
             for index in range(upload.count):
                 await upload.receive(index, request.read)
                 await upload.preview(index, fields)
-            await self.submit(fields, await upload.finish(), payload, upload.tag)
+            return await self.take_upload(fields, upload)
+
+    async def take_upload(self, fields: RawFields, upload: Upload) -> None:
+        await self.submit(fields, await upload.finish(), upload.payload, upload.tag)
+
+    async def take_slices(self, fields: RawFields, form: RawForm, tag: str) -> None:
+        """An upload whose parts went to the slices of a sharded session."""
+        raise Invalid("This session has no shards. Leave replicas out.")
 
     async def submit(
         self,
@@ -130,7 +132,7 @@ class Stepping:
             fields, gradient, fingerprint, zeros, upload, limits=limits, key=key, epoch=epoch
         )
         self.can_be_resent = bool(fields.step is not None or fields.stamp or key)
-        self.transaction = Transaction(session, payload, request.make_room)
+        self.transaction = self._transaction(payload)
         result = await self.transaction.run(step)
         if isinstance(result, Wait) and result.needs_gradient:
             # The session's own memory allows for `count` waiting gradients.
@@ -151,6 +153,20 @@ class Stepping:
             self._request.release()
             result = await self._run_after(result, self._step)
         return result
+
+    async def _take_at_once(self, fields: RawFields, form: RawForm) -> None:
+        setup, selection = self.state.setup, form.selection
+        await load_kernels(setup)
+        if (nbytes := selection.size * setup.layout.dtype.itemsize) > INLINE_BYTES:
+            in_flight = self.session.replica.in_flight
+            self._request.hold(in_flight.reserve(setup.wiring.step_bytes(selection)))
+        vector = form.blank()
+        await self._request.read(vector.raw())
+        await offload(nbytes if form.coding else 0, vector.decode, 0, selection.size)
+        await self.take_whole(fields, vector)
+
+    def _transaction(self, payload: Payload | None) -> Transaction:
+        return Transaction(self.session, payload, self._request.make_room)
 
     async def _run_after(self, wait: Wait, step: Step) -> StepResult | Acknowledgement | Wait:
         began = time.monotonic()

@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from gradwire.protocol.codecs import BLOCK
 from gradwire_service.optim.options import with_exponent_read
 
-MOST_PARTS = 4096
+MOST_PARTS, MOST_SHARDS = 4096, 256
 UPLOAD_PATTERN = r"^[A-Za-z0-9]{1,32}$"
 
 
@@ -19,6 +19,8 @@ def _nan_for_na(given: Any) -> Any:
 Whole = Annotated[int, Field(ge=0, le=2**53), BeforeValidator(with_exponent_read)]
 PointCount = Annotated[int, Field(ge=2, le=10**6), BeforeValidator(with_exponent_read)]
 FloatOrNaN = Annotated[float, Field(allow_inf_nan=True), BeforeValidator(_nan_for_na)]
+PartCount = Annotated[int, Field(ge=1, le=MOST_PARTS)]
+Shard = Annotated[int, Field(ge=0, lt=MOST_SHARDS)]
 PartSize = Annotated[
     int, Field(gt=0, le=2**40, multiple_of=BLOCK), BeforeValidator(with_exponent_read)
 ]
@@ -62,6 +64,24 @@ class RawFields(StepFields):
     )
     duplex: Literal["params"] | None = Field(None, description="Asks for previews of parameters.")
     previewed: bool = Field(False, description="The caller holds a preview of each part.")
+    parts: PartCount | None = Field(None, description="So many parts are in this one body.")
+    shard: Shard | None = Field(None, description="The slice that a part is of.")
+    rows: bool = Field(False, description="Each slice is one file, which may have sparse rows.")
+    replicas: str | None = Field(
+        None,
+        pattern=r"^[0-9a-f]{0,32}(,[0-9a-f]{0,32}){0,255}$",
+        description="Commits slices: the Gradwire-Replica that answered each one's parts.",
+    )
+
+
+class SliceFields(BaseModel):
+    """The query string that asks for one slice's values."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    of: Literal["deltas", "params"] = Field("params", description="The deltas led to this step.")
+    stamp: str | None = Field(None, max_length=64, description="A step's; by default the latest.")
+    exact: str = Field("", description="As for the caller's gradient.")
 
 
 class RoundPartFields(BaseModel):
@@ -73,3 +93,5 @@ class RoundPartFields(BaseModel):
     part_size: PartSize = Field(description="The values in each part.")
     skip: str = Field("", description="As for the caller's gradient.")
     exact: str = Field("", description="As for the caller's gradient.")
+    parts: PartCount | None = Field(None, description="Asks for so many, as one streamed body.")
+    shard: Shard | None = Field(None, description="The slice that the part is of.")

@@ -15,6 +15,7 @@ from gradwire.protocol.errors import Invalid, quoted, suggestion
 from gradwire_service.optim import RULES, SCHEDULES, AnyRule, AnySchedule, Options, Search
 from gradwire_service.optim.aggregators import AGGREGATORS, AnyAggregator
 from gradwire_service.sessions.config.bounds import BoundsSetting
+from gradwire_service.sessions.config.fields import MOST_SHARDS
 from gradwire_service.sessions.config.quantities import Count, Seconds
 from gradwire_service.sessions.config.tags import Tags
 from gradwire_service.sessions.config.wire import WireSetting
@@ -83,6 +84,7 @@ class Settings(Options):
     ema: float | None = Field(None, ge=0, lt=1, description="Decay of the average for view=eval.")
     workers: Workers | None = Field(None, description="Absent means one caller.")
     wire: WireSetting = Field(None, description="The lossy form of raw gradients and deltas.")
+    shards: int = Field(1, ge=1, le=MOST_SHARDS, description="Slices to cut the parameters into.")
     ttl_seconds: Seconds | None = Field(None, gt=0, description="Idle time before deletion.")
     tags: Tags = Field(None, description="Your own words for the session. They change nothing.")
 

@@ -124,7 +124,7 @@ def apply(state: State, event: Event) -> Transition:
     after = State(setup, ledger, tensors, event.commit)
     if event.key:
         remember_key(after, event.key)
-    on_tensors = partial(work, tensors) if work and tensors else None
+    on_tensors = partial(work, tensors) if work and tensors and not setup.is_sharded else None
     return Transition(after, on_tensors, effort, worker, point, series)
 
 
@@ -197,7 +197,7 @@ def _use_gradients(
     _drop_round(tensors)
     if outcome is None:
         if not isinstance(prepared, list):
-            prepared = window.gather(before, arrivals, vectors)
+            prepared = window.gather(before, arrivals, vectors, event.arrays)
         tensors.window = prepared
         return
     if not before.search:

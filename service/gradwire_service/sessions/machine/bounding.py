@@ -1,5 +1,6 @@
 """What a session's `bounds` do: refuse a point outside them, and shorten deltas that lead out."""
 
+import math
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 from gradwire.protocol.errors import Invalid
 from gradwire.protocol.inward_rounding import rounded_inwards
 from gradwire.protocol.layout import Array, Layout, Packed, Selection
+from gradwire.protocol.slices import Slice
 from gradwire_service.optim import Box
 from gradwire_service.optim.slot_arrays import tensor_view
 from gradwire_service.sessions.arrays import arithmetic
@@ -32,6 +34,22 @@ class Bounding:
 
     def __init__(self, layout: Layout, bounds: Mapping[str, list[Any]]) -> None:
         self._layout, self._pairs = layout, pairs_by_tensor(layout, bounds)
+
+    def within(self, layout: Slice) -> "Bounding":
+        """The same bounds, for one slice's pieces."""
+        own = Bounding(layout, {})
+        for place, (tensor, first, _, shape) in enumerate(layout.pieces):
+            if tensor in self._pairs and (size := math.prod(shape)):
+                low, high = (
+                    np.broadcast_to(side, self._layout.shapes[tensor])
+                    .flat[first : first + size]
+                    .reshape(shape)
+                    if side.ndim
+                    else side
+                    for side in self._pairs[tensor]
+                )
+                own._pairs[place] = [low, high]
+        return own
 
     @cached_property
     def box(self) -> Box:
@@ -65,9 +83,16 @@ class Bounding:
                 place, shape = int(is_outside.argmax()), values.shape
                 low, high = (np.broadcast_to(side, shape).flat[place] for side in pair)
                 raise Invalid(
-                    f"{element(layout.names[tensor], shape, place)} is {values.flat[place]!s}, "
+                    f"{_element(layout, tensor, place)} is {values.flat[place]!s}, "
                     f"outside its bounds [{low}, {high}]. {advice}"
                 )
+
+
+def _element(layout: Layout, tensor: int, place: int) -> str:
+    if isinstance(layout, Slice):
+        piece = layout.pieces[tensor]
+        layout, tensor, place = layout.whole, piece.tensor, piece.first + place
+    return element(layout.names[tensor], layout.shapes[tensor], place)
 
 
 @np.errstate(over="ignore")

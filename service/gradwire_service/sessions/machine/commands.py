@@ -39,6 +39,8 @@ class Gradient(msgspec.Struct, frozen=True):
     """Infinity if a value is not finite."""
     setup: Setup
     """The setup that `norm` was taken under, since its groups say which tensors count."""
+    culprit: str | None = None
+    """If its values are in slices, the first tensor that is not finite."""
 
 
 class StepResult(msgspec.Struct, frozen=True):

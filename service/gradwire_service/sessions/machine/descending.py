@@ -17,9 +17,11 @@ from gradwire.protocol.layout import Array, Packed
 from gradwire_service.optim import Ending, Evaluation, Tolerances, sum_of_squares
 from gradwire_service.optim.solvers import endings
 from gradwire_service.sessions.arrays.vectors import Vector
-from gradwire_service.sessions.machine import evaluation, preview, solver_memory, stopping, window
+from gradwire_service.sessions.machine import evaluation, solver_memory, stopping, window
 from gradwire_service.sessions.machine.evaluation import Found
-from gradwire_service.sessions.machine.preview import OptionsByRule, UpdatePlan
+from gradwire_service.sessions.machine.outcome import UpdatePlan
+from gradwire_service.sessions.machine.outcome import outcome_of as outcome_by_rule
+from gradwire_service.sessions.machine.preview import OptionsByRule
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.tensors import BEST, Tensors
 from gradwire_service.sessions.records.descent import Descent, Finding, MemoryChanges
@@ -61,11 +63,11 @@ def outcome_of(
     gradients: Sequence[Vector],
     known_norm: float | None = None,
 ) -> UpdatePlan:
-    """In place of `preview.outcome_of`."""
+    """In place of `outcome.outcome_of`."""
     goal, ledger = state.goal, state.ledger
     if ledger.descent and ledger.descent.ending and state.setup.settings.stop:
         return _dropped(state, ledger.descent.ending.reason)
-    by_rule = partial(preview.outcome_of, state, arrivals, gradients, known_norm)
+    by_rule = partial(outcome_by_rule, state, arrivals, gradients, known_norm)
     totals, options = ledger.window.plus(arrivals), window.options_for(state, arrivals)
     is_full = totals.count >= state.setup.settings.accumulate
     has_losses = totals.diverged or totals.loss_weight == totals.weight

@@ -41,7 +41,8 @@ class Forecast:
         self._terms = window.terms_of(arrivals, gradients)
         self.options = state.ledger.roll.options_for(arrivals)
         self.sum = DenseSum(self._terms, divisor)
-        hyperparameters = hyperparameters_for(state, self.options, norm, gradients)
+        is_lossy = state.setup.rounds_deltas_of(gradients)
+        hyperparameters = hyperparameters_for(state, self.options, norm, is_lossy)
         self.preview = Preview(state, self.sum.vector, hyperparameters, gradients)
         self.basis = self.preview.basis = self.preview.basis_for(state, arrivals)
 
@@ -135,6 +136,8 @@ def _begin(state: State, shares: Sequence[Share], norm: float) -> Forecast | Non
     weight = Window().plus([share.arrival for share in shares]).weight
     is_alike = all(selection.same_as(share.vector.packed.selection) for share in shares)
     if state.ledger.window.count or not (weight and is_alike) or selection.rows:
+        return None
+    if setup.wiring.has_seams(selection):
         return None
     assert isinstance(setup.aggregator, RunningAggregator)
     divisor = setup.aggregator.divisor(weight)

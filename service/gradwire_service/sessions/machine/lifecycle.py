@@ -16,8 +16,10 @@ from gradwire_service.sessions.machine.apply import remember_key
 from gradwire_service.sessions.machine.checkpoints import Checkpoint, without_round
 from gradwire_service.sessions.machine.goal import carried_over
 from gradwire_service.sessions.machine.setup import Setup
+from gradwire_service.sessions.machine.shards.asking import SlicedTensors
+from gradwire_service.sessions.machine.shards.setups import for_new_session
 from gradwire_service.sessions.machine.state import State
-from gradwire_service.sessions.machine.tensors import BEST
+from gradwire_service.sessions.machine.tensors import BEST, Tensors
 from gradwire_service.sessions.records.full_history import History
 from gradwire_service.sessions.records.ledger import Ledger
 from gradwire_service.sessions.records.repeats import RequestKey
@@ -49,13 +51,19 @@ def as_new_session(state: State, epoch: str, now: float, key: RequestKey | None 
     return state
 
 
-def changed(state: State, changes: Mapping[str, Any], limits: Limits) -> tuple[Setup, Progress]:
-    """The setup and the schedule's progress that these changes lead to."""
+def changed(
+    state: State, changes: Mapping[str, Any], limits: Limits, is_copy: bool = False
+) -> tuple[Setup, Progress]:
+    """The setup and the schedule's progress that these changes lead to. A copy is cut anew."""
     for name in OF_CREATION:
         if name in changes:
             raise Invalid(f"{name} is not a setting that can be changed.")
-    old = state.setup.settings
-    setup = state.setup.with_settings(new := old.changed(changes))
+    before, old = state.setup, state.setup.settings
+    new = old.changed(changes)
+    if is_copy and (old.shards > 1 or new.shards > 1):
+        setup = for_new_session(before.layout, before.ordered, new, [before])
+    else:
+        setup = before.with_settings(new)
     privacy.check_succession(old, new)
     setup.check(limits)
     privacy.check_waiting(old, new, state.ledger)
@@ -65,25 +73,55 @@ def changed(state: State, changes: Mapping[str, Any], limits: Limits) -> tuple[S
             f"reduce cannot change from {old.reduce.name} to {new.reduce.name} while gradients are "
             "accumulating, since only one of them keeps each gradient. Change it after an update."
         )
-    if setup.bounding and new.bounds != old.bounds and state.ledger.has_params:
-        for optimizer in filter(None, (state.tensors.optimizer, state.tensors.search_start)):
-            setup.bounding.require_inside(optimizer.params, "PUT params inside them first.")
-        if state.ledger.descent and state.ledger.descent.best_loss is not None:
-            advice = "That is at the best point so far. PUT params first, which forgets it."
-            setup.bounding.require_inside(state.tensors.named[BEST], advice)
+    if state.loaded:
+        _require_inside(state, setup)
     has_new_lr = new.optimizer.lr != old.optimizer.lr or sets_lr(changes)
     return setup, new.schedule.carried_over(old.schedule, state.ledger.progress, has_new_lr)
 
 
 def forked(source: State, changes: Mapping[str, Any], limits: Limits) -> State:
+    """Of a session that has no shards, into one that has none."""
+    state = fork_without_tensors(source, changes, limits)
+    return state._replace(
+        loaded=_carried_over(source, source.tensors.copy(source.setup), state.setup)
+    )
+
+
+def forked_through(source: State, state: State, checkpoint: Checkpoint) -> State:
+    """Give `state`, from `fork_without_tensors`, the arrays in a checkpoint of `source`."""
+
+    def tensors_for(setup: Setup) -> Tensors:
+        saved = checkpoint.state(setup.with_settings(source.setup.settings))
+        _require_inside(saved, setup)
+        return _carried_over(source, saved.tensors, setup)
+
+    setup = state.setup
+    return state._replace(
+        loaded=SlicedTensors(setup, tensors_for) if setup.is_sharded else tensors_for(setup)
+    )
+
+
+def _carried_over(source: State, tensors: Tensors, setup: Setup) -> Tensors:
+    tensors.reconfigure(setup)
+    tensors.window = [] if source.setup.privacy or setup.privacy else tensors.window
+    return tensors
+
+
+def _require_inside(state: State, setup: Setup) -> None:
+    is_new = setup.settings.bounds != state.setup.settings.bounds
+    if setup.bounding and is_new and state.ledger.has_params:
+        state.tensors.require_inside(setup)
+        if state.ledger.descent and state.ledger.descent.best_loss is not None:
+            advice = "That is at the best point so far. PUT params first, which forgets it."
+            setup.bounding.require_inside(state.tensors.named[BEST], advice)
+
+
+def fork_without_tensors(source: State, changes: Mapping[str, Any], limits: Limits) -> State:
     changes = next_rate.resolved(source, changes)
     # Both sessions would release a waiting gradient, each with noise of its own.
-    is_private = source.setup.privacy or changes.get("privacy")
-    if is_private:
+    if source.setup.privacy or changes.get("privacy"):
         source = source._replace(ledger=privacy.without_gradients(source.ledger))
-    setup, progress = changed(source, changes, limits)
-    (tensors := source.tensors.copy(source.setup)).reconfigure(setup)
-    tensors.window = [] if is_private else tensors.window
+    setup, progress = changed(source, changes, limits, is_copy=True)
     ledger = without_round(source.ledger)
     ledger = _without_workers(ledger) if source.setup.mode else ledger
     # The fork's origin is the source's with the same changes, so the source's script can join it.
@@ -92,7 +130,7 @@ def forked(source: State, changes: Mapping[str, Any], limits: Limits) -> State:
         origin = setup.with_settings(Settings.read(ledger.origin).changed(changes)).stored_settings
     descent = carried_over(ledger.descent, source.setup.goal, setup.goal)
     ledger = replace(ledger, progress=progress, origin=origin, descent=descent)
-    return State(setup, ledger, tensors)
+    return State(setup, ledger)
 
 
 def imported(checkpoint: Checkpoint) -> tuple[State, History]:

@@ -1,127 +1,33 @@
-"""What some gradients would do, worked out without changing anything.
+"""One update's deltas, worked out without changing anything."""
 
-An update that would make the state overflow is found here, so it never enters the journal.
-"""
-
-import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
-import numpy as np
 from xxhash import xxh3_64_hexdigest
 
-from gradwire.protocol.errors import Invalid, quoted
+from gradwire.protocol.errors import Invalid
 from gradwire.protocol.layout import Array
 from gradwire.protocol.spans import Spans
 from gradwire_service.optim import sum_of_squares
 from gradwire_service.optim.matrix_rule import ROOM
 from gradwire_service.optim.schedule import finite
-from gradwire_service.optim.search import Trial
-from gradwire_service.sessions.arrays import arithmetic
 from gradwire_service.sessions.arrays.norms import clip_factor
 from gradwire_service.sessions.arrays.vectors import Vector
-from gradwire_service.sessions.machine import window
-from gradwire_service.sessions.machine.rounding import Rounding
+from gradwire_service.sessions.machine.rounding import Rounding, can_be_rounded
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.tensors import Tensors
-from gradwire_service.sessions.records.steps import Arrival, Hyperparameters, Outcome
+from gradwire_service.sessions.records.steps import Arrival, Hyperparameters
 
 OptionsByRule = list[dict[str, Any]]
 
 _SLAB = 1 << 18  # So many values are still in cache when their deltas are rounded and summed.
-_LARGEST_ROUNDED = 1e30  # Below this, rounding a delta cannot tip a parameter over to infinity.
-_SUSPICIOUS_SIZE = {4: 1e15, 8: 1e140}  # By the bytes in a value: past this, a square may overflow.
-
-
-class UpdatePlan(NamedTuple):
-    """The parts of the event that takes some gradients into the window."""
-
-    outcome: Outcome | None
-    """None while the window is not full."""
-    prepared: "Preview | list[Vector] | None" = None
-    arrays: Mapping[str, Array] = {}
-
-
-def outcome_of(
-    state: State,
-    arrivals: Sequence[Arrival],
-    gradients: Sequence[Vector],
-    known_norm: float | None = None,
-) -> UpdatePlan:
-    """`known_norm` is that of a lone gradient."""
-    setup, ledger, search = state.setup, state.ledger, state.search
-    settings, totals = setup.settings, ledger.window.plus(arrivals)
-
-    def norm_of(vector: Vector) -> float:
-        norm = known_norm if vector is gradients[0] else None
-        if (norm := setup.norm(vector.packed).finish() if norm is None else norm) == math.inf:
-            culprit = quoted(vector.first_non_finite())
-            raise Invalid(f"The weighted gradient of {culprit} overflows.")
-        return norm
-
-    try:
-        if totals.diverged:
-            raise Invalid("A gradient or its loss is not finite.")
-        if totals.count < settings.accumulate:
-            norm_of((held := window.gather(state, arrivals, gradients))[-1])
-            return UpdatePlan(None, held)
-        if not totals.weight:
-            return UpdatePlan(
-                Outcome("dropped", ledger.progress, reason="The weights add up to 0.")
-            )
-        options, begun = window.options_for(state, arrivals), None
-        if forecast := state.tensors.forecast_of(arrivals, gradients, options):
-            combined, begun = forecast.sum.finish(), forecast.preview
-            arrays: Mapping[str, Array] = {}
-        else:
-            combined, arrays = window.combine(state, arrivals, gradients)
-        norm, loss = norm_of(combined), totals.loss
-        progress = settings.schedule.after_update(ledger.progress, loss, settings.optimizer.lr)
-        if search:
-            progress, restart = search.judge(progress, Trial(loss, combined.packed.values))
-            if restart:
-                reason = search.restart_reason
-                return UpdatePlan(Outcome("restarted", progress, loss=loss, reason=reason))
-        preview = _finished_preview(state, combined, options, norm, gradients, begun)
-    except Invalid as error:
-        if search:
-            progress = search.judge(ledger.progress, Trial(totals.loss, None)).progress
-            reason = f"{error.detail} {search.restart_reason}"
-            return UpdatePlan(Outcome("restarted", progress, reason=reason))
-        if not (setup.policy.holds_rounds or ledger.window.count):
-            raise  # The fault is this gradient's alone.
-        reason = f"{error.detail} The gradients gathered for this update were dropped."
-        outcome, prepared, arrays = Outcome("dropped", ledger.progress, reason=reason), None, {}
-    else:
-        measures = loss, norm, preview.norm, preview.damping
-        outcome = Outcome("updated", progress, preview.hyperparameters, *measures)
-        prepared, arrays = preview, {**arrays, **preview.to_record}
-    if setup.privacy:  # Even that an update overflowed says something of its gradients.
-        outcome = setup.privacy.charged(ledger, arrivals, outcome)
-    return UpdatePlan(outcome, prepared, arrays)
-
-
-def try_alone(state: State, arrival: Arrival, gradient: Vector, norm: float) -> None:
-    """Try this gradient alone, so that a bad one is refused before it spoils a combined update."""
-    setup, options = state.setup, arrival.options
-    if options or (gradient.packed.selection.rows and not setup.elementwise):
-        # This refuses options or rows that a rule cannot take.
-        Preview(state, gradient, hyperparameters_for(state, options, 0.0))
-    factor, norm = window.lone_factor(setup, arrival.weight), min(norm, setup.clip_each or norm)
-    numbers = [abs(v) for own in options for v in own.values() if isinstance(v, float | int)]
-    size = max(1.0, norm * factor) * max([1.0, *numbers])
-    if size > _SUSPICIOUS_SIZE[setup.layout.dtype.itemsize] and not state.search:
-        weighted = arithmetic.weighted_sum(
-            [arithmetic.Term(window.clipped(setup, gradient), factor)]
-        )
-        _finished_preview(state, weighted, options, norm * factor)
 
 
 def hyperparameters_for(
-    state: State, options: OptionsByRule, norm: float, sources: Sequence[Vector] = ()
+    state: State, options: OptionsByRule, norm: float, lossy: bool = False
 ) -> Hyperparameters:
-    """`norm` is the gradient's, after any clip by value. `sources` are those that it combines."""
+    """`norm` is the gradient's, after any clip by value."""
     setup, ledger = state.setup, state.ledger
     schedule, lr = setup.settings.schedule, setup.settings.optimizer.lr
     rates = [schedule.rate(lr, ledger.updates, ledger.progress)]
@@ -133,40 +39,7 @@ def hyperparameters_for(
     if options:
         rates = [own.get("lr", rate) for own, rate in zip(options, rates, strict=True)]
     clipping = clip_factor(norm, setup.clip_norm, setup.layout.dtype.itemsize)
-    lossy = bool(sources) and setup.policy.gives_deltas and setup.wiring.rounds(sources)
     return Hyperparameters(rates, clipping, options, lossy)
-
-
-def _finished_preview(
-    state: State,
-    gradient: Vector,
-    options: OptionsByRule,
-    norm: float,
-    sources: Sequence[Vector] = (),
-    begun: "Preview | None" = None,
-) -> "Preview":
-    """Raises `Invalid` if the update would not be finite."""
-    setup = state.setup
-    for name in setup.extras.keys() - gradient.extras.keys():
-        user = next(rule.name for rule in setup.used_rules if setup.extras[name] in rule.extras)
-        raise Invalid(f"The optimizer changed to {user} after a gradient came with no {name}.")
-    if setup.clip_norm is not None and setup.clip_value is not None:
-        norm = setup.norm(gradient.packed, setup.clip_value).finish()
-    sources = () if gradient.packed.selection.rows else sources  # A lossy body cannot hold rows.
-    hyperparameters = hyperparameters_for(state, options, norm, sources)
-    goes_on = begun and begun.gradient is gradient and begun.hyperparameters == hyperparameters
-    preview = begun if begun and goes_on else Preview(state, gradient, hyperparameters, sources)
-    preview.solve()
-    preview.finish()
-    if not preview.is_finite:
-        place = int(np.argmax(abs(gradient.packed.values)))
-        culprit = preview.deltas.first_non_finite() or gradient.packed.selection.name_at(place)
-        narrowest = "the wire" if hyperparameters.lossy else setup.dtype_name
-        raise Invalid(
-            f"This update would make the state or parameters of {quoted(culprit)} overflow "
-            f"{narrowest}. Scale the gradient down, clip it, or lower lr."
-        )
-    return preview
 
 
 class Preview:
@@ -203,13 +76,10 @@ class Preview:
             clip_value=setup.clip_value,
             clip_factor=hyperparameters.clip_factor,
         )
-        self._is_stretchwise = self._plan.elementwise and (not coding or coding.codec.is_divisible)
+        self._is_stretchwise = self._plan.elementwise and (not coding or coding.is_divisible)
         self._done = Spans()
-        self._squares = 0.0
-
-    @property
-    def norm(self) -> float | None:
-        return math.sqrt(self._squares) if math.isfinite(self._squares) else None
+        self.squares = 0.0
+        """Of the deltas so far."""
 
     @property
     def is_finished(self) -> bool:
@@ -236,7 +106,7 @@ class Preview:
     def work_out(self, start: int, stop: int) -> None:
         """Work out what is left of this stretch."""
         gradient, deltas = self.gradient.packed.values, self.deltas.packed.values
-        slab = _SLAB if self._is_stretchwise else stop
+        slab = _SLAB if self._is_stretchwise else max(stop, 1)
         for begin, end in self._done.missing(start, stop):
             for first in range(begin, end, slab):
                 last = min(first + slab, end)
@@ -247,10 +117,10 @@ class Preview:
                     self._fence.confine(deltas, first, last)
                 if self._rounding:
                     self._rounding.round(deltas, first, last, self.recorded)
-                self._squares += sum_of_squares(deltas, first, last)
+                self.squares += sum_of_squares(deltas, first, last)
         self._done.add(start, stop)
         if self._rounding:
-            self.is_finite &= self._squares < _LARGEST_ROUNDED**2
+            self.is_finite &= can_be_rounded(self.squares)
 
     def finish(self) -> None:
         self.work_out(0, len(self.deltas.packed.values))

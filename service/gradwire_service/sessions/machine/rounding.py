@@ -6,10 +6,34 @@ import numpy as np
 
 from gradwire.protocol import buffers
 from gradwire.protocol.codecs import feed_back
-from gradwire.protocol.layout import Array, Packed
+from gradwire.protocol.layout import Array, Packed, Selection
 from gradwire_service.sessions.arrays import arithmetic
 from gradwire_service.sessions.arrays.vectors import CODED_DELTAS, Coded
 from gradwire_service.sessions.machine.tensors import ROUNDING_ERROR, Tensors
+
+NEIGHBOURS = "neighbours"
+"""A slice's recorded array of the other slices' values in its seams."""
+_LARGEST_ROUNDED = 1e30  # Below this, rounding a delta cannot tip a parameter over to infinity.
+
+
+def can_be_rounded(squares: float) -> bool:
+    """Given the sum of the deltas' squares."""
+    return squares < _LARGEST_ROUNDED**2
+
+
+def with_error(tensors: Tensors, deltas: Packed) -> Array:
+    """The values that a codec is given for these deltas."""
+    error = _error_of(tensors, deltas.selection)
+    with np.errstate(all="ignore"):
+        values: Array = deltas.values + (0 if error is None else error)
+    return values
+
+
+def _error_of(tensors: Tensors, selection: Selection) -> Array | None:
+    error = tensors.named.get(ROUNDING_ERROR)
+    if error is None or selection.is_everything:
+        return error
+    return arithmetic.gather(Packed(selection.layout.everything, error), selection).values
 
 
 class Rounding:
@@ -17,10 +41,7 @@ class Rounding:
 
     def __init__(self, tensors: Tensors, coded: Coded) -> None:
         self._coded, selection = coded, coded.coding.selection
-        self._error = error = tensors.named.get(ROUNDING_ERROR)
-        if error is not None and not selection.is_everything:
-            whole = Packed(selection.layout.everything, error)
-            self._error = arithmetic.gather(whole, selection).values
+        self._error = _error_of(tensors, selection)
         self._new_error = Packed(selection, buffers.empty(selection.size, selection.layout.dtype))
 
     @property
@@ -41,7 +62,11 @@ class Rounding:
             feed_back(replay, values, coded, error, new_error, values)
         else:
             coding.encode_with_feedback(
-                values, coded, start, error=error, new_error=new_error, rounded=values
+                *(values, coded, start),
+                error=error,
+                new_error=new_error,
+                rounded=values,
+                neighbours=recorded.get(NEIGHBOURS),
             )
 
     def keep_error(self, tensors: Tensors) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from gradwire.protocol.errors import Conflict, Invalid, quoted
-from gradwire.protocol.layout import Layout, Packed
+from gradwire.protocol.layout import Indices, Layout, Packed
 from gradwire.protocol.safetensors import INDICES, METADATA, extra_entry
 from gradwire_service.optim import (
     EXTRAS,
@@ -25,8 +25,8 @@ from gradwire_service.optim import (
 )
 from gradwire_service.optim.aggregator import BatchAggregator
 from gradwire_service.optim.state_layouts import state_layouts
-from gradwire_service.sessions.arrays.norms import Norm
-from gradwire_service.sessions.config.creation import read_creation
+from gradwire_service.sessions.arrays.norms import Norm, Norms
+from gradwire_service.sessions.arrays.vectors import Vector
 from gradwire_service.sessions.config.grouping import Grouping
 from gradwire_service.sessions.config.limits import Limits
 from gradwire_service.sessions.config.rules import has_own_rate, rules_of, with_options
@@ -39,6 +39,7 @@ from gradwire_service.sessions.machine.wiring import Wiring
 from gradwire_service.sessions.machine.workers import POLICIES
 from gradwire_service.sessions.machine.workers.policy import Duplex
 from gradwire_service.sessions.records import formats
+from gradwire_service.sessions.records.base import Image
 
 _TENSOR_BYTES = 1024
 
@@ -49,6 +50,9 @@ class Setup:
     `rules` has one rule for each group, then the optimizer's own for the other tensors. A setup
     never changes: new settings make a new one.
     """
+
+    is_sharded = False
+    """If so, the session's arrays are in slices, each with a setup of its own."""
 
     def __init__(
         self, layout: Layout, ordered: bool, settings: Settings, earlier: "Setup | None" = None
@@ -73,7 +77,7 @@ class Setup:
             if earlier and earlier.grouping.matches == matches
             else Grouping(layout, matches)
         )
-        self.group_of = self.grouping.group_of
+        self.group_of = self._groups()
         self.used_groups: list[int] = np.unique(self.group_of).tolist()
         self.used_rules = [self.rules[group] for group in self.used_groups]
         self.extras = {extra.name: extra for rule in self.used_rules for extra in rule.extras}
@@ -81,6 +85,7 @@ class Setup:
         averaged = np.array([isinstance(rule, Average) for rule in self.rules])[self.group_of]
         self.averaged = averaged if averaged.any() else None
         """Marks the tensors that are averaged and not trained, if there are any."""
+        self._norms = Norms(layout, self.averaged)
         self.wiring = Wiring(layout, settings.wire, self.averaged)
         self.bounding: Bounding | None = None
         if earlier and earlier.settings.bounds == settings.bounds:
@@ -96,10 +101,24 @@ class Setup:
         return Setup(self.layout, self.ordered, settings, self)
 
     def has_same_protocol(self, other: "Setup") -> bool:
-        return (self.mode, self.wiring.wire) == (other.mode, other.wiring.wire)
+        ours, theirs = ((s.mode, s.wiring.wire, s.settings.shards) for s in (self, other))
+        return ours == theirs
 
     def norm(self, packed: Packed, clip_value: float | None = None) -> Norm:
-        return Norm(packed, self.averaged, clip_value)
+        return self._norms.begin(packed, clip_value)
+
+    def rounds_deltas_of(self, gradients: Sequence[Vector]) -> bool:
+        return bool(gradients) and self.policy.gives_deltas and self.wiring.rounds(gradients)
+
+    def image(self, ledger: bytes) -> Image:
+        shapes = list(zip(self.layout.names, self.layout.shapes, strict=True))
+        facts = shapes, self.dtype_name, self.ordered, self.stored_settings
+        return Image(*facts, msgspec.Raw(ledger), plugin_state=self.plugin_state)
+
+    @property
+    def shown_slices(self) -> dict[str, Any]:
+        """What a sharded session's description has besides."""
+        return {}
 
     @property
     def lr_is_unused(self) -> bool:
@@ -165,7 +184,7 @@ class Setup:
         working += 2 * self.layout.nbytes if self.privacy else 0
         return self.snapshot_bytes + self.aggregator.working_bytes(self.sizes) + working
 
-    @property
+    @cached_property
     def state_layouts(self) -> dict[str, Layout]:
         return state_layouts(self.layout, self.rules, self.group_of, self.settings.ema is not None)
 
@@ -189,6 +208,7 @@ class Setup:
             dict.fromkeys(Settings.model_fields)
             | self.stored_settings
             | {
+                "shards": self.settings.shards,
                 "schedule": self.settings.schedule.model_dump(mode="json"),
                 "groups": [
                     group.model_dump()
@@ -283,9 +303,5 @@ class Setup:
                 f"dtype is {ours.dtype} in the session and {theirs.dtype} here. {advice}"
             )
 
-
-def read_setup(given: Mapping[str, Any], limits: Limits) -> Setup:
-    """`given` holds `shapes`, and may hold `dtype` and any settings."""
-    setup = Setup(*read_creation(given, limits))
-    setup.check(limits)
-    return setup
+    def _groups(self) -> Indices:
+        return self.grouping.group_of

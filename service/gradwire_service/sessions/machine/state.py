@@ -2,13 +2,10 @@
 
 from typing import NamedTuple
 
-import msgspec
-
-from gradwire.protocol.layout import Layout
 from gradwire_service.optim import Search
-from gradwire_service.sessions.config.settings import Settings
 from gradwire_service.sessions.machine.goal import Goal
 from gradwire_service.sessions.machine.setup import Setup
+from gradwire_service.sessions.machine.shards import setups
 from gradwire_service.sessions.machine.tensors import Tensors
 from gradwire_service.sessions.records import formats
 from gradwire_service.sessions.records.base import Image
@@ -33,18 +30,11 @@ class State(NamedTuple):
 
     @classmethod
     def of(cls, image: Image, commit: str = "") -> "State":
-        layout = Layout(dict(image.shapes), image.dtype)
-        setup = Setup(layout, image.ordered, Settings.read(image.settings))
-        return cls(setup, formats.read_ledger(image.ledger), None, commit)
+        return cls(setups.stored_in(image), formats.read_ledger(image.ledger), None, commit)
 
     def image(self) -> Image:
         """All but the arrays."""
-        setup, layout = self.setup, self.setup.layout
-        shapes = list(zip(layout.names, layout.shapes, strict=True))
-        ledger = msgspec.Raw(formats.write_ledger(self.ledger))
-        image = Image(shapes, layout.dtype.name, setup.ordered, setup.stored_settings, ledger)
-        image.plugin_state = setup.plugin_state
-        return image
+        return self.setup.image(formats.write_ledger(self.ledger))
 
     @property
     def tensors(self) -> Tensors:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from gradwire.protocol.layout import Array
+from gradwire.protocol.layout import Array, Packed
 from gradwire_service.optim import Memory, Optimizer
 from gradwire_service.sessions.arrays import arithmetic
 from gradwire_service.sessions.arrays.vectors import VALUES, Vector
@@ -58,6 +58,25 @@ class Tensors:
 
     def _each_forecast(self) -> Iterable["Forecast"]:
         return self.forecasts.values() if self.forecasts else ()  # Even none are slow to iterate.
+
+    def held_in_round(self, arrivals: Sequence[Arrival]) -> list[Vector]:
+        return [self.round[arrival.worker] for arrival in arrivals if not arrival.diverged]
+
+    def latest_deltas(self) -> Vector | None:
+        return self.deltas
+
+    def latest_basis(self) -> str | None:
+        return self.basis
+
+    def copy_params(self) -> Vector:
+        optimizer = self.optimizer
+        return Vector(Packed(optimizer.layout.everything, arithmetic.copy(optimizer.params)))
+
+    def require_inside(self, setup: Setup) -> None:
+        """Refuse new settings whose bounds the parameters are outside of."""
+        assert setup.bounding
+        for optimizer in filter(None, (self.optimizer, self.search_start)):
+            setup.bounding.require_inside(optimizer.params, "PUT params inside them first.")
 
     def drop_forecasts(self) -> None:
         """Call this with any change to the optimizer or the window, which they were made from."""

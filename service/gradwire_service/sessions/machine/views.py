@@ -56,6 +56,7 @@ def describe(state: State, now: float, first: FirstReply | None = None) -> Docum
         "lr_is_unused": setup.lr_is_unused,
         "previews": setup.duplex == "deltas",
         "duplex": setup.duplex,
+        **setup.shown_slices,
         "roster": workers and _roster(state, setup.policy.roster(ledger, now)),
         **({"privacy_spent": setup.privacy.spent(ledger)} if setup.privacy else {}),
         **(first.fields if first else {}),

@@ -17,17 +17,24 @@ from gradwire_service.sessions.machine.setup import Setup
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.records.steps import Arrival
 
-_COMBINED = "combined"
+_COMBINED, _NORMS = "combined", "norms"
+RECORDED = _COMBINED, _NORMS
+"""The names of the arrays that an event may hold for this file."""
 
 
-def gather(state: State, arrivals: Sequence[Arrival], gradients: Sequence[Vector]) -> list[Vector]:
+def gather(
+    state: State,
+    arrivals: Sequence[Arrival],
+    gradients: Sequence[Vector],
+    recorded: Mapping[str, Array] = {},
+) -> list[Vector]:
     """What the window holds once these gradients have joined it."""
     if any(arrival.diverged for arrival in arrivals):  # The window will not be used.
         return [Vector.zeros(state.setup.layout.everything)]
+    gradients = clipped(state.setup, gradients, recorded)
     if not state.setup.keeps_each_gradient:
         return [_sum(state, arrivals, gradients, 1.0)]
-    pairs = zip(arrivals, gradients, strict=True)
-    terms = [Term(clipped(state.setup, g), 1.0, a.scale) for a, g in pairs]
+    terms = [Term(g, 1.0, a.scale) for a, g in zip(arrivals, gradients, strict=True)]
     return [*state.tensors.window, *(arithmetic.weighted_sum([term]) for term in terms)]
 
 
@@ -41,7 +48,7 @@ def combine(
     aggregator, averaged = state.setup.aggregator, state.setup.averaged
     window = state.ledger.window.plus(arrivals, state.setup.keeps_each_gradient)
     if isinstance(aggregator, BatchAggregator):
-        held = gather(state, arrivals, gradients)
+        held = gather(state, arrivals, gradients, recorded)
         selection = arithmetic.union(held)
         if (values := recorded.get(_COMBINED)) is None:
             values = _combine_each(aggregator, held, window.weights, selection)
@@ -50,9 +57,10 @@ def combine(
     divisor = aggregator.divisor(window.weight)
     if privacy := state.setup.privacy:
         if (values := recorded.get(_COMBINED)) is None:
-            values = privacy.noised(_sum(state, arrivals, gradients, divisor).packed, divisor)
+            total = _sum(state, arrivals, clipped(state.setup, gradients, recorded), divisor)
+            values = privacy.noised(total.packed, divisor)
         return Vector(Packed(state.setup.layout.everything, values)), {_COMBINED: values}
-    combined = _sum(state, arrivals, gradients, divisor)
+    combined = _sum(state, arrivals, clipped(state.setup, gradients, recorded), divisor)
     if averaged is not None and divisor != window.weight:  # Averaged tensors always get the mean.
         # The sum may be the gradient's own values, which are stored and may be decided on again.
         if combined.packed.values is gradients[0].packed.values:
@@ -77,14 +85,30 @@ def terms_of(arrivals: Sequence[Arrival], gradients: Sequence[Vector]) -> list[T
     return [Term(g, a.weight, a.scale) for a, g in zip(arrivals, gradients, strict=True)]
 
 
-def clipped(setup: Setup, gradient: Vector) -> Vector:
+def clipped(
+    setup: Setup, gradients: Sequence[Vector], recorded: Mapping[str, Array]
+) -> Sequence[Vector]:
     """Within `clip.each`. As under `clip.norm`, averaged tensors neither count nor change."""
-    packed, bound = gradient.packed, setup.clip_each
-    if bound is None or (norm := setup.norm(packed).finish()) <= bound:
-        return gradient
+    if (bound := setup.clip_each) is None:
+        return gradients
+    if _NORMS in recorded:
+        norms = recorded[_NORMS].view(np.float64).tolist()
+    else:
+        norms = [setup.norm(gradient.packed).finish() for gradient in gradients]
+    pairs = zip(gradients, norms, strict=True)
+    return [each if norm <= bound else _scaled(setup, each, bound / norm) for each, norm in pairs]
+
+
+def recorded_norms(norms: Sequence[float], setup: Setup) -> dict[str, Array]:
+    """For a slice, which cannot take the whole gradients' norms itself."""
+    return {_NORMS: np.array(norms, np.float64).view(setup.layout.dtype)}
+
+
+def _scaled(setup: Setup, gradient: Vector, factor: float) -> Vector:
+    packed = gradient.packed
     values = buffers.empty(len(packed.values), packed.values.dtype)
     # In float64, since the factor for a huge gradient can be too small for float32.
-    np.multiply(packed.values, np.float64(bound / norm), out=values)
+    np.multiply(packed.values, np.float64(factor), out=values)
     if setup.averaged is not None:
         pairs = zip(*map(packed.selection.split, (packed.values, values)), strict=True)
         for (tensor, given), (_, view) in pairs:
@@ -141,6 +165,4 @@ def _sum(
     state: State, arrivals: Sequence[Arrival], gradients: Sequence[Vector], divisor: float
 ) -> Vector:
     terms = [Term(earlier, 1.0) for earlier in state.tensors.window]
-    if state.setup.clip_each:
-        gradients = [clipped(state.setup, gradient) for gradient in gradients]
     return arithmetic.weighted_sum(terms + terms_of(arrivals, gradients), divisor)

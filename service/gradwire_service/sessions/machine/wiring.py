@@ -10,6 +10,7 @@ from gradwire.protocol import media
 from gradwire.protocol.coding import Coding
 from gradwire.protocol.errors import Invalid, quoted
 from gradwire.protocol.layout import Array, Layout, Selection
+from gradwire.protocol.slices import Slice
 from gradwire.protocol.wire import Wire
 from gradwire_service.sessions.arrays.vectors import Vector
 
@@ -24,7 +25,7 @@ class RawForm(NamedTuple):
 
     @property
     def is_divisible(self) -> bool:
-        return self.coding is None or self.coding.codec.is_divisible
+        return self.coding is None or self.coding.is_divisible
 
     def blank(self) -> Vector:
         return Vector.blank(self.selection, self.coding)
@@ -48,9 +49,17 @@ class Wiring:
 
     def raw_form(self, skip: str, exact: str) -> RawForm:
         """The form that these fields of a request give its body."""
-        selection = media.from_skip(self._layout, skip)
-        marked = media.from_places(self._layout, exact, "exact")
+        layout = self._layout
+        whole = layout.whole if isinstance(layout, Slice) else layout
+        selection, marked = media.from_skip(whole, skip), media.from_places(whole, exact, "exact")
+        if isinstance(layout, Slice):
+            selection, marked = layout.narrowed(selection), layout.narrowed_mask(marked)
         return RawForm(selection, Coding(self.up, selection, marked) if self.up else None)
+
+    def has_seams(self, selection: Selection) -> bool:
+        """Whether a slice shares a block of a codec with another slice, and so goes in one part."""
+        is_slice = isinstance(self._layout, Slice)
+        return is_slice and any(any(Coding(codec, selection).seams) for codec in self.codecs)
 
     def rounds(self, gradients: Sequence[Vector]) -> bool:
         """Whether the deltas of these gradients are lossy.

@@ -51,6 +51,10 @@ class Image(Stored):
     sections: list[Section] = []
     plugin_state: dict[str, str] = {}
     """With a plug-in's rule, a digest of the shapes in each slot."""
+    cuts: tuple[int, ...] = ()
+    """In a sharded session, the offsets at which its slices start, and then its size."""
+    shard: int | None = None
+    """In the image of one slice, which that is."""
 
 
 class Event(Stored, tag_field="kind", tag=str.lower, kw_only=True, dict=True):
@@ -70,6 +74,8 @@ class Event(Stored, tag_field="kind", tag=str.lower, kw_only=True, dict=True):
     """The digest of any plug-in code that applying it runs."""
     not_finite: NotFinite | None = None
     """What its gradient's loss or its metric was, if that was sent and JSON cannot hold it."""
+    follows: str | None = None
+    """In a slice's journal, the session's commit that it is proposed to follow."""
 
     commit = ""
     """The id of the commit that holds it."""

@@ -101,7 +101,8 @@ def _is_in_format_1(key: str, choice: Any) -> bool:
 
 def stored_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """What format 1 lacks is left out while it is null, since 0.1.0 would refuse it."""
-    stored = _without_new_nulls(settings, _SETTINGS)
+    shards = None if settings.get("shards") == 1 else settings.get("shards")
+    stored = _without_new_nulls(settings | {"shards": shards}, _SETTINGS)
     for key, known in _OPTIONS.items():
         if stored.get(key):
             stored[key] = _without_new_nulls(stored[key], known.split())
@@ -146,7 +147,7 @@ def has_newer_fields(ledger: Mapping[str, Any]) -> bool:
 
 
 def _lowest_format(record: Event | Image) -> int:
-    if isinstance(record, Event) and record.code:
+    if isinstance(record, Event) and (record.code or record.follows):
         return 2
     if isinstance(record, events.Restored):
         record = record.image

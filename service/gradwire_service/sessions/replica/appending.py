@@ -12,8 +12,6 @@ import msgspec
 
 from gradwire.protocol.errors import GradwireError, StoreFull, Unavailable
 from gradwire.protocol.layout import Array
-from gradwire_service.sessions.machine import views
-from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.tensors import DELTAS
 from gradwire_service.sessions.records import formats
 from gradwire_service.sessions.records.base import Image
@@ -25,7 +23,8 @@ from gradwire_service.sessions.replica.payloads import Payload
 from gradwire_service.sessions.replica.room.footprints import Need, in_store, size_of
 from gradwire_service.sessions.replica.room.promises import Promises
 from gradwire_service.sessions.replica.room.space import Room
-from gradwire_service.store import ChunkMissing, Journal, Listing, Record, SessionKey
+from gradwire_service.sessions.replica.shards import anchor
+from gradwire_service.store import Chunk, ChunkMissing, Journal, Listing, Record, SessionKey
 
 logger = logging.getLogger("gradwire")
 
@@ -53,17 +52,15 @@ class _Contents(NamedTuple):
     step: int
     image: Image
     arrays: dict[str, Array]
-    archive: Archive
+    archive: Archive | None
+    kept: tuple[Chunk, ...]
 
     @classmethod
     def of(cls, copy: HotCopy) -> "_Contents":
         state, number = copy.state, copy.number
-        parts = state.image(), state.tensors.stored_arrays(), copy.archive.frozen(number)
+        archive = copy.archive.frozen(number) if copy.keeps_history else None
+        parts = state.image(), state.tensors.stored_arrays(), archive, anchor.kept_by(state)
         return cls(number, state.commit, state.ledger.step, *parts)
-
-
-def listing_of(state: State) -> Listing:
-    return Listing(msgspec.json.encode(views.summary(state)), state.setup.settings.ttl_seconds)
 
 
 class Appender:
@@ -96,8 +93,8 @@ class Appender:
             if self.snapshotting:
                 await self.snapshot_written()
                 continue
-            tail = await self._journal.read(self._key, copy.number)
-            if tail is None or tail.head_commit != copy.state.commit:
+            tail = await self._journal.read(self._key, copy.tip[0])
+            if tail is None or tail.head_commit != copy.tip[1]:
                 raise Outdated
             copy.compacted(tail.snapshot_number)
             await self.snapshot_now(copy)
@@ -153,7 +150,8 @@ class Appender:
             try:
                 await self._write_snapshot(copy, contents)
             except ChunkMissing:
-                await contents.archive.repair()
+                if contents.archive:
+                    await contents.archive.repair()
                 await self._write_snapshot(copy, contents)
 
     async def _has_room_for_history(self, copy: HotCopy, nbytes: int) -> bool:
@@ -166,8 +164,9 @@ class Appender:
 
         They only answer a resend of `step`, and replaying the next step replaces them.
         """
-        key, (number, commit, step, image, arrays, archive) = self._key, contents
-        pages = await archive.next_pages(partial(self._has_room_for_history, copy))
+        key, (number, commit, step, image, arrays, archive, kept) = self._key, contents
+        has_room = partial(self._has_room_for_history, copy)
+        pages = await archive.next_pages(has_room) if archive else []
         nbytes = len(formats.write(image)) + sum(in_store(each.nbytes) for each in arrays.values())
         nbytes += in_store(bytes_of([page for page in pages if page.data]))
         async with self._room.for_snapshot(key, nbytes), Payload(self._journal, key) as payload:
@@ -180,7 +179,7 @@ class Appender:
                 await self._wait_for_next_event(PATIENCE * (time.monotonic() - began))
             if copy.state.ledger.step != step:
                 deltas = {}
-            record = await payload.snapshot(number, commit, image, deltas)
+            record = await payload.snapshot(number, commit, image, deltas, kept)
             if await self._journal.compact(key, record):
                 payload.close()
                 copy.rebase(record)

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import Self
 
 import msgspec
 
@@ -11,6 +12,7 @@ from gradwire.protocol.errors import NotFound, quoted
 from gradwire_service.sessions.arrays.vectors import FORM
 from gradwire_service.sessions.machine.apply import Transition, apply, image_in, replay_cost
 from gradwire_service.sessions.machine.plugins import check_snapshot, reading_stored_settings
+from gradwire_service.sessions.machine.shards.asking import SlicedTensors
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.tensors import PARAMS, Tensors
 from gradwire_service.sessions.records import formats
@@ -57,6 +59,8 @@ class _Cost(msgspec.Struct, frozen=True):
 class HotCopy:
     """A state, its place in the journal, and how much of the journal a snapshot would replace."""
 
+    keeps_history = True
+
     def __init__(
         self, journal: Journal, key: SessionKey, state: State, snapshot: Record, admit: Admit
     ) -> None:
@@ -73,12 +77,10 @@ class HotCopy:
         self._lists = Lists.of(state)
 
     @classmethod
-    async def load(
-        cls, journal: Journal, key: SessionKey, admit: Admit, tensors: bool
-    ) -> "HotCopy":
+    async def load(cls, journal: Journal, key: SessionKey, admit: Admit, tensors: bool) -> Self:
         """Raises `ChunkMissing`."""
         while True:
-            tail = await _read(journal, key, None)
+            tail = await read_tail(journal, key, None)
             snapshot = tail.snapshot
             assert snapshot
             header = snapshot.header
@@ -90,6 +92,11 @@ class HotCopy:
             if await copy.follow(tail._replace(snapshot=None)) is None:
                 return copy
             copy.unload()
+
+    @property
+    def tip(self) -> tuple[int, str]:
+        """The number and the commit of the journal's latest record, as far as is known."""
+        return self.number, self.state.commit
 
     def unload(self) -> None:
         self.state = self.state._replace(loaded=None)
@@ -133,16 +140,21 @@ class HotCopy:
         in_events = 2 * self.state.setup.nbytes // _MODEL_BYTES_PER_EVENT
         return self._backlog_events >= max(_EVENTS_PER_LOAD, in_events)
 
+    @property
+    def is_long_overdue(self) -> bool:
+        return self._fullness() >= 2 * _RETRIES_PER_JOURNAL
+
     async def follow(self, tail: Tail | None = None) -> Tail | None:
         """Apply what was committed since. If the store has another history, return that instead."""
         while True:
-            tail = tail or await _read(self._journal, self._key, self.number)
+            tail = tail or await read_tail(self._journal, self._key, self.number)
             parent = tail.records[0].parent if tail.records else tail.head_commit
             if tail.snapshot or parent != self.state.commit:
                 return tail
             self.compacted(tail.snapshot_number)
             for record in tail.records:
                 await self._replay(record)
+                self.has_just_filled_up()  # If so, the replica that committed it takes a snapshot.
                 await asyncio.sleep(0)  # A long replay must not hold up other sessions.
             if self.number == tail.head_number:
                 return None
@@ -152,7 +164,7 @@ class HotCopy:
         """Take a committed event's state. Its `change_tensors` must follow."""
         before, after = self.state, transition.state
         nbytes, events = size_of(record), replay_cost(before, event)
-        if transition.point:
+        if transition.point and self.keeps_history:
             self.archive.add(record.number, transition.series, transition.point)
         if (old := before.setup) is not (new := after.setup):
             if image_in(event):
@@ -165,13 +177,16 @@ class HotCopy:
             events += vector.nbytes // _MODEL_BYTES_PER_EVENT // _TINY_GRADIENTS_PER_JOURNAL
         self.state, self.number, self.changed_at = after, record.number, time.monotonic()
         self._lists = lists
-        self._backlog.append(_Cost(nbytes, events))
-        self.backlog_bytes += nbytes
-        self._backlog_events += events
+        self._add_to_backlog(_Cost(nbytes, events))
         # While gradients pile up in a round or a window, a snapshot would store each one again.
         was, now = before.ledger, after.ledger
         is_piling_up = len(now.round) > len(was.round)
         self._is_piling_up = is_piling_up or len(now.window.weights) > len(was.window.weights)
+
+    def pass_over(self, record: Record) -> None:
+        """Count a record that changes nothing."""
+        self.number = record.number
+        self._add_to_backlog(_Cost(size_of(record), 1))
 
     def has_just_filled_up(self) -> bool:
         """Whether the last event made a snapshot due. Ask once after each event."""
@@ -195,8 +210,13 @@ class HotCopy:
         self._base = snapshot_size(snapshot), snapshot.commit
         self._header_bytes = len(snapshot.header)
 
+    def _add_to_backlog(self, cost: _Cost) -> None:
+        self._backlog.append(cost)
+        self.backlog_bytes += cost.nbytes
+        self._backlog_events += cost.events
+
     def _fullness(self) -> int:
-        model = self.state.setup.layout.nbytes
+        model = self.state.setup.sizes.model
         most_bytes = max(self._journal.models_per_snapshot * model, _FEWEST_BYTES)
         by_bytes = self.backlog_bytes / most_bytes
         by_count = self._backlog_events / max(_FEWEST_EVENTS, model // _MODEL_BYTES_PER_EVENT)
@@ -221,10 +241,9 @@ class HotCopy:
         if transition.work:
             transition.state.setup.plugins.check_replay(event.code)
         if is_loaded and not image and (nbytes := transition.state.setup.nbytes) > setup.nbytes:
-            self._admit(nbytes, self.other_bytes + setup.layout.nbytes)
+            self._admit(nbytes, self.other_bytes + setup.sizes.model)
         self.advance(record, event, transition, self._lists.after(self.state, event, transition))
         await change_tensors(transition)
-        self.has_just_filled_up()  # If so, the replica that committed it takes the snapshot.
 
 
 async def change_tensors(transition: Transition) -> None:
@@ -242,10 +261,14 @@ def _ledger_bytes(tensors: int, groups: int, header_bytes: int) -> int:
     return _COPY_BYTES + layout + _BYTES_PER_STORED_BYTE * header_bytes
 
 
-async def _read(journal: Journal, key: SessionKey, after: int | None) -> Tail:
+async def read_tail(journal: Journal, key: SessionKey, after: int | None) -> Tail:
     if tail := await journal.read(key, after):
         return tail
-    raise NotFound(
+    raise no_session(key)
+
+
+def no_session(key: SessionKey) -> NotFound:
+    return NotFound(
         f"There is no session {quoted(key.id)}. If there was, it was deleted, it expired, "
         "or the store lost it."
     )
@@ -264,9 +287,10 @@ async def _state_in(
     effort = 1024 * len(image.shapes) * (1 + groups) + 65536 * groups
     with reading_stored_settings():
         state = await offload(effort, State.of, image, record.commit)
+    if (setup := state.setup).is_sharded:
+        return state._replace(loaded=SlicedTensors(setup))
     if not with_tensors:
         return state
-    setup = state.setup
     admit(setup.nbytes, besides + setup.layout.nbytes)  # A replay reads one gradient at a time.
     await load_kernels(setup)
     tensors = await offload(setup.nbytes, Tensors, setup)

@@ -47,6 +47,19 @@ class OpenUploads:
         own = self._open.get((key, worker))
         return bool(own and own.tag == tag and own.in_memory and own.in_memory.is_complete)
 
+    def has(self, key: SessionKey, worker: str | None, tag: str) -> bool:
+        return bool((own := self._open.get((key, worker))) and own.tag == tag)
+
+    def finished(self, key: SessionKey, worker: str | None, tag: str) -> Upload | None:
+        upload = self._open[key, worker].in_memory if self.has(key, worker, tag) else None
+        return upload if upload and upload.gradient else None
+
+    def drop_committed(self, key: SessionKey) -> None:
+        """A slice's uploads stay open through their commit, since that may be tried again."""
+        for caller, own in list(self._open.items()):
+            if caller[0] == key and not (own.payload.is_open or own.users):
+                self._open.pop(caller).give_way()
+
     def close(self, key: SessionKey, worker: str | None) -> None:
         del self._open[key, worker]
 

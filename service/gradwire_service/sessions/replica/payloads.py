@@ -117,6 +117,11 @@ class Payload:
                 self._start(pieces := cut(unique_name(), data), None)
                 self.enter(name, await offload(len(data), xxh3_64_hexdigest, data), pieces)
 
+    async def hold(self, name: str, data: memoryview) -> None:
+        """Stage a chunk that another payload's record may commit."""
+        self._start([(name, data)], None)
+        await self.staged()
+
     def attach(self, pages: Sequence[Page]) -> None:
         """Add a history. Some of its pages may be in the store already."""
         if new := [(page.chunk.name, memoryview(page.data)) for page in pages if page.data]:
@@ -156,13 +161,21 @@ class Payload:
             del self._held[: len(held)]
 
     async def snapshot(
-        self, number: int, commit: str, image: Image, arrays: Mapping[str, Array]
+        self,
+        number: int,
+        commit: str,
+        image: Image,
+        arrays: Mapping[str, Array],
+        kept: Sequence[Chunk] = (),
     ) -> Record:
-        """Stage these arrays too, and return the record that would commit a whole session."""
+        """Stage these arrays too, and return the record that would commit a whole session.
+
+        It also lists the chunks in `kept`, which are in the store already.
+        """
         await self.add(arrays)
         await self.staged()
         image.sections = self.sections
-        return Record(number, commit, "", formats.write(image), self.inline, tuple(self.chunks))
+        return Record(number, commit, "", formats.write(image), self.inline, (*self.chunks, *kept))
 
     def _start(self, pieces: Pieces, when_held: Callable[["Payload"], None] | None) -> None:
         self._own += (names := [name for name, _ in pieces])

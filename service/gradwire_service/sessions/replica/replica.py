@@ -13,9 +13,8 @@ from gradwire.protocol.errors import GradwireError, NotFound, StoreFull, Unavail
 from gradwire.protocol.layout import Array
 from gradwire_service.sessions.config.limits import Limits
 from gradwire_service.sessions.machine.state import State
-from gradwire_service.sessions.replica.appending import listing_of
+from gradwire_service.sessions.machine.tensors import PARAMS
 from gradwire_service.sessions.replica.cache import Cache
-from gradwire_service.sessions.replica.hot_copy import HotCopy
 from gradwire_service.sessions.replica.memory import InFlight
 from gradwire_service.sessions.replica.open_uploads import OpenUploads
 from gradwire_service.sessions.replica.pages import Page, bytes_of
@@ -29,9 +28,12 @@ from gradwire_service.sessions.replica.room.footprints import (
 from gradwire_service.sessions.replica.room.promises import Promises
 from gradwire_service.sessions.replica.room.space import Room
 from gradwire_service.sessions.replica.session import HotSession
+from gradwire_service.sessions.replica.shards import anchor
+from gradwire_service.sessions.replica.shards.shards import Shards
+from gradwire_service.sessions.replica.shards.slice_session import SliceSession
 from gradwire_service.sessions.replica.traffic import Tallies
 from gradwire_service.sessions.replica.transaction import current, read_once
-from gradwire_service.store import ChunkMissing, Journal, Promise, SessionKey, journal_at
+from gradwire_service.store import SLICES, ChunkMissing, Journal, Promise, SessionKey, journal_at
 
 logger = logging.getLogger("gradwire")
 
@@ -50,6 +52,7 @@ class Replica:
         self.promises = Promises(self.room, self)
         self.uploads = OpenUploads()
         self.traffic = Tallies(journal)
+        self.shards = Shards(self)
         self._sessions: WeakValueDictionary[SessionKey, HotSession] = WeakValueDictionary()
         self._creating = asyncio.Lock()
 
@@ -62,22 +65,30 @@ class Replica:
 
     def session(self, key: SessionKey) -> HotSession:
         if (session := self._sessions.get(key)) is None:
-            session = self._sessions[key] = HotSession(self, key)
+            kind = SliceSession if key.owner == SLICES else HotSession
+            session = self._sessions[key] = kind(self, key)
         return session
 
     async def delete(self, key: SessionKey) -> None:
+        was_there = await self.remove(key)
+        await self.shards.remove_orphans(key)
+        if not was_there:
+            raise NotFound(f"There is no session {quoted(key.id)}.")
+
+    async def remove(self, key: SessionKey) -> bool:
+        """One journal, whether a session's or a slice's."""
         await self.uploads.drop_session(key)
         deleted = await self.journal.delete(key)
         self.hear(key)
         self.cache.retire(self.session(key))
-        if not deleted:
-            raise NotFound(f"There is no session {quoted(key.id)}.")
+        return deleted
 
     def hear(self, key: SessionKey | None) -> None:
         """The session has news in the store; or given None, any of them may have."""
-        for session in self._sessions.values() if key is None else [self._sessions.get(key)]:
+        for session in list(self._sessions.values()) if key is None else [self._sessions.get(key)]:
             if session:
                 session.hear_news()
+                self.shards.wake_slices(session)
 
     def drain(self) -> None:
         """Send waiting workers away, to resend elsewhere. Their gradients stay in the store."""
@@ -87,6 +98,7 @@ class Replica:
     async def close(self) -> None:
         """Let snapshots finish, or withdraw them. Their claims would hold up other replicas."""
         stopped = self.promises.stop()
+        self.shards.exchange.stop()
         with suppress(TimeoutError):
             async with asyncio.timeout(_PLUGIN_SECONDS):
                 await self._snapshot_plugin_sessions()
@@ -128,7 +140,7 @@ class Replica:
             self.in_flight.resize(reservation, besides)
 
         with reservation:
-            copy = await HotCopy.load(self.journal, key, admit, tensors=False)
+            copy = await self.session(key).load_copy(admit, tensors=False)
         await self.journal.accounts.promise(key, promise := copy.promise_without_tensors())
         return promise
 
@@ -139,6 +151,7 @@ class Replica:
         await self.traffic.store()
         try:
             await self.journal.sweep()
+            await self.shards.sweep()
         except GradwireError as error:
             logger.debug("Expired sessions were not swept: %s", error)
 
@@ -152,42 +165,51 @@ class Replica:
         self, key: SessionKey, state: State, arrays: Mapping[str, Array], pages: Sequence[Page]
     ) -> State | None:
         """Start a journal with this state; or if the key has one, return its state instead."""
-        if other := await self.existing(key):  # Making `state` may have taken seconds.
-            return other
-        await self._check_count()
-        need = Need.of(state.setup, Lists.of(state), extra_bytes(state))
-        try:
-            async with self.promises.growing(key, sum(need) + bytes_of(pages), need.snapshot):
-                if await self._create(key, state, arrays, pages, need):
-                    return None
-        except StoreFull:
-            if other := await self.existing(key):  # Another worker may have taken the last room.
+        session = self.session(key)
+        async with self.shards.turn_to_create(session, state):
+            if other := await self.existing(key):  # Making `state` may have taken seconds.
                 return other
-            raise
+            await self._check_count()
+            try:
+                if await self._create(session, state, arrays, pages):
+                    return None
+            except StoreFull:
+                if other := await self.existing(
+                    key
+                ):  # Another worker may have taken the last room.
+                    return other
+                raise
         if other := await self.existing(key):
             return other
         raise Unavailable("The session was deleted while it was being made. Try again.")
 
-    async def _create(
-        self,
-        key: SessionKey,
-        state: State,
-        arrays: Mapping[str, Array],
-        pages: Sequence[Page],
-        need: Need,
+    async def start_journal(
+        self, session: HotSession, state: State, arrays: Mapping[str, Array], pages: Sequence[Page]
     ) -> bool:
-        async with Payload(self.journal, key) as payload:
-            payload.attach(pages)
-            snapshot = await payload.snapshot(0, state.ledger.epoch, state.image(), arrays)
-            async with self._creating:  # One at a time, so that a burst cannot pass the limit.
-                await self._check_count()
-                with suppress(ChunkMissing):
-                    if await self.journal.create(key, snapshot, listing_of(state)):
-                        payload.close()
-            if payload.is_open:
-                return False
-        await self.room.promise(key, need.promise(snapshot_size(snapshot), snapshot.commit))
+        """A session's or a slice's. False if the key has one."""
+        key, need = session.key, Need.of(state.setup, Lists.of(state), extra_bytes(state))
+        async with self.promises.growing(key, sum(need) + bytes_of(pages), need.snapshot):
+            async with Payload(self.journal, key) as payload:
+                payload.attach(pages)
+                first = 0, state.ledger.epoch, state.image(), arrays, anchor.kept_by(state)
+                snapshot = await payload.snapshot(*first)
+                async with self._creating:  # One at a time, so that a burst cannot pass the limit.
+                    await self._check_count()
+                    with suppress(ChunkMissing):
+                        if await self.journal.create(key, snapshot, session.listing(state)):
+                            payload.close()
+                if payload.is_open:
+                    return False
+            await self.room.promise(key, need.promise(snapshot_size(snapshot), snapshot.commit))
         return True
+
+    async def _create(
+        self, session: HotSession, state: State, arrays: Mapping[str, Array], pages: Sequence[Page]
+    ) -> bool:
+        if not state.setup.is_sharded:
+            return await self.start_journal(session, state, arrays, pages)
+        async with self.shards.creating(session, state, arrays.get(PARAMS)):
+            return await self.start_journal(session, state, {}, pages)
 
     async def _snapshot_plugin_sessions(self) -> None:
         """With no steps left to replay, a session can go on after its plug-in is edited."""

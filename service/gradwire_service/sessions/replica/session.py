@@ -7,20 +7,23 @@ from functools import partial
 from typing import TYPE_CHECKING
 from weakref import WeakSet, ref
 
+import msgspec
+
 from gradwire.protocol.errors import LostData, NotFound, StoreFull, Unavailable
+from gradwire_service.sessions.machine import views
 from gradwire_service.sessions.machine.apply import Transition
 from gradwire_service.sessions.machine.commands import MarkLoss, Now
 from gradwire_service.sessions.machine.state import LARGE, State
 from gradwire_service.sessions.records import formats
 from gradwire_service.sessions.records.base import Event
-from gradwire_service.sessions.replica.appending import Appender, Write, listing_of
+from gradwire_service.sessions.replica.appending import Appender, Write
 from gradwire_service.sessions.replica.archive import Archive
 from gradwire_service.sessions.replica.arriving import Arriving
-from gradwire_service.sessions.replica.hot_copy import HotCopy, change_tensors
+from gradwire_service.sessions.replica.hot_copy import Admit, HotCopy, change_tensors
 from gradwire_service.sessions.replica.names import Writer
 from gradwire_service.sessions.replica.payloads import Payload
-from gradwire_service.sessions.replica.room.footprints import extra_bytes
-from gradwire_service.store import ChunkMissing, Record, SessionKey
+from gradwire_service.sessions.replica.room.footprints import Lists, extra_bytes
+from gradwire_service.store import ChunkMissing, Listing, Record, SessionKey
 
 if TYPE_CHECKING:
     from gradwire_service.sessions.replica.replica import Replica
@@ -73,6 +76,10 @@ class HotSession:
         return bool(self.users or self._waiters or in_background)
 
     @property
+    def has_waiters(self) -> bool:
+        return bool(self._waiters)
+
+    @property
     def tasks(self) -> list[asyncio.Task[None]]:
         """The work that goes on after a reply."""
         tasks = self._changing, self.appender.snapshotting, *self.sending.values()
@@ -100,6 +107,17 @@ class HotSession:
     def payload(self) -> Payload:
         return Payload(self.replica.journal, self.key, self.replica.room)
 
+    def listing(self, state: State) -> Listing:
+        return Listing(msgspec.json.encode(views.summary(state)), state.setup.settings.ttl_seconds)
+
+    @property
+    def admit(self) -> Admit:
+        return partial(_admit, ref(self))
+
+    async def load_copy(self, admit: Admit, tensors: bool) -> HotCopy:
+        """One at the store's head."""
+        return await HotCopy.load(self.replica.journal, self.key, admit, tensors)
+
     async def prepare(self, tensors: bool) -> bool:
         """Have a copy ready for use. Returns whether it has just been checked against the store."""
         if tensors or not (self.copy and self.copy.state.loaded):
@@ -118,14 +136,16 @@ class HotSession:
         event.list_sections([section for payload in payloads for section in payload.sections])
         inline = b"".join([payload.inline for payload in payloads])
         chunks = tuple([chunk for payload in payloads for chunk in payload.chunks])
-        header, parent = formats.write(event), copy.state.commit
-        record = Record(copy.number + 1, event.commit, parent, header, inline, chunks)
+        header, (number, parent) = formats.write(event), copy.tip
+        record = Record(number + 1, event.commit, parent, header, inline, chunks)
         lists, need = copy.needs_after(event, transition)
         extra = need and extra_bytes(after, event.vector)
         if extra or after.setup is not copy.state.setup:
             self.replica.cache.admit(self, after.setup.nbytes + (extra or 0), copy.other_bytes)
         try:
-            await self.appender.append(copy, Write(record, payloads, listing_of(after), wake), need)
+            await self.appender.append(
+                copy, Write(record, payloads, self.listing(after), wake), need
+            )
         except ChunkMissing:
             raise Unavailable("The store dropped this request's data. Send it again.") from None
         except Unavailable as error:
@@ -135,12 +155,7 @@ class HotSession:
         for payload in payloads:
             payload.close()
         self._heard_at = time.monotonic()
-        copy.advance(record, event, transition, lists)
-        if need or transition.effort >= LARGE or self.appender.snapshotting:
-            self._changing = asyncio.create_task(self._change(copy, transition))
-        else:  # It is too small to be worth a task, but the reply should still go first.
-            self._small_change = copy, transition
-            asyncio.get_running_loop().call_soon(self._make_small_change)
+        self._move_on(copy, record, event, transition, lists, is_slow=bool(need))
         if wake:
             self.wake_waiters()
 
@@ -223,6 +238,22 @@ class HotSession:
         if self.copy:
             self.appender.start_snapshot(self.copy)
 
+    def _move_on(
+        self,
+        copy: HotCopy,
+        record: Record,
+        event: Event,
+        transition: Transition,
+        lists: Lists,
+        is_slow: bool,
+    ) -> None:
+        copy.advance(record, event, transition, lists)
+        if is_slow or transition.effort >= LARGE or self.appender.snapshotting:
+            self._changing = asyncio.create_task(self._change(copy, transition))
+        else:  # It is too small to be worth a task, but the reply should still go first.
+            self._small_change = copy, transition
+            asyncio.get_running_loop().call_soon(self._make_small_change)
+
     async def _change(self, copy: HotCopy, transition: Transition) -> None:
         try:
             await self.appender.snapshot_written()
@@ -266,8 +297,7 @@ class HotSession:
             self.last_known = self.last_known or known
             self.drop_copy()
         self.writer = Writer()  # The store may have lost what the last one wrote.
-        admit = partial(_admit, ref(self))
-        self.copy = copy = await HotCopy.load(self.replica.journal, self.key, admit, tensors)
+        self.copy = copy = await self.load_copy(self.admit, tensors)
         self._recount()
         # A session that is loaded often must not replay the same events each time.
         if copy.is_slow_to_load and not copy.state.ledger.round:

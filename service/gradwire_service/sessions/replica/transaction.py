@@ -10,18 +10,22 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from gradwire.protocol.errors import Overloaded, Refused, TooLarge, Unavailable
 from gradwire_service.sessions.machine.apply import apply
 from gradwire_service.sessions.machine.commands import Answer, Command, Commit, MarkLoss, Wait
 from gradwire_service.sessions.machine.decide import decide, effort
 from gradwire_service.sessions.machine.decide.edits import lost_data
+from gradwire_service.sessions.machine.shards.questions import Unanswered
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.replica.outdated import Outdated
 from gradwire_service.sessions.replica.payloads import Payload
 from gradwire_service.sessions.replica.session import MOST_ATTEMPTS, HotSession
 from gradwire_service.sessions.replica.threads import Arguments, offload
+
+if TYPE_CHECKING:
+    from gradwire_service.sessions.replica.shards.coordinator import Coordinator
 
 T = TypeVar("T")
 logger = logging.getLogger("gradwire")
@@ -35,11 +39,19 @@ class Transaction:
         session: HotSession,
         payload: Payload | None = None,
         make_room: Callable[[int], None] | None = None,
+        slices: "Coordinator | None" = None,
     ) -> None:
         """`payload` is for the command's own vector, and `make_room` reserves a reply's memory."""
         self._session, self.payload, self._make_room = session, payload, make_room
         self.has_committed = False
         self.commit_seconds = 0.0
+        self._slices = slices
+
+    @property
+    def slices(self) -> "Coordinator":
+        """For a sharded session."""
+        self._slices = self._slices or self._session.replica.shards.coordinator(self._session)
+        return self._slices
 
     async def run(self, command: Command[T], allow_stale: bool = False) -> T | Wait:
         """Carry out a command, up to its reply or until it must wait."""
@@ -92,24 +104,47 @@ class Transaction:
         """For an action of `run_at_head`."""
         session = self._session
         while True:
-            now = session.now()
-            decision = await offload(effort(state, command, now), decide, state, command, now)
-            if isinstance(decision, Wait):
+            decision = await self.work_out(state, partial(self._decide, command))
+            if not isinstance(decision, Commit):
                 return decision
-            if decision.reply_bytes and self._make_room:
-                self.for_reply(self._make_room, decision.reply_bytes)
-            if isinstance(decision, Answer):
-                return await offload(decision.reply_bytes, decision.make)
-            state = await self._commit(state, decision)
+            began, decision.event.commit = time.perf_counter(), session.writer.next_commit()
+            if state.setup.is_sharded:
+                await self.slices.propose(state, decision.event)
+            state = await self.store(state, decision)
+            if decision.wake and state.setup.is_sharded:
+                session.replica.shards.wake_slices(session)
+            self.has_committed = True
+            self.commit_seconds += time.perf_counter() - began
             if decision.reply:
                 return decision.reply(state)
             await session.settled()
             command = decision.then or command
 
-    async def _commit(self, state: State, decision: Commit) -> State:
+    async def work_out(self, state: State, work: Callable[[State], Awaitable[T]]) -> T:
+        """Run `work`, and again whenever it has had to stop for answers from a session's slices."""
+        state = self.slices.unanswered(state) if state.setup.is_sharded else state
+        while True:
+            try:
+                return await work(state)
+            except Unanswered as stop:
+                question = stop.question
+            await self.slices.ask(state, question)
+
+    async def _decide(self, command: Command[Any], state: State) -> Any:
+        """A `Commit`, a `Wait`, or else the reply."""
+        now = self._session.now()
+        decision = await offload(effort(state, command, now), decide, state, command, now)
+        if isinstance(decision, Wait):
+            return decision
+        if decision.reply_bytes and self._make_room:
+            self.for_reply(self._make_room, decision.reply_bytes)
+        if isinstance(decision, Answer):
+            return await offload(decision.reply_bytes, decision.make)
+        return decision
+
+    async def store(self, state: State, decision: Commit) -> State:
         """The next state, whose tensors catch up while the reply is on its way."""
-        session, event, began = self._session, decision.event, time.perf_counter()
-        event.commit = session.writer.next_commit()
+        session, event = self._session, decision.event
         transition, payloads = apply(state, event), []
         event.code = transition.work and transition.state.setup.plugins.code
         if event.vector:
@@ -125,8 +160,6 @@ class Transaction:
                 await session.append(event, transition, [*payloads, recorded], decision.wake)
         else:
             await session.append(event, transition, payloads, decision.wake)
-        self.has_committed = True
-        self.commit_seconds += time.perf_counter() - began
         return transition.state
 
     async def _report_any_loss(self, check: MarkLoss) -> None:

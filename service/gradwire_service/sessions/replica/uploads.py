@@ -59,7 +59,12 @@ class Upload:
         """`tag` names the upload in the store, and tells it from every other."""
         self.tag = tag
         self.epoch = state.ledger.epoch
-        self.count = math.ceil(form.selection.size / part_size)
+        if state.setup.wiring.has_seams(form.selection):
+            part_size = form.selection.size
+        self.count = math.ceil(form.selection.size / part_size) or 1
+        self.gradient: Gradient | None = None
+        """Once it is finished."""
+        self._finishing = asyncio.Lock()
         self.share: Share | None = None
         """What it is expected to count as, once a part has said so. Its forecast goes with it."""
         self.reservation = session.replica.in_flight.reserve_upload(
@@ -142,6 +147,11 @@ class Upload:
 
     async def finish(self) -> Gradient:
         """Fetch the parts that went to other replicas."""
+        async with self._finishing:
+            self.gradient = self.gradient or await self._finish()
+            return self.gradient
+
+    async def _finish(self) -> Gradient:
         for index in range(self.count):
             deadline = time.monotonic() + _STRAGGLER_SECONDS
             while not self.has(*self.span(index)) and not await self._fetch(index):

@@ -2,6 +2,8 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
 from math import isclose
 from typing import Any
 
@@ -13,11 +15,13 @@ from gradwire.protocol.errors import Invalid, quoted, suggestion
 from gradwire.protocol.layout import Array, Layout, Rows
 from gradwire.protocol.tensor_table import TensorTable
 from gradwire_service.optim import Optimizer
+from gradwire_service.sessions.arrays import slicing
 from gradwire_service.sessions.arrays.params import whole
 from gradwire_service.sessions.arrays.vectors import SOLVER, Vector, take_extras, vector_of
 from gradwire_service.sessions.config.limits import Limits
 from gradwire_service.sessions.config.settings import Settings
 from gradwire_service.sessions.machine import past
+from gradwire_service.sessions.machine.checkpoints import shares
 from gradwire_service.sessions.machine.checkpoints.metadata import (
     LARGEST_COUNT,
     read_count,
@@ -26,7 +30,9 @@ from gradwire_service.sessions.machine.checkpoints.metadata import (
     read_object,
 )
 from gradwire_service.sessions.machine.checkpoints.writing import TRAVEL, format_of
-from gradwire_service.sessions.machine.setup import Setup, read_setup
+from gradwire_service.sessions.machine.setup import Setup
+from gradwire_service.sessions.machine.shards.asking import SlicedTensors
+from gradwire_service.sessions.machine.shards.setups import SliceSetup, read_setup
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.tensors import (
     BEST,
@@ -53,7 +59,15 @@ _PENDING = re.compile(r"pending(\.[0-9]+)?/")
 class Checkpoint:
     """A file whose settings have been checked, and whose tensors have taken no memory yet."""
 
-    def __init__(self, file: memoryview, limits: Limits) -> None:
+    def __init__(
+        self,
+        file: memoryview,
+        limits: Limits,
+        shards: int | None = None,
+        after_reading: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`shards` replaces the file's own. `after_reading` is called after each slice."""
+        self._after_reading = after_reading
         rest, metadata = safetensors.load_table(file)
         version = metadata.get("gradwire_format", "")
         if not (version.isascii() and version.isdigit() and len(version) < 9):
@@ -65,7 +79,8 @@ class Checkpoint:
         formats.check_format(int(version), formats.FORMAT)
         if "settings" not in metadata:
             raise Invalid("The checkpoint's metadata has no settings, which hold its shapes.")
-        self.setup = read_setup(read_object(metadata, "settings"), limits)
+        given = read_object(metadata, "settings")
+        self.setup = read_setup(given | {"shards": shards} if shards else given, limits)
         self._ledger = read_object(metadata, "ledger")
         self._spent_before = {"spending": read_object(metadata, "spending")}
         self._has_ledger = "ledger" in metadata
@@ -81,7 +96,8 @@ class Checkpoint:
             self._origin = self.setup.with_settings(Settings.read(origin)).stored_settings
         if self._has_ledger:  # Someone who took the ledger out may have left its stamp behind.
             is_new = formats.has_newer_fields(self._ledger) or rest.has_prefix(f"{TRAVEL}/")
-            needed = format_of(self.setup, self._origin, is_new)
+            is_new |= given.get("shards") not in (None, 1)
+            needed = format_of(self.setup.stored_settings, self._origin, is_new)
             formats.check_format(int(version), needed)
         self._folders: dict[str, TensorTable] = {}
         for folder in _FOLDERS:
@@ -113,15 +129,6 @@ class Checkpoint:
 
     def state(self, setup: Setup) -> State:
         """`setup` is this file's, with the tensors in any order."""
-        layout, tensors = setup.layout, Tensors(setup)
-        if (travel := self._flat(layout, TRAVEL)) is not None:
-            tensors.optimizer.replace_params(travel)  # First, since it restarts the rules' points.
-        self._load(setup, tensors.optimizer, "")
-        if self._folders[f"{START}params/"]:
-            tensors.search_start = new_optimizer(setup)
-            self._load(setup, tensors.search_start, START)
-        flat = {name: self._flat(layout, name) for name in NAMED}
-        tensors.named = {name: array for name, array in flat.items() if array is not None}
         ledger = read_ledger(self._ledger)
         ledger.spending = joined(ledger.spending, read_ledger(self._spent_before).spending)
         if ledger.spending and not setup.privacy:
@@ -129,14 +136,29 @@ class Checkpoint:
                 "This state is of a run with privacy, and these settings have none. Give the same "
                 "privacy, or start a new run from the weights alone."
             )
-        tensors.window = [self._pending(layout, f) for f in self._pending_folders(setup, ledger)]
         ledger.origin, ledger.has_params = self._origin, bool(self._folders["params/"])
         if self._has_ledger and self._history_step is not None:
             ledger.history_lag = ledger.step - self._history_step
+        if setup.is_sharded:
+            return State(setup, ledger, SlicedTensors(setup, partial(self._tensors, ledger)))
+        return State(setup, ledger, self._tensors(ledger, setup))
+
+    def _tensors(self, ledger: Ledger, setup: Setup) -> Tensors:
+        tensors = Tensors(setup)
+        if (travel := self._flat(setup, TRAVEL)) is not None:
+            tensors.optimizer.replace_params(travel)  # First, since it restarts the rules' points.
+        self._load(setup, tensors.optimizer, "")
+        if self._folders[f"{START}params/"]:
+            tensors.search_start = new_optimizer(setup)
+            self._load(setup, tensors.search_start, START)
+        flat = {name: self._flat(setup, name) for name in NAMED}
+        tensors.named = {name: array for name, array in flat.items() if array is not None}
+        tensors.window = [self._pending(setup, f) for f in self._pending_folders(setup, ledger)]
         if setup.bounding and ledger.has_params:
             setup.bounding.require_inside(tensors.optimizer.params, "Change them, or the bounds.")
-        self._load_descent(state := State(setup, ledger, tensors))
-        return state
+        self._load_descent(State(setup, ledger, tensors))
+        self._after_reading()
+        return tensors
 
     def resumed(
         self, state: State, step: int, live: Ledger, live_history: History
@@ -167,14 +189,17 @@ class Checkpoint:
         return past.filled_in(ledger, accumulate, known)
 
     def _load(self, setup: Setup, optimizer: Optimizer, prefix: str) -> None:
-        if (params := self._flat(optimizer.layout, f"{prefix}params")) is not None:
+        if (params := self._flat(setup, f"{prefix}params")) is not None:
             optimizer.replace_params(params)
         layouts, arrays = setup.state_layouts, optimizer.arrays()
         rest = self._folders[f"{prefix}state/"]
         left: dict[str, Array] = {}
-        for slot, layout in layouts.items():
+        in_file = setup.whole.state_layouts if isinstance(setup, SliceSetup) else layouts
+        for slot, layout in in_file.items():
             table, rest = rest.partition(f"{slot}/")
-            if table and not _fill_at_once(layout, arrays[slot], table):
+            if table and isinstance(setup, SliceSetup):
+                left |= {f"{slot}/{n}": v for n, v in shares.narrowed(setup, slot, table).items()}
+            elif table and not _fill_at_once(layout, arrays[slot], table):
                 left |= {f"{slot}/{name}": given for name, given in table.items()}
         if not (entries := left | rest.to_dict()):
             return
@@ -207,9 +232,11 @@ class Checkpoint:
         if state.setup.bounding and descent.best_loss is not None:
             state.setup.bounding.require_inside(tensors.named[BEST], f"That is in {BEST}/.")
 
-    def _flat(self, layout: Layout, folder: str) -> Array | None:
-        named = self._folders[f"{folder}/"]
-        return whole(layout, named, f"The checkpoint's {folder}").values if named else None
+    def _flat(self, setup: Setup, folder: str) -> Array | None:
+        named: Mapping[str, Array] = self._folders[f"{folder}/"]
+        if named and isinstance(setup, SliceSetup):
+            named = shares.narrowed(setup, None, named)
+        return whole(setup.layout, named, f"The checkpoint's {folder}").values if named else None
 
     def _pending_folders(self, setup: Setup, ledger: Ledger) -> list[str]:
         """A window holds either a gradient for each of its `weights`, or just their sum."""
@@ -224,10 +251,13 @@ class Checkpoint:
             raise Invalid("The checkpoint's ledger and its pending gradients disagree.")
         return folders
 
-    def _pending(self, layout: Layout, folder: str) -> Vector:
+    def _pending(self, setup: Setup, folder: str) -> Vector:
+        if isinstance(setup, SliceSetup):
+            packed = slicing.cut(self._pending(setup.whole, folder), setup.layout).packed
+            return Vector(packed._replace(values=packed.values.copy()))
         named = dict(self._pending_entries[folder])
         extras = take_extras(named)
-        if name := (vector := vector_of(layout, named, extras)).first_non_finite():
+        if name := (vector := vector_of(setup.layout, named, extras)).first_non_finite():
             raise Invalid(f"{folder}{name} holds NaN or infinity.")
         return vector
 

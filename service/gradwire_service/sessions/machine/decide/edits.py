@@ -1,6 +1,6 @@
 """Changes to a session's settings, parameters and metrics."""
 
-from typing import Any
+from typing import Any, cast
 
 from gradwire.protocol.errors import Conflict, Invalid, LostData, StepConflict, quoted
 from gradwire_service.sessions.arrays.vectors import Vector
@@ -18,13 +18,16 @@ from gradwire_service.sessions.machine.commands import (
     Restore,
 )
 from gradwire_service.sessions.machine.privacy import check_succession
+from gradwire_service.sessions.machine.shards.asking import SlicedTensors
+from gradwire_service.sessions.machine.shards.setups import SliceSetup
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.views import Document
 from gradwire_service.sessions.records import events
+from gradwire_service.sessions.records.base import Event
 from gradwire_service.sessions.records.history import MOST_METRICS, not_finite
 from gradwire_service.sessions.records.repeats import RequestKey
 
-_FIXED = "A session's wire and its workers' mode are fixed, as its callers rely on them."
+_FIXED = "A session's wire, shards and workers' mode are fixed, as its callers rely on them."
 
 
 def patch(state: State, command: Patch, now: Now) -> Decision:
@@ -102,15 +105,28 @@ def restore(live: State, command: Restore, now: Now) -> Decision:
     settings = checkpoint.setup.settings
     # Tags describe the session's run, whichever run this state was saved from.
     tags = (not checkpoint.starts_over and live.setup.settings.tags) or settings.tags
-    setup = live.setup.with_settings(settings.model_copy(update={"tags": tags}))
+    kept = {"tags": tags, "shards": live.setup.settings.shards}
+    setup = live.setup.with_settings(settings.model_copy(update=kept))
     if not setup.has_same_protocol(live.setup):
         raise Conflict(f"{_FIXED} The checkpoint has others. {advice}")
     check_succession(live.setup.settings, setup.settings)
+    setup.check(command.limits)
     restored, history, step = lifecycle.restored_over(live, command.live_history, checkpoint, setup)
     event = events.Restored(restored.image(), **at(live, now, command.key))
     event.step, event.history = step, history
     event.prepared, event.arrays = restored, restored.tensors.stored_arrays()
     return Commit(event, wake=True, reply=lambda after: (views.describe(after, now.wall), False))
+
+
+def restoring_slice(event: Event, setup: SliceSetup) -> Event:
+    """One slice's own form of a sharded session's restore."""
+    whole = cast(State, event.prepared)
+    source = cast(SlicedTensors, whole.loaded).source
+    assert source
+    restored = State(setup, whole.ledger, source(setup))
+    own = events.Restored(restored.image(), step=event.step, time=event.time, key=event.key)
+    own.commit, own.prepared, own.arrays = event.commit, restored, restored.tensors.stored_arrays()
+    return own
 
 
 def mark_loss(state: State, command: MarkLoss, now: Now) -> Decision:

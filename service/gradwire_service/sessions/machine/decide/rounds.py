@@ -1,7 +1,7 @@
 """The closing of a round."""
 
 from gradwire.protocol.errors import Invalid, StepConflict
-from gradwire_service.sessions.machine import descending, preview
+from gradwire_service.sessions.machine import descending, outcome
 from gradwire_service.sessions.machine.commands import Answer, CloseRound, Commit, Decision, Now
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.records import events
@@ -9,11 +9,10 @@ from gradwire_service.sessions.records import events
 
 def close(state: State, now: Now) -> Commit:
     """Any request may find that the round is due. Only one such commit can win."""
-    arrivals, held = state.ledger.round_in_order(), state.tensors.round
-    vectors = [held[arrival.worker] for arrival in arrivals if not arrival.diverged]
-    outcome_of = descending.outcome_of if state.setup.goal else preview.outcome_of
-    outcome, prepared, arrays = outcome_of(state, arrivals, vectors)
-    event = events.Closed(outcome, step=state.ledger.step + 1, time=now.wall)
+    arrivals = state.ledger.round_in_order()
+    outcome_of = descending.outcome_of if state.setup.goal else outcome.outcome_of
+    result, prepared, arrays = outcome_of(state, arrivals, state.tensors.held_in_round(arrivals))
+    event = events.Closed(result, step=state.ledger.step + 1, time=now.wall)
     event.prepared, event.arrays = prepared, arrays
     return Commit(event, wake=True)
 

@@ -16,12 +16,10 @@ from gradwire.protocol.errors import (
     WorkersMissing,
     quoted,
 )
-from gradwire.protocol.layout import Packed
 from gradwire_service.optim import EXTRAS, RULES
-from gradwire_service.sessions.arrays import arithmetic
 from gradwire_service.sessions.arrays.vectors import Vector
 from gradwire_service.sessions.config.rules import options_by_rule
-from gradwire_service.sessions.machine import descending, preview, views
+from gradwire_service.sessions.machine import descending, outcome, views
 from gradwire_service.sessions.machine.commands import (
     Acknowledgement,
     Answer,
@@ -35,6 +33,7 @@ from gradwire_service.sessions.machine.commands import (
 )
 from gradwire_service.sessions.machine.decide import rounds, team
 from gradwire_service.sessions.machine.decide.edits import lost_data
+from gradwire_service.sessions.machine.preview import Preview
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.workers.policy import Apply, Blocked, Decline, Hold
 from gradwire_service.sessions.records import events
@@ -178,32 +177,33 @@ def _checked_arrival(
         raise Invalid("grads holds no gradient. Send at least one tensor that is not null.")
     if gradient.norm == math.inf:
         narrowest = "the wire" if vector.coded else setup.dtype_name
+        culprit = gradient.culprit or vector.first_non_finite()
         raise Invalid(
-            f"The gradient of {quoted(vector.first_non_finite())} holds NaN, null, infinity or a "
+            f"The gradient of {quoted(culprit)} holds NaN, null, infinity or a "
             f"value too large for {narrowest}. Send finite numbers, or leave the tensor out."
         )
     for name, extra in setup.extras.items():
         extra.check(vector.extras.get(name))
     is_shared = setup.policy.holds_rounds or setup.settings.accumulate > 1 or ledger.window.count
     if (search or is_shared) and not (setup.goal and setup.goal.solves_with(options)):
-        preview.try_alone(state, arrival, vector, gradient.norm)
+        outcome.try_alone(state, arrival, vector, gradient.norm)
     return arrival
 
 
 def _commit_update(state: State, command: Step, gradient: Gradient, placement: Apply) -> Commit:
     arrival, wake, setup = placement.arrival, placement.wake, state.setup
     norm = gradient.norm if gradient.setup is setup else None
-    outcome_of = descending.outcome_of if setup.goal else preview.outcome_of
-    outcome, prepared, arrays = outcome_of(state, [arrival], [gradient.vector], norm)
+    outcome_of = descending.outcome_of if setup.goal else outcome.outcome_of
+    result, prepared, arrays = outcome_of(state, [arrival], [gradient.vector], norm)
     key = command.key and command.key.text
-    event = events.Stepped(arrival, outcome, step=state.ledger.step + 1, time=arrival.time, key=key)
+    event = events.Stepped(arrival, result, step=state.ledger.step + 1, time=arrival.time, key=key)
     event.vector = None if arrival.diverged else gradient.vector
     event.prepared, event.arrays = prepared, arrays
     if command.fields.loss != arrival.loss:
         event.not_finite = _loss_left_out(state, command, arrival)
     may_give_params = state.search or setup.goal or not setup.policy.gives_deltas
     reply_bytes = setup.layout.nbytes if may_give_params and command.fields.wait else 0
-    if not (isinstance(prepared, preview.Preview) and setup.policy.gives_deltas):
+    if not (isinstance(prepared, Preview) and setup.policy.gives_deltas):
         return Commit(event, wake, then=_once_stored(command, arrival), reply_bytes=reply_bytes)
     basis = prepared.basis
     if basis is None and getattr(command.fields, "upload", None) and setup.duplex:
@@ -254,7 +254,7 @@ def _answer(
     if receipt.gives == "zeros":
         zeros = command.zeros() if command.zeros else Vector.zeros(state.setup.layout.everything)
         return Answer(lambda: _result(state, receipt, "deltas", zeros))
-    if receipt.gives == "deltas" and (deltas := state.tensors.deltas):
+    if receipt.gives == "deltas" and (deltas := state.tensors.latest_deltas()):
         return Answer(lambda: _result(state, receipt, "deltas", deltas, basis))
     return _with_params(state, receipt)
 
@@ -264,7 +264,8 @@ def _basis_for(state: State, command: Step, member: Member) -> str | None:
     if not member.latest or command.upload != member.latest.upload:
         return None
     # Once a round has closed, its deltas are served in parts under the step's stamp.
-    return state.tensors.basis or (state.ledger.stamp if state.setup.duplex == "round" else None)
+    stamp = state.ledger.stamp if state.setup.duplex == "round" else None
+    return state.tensors.latest_basis() or stamp
 
 
 def _await_round(state: State, command: Step, now: Now) -> Decision:
@@ -316,8 +317,7 @@ def _with_params(state: State, receipt: Receipt, basis: str | None = None) -> An
         )
 
     def make() -> StepResult:
-        params = Packed(layout.everything, arithmetic.copy(state.tensors.optimizer.params))
-        return _result(state, receipt, "params", Vector(params), basis)
+        return _result(state, receipt, "params", state.tensors.copy_params(), basis)
 
     return Answer(make, layout.nbytes)
 

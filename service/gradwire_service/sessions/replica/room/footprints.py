@@ -80,7 +80,7 @@ class Need(NamedTuple):
 
     @classmethod
     def of(cls, setup: Setup, lists: Lists, extra_bytes: int) -> "Need":
-        layout, workers = setup.layout, setup.settings.workers
+        workers = setup.settings.workers
         count = (workers and workers.count) or 1
         options = _RULE_BYTES * len(setup.rules)
         team = count * (_WORKER_BYTES + _NAME_COPIES * _USUAL_NAME_BYTES + 2 * options)
@@ -92,13 +92,13 @@ class Need(NamedTuple):
         down = setup.wiring.down
         records_deltas = bool(down and not down.is_portable and setup.policy.gives_deltas)
         records_gradient = setup.keeps_each_gradient or bool(setup.privacy)
-        recorded = layout.nbytes * ((not setup.elementwise) + records_gradient)
+        recorded = setup.sizes.model * ((not setup.elementwise) + records_gradient)
         recorded = max(recorded, setup.goal.recorded_bytes) if setup.goal else recorded
         new_state = setup.recorded_state_bytes
         event = _EVENT_BYTES + options
         gradients = setup.sizes.per_round * in_store(setup.sizes.gradient + event)
         snapshot = in_store(setup.snapshot_bytes + extra_bytes + recorded + ledger, arrays=4)
-        results = recorded + new_state + records_deltas * layout.nbytes + event
+        results = recorded + new_state + records_deltas * setup.sizes.model + event
         return cls(snapshot, gradients + in_store(results, arrays=2 if new_state else 1))
 
     def promise(self, stored: int, commit: str) -> Promise:

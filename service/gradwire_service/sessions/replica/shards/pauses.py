@@ -1,0 +1,50 @@
+"""Lets a replica read all of a session's slices at one commit, while others are training it."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from msgspec import DecodeError, msgpack
+
+from gradwire.protocol.errors import GradwireError
+from gradwire_service.sessions.replica.shards.exchange import Exchange
+from gradwire_service.store import SessionKey
+
+_LASTS_SECONDS, _RENEW_SECONDS, _POLL_SECONDS = 1.0, 0.25, 0.005
+_read = msgpack.Decoder(tuple[SessionKey, bool]).decode
+
+
+class Pauses:
+    """A pause is only a request, and lapses unless renewed. The reader still checks its slices."""
+
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+        self._until: dict[tuple[SessionKey, str], float] = {}
+        exchange.on_notice = self._hear
+
+    async def begin(self, key: SessionKey) -> None:
+        await self._exchange.notify_all(msgpack.encode((key, True)))
+
+    def renewing(self, key: SessionKey) -> asyncio.Task[None]:
+        async def renew() -> None:
+            while True:
+                with suppress(GradwireError):
+                    await self.begin(key)
+                await asyncio.sleep(_RENEW_SECONDS)
+
+        return asyncio.create_task(renew())
+
+    async def end(self, key: SessionKey) -> None:
+        await self._exchange.notify_all(msgpack.encode((key, False)))
+
+    async def wait(self, key: SessionKey) -> None:
+        """Until no other replica has the session paused."""
+        while any(own == key and time.monotonic() < end for (own, _), end in self._until.items()):  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def _hear(self, sender: str, notice: bytes) -> None:
+        now = time.monotonic()
+        with suppress(DecodeError):
+            key, is_paused = _read(notice)
+            self._until[key, sender] = now + _LASTS_SECONDS * is_paused
+        self._until = {who: end for who, end in self._until.items() if end > now}

@@ -1,0 +1,133 @@
+"""One slice in this process. It is a session whose events are decided elsewhere."""
+
+from typing import TYPE_CHECKING, cast
+
+from gradwire.protocol.errors import LostData, NotFound
+from gradwire_service.sessions.machine.apply import Transition
+from gradwire_service.sessions.machine.shards.answering import Respondent
+from gradwire_service.sessions.machine.state import State
+from gradwire_service.sessions.records.base import Event
+from gradwire_service.sessions.replica.hot_copy import Admit, HotCopy, no_session
+from gradwire_service.sessions.replica.outdated import Outdated
+from gradwire_service.sessions.replica.room.footprints import Lists, in_store
+from gradwire_service.sessions.replica.session import HotSession
+from gradwire_service.sessions.replica.shards.kept_params import KeptParams
+from gradwire_service.sessions.replica.shards.slice_copy import SliceCopy
+from gradwire_service.store import Listing, Record, SessionKey, SliceName
+
+if TYPE_CHECKING:
+    from gradwire_service.sessions.replica.replica import Replica
+
+
+class SliceSession(HotSession):
+    """Its `state` is at one of the session's commits. An `append` only proposes the next."""
+
+    copy: SliceCopy | None
+
+    def __init__(self, replica: "Replica", key: SessionKey) -> None:
+        super().__init__(replica, key)
+        self.name = SliceName.of(key)
+        self.respondent, self.kept_params = Respondent(), KeptParams(replica.in_flight)
+        self._wanted: str | None = None
+        self._must_read = False
+
+    async def at(self, commit: str, tensors: bool, read: bool = False) -> State:
+        """Under the lock: the slice at a commit of the session. Raises `Outdated` if it is past."""
+        self.replica.cache.touch(self)
+        if read or self.head != commit or (tensors and not self.state.loaded):
+            self._wanted, self._must_read = commit, read
+            try:
+                await self.catch_up(tensors)
+            finally:
+                self._wanted = None
+        if self.head != commit:
+            raise Outdated
+        return self.state
+
+    async def needs_snapshot(self, coming_bytes: int) -> bool:
+        """Whether a proposal that needs no tensors should load them all the same."""
+        assert self.copy
+        if not self.copy.backlog_bytes or self.state.loaded:
+            return False
+        is_promised = in_store(self.copy.backlog_bytes + coming_bytes) <= self.copy.need.journal
+        has_room = is_promised or await self.replica.room.take(self.key, coming_bytes)
+        return self.copy.is_long_overdue or not has_room
+
+    def listing(self, state: State) -> Listing:
+        return Listing(b"{}", None)  # It goes when its session does.
+
+    async def load_copy(self, admit: Admit, tensors: bool) -> SliceCopy:
+        head = await self._session_head()
+        await (copy := await self._load_snapshot(admit, tensors)).reach(head)
+        return copy
+
+    def drop_copy(self) -> None:
+        super().drop_copy()
+        self.respondent.release_arrays()
+
+    def _move_on(
+        self,
+        copy: HotCopy,
+        record: Record,
+        event: Event,
+        transition: Transition,
+        lists: Lists,
+        is_slow: bool,
+    ) -> None:
+        cast(SliceCopy, copy).add_own(record, event, transition, lists)
+
+    async def _follow_or_load(self, tensors: bool) -> None:
+        before, wanted = self.head, self._wanted or await self._session_head()
+        if self.copy and tensors and not self.state.loaded:
+            self.drop_copy()
+        must_read, self._must_read = (
+            self._must_read,
+            True,
+        )  # If this fails, read before trying again.
+        is_fresh = False
+        while must_read or not (self.copy and await self.copy.reach(wanted)):
+            if self.copy is None or await self.copy.follow():
+                self.drop_copy()
+                self.copy, is_fresh = await self._load_snapshot(self.admit, tensors), True
+            if await self.copy.reach(wanted):
+                break
+            must_read = True
+            if (head := await self._session_head()) != wanted:
+                wanted = head
+            elif is_fresh:
+                raise _lost()
+            else:  # The session's journal has gone back, as after a failover.
+                self.drop_copy()
+        self._must_read = False
+        self._tidy_up(has_moved=self.head != before, is_fresh=is_fresh)
+
+    def _tidy_up(self, has_moved: bool, is_fresh: bool) -> None:
+        copy = self.copy
+        assert copy
+        if has_moved and not is_fresh:
+            self.respondent.forget()
+        if not copy.state.ledger.round:  # Until then, their forecast is of use.
+            self.replica.uploads.drop_committed(self.key)
+            if copy.is_snapshot_due or (is_fresh and copy.is_slow_to_load):
+                self.start_snapshot()
+            copy.is_snapshot_due = False
+        self._recount()
+
+    async def _load_snapshot(self, admit: Admit, tensors: bool) -> SliceCopy:
+        try:
+            return await SliceCopy.load(self.replica.journal, self.key, admit, tensors)
+        except NotFound:
+            await self._session_head()
+            raise _lost() from None
+
+    async def _session_head(self) -> str:
+        if head := await self.replica.journal.head(self.name.session):
+            return head
+        raise no_session(self.name.session)
+
+
+def _lost() -> LostData:
+    return LostData(
+        "The store has lost a slice of this session, or steps of one that it had acknowledged. "
+        "Delete the session, and restore it from a checkpoint."
+    )

@@ -1,0 +1,55 @@
+"""A temporary file, for a checkpoint that need not fit in memory."""
+
+import mmap
+from collections.abc import Iterable, Iterator
+from tempfile import TemporaryFile, gettempdir
+
+from gradwire.protocol.errors import StoreFull
+
+_PIECE = 1 << 20
+
+
+class Spool:
+    """It is written, then read through `view`. It has no name, and goes when it is dropped."""
+
+    def __init__(self) -> None:
+        self._file = TemporaryFile(buffering=0)  # noqa: SIM115
+        self._map: mmap.mmap | None = None
+        self._size = 0
+
+    def __del__(self) -> None:
+        self._file.close()
+
+    def write_at(self, offset: int, data: memoryview) -> None:
+        self._size = max(self._size, offset + len(data))
+        try:
+            self._file.seek(offset)
+            while data:
+                data = data[self._file.write(data) :]
+        except OSError as error:
+            raise StoreFull(
+                f"This checkpoint cannot be written to {gettempdir()} ({error.strerror}). "
+                "Give the service a TMPDIR with room for it."
+            ) from None
+
+    def append(self, pieces: Iterable[memoryview]) -> None:
+        for piece in pieces:
+            self.write_at(self._size, piece)
+
+    def view(self) -> memoryview:
+        if not self._size:
+            return memoryview(b"")
+        self._map = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        return memoryview(self._map)
+
+    def release_memory(self) -> None:
+        """What has been read no longer counts against this process. It can be read again."""
+        if self._map and hasattr(mmap, "MADV_DONTNEED"):
+            self._map.madvise(mmap.MADV_DONTNEED)
+
+    def read_out(self, pieces: Iterable[memoryview]) -> Iterator[memoryview]:
+        """Copies of these pieces, which may lie in `view`, a little at a time."""
+        for piece in pieces:
+            for start in range(0, len(piece), _PIECE):
+                yield memoryview(bytes(piece[start : start + _PIECE]))
+                self.release_memory()
