@@ -10,9 +10,10 @@ import numpy as np
 
 from gradwire.protocol import buffers, media, packing, safetensors
 from gradwire.protocol.codecs import BLOCK, codec_of
-from gradwire.protocol.coding import Coding
+from gradwire.protocol.coding import Coding, carried_span
 from gradwire.protocol.errors import GradwireError
 from gradwire.protocol.layout import Array, Layout, Packed, Selection
+from gradwire.protocol.slices import Slice
 from gradwire.protocol.spans import Spans
 from gradwire.protocol.wire import Wire
 from gradwire.stepping.gathering import Gathered
@@ -22,7 +23,7 @@ from gradwire.transport.messages import Batches, Reply
 
 _SCRATCH = 256 * BLOCK  # Values joined and rounded at a time, few enough to stay in cache.
 _BATCH = 4 * _SCRATCH  # Values encoded before each write to the socket.
-_LONGEST_FIELDS = 2006  # Proxies limit the length of a URL.
+LONGEST_FIELDS = 2006  # Proxies limit the length of a URL.
 _SPIKE = 4  # A gradient whose norm is this many times the usual one is a spike.
 
 
@@ -92,6 +93,8 @@ class LossyBody(RawBody):
         return carry
 
     def _encode(self, first: int, last: int) -> None:
+        if not self._coding.is_divisible:
+            first, last = 0, self._selection.size
         for begin, end in self._done.missing(first, last):
             for start in range(begin, end, self._at_once):
                 stop = min(start + self._at_once, end)
@@ -129,7 +132,7 @@ class RawFormat:
         # A rounded change to an averaged buffer, such as a variance, could make it negative.
         self._exact = averaged if any(wire) else None
         exact = media.to_places(self._exact)
-        self._exact_query = exact and f"&exact={exact}"
+        self.exact_query = exact and f"&exact={exact}"
         self._is_ordered: bool = info["ordered"]
 
     def load_codecs(self) -> Operation[None]:
@@ -140,14 +143,19 @@ class RawFormat:
 
     def query(self, selection: Selection, skip: str) -> str | None:
         """The fields that give the form of a raw body, or None if safetensors must be used."""
-        fields = f"&skip={skip}{self._exact_query}" if skip else self._exact_query
-        fits = selection.size and not selection.rows and len(fields) <= _LONGEST_FIELDS
+        fields = f"&skip={skip}{self.exact_query}" if skip else self.exact_query
+        fits = selection.size and not selection.rows and len(fields) <= LONGEST_FIELDS
         return fields if fits and self._is_ordered else None
 
     def nbytes(self, selection: Selection) -> int:
         if self._up is None:
             return selection.size * selection.layout.dtype.itemsize
         return Coding(self._up, selection, self._exact).nbytes
+
+    def carried(self, start: int, stop: int, size: int) -> tuple[tuple[int, int], bool]:
+        """What a slice's body covers of `size` values, and whether either direction has seams."""
+        up, down = (carried_span(codec, start, stop, size) for codec in (self._up, self._down))
+        return up, not up == down == (start, stop)
 
     def body(self, gradient: Gathered, carry: Array | None) -> RawBody:
         if self._up is None:
@@ -226,7 +234,11 @@ class ValueReader:
 
     def _coding(self, label: str, exact: str) -> Coding:
         if (label, exact) not in self._codings:
-            marked = media.from_places(self._selection.layout, exact, "exact")
+            layout = self._selection.layout
+            if isinstance(layout, Slice):
+                marked = layout.narrowed_mask(media.from_places(layout.whole, exact, "exact"))
+            else:
+                marked = media.from_places(layout, exact, "exact")
             self._codings[label, exact] = Coding(codec_of(label), self._selection, marked)
         return self._codings[label, exact]
 

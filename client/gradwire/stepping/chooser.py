@@ -16,6 +16,9 @@ _MOST_PARTS = 4096
 _PART_COST = 1 << 15
 # On a slow link, the same holds of a part's cost in time and the upload's. Its headers count too.
 _PART_SECONDS, _SMALLEST_PART = 0.0005, 1 << 14
+# A replica sends a part to all of a round's workers at once. If that fills its link for long, their
+# uploads stall for want of acknowledgements. Parts that share a request cost little, so are small.
+_STREAMED_PART_SECONDS = 0.003
 _SLOW_PACE, _SLOW_SECONDS = 2e-8, 0.02  # Seconds a byte, which is 400 Mb/s, and seconds in all.
 
 _FIRST_TRIAL, _RAREST_TRIAL, _TRIAL_STEPS = 8, 512, 2
@@ -31,6 +34,8 @@ class Cut(NamedTuple):
     """In values."""
     slow_rate: float | None
     """The bytes a second that uploads have lately reached, if the link is a slow one."""
+    may_stream: bool = False
+    """Whether several parts may share a request. A proxy might hold it back, or refuse its size."""
 
 
 class PartsChooser:
@@ -107,6 +112,21 @@ class PartsChooser:
         """How to send a body that has `size` values in `nbytes` bytes in parts."""
         rate = nbytes / self._seconds(nbytes) if self._is_slow(nbytes) else None
         return Cut(min(self.part_size(size, nbytes), size), rate)
+
+    def cut_slice(self, size: int, nbytes: int, overlaps: bool, is_direct: bool) -> Cut:
+        """As `cut`, for a slice, which always goes in parts. One will do if more gain nothing."""
+        gains = overlaps and nbytes >= _SMALLEST_IN_PARTS and not self._is_local
+        if not (self._forced or gains or nbytes > min(_LARGEST_PART, self._refused_bytes / 2)):
+            return Cut(size, None)
+        part_size, rate, _ = self.cut(size, nbytes)
+        if not is_direct or self._refused_bytes < math.inf:
+            return Cut(part_size, rate)
+        if rate:
+            wanted = max(rate * _STREAMED_PART_SECONDS, _SMALLEST_PART) * size / nbytes / BLOCK
+            # A block short of a power of two, which the store's own header would take it past.
+            blocks = max(2 ** round(math.log2(wanted)) - 1, math.ceil(size / _MOST_PARTS / BLOCK))
+            part_size = min(part_size, BLOCK * blocks)
+        return Cut(part_size, rate, may_stream=True)
 
     def part_size(self, size: int, nbytes: int) -> int:
         limit = min(_LARGEST_PART, self._refused_bytes / 2)

@@ -13,7 +13,7 @@ from gradwire.stepping.chooser import Cut, in_whole_blocks
 from gradwire.transport.effects import Operation
 from gradwire.transport.link import Link
 from gradwire.transport.messages import Batches, Reply, Request
-from gradwire.transport.tasks import Task
+from gradwire.transport.tasks import Task, all_of
 
 RAW = {"Content-Type": media.RAW}
 _NO_HEADERS: dict[str, str] = {}
@@ -101,7 +101,7 @@ class PartsAttempt:
         """The deltas have a connection of their own, so that no upload waits for other workers."""
         with closing(Task(self._download(order, timeout_scale))) as download:
             yield from download.run_to_socket()
-            reply = yield from Task(sending).finish_beside(download)
+            (reply,) = yield from all_of([sending], [download])
             if reply.headers["gradwire-body"] == "previews":
                 yield from download.finish()
                 yield from self._download(self._outdated(reply), timeout_scale)

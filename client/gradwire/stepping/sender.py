@@ -1,7 +1,8 @@
-"""One attempt at a step: as safetensors, as one raw request, or in parts."""
+"""One attempt at a step: as safetensors, as one raw request, in parts, or in slices."""
 
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,14 @@ import numpy as np
 from gradwire.protocol import buffers, media, packing
 from gradwire.protocol.errors import PartsMissing, TooLarge, Unavailable
 from gradwire.protocol.layout import Array, Layout, Packed, Selection
-from gradwire.stepping.bodies import RawBody, RawFormat, ValueReader, named_body, read_tensors
+from gradwire.stepping.bodies import (
+    LONGEST_FIELDS,
+    RawBody,
+    RawFormat,
+    ValueReader,
+    named_body,
+    read_tensors,
+)
 from gradwire.stepping.chooser import Cut, PartsChooser
 from gradwire.stepping.clipping import NormClip
 from gradwire.stepping.early import Backoff, EarlyStep
@@ -20,6 +28,8 @@ from gradwire.stepping.parts import RAW, PartsAttempt, ReplyAndTensors, Route
 from gradwire.stepping.prepared import Position, PreparedStep
 from gradwire.stepping.receivers import Receiver
 from gradwire.stepping.replies import StepReply
+from gradwire.stepping.sliced import DenseAttempt, SparseAttempt
+from gradwire.stepping.slices import Slices
 from gradwire.transport.effects import BlockingCall, Operation
 from gradwire.transport.link import Link
 from gradwire.transport.messages import Batches, Reply, Request
@@ -45,6 +55,9 @@ class Sender:
         self._worker = "" if worker is None else f"&worker={escape(worker)}"
         self._chooser = PartsChooser(parts, link.endpoint.is_local)
         self._averaged = AveragedTensors(layout)
+        self._may_slice = parts is not False
+        self.slices: Slices | None = None
+        """If the session has shards, and this caller goes to each of them itself."""
         self._early: EarlyStep | None = None
         self._backoff = Backoff()
         self._last_norm = 0.0
@@ -66,6 +79,9 @@ class Sender:
             timeout += workers.get("grace_seconds") or 0
         self._chooser.team_size = (workers or {}).get("count") or 1
         duplex = "deltas" if info["previews"] else info.get("duplex")
+        if info.get("slices") and self.ordered and self._may_slice:
+            self.slices = self.slices or Slices(self._link, self._path, self._layout, info)
+            duplex = info["slice_duplex"]
         self._format = RawFormat(info, averaged)
         self._route = Route(
             self._link, self._path, self._format, duplex, min(timeout, _LONGEST_WAIT)
@@ -76,7 +92,7 @@ class Sender:
         """Whether `start_early` could pay, as things stand."""
         nbytes = self._format.nbytes(self._layout.everything)
         can_be_cut = self.ordered and self._format.is_divisible and self._link.pipelines
-        return can_be_cut and self._chooser.prefers_parts(nbytes)
+        return can_be_cut and not self.slices and self._chooser.prefers_parts(nbytes)
 
     def start_early(
         self, position: Position, places: Sequence[int], options: str
@@ -173,6 +189,11 @@ class Sender:
         return answer
 
     def _send_named(self, step: PreparedStep, timeout_scale: float) -> Operation[ReplyAndTensors]:
+        selection = step.gradient.selection
+        is_sparse = selection.rows and not step.extras
+        if self.slices and is_sparse and len(media.to_skip(selection)) <= LONGEST_FIELDS:
+            with suppress(PartsMissing):  # The replicas may have no way to call one another.
+                return (yield from SparseAttempt(self._route, self.slices, step).run(timeout_scale))
         reply = yield from self._post_named(step, _NAMED, timeout_scale)
         return reply, read_tensors(self._layout, reply)
 
@@ -194,6 +215,10 @@ class Sender:
         nbytes = body.nbytes(0, size)
         if self._format.has_codecs:
             yield from self._format.load_codecs()
+        if self.slices:
+            return (
+                yield from self._send_sliced(route, self.slices, step, body, results, timeout_scale)
+            )
         has_choice = nbytes >= chooser.smallest_choice and self._format.is_divisible
         if not has_choice:
             return (yield from self._send_whole(step, body, results, timeout_scale))
@@ -204,7 +229,9 @@ class Sender:
             try:
                 if in_parts:
                     attempt = PartsAttempt(route, step.position.step, body, results, cut)
-                    answer = yield from attempt.run(self._source_of(step, body), timeout_scale)
+                    answer = yield from attempt.run(
+                        _Finished(step, step.query + self._norm_field(body)), timeout_scale
+                    )
                     chooser.note_pace(nbytes, attempt.upload_seconds)
                 else:
                     answer = yield from self._send_whole(step, body, results, timeout_scale)
@@ -215,6 +242,39 @@ class Sender:
             else:
                 seconds = time.perf_counter() - started
                 chooser.record(in_parts, nbytes, seconds, in_parts and attempt.previews_held)
+                return answer
+
+    def _send_sliced(
+        self,
+        route: Route,
+        slices: Slices,
+        step: PreparedStep,
+        body: RawBody,
+        results: Array,
+        timeout_scale: float,
+    ) -> Operation[ReplyAndTensors]:
+        chooser, size = self._chooser, len(results)
+        nbytes, fields = body.nbytes(0, size), self._norm_field(body)
+        spans = [layout.span_in(step.gradient.selection) for layout in slices.layouts]
+        most = max(stop - start for start, stop in spans)
+        while True:
+            cut = Cut(size, None)
+            if self._format.is_divisible:
+                is_direct = (
+                    len(self._link.endpoints) > 1
+                )  # One URL for them all is likely a proxy's.
+                cut = chooser.cut_slice(
+                    most, max(1, nbytes * most // size), bool(route.duplex), is_direct
+                )
+            attempt = DenseAttempt(route, slices, step, body, results, cut, fields)
+            try:
+                answer = yield from attempt.run(timeout_scale)
+            except TooLarge as error:
+                refused = nbytes * cut.part_size // size
+                if not ("from_proxy" in error.facts and chooser.refused(refused)):
+                    raise
+            else:
+                chooser.note_pace(nbytes, attempt.upload_seconds)
                 return answer
 
     def _send_whole(
@@ -232,11 +292,10 @@ class Sender:
         reply = yield from self._link.pipeline((request,), timeout_scale, self._route.timeout)
         return reply, ValueReader(step.gradient.selection).read_result(reply, into, results)
 
-    def _source_of(self, step: PreparedStep, body: RawBody) -> "_Finished":
+    def _norm_field(self, body: RawBody) -> str:
         if not (self._clip and self._previews_need_norm):
-            return _Finished(step, step.query)
-        norm = number("clip_norm", self._clip.norm(body.as_received()))
-        return _Finished(step, f"{step.query}&clip_norm={norm}")
+            return ""
+        return f"&clip_norm={number('clip_norm', self._clip.norm(body.as_received()))}"
 
 
 class _Finished(NamedTuple):

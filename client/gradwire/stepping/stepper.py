@@ -352,10 +352,15 @@ class Stepper:
         self, view: str | None, before: Position | None = None
     ) -> Operation[tuple[Position, Packed]]:
         """The parameters, and the position of a caller that goes on from them."""
-        path = f"{self._path}/params" + ("" if view is None else f"?view={escape(view)}")
-        accept = media.RAW if self._sender.ordered else media.SAFETENSORS
-        reply = yield from self._link.fetch(Request("GET", path, {"Accept": accept}))
-        tensors, fields = read_tensors(self._layout, reply), media.from_headers(reply.headers)
+        slices = None if view else self._sender.slices
+        if found := slices and (yield from self._link.resend(slices.params)):
+            reply, tensors = found
+        else:
+            path = f"{self._path}/params" + ("" if view is None else f"?view={escape(view)}")
+            accept = media.RAW if self._sender.ordered else media.SAFETENSORS
+            reply = yield from self._link.fetch(Request("GET", path, {"Accept": accept}))
+            tensors = read_tensors(self._layout, reply)
+        fields = media.from_headers(reply.headers)
         before = before or self.status.position
         carry = None if were_replaced(before, fields) else before.carry
         return Position(fields["step"], fields["stamp"], carry), tensors

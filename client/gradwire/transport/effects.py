@@ -117,42 +117,45 @@ class Ready:
         return events[0][1] != select.POLLOUT
 
     async def wait(self) -> bool:
-        return (await FirstReady((self,)).wait())[1]
+        return (await AnyReady((self,)).wait())[0]
 
 
 @dataclass(slots=True)
-class FirstReady:
-    """Wait for any of these, within the first one's timeout. The result is its place and result."""
+class AnyReady:
+    """Wait for any of these, within the first one's timeout. It gives their results by place."""
 
     waits: Sequence[Ready]
 
-    def block(self) -> tuple[int, bool]:
+    def block(self) -> dict[int, bool]:
         poll = select.poll()
         for each in self.waits:
             poll.register(each.descriptor, select.POLLIN | select.POLLOUT * each.writing)
         if not (events := dict(poll.poll(self.waits[0].timeout * 1000))):
             raise TimeoutError
-        # The last goes first, so that a socket that can always be written starves no reader.
-        place = max(place for place, each in enumerate(self.waits) if each.descriptor in events)
-        return place, events[self.waits[place].descriptor] != select.POLLOUT
+        return {
+            place: events[each.descriptor] != select.POLLOUT
+            for place, each in enumerate(self.waits)
+            if each.descriptor in events
+        }
 
-    async def wait(self) -> tuple[int, bool]:
+    async def wait(self) -> dict[int, bool]:
         loop = asyncio.get_running_loop()
-        ready: asyncio.Future[tuple[int, bool] | None] = loop.create_future()
+        ended, results = asyncio.Event(), dict[int, bool]()
 
-        def wake(result: tuple[int, bool] | None) -> None:
-            if not ready.done():
-                ready.set_result(result)
+        def wake(place: int, is_readable: bool) -> None:
+            results[place] = is_readable or results.get(place, False)
+            ended.set()
 
-        timer = loop.call_later(self.waits[0].timeout, wake, None)
+        timer = loop.call_later(self.waits[0].timeout, ended.set)
         try:
             for place, each in enumerate(self.waits):
-                loop.add_reader(each.descriptor, wake, (place, True))
+                loop.add_reader(each.descriptor, wake, place, True)
                 if each.writing:
-                    loop.add_writer(each.descriptor, wake, (place, False))
-            if (result := await ready) is None:
+                    loop.add_writer(each.descriptor, wake, place, False)
+            await ended.wait()
+            if not results:
                 raise TimeoutError
-            return result
+            return results
         finally:
             for each in self.waits:
                 loop.remove_reader(each.descriptor)

@@ -1,9 +1,11 @@
-"""Operations that are run a little at a time: two side by side, or one by two threads in turn."""
+"""Operations that are run a little at a time: side by side, or by two threads in turn."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
-from gradwire.transport.effects import Effect, FirstReady, Operation, Ready
+from gradwire.transport.effects import AnyReady, Effect, Operation, Ready
 
 T = TypeVar("T")
 
@@ -46,20 +48,6 @@ class Task(Generic[T]):
             self._error = None  # Or the error's frames and this task would hold each other.
         return self._result
 
-    def finish_beside(self, other: "Task[Any]") -> Operation[T]:
-        """As `finish`, but `other` goes on too, whenever both wait on sockets."""
-        try:
-            while self.effect:
-                if not isinstance(self.effect, Ready) or not other.effect:
-                    yield from self._wait_once()
-                elif isinstance(other.effect, Ready):
-                    yield from self._wait_for_either(self.effect, other, other.effect)
-                else:
-                    yield from other._wait_once()
-        finally:
-            self.close()
-        return (yield from self.finish())
-
     def run_to_socket(self) -> Operation[None]:
         """Run it until it has connected, sent what it can, and waits on that socket."""
         while self.effect and not isinstance(self.effect, Ready):
@@ -83,15 +71,6 @@ class Task(Generic[T]):
         else:
             self._resume(self._operation.send, result)
 
-    def _wait_for_either(self, own: Ready, other: "Task[Any]", theirs: Ready) -> Operation[None]:
-        try:
-            place, is_readable = yield FirstReady((own, theirs))
-        except Exception as error:
-            self._resume(self._operation.throw, error)
-        else:
-            task = other if place else self
-            task._resume(task._operation.send, is_readable)
-
     def _resume(self, go_on: Callable[[Any], Effect], given: Any) -> None:
         self.effect = None
         try:
@@ -100,3 +79,62 @@ class Task(Generic[T]):
             self._result: T = end.value
         except Exception as error:
             self._error = error
+
+
+def all_of(
+    operations: Iterable[Operation[T]],
+    beside: Sequence[Task[Any]] = (),
+    turns: Callable[[], Sequence[bool]] | None = None,
+) -> Operation[list[T]]:
+    """Their results, or the first error. The tasks `beside` them go on meanwhile."""
+    with ExitStack() as stack:
+        tasks = [stack.enter_context(closing(Task(each))) for each in operations]
+        yield from finish_all(tasks, beside, turns)
+        results = []
+        for task in tasks:
+            results.append((yield from task.finish()))
+        return results
+
+
+def finish_all(
+    tasks: Sequence[Task[Any]],
+    beside: Sequence[Task[Any]] = (),
+    turns: Callable[[], Sequence[bool]] | None = None,
+) -> Operation[None]:
+    """Run them side by side until all have ended. If one fails, raise its error at once.
+
+    `turns` says which of the tasks should write now. It is ignored if none of those can.
+    """
+    while True:
+        for task in tasks:
+            if task.has_failed:
+                yield from task.finish()
+        if not any(task.effect for task in tasks):
+            return
+        waits = {task: task.effect for task in (*tasks, *beside) if isinstance(task.effect, Ready)}
+        if busy := next((t for t in (*tasks, *beside) if t.effect and t not in waits), None):
+            yield from busy._wait_once()
+            continue
+        if turns:
+            waits = _held_back(waits, zip(tasks, turns(), strict=True))
+        running = list(waits)
+        try:
+            results = yield AnyReady(list(waits.values()))
+        except Exception as error:  # All are silent, and the first is one that is needed.
+            running[0]._resume(running[0]._operation.throw, error)
+        else:
+            for place, is_readable in results.items():
+                running[place]._resume(running[place]._operation.send, is_readable)
+
+
+def _held_back(
+    waits: dict[Task[Any], Ready], turns: Iterable[tuple[Task[Any], bool]]
+) -> dict[Task[Any], Ready]:
+    """Those whose turn it is come first, so that a timeout is theirs. The others only read."""
+    writers = [
+        (task, has_turn) for task, has_turn in turns if task in waits and waits[task].writing
+    ]
+    if not (going := {task: waits[task] for task, has_turn in writers if has_turn}):
+        return waits
+    held = {task: replace(waits[task], writing=False) for task, has_turn in writers if not has_turn}
+    return going | waits | held
