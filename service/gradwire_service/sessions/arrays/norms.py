@@ -117,7 +117,9 @@ class Norm:
         return Squares(_compact([s for s in self._sums if s < _HUGE]), _compact(shrunk))
 
     def _sum_up_to(self, count: int) -> None:
-        spans = self._spans[len(self._sums) : count]
+        spans, done = self._spans, len(self._sums)
+        if done or count < len(spans):
+            spans = spans[done:count]
         self._sums += sums_of_squares(self._values, spans, self._clip_value)
 
 

@@ -156,13 +156,15 @@ class Stepping:
 
     async def _take_at_once(self, fields: RawFields, form: RawForm) -> None:
         setup, selection = self.state.setup, form.selection
-        await load_kernels(setup)
+        if form.coding:
+            await load_kernels(setup)
         if (nbytes := selection.size * setup.layout.dtype.itemsize) > INLINE_BYTES:
             in_flight = self.session.replica.in_flight
             self._request.hold(in_flight.reserve(setup.wiring.step_bytes(selection)))
         vector = form.blank()
         await self._request.read(vector.raw())
-        await offload(nbytes if form.coding else 0, vector.decode, 0, selection.size)
+        if form.coding:
+            await offload(nbytes, vector.decode, 0, selection.size)
         await self.take_whole(fields, vector)
 
     def _transaction(self, payload: Payload | None) -> Transaction:

@@ -35,7 +35,8 @@ class Draft:
         given: Mapping[str, Array] = {},
     ) -> None:
         """`known_norm` is that of a lone gradient, and `given` has results that are known."""
-        self._state, self.arrays = state, given
+        self._state = state
+        self._of_gradient = self.arrays = given
         self.prepared: Preview | list[Vector] | None = None
         self._forecast: Preview | None = None
         self._begun: Preview | None = None
@@ -118,23 +119,22 @@ class Draft:
         last = (before + len(values)) % BLOCK if after else 0
         return values[: -before % BLOCK].tobytes(), values[max(0, len(values) - last) :].tobytes()
 
-    @property
-    def _of_gradient(self) -> dict[str, Array]:
-        return {name: self.arrays[name] for name in window.RECORDED if name in self.arrays}
-
     def _combined(self, arrivals: Sequence[Arrival], gradients: Sequence[Vector]) -> Vector:
         state = self._state
-        options = window.options_for(state, arrivals)
-        if forecast := state.tensors.forecast_of(arrivals, gradients, options):
+        options = window.options_for(state, arrivals) if state.tensors.forecasts else None
+        if options is not None and (
+            forecast := state.tensors.forecast_of(arrivals, gradients, options)
+        ):
             self._forecast = self._begun = forecast.preview
             return forecast.sum.finish()
         combined, arrays = window.combine(state, arrivals, gradients, self.arrays)
-        self.arrays = {**self.arrays, **arrays}
+        if arrays:
+            self._of_gradient = self.arrays = {**self.arrays, **arrays}
         return combined
 
     def _solved(self, hyperparameters: Hyperparameters) -> Preview:
         setup, gradient, begun = self._state.setup, self.gradient, self._begun
-        for name in setup.extras.keys() - gradient.extras.keys():
+        for name in setup.extras.keys() - gradient.extras.keys() if setup.extras else ():
             user = next(rule.name for rule in setup.used_rules if setup.extras[name] in rule.extras)
             raise Invalid(f"The optimizer changed to {user} after a gradient came with no {name}.")
         if not (begun and begun.gradient is gradient and begun.hyperparameters == hyperparameters):

@@ -42,6 +42,7 @@ def outcome_of(
     """`known_norm` is that of a lone gradient."""
     setup, ledger, search = state.setup, state.ledger, state.search
     settings, totals = setup.settings, ledger.window.plus(arrivals)
+    arrays: Mapping[str, Array]
     try:
         if totals.diverged:
             raise Invalid("A gradient or its loss is not finite.")
@@ -74,7 +75,7 @@ def outcome_of(
         update_norm = math.sqrt(verdict.squares) if math.isfinite(verdict.squares) else None
         measures = loss, norm, update_norm, verdict.damping
         outcome = Outcome("updated", progress, hyperparameters, *measures)
-        prepared, arrays = draft.prepared, dict(draft.arrays)
+        prepared, arrays = draft.prepared, draft.arrays
     if setup.privacy:  # Even that an update overflowed says something of its gradients.
         outcome = setup.privacy.charged(ledger, arrivals, outcome)
     return UpdatePlan(outcome, prepared, arrays)

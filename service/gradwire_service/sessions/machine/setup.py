@@ -23,7 +23,7 @@ from gradwire_service.optim import (
     recorded_state_bytes,
     working_bytes,
 )
-from gradwire_service.optim.aggregator import BatchAggregator
+from gradwire_service.optim.aggregator import BatchAggregator, RunningAggregator
 from gradwire_service.optim.state_layouts import state_layouts
 from gradwire_service.sessions.arrays.norms import Norm, Norms
 from gradwire_service.sessions.arrays.vectors import Vector
@@ -125,6 +125,13 @@ class Setup:
         """Whether every tensor is in a group that has a rate of its own."""
         groups = self.settings.groups
         return all(each < len(groups) and has_own_rate(groups[each]) for each in self.used_groups)
+
+    @cached_property
+    def takes_gradient_as_is(self) -> bool:
+        """Whether a lone gradient of weight 1 needs no combining, as in nearly every step."""
+        if not isinstance(self.aggregator, RunningAggregator) or self.clip_each:
+            return False
+        return self.aggregator.divisor(1.0) == 1
 
     @cached_property
     def box(self) -> Box:

@@ -81,7 +81,8 @@ class Tensors:
     def drop_forecasts(self) -> None:
         """Call this with any change to the optimizer or the window, which they were made from."""
         self.basis = None
-        self.forecasts.clear()
+        if self.forecasts:
+            self.forecasts.clear()
 
     def reconfigure(self, setup: Setup) -> None:
         self.drop_forecasts()

@@ -18,8 +18,6 @@ from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.records.steps import Arrival
 
 _COMBINED, _NORMS = "combined", "norms"
-RECORDED = _COMBINED, _NORMS
-"""The names of the arrays that an event may hold for this file."""
 
 
 def gather(
@@ -45,6 +43,13 @@ def combine(
     recorded: Mapping[str, Array] = {},
 ) -> tuple[Vector, Mapping[str, Array]]:
     """The gradient to update on, when these fill the window; and any arrays that replay needs."""
+    is_alone = len(arrivals) == 1 and not state.ledger.window.count
+    if (
+        is_alone
+        and state.setup.takes_gradient_as_is
+        and arrivals[0].weight == arrivals[0].scale == 1
+    ):
+        return gradients[0], {}
     aggregator, averaged = state.setup.aggregator, state.setup.averaged
     window = state.ledger.window.plus(arrivals, state.setup.keeps_each_gradient)
     if isinstance(aggregator, BatchAggregator):

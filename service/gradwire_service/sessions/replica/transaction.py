@@ -104,14 +104,15 @@ class Transaction:
         """For an action of `run_at_head`."""
         session = self._session
         while True:
-            decision = await self.work_out(state, partial(self._decide, command))
+            is_sharded = state.setup.is_sharded
+            decision = await (self._ask_and_decide if is_sharded else self._decide)(command, state)
             if not isinstance(decision, Commit):
                 return decision
             began, decision.event.commit = time.perf_counter(), session.writer.next_commit()
-            if state.setup.is_sharded:
+            if is_sharded:
                 await self.slices.propose(state, decision.event)
             state = await self.store(state, decision)
-            if decision.wake and state.setup.is_sharded:
+            if decision.wake and is_sharded:
                 session.replica.shards.wake_slices(session)
             self.has_committed = True
             self.commit_seconds += time.perf_counter() - began
@@ -120,12 +121,12 @@ class Transaction:
             await session.settled()
             command = decision.then or command
 
-    async def work_out(self, state: State, work: Callable[[State], Awaitable[T]]) -> T:
-        """Run `work`, and again whenever it has had to stop for answers from a session's slices."""
-        state = self.slices.unanswered(state) if state.setup.is_sharded else state
+    async def _ask_and_decide(self, command: Command[Any], state: State) -> Any:
+        """Decide again whenever that has had to stop for answers from the session's slices."""
+        state = self.slices.unanswered(state)
         while True:
             try:
-                return await work(state)
+                return await self._decide(command, state)
             except Unanswered as stop:
                 question = stop.question
             await self.slices.ask(state, question)

@@ -7,7 +7,7 @@ from gradwire.protocol.errors import Unavailable
 from gradwire_service.sessions.machine import commands
 from gradwire_service.sessions.machine.commands import Command, Decision, Now
 from gradwire_service.sessions.machine.decide import edits, rounds, step, team
-from gradwire_service.sessions.machine.state import State
+from gradwire_service.sessions.machine.state import LARGE, State
 from gradwire_service.sessions.machine.workers.policy import Blocked
 
 _DECIDERS: dict[type, Callable[[State, Any, Now], Decision]] = {
@@ -44,8 +44,9 @@ def effort(state: State, command: Command[Any], now: Now) -> int:
                     return max(state.effort(0), gradient.vector.nbytes if gradient else 0)
             return gradient.vector.nbytes if gradient else 0
         case commands.Step(gradient=gradient) if gradient:
-            is_done = state.tensors.has_finished_with(gradient.vector)
-            return state.effort(0 if is_done else gradient.vector.nbytes)
+            if (nbytes := state.effort(gradient.vector.nbytes)) < LARGE:
+                return nbytes
+            return state.effort(0) if state.tensors.has_finished_with(gradient.vector) else nbytes
         case commands.CloseRound():
             return state.effort(0)
         case commands.Patch(changes=changes):
