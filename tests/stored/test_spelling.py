@@ -51,6 +51,20 @@ def test_an_action_in_the_roll_call_is_a_change_with_an_empty_section():
     assert formats.read(stored, formats.EVENTS) == event
 
 
+@pytest.mark.parametrize(
+    "event",
+    [
+        events.Joined("a", step=1, time=2.0, follows="c"),
+        events.RollActed(
+            RollAction("a", "t", "start"), {}, Progress(), step=1, time=2.0, follows="c"
+        ),
+    ],
+    ids=["joined", "roll"],
+)
+def test_a_slices_proposal_keeps_the_commit_that_it_follows(event):
+    assert formats.read(formats.write(event), formats.EVENTS) == event
+
+
 def test_the_roll_and_the_historys_lag_survive_a_snapshot():
     ledger = Ledger(step=3, stamps=["s"])
     ledger.history_lag = -2

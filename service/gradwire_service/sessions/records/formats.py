@@ -172,9 +172,7 @@ def _spell(event: Event) -> Event:
     """To release 0.1.0, a roll action changes nothing, and a worker that joined is still away."""
     if isinstance(event, events.RollActed):
         sections = [_empty_section(_ROLL + encode(event.action).decode())]
-        return events.Changed(
-            event.settings, event.progress, step=event.step, time=event.time, sections=sections
-        )
+        return events.Changed(event.settings, event.progress, sections=sections, **_place(event))
     if kind := event.not_finite:
         sections = [*event.sections, _empty_section(_NOT_FINITE + kind)]
         event = replace(event, not_finite=None, sections=sections)
@@ -183,25 +181,28 @@ def _spell(event: Event) -> Event:
     key, _, digest = (event.key or "").partition(BEFORE_DIGEST)
     sections = [*event.sections, _empty_section(_DIGEST + digest)]
     if isinstance(event, events.Joined):
-        event, key = events.Left(event.worker, step=event.step, time=event.time), _JOINED + key
+        event, key = events.Left(event.worker, **_place(event)), _JOINED + key
     return replace(event, key=key, sections=sections)
 
 
 def _unspell(event: Event) -> Event:
     if isinstance(event, events.Changed) and (spelled := _take_section(event, _ROLL)):
         action = decode(spelled, type=RollAction)
-        return events.RollActed(
-            action, event.settings, event.progress, step=event.step, time=event.time
-        )
+        return events.RollActed(action, event.settings, event.progress, **_place(event))
     key, digest = event.key, _take_section(event, _DIGEST)
     event.not_finite = cast(NotFinite | None, _take_section(event, _NOT_FINITE) or None)
     if not key:
         return event
     if isinstance(event, events.Left) and key.startswith(_JOINED):
-        event = events.Joined(event.worker, step=event.step, time=event.time)
+        event = events.Joined(event.worker, **_place(event))
         key = key.removeprefix(_JOINED)
     event.key = key + BEFORE_DIGEST + digest if key else None
     return event
+
+
+def _place(event: Event) -> dict[str, Any]:
+    """Where an event is in its journal, which it keeps when it is spelled as another kind."""
+    return {"step": event.step, "time": event.time, "follows": event.follows}
 
 
 def _take_section(event: Event, prefix: str) -> str:
