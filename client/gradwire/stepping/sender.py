@@ -38,6 +38,7 @@ __all__ = ["Position", "PreparedStep", "Sender"]
 
 _NAMED = {"Content-Type": media.SAFETENSORS}
 _LONGEST_WAIT = 86_400.0
+_MOST_DISPLACED = 3
 
 
 class Sender:
@@ -79,6 +80,8 @@ class Sender:
             timeout += workers.get("grace_seconds") or 0
         self._chooser.team_size = (workers or {}).get("count") or 1
         duplex = "deltas" if info["previews"] else info.get("duplex")
+        if self.slices and not self.slices.are_those_of(info):
+            self.slices = None
         if info.get("slices") and self.ordered and self._may_slice:
             self.slices = self.slices or Slices(self._link, self._path, self._layout, info)
             duplex = info["slice_duplex"]
@@ -256,7 +259,7 @@ class Sender:
         chooser, size = self._chooser, len(results)
         nbytes, fields = body.nbytes(0, size), self._norm_field(body)
         spans = [layout.span_in(step.gradient.selection) for layout in slices.layouts]
-        most = max(stop - start for start, stop in spans)
+        most, tries_left = max(stop - start for start, stop in spans), _MOST_DISPLACED
         while True:
             cut = Cut(size, None)
             if self._format.is_divisible:
@@ -269,6 +272,10 @@ class Sender:
             attempt = DenseAttempt(route, slices, step, body, results, cut, fields)
             try:
                 answer = yield from attempt.run(timeout_scale)
+            except PartsMissing:
+                # A late part of an interrupted attempt takes this one's place. That is no outage.
+                if (tries_left := tries_left - 1) < 0:
+                    raise
             except TooLarge as error:
                 refused = nbytes * cut.part_size // size
                 if not ("from_proxy" in error.facts and chooser.refused(refused)):

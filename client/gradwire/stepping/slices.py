@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from gradwire.protocol import buffers
+from gradwire.protocol.errors import Invalid
 from gradwire.protocol.layout import Array, Layout, Packed, Selection
 from gradwire.protocol.slices import Slice
 from gradwire.stepping.bodies import ValueReader
@@ -26,13 +27,22 @@ class Slices:
     def layouts(self) -> list[Slice]:
         return [Slice(self._layout, span["start"], span["stop"]) for span in self._spans]
 
+    def are_those_of(self, info: Mapping[str, Any]) -> bool:
+        """A session may be deleted, and made again under its id with other slices."""
+        return bool(info.get("slices") == self._spans)
+
     def params(self, timeout_scale: float) -> Operation[tuple[Reply, Packed] | None]:
-        """One attempt. None if the slices would not hold still, or have no parameters."""
+        """One attempt. None if the slices would not hold still, have no parameters or are gone."""
         everything = self._layout.everything
         values = buffers.empty(everything.size, self._layout.dtype)
         for _ in range(_TRIES_FOR_ONE_STEP):
             shards = range(len(self.links))
-            replies = yield from self.read(shards, "", Packed(everything, values), timeout_scale)
+            try:
+                replies = yield from self.read(
+                    shards, "", Packed(everything, values), timeout_scale
+                )
+            except Invalid:  # The session has no such slice.
+                break
             if replies is None:
                 break
             if len({reply.headers["gradwire-stamp"] for reply in replies}) == 1:
@@ -49,6 +59,8 @@ class Slices:
         for shard, place, buffer, reply in zip(
             shards, places, memories, replies or (), strict=False
         ):
+            if "gradwire-wire" not in reply.headers and len(reply.body) != place.nbytes:
+                return None
             if reply.body is not buffer or "gradwire-wire" in reply.headers:
                 # A lossy body may by chance have filled the very memory that it decodes into.
                 body = memoryview(bytes(reply.body)) if reply.body is buffer else reply.body

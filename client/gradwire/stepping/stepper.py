@@ -356,6 +356,10 @@ class Stepper:
         if found := slices and (yield from self._link.resend(slices.params)):
             reply, tensors = found
         else:
+            if slices:
+                info = yield from self._link.call("GET", self._path)
+                if not slices.are_those_of(info):
+                    self._sender.configure(info)
             path = f"{self._path}/params" + ("" if view is None else f"?view={escape(view)}")
             accept = media.RAW if self._sender.ordered else media.SAFETENSORS
             reply = yield from self._link.fetch(Request("GET", path, {"Accept": accept}))
