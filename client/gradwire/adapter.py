@@ -21,7 +21,7 @@ from gradwire.narrow_floats import check_narrow_floats
 from gradwire.protocol.errors import Conflict, Invalid, NotFound, StepConflict, quoted
 from gradwire.protocol.layout import Array, Layout
 from gradwire.session import Document, Report, Session
-from gradwire.settings import chosen_name, for_service
+from gradwire.settings import chosen_name, for_service, with_shards
 from gradwire.stepping.early import EarlyStep
 from gradwire.stepping.gathering import Gathered, Gatherer
 from gradwire.stepping.options import StepOptions
@@ -64,6 +64,10 @@ _NOT_SENT = (
 _OVERTAKEN = (
     "Another restarted worker set the session %s back first, so this one goes on from its weights "
     "and skips this step."
+)
+_KEEPS_SHARDS = (
+    "The session %s was imported with shards=%d, which it keeps, though this run asks for %s. "
+    "To change that, import its checkpoint again."
 )
 _log = logging.getLogger("gradwire")
 
@@ -413,6 +417,12 @@ class Adapter:
         has_run = info["updates"] or (self.resume and info["accumulated"])
         return self.resume is False or not has_run
 
+    @property
+    def _shards(self) -> int:
+        """Those of the session that was joined, which an import may have cut anew."""
+        settings = self.settings if self.mismatch else self.session.settings
+        return settings.get("shards") or 1
+
     def _open(self, id: str | None) -> None:
         weights = self.weights
         weights.flat[:] = weights.refined({})
@@ -442,6 +452,8 @@ class Adapter:
                 self.phase = Phase.FOLLOWING
         if not self.mismatch and self.session.layout.names != weights.layout.names:
             raise Conflict(f"The session {quoted(id)} has its tensors in another order.")
+        if (asked := self.settings.get("shards")) not in (None, self._shards):
+            _log.warning(_KEEPS_SHARDS, id, self._shards, asked)
         self.session.bind()
 
     def _may_be_this_run(self) -> bool:
@@ -526,8 +538,8 @@ class Adapter:
         values = weights.refined(checkpoint.params)
         settings = checkpoint.settings | self._patched
         whole = replace(checkpoint.with_params(weights.layout, values), settings=settings)
-        id = self.session.id
-        session = whole.restore(self.client, id, weights.layout, self.settings, self._worker_name)
+        id, creation = self.session.id, with_shards(self.settings, self._shards)
+        session = whole.restore(self.client, id, weights.layout, creation, self._worker_name)
         session.bind()
         for report in () if checkpoint.updates or checkpoint.ledger else self._baselines:
             session.metric(*report)

@@ -13,6 +13,7 @@ from gradwire.protocol import safetensors
 from gradwire.protocol.errors import Conflict, Invalid, NotFound, quoted
 from gradwire.protocol.layout import Array, Layout
 from gradwire.session import Document, Session
+from gradwire.settings import with_shards
 from gradwire.stepping import saved_error
 from gradwire.stepping.held_params import checksum
 from gradwire.transport.link import to_json
@@ -85,21 +86,22 @@ class Checkpoint:
         """Make the session `id` hold this checkpoint, whatever it holds now. It is safe to repeat.
 
         Afterwards, a `create` with the settings in `creation` joins the session, so that the same
-        script can resume it.
+        script can resume it. The shards are those of `creation`, whatever the saved run had.
         """
         create = partial(client.create, id=id, **layout_settings(layout), **creation)
         restore = partial(client.restore, id=id, worker=worker, replace=True)
-        file = self.file(layout)
+        kept = replace(self, settings=with_shards(self.settings, creation.get("shards")))
+        file = kept.file(layout)
         try:
             create()
             return restore(file)
         except Conflict:
             if creation.get("workers"):  # Recreating it would cut off the other workers.
                 raise
-        kept = self
         if self.updates and self.ledger is None:
             with suppress(Conflict):  # Keep the session's history, unless its shapes differ.
                 kept = self.read(restore(file).checkpoint())
+                kept.settings = with_shards(kept.settings, creation.get("shards"))
         with suppress(NotFound):
             kept = kept._succeeding(client.session(id))
         file = kept.file(layout)

@@ -24,6 +24,12 @@ def for_service(
     return sent
 
 
+def with_shards(settings: Mapping[str, Any], shards: int | None) -> dict[str, Any]:
+    """A copy with these shards. The default is left out, since a 0.1.0 service would refuse it."""
+    others = {key: value for key, value in settings.items() if key != "shards"}
+    return others if shards in (None, 1) else others | {"shards": shards}
+
+
 def chosen_name(setting: Any) -> str:
     """Of a rule, given as a name or as a mapping. In lower case, and empty if it has none."""
     name = setting.get("name") if isinstance(setting, Mapping) else setting

@@ -16,7 +16,7 @@ from gradwire.jax.lossy_state import SavedError
 from gradwire.jax.run import Run
 from gradwire.jax.state import RemoteState, RunPosition, id_in, position_in, state_of
 from gradwire.jax.weights import CallerWeights
-from gradwire.protocol.errors import Conflict, Invalid, StepConflict, quoted
+from gradwire.protocol.errors import Conflict, Invalid, NotFound, StepConflict, quoted
 from gradwire.protocol.layout import Array
 from gradwire.session import Session
 from gradwire.stepping.saved_error import Feedback
@@ -131,8 +131,12 @@ class Host:
         self, state: RemoteState, checkpoint: Source
     ) -> tuple[RemoteState, Feedback | None]:
         """The state to go on from, and the rounding error that the checkpoint holds."""
-        id = id_in(state)
-        session = self._client.restore(checkpoint, id=id, worker=self._worker, replace=True)
+        id, shards = id_in(state), self.settings.get("shards")
+        if shards and self._exists(id):  # It keeps its own.
+            shards = None
+        session = self._client.restore(
+            checkpoint, id=id, worker=self._worker, replace=True, shards=shards
+        )
         adapter, weights = self._attach(session)
         position = RunPosition(adapter.count(), session.next_step)
         return self._register(Run(adapter, weights, position, is_restored=True)), session.feedback
@@ -140,6 +144,12 @@ class Host:
     def dtype_for(self, params: Tensors) -> np.dtype[Any]:
         """The float type of the session that `init` makes for these."""
         return np.dtype(self.settings.get("dtype") or session_dtype(params.values()))
+
+    def _exists(self, id: str) -> bool:
+        with suppress(NotFound):
+            self._client.session(id)
+            return True
+        return False
 
     def _stepping(self, id: str) -> Session | None:
         """The session that this run's steps go through, once it has begun."""
