@@ -16,6 +16,10 @@ from gradwire.transport.endpoint import Urls
 from gradwire.trees import Tree
 
 _GTOL, _MAXITER = 1e-5, 10_000
+_NO_SHARDS = (
+    "minimize cannot be used with shards: its solvers, and the stop that it sets, need the whole "
+    "model in one place. Leave shards out."
+)
 
 
 def minimize(
@@ -65,6 +69,8 @@ def minimize(
         optimizer = optimizer or {"name": "lbfgs", "history_size": history_size}
     if "method" in settings:
         raise Invalid('minimize takes no `method`. Name an `optimizer`, such as "lbfgs".')
+    if settings.get("shards") not in (None, 1):
+        raise Invalid(_NO_SHARDS)
     gtol = next(each for each in (gtol, tol, _GTOL) if each is not None)
     limits = Limits(_most_steps(maxiter, settings.pop("maxfun", None)), gtol, ftol)
     objective = Objective(fun, args, jac, hess, settings.pop("eps", None))
