@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from gradwire.protocol import safetensors
 from tests.cli.terminal import COMMAND
@@ -103,3 +103,28 @@ def test_export_pipes_into_import(service, client, trained, new_id):
         subprocess.run(import_, stdin=source.stdout, env=environment, check=True)
     assert source.returncode == 0
     assert client.session(copy).params()["b"].tolist() == trained.params()["b"].tolist()
+
+
+def test_shards_are_given_changed_and_shown_only_where_there_are_some(gradwire, client, new_id):
+    def shown(id):
+        lines = gradwire("show", id).out.splitlines()
+        return [line.split(maxsplit=1)[1] for line in lines if line.startswith("shards")]
+
+    weights = {"a": np.arange(3072.0).reshape(3, -1), "b": np.ones((2, 512))}
+    save_file(weights, "m.safetensors")
+    made, whole, forked, imported = ids = [new_id() for _ in range(4)]
+    gradwire("create", made, "--from", "m.safetensors", "--shards", 4)
+    gradwire("fork", made, whole, "--shards", 1)
+    gradwire("fork", whole, forked, "--shards", 3, "--set", "optimizer=lamb")
+    gradwire("import", gradwire("export", made).out.strip(), imported, "--shards", 2)
+    assert list(map(shown, ids)) == [
+        ["4, with up to 1,024 parameters each"],
+        [],
+        ["3 asked for, 2 made, with up to 3,072 parameters each"],
+        ["2, with up to 2,048 parameters each"],
+    ]
+    assert [line.split()[0] for line in gradwire("list", made).out.splitlines()[1:]] == [made]
+    for id in ids:
+        np.testing.assert_equal(client.session(id).params(), weights)
+    refused = gradwire("import", f"{made}.safetensors", "--replace", "--shards", 2)
+    assert refused.code == 4 and "shards: 4" in refused.err

@@ -86,3 +86,20 @@ def test_a_solver_is_forked_without_a_rate(page, client, new_id):
     expect(dialog).to_contain_text("has no rate")
     expect(rate_field(dialog)).to_have_count(0)
     assert forked(page, client, parent).info()["step"] == 1
+
+
+def test_shards_show_only_where_there_are_some_and_a_fork_keeps_them(page, client, new_id):
+    settings, tensors = (page.get_by_role("region", name=name) for name in ("Settings", "Tensors"))
+    whole = run(client, new_id(), [1])
+    page.goto(f"/#session={whole.id}")
+    expect(settings).to_contain_text("accumulate")
+    expect(settings).not_to_contain_text("shards")
+    expect(tensors).to_contain_text("1 tensor · the service")
+
+    parent = whole.fork(new_id(), shards=2)
+    dialog = open_dialog(page, parent, "Fork")
+    expect(settings).to_contain_text("shards2")
+    expect(tensors).to_contain_text("1 tensor in 2 slices")
+    rate_field(dialog).fill("2")
+    copy = forked(page, client, parent)
+    assert (copy.settings["shards"], next_rate(copy)) == (2, 2)

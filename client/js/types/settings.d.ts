@@ -105,6 +105,8 @@ export interface SessionInfo extends Settings, Omit<SessionSummary, "optimizer" 
   groups: (Named & { match: string[] })[];
   tags: Tags | null;
   layout: PlacedTensor[];
+  /** With `shards`: where each slice lies, as offsets in the layout. */
+  slices?: { start: number; stop: number }[];
   ordered: boolean;
   has_params: boolean;
   stamp: string;

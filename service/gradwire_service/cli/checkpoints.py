@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from gradwire_service.cli.options import AsJson, SessionId, Token, Url, connect, print_json
+from gradwire_service.cli.options import AsJson, SessionId, Shards, Token, Url, connect, print_json
 from gradwire_service.cli.text import printable
 
 _PIPE = "-"
@@ -78,10 +78,7 @@ def import_(
     replace: Annotated[
         bool, typer.Option("--replace", help="Put an existing session back to the checkpoint.")
     ] = False,
-    shards: Annotated[
-        int | None,
-        typer.Option("--shards", metavar="N", min=1, help="The shards to split the session into."),
-    ] = None,
+    shards: Shards = None,
     as_json: AsJson = False,
     url: Url = None,
     token: Token = None,

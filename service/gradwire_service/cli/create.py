@@ -9,7 +9,15 @@ from typing import Annotated, BinaryIO
 import typer
 
 from gradwire_service.cli import tags
-from gradwire_service.cli.options import AsJson, Token, Url, connect, parse_settings, print_json
+from gradwire_service.cli.options import (
+    AsJson,
+    Shards,
+    Token,
+    Url,
+    connect,
+    parse_settings,
+    print_json,
+)
 from gradwire_service.cli.text import printable
 
 _IN_A_FOLDER = (
@@ -45,6 +53,7 @@ def create(
             "--dtype", metavar="TYPE", help="By default float32, or float64 if the file has any."
         ),
     ] = None,
+    shards: Shards = None,
     exclude: Annotated[
         list[str] | None,
         typer.Option("--exclude", metavar="PATTERN", help="Tensors to leave out. May be repeated."),
@@ -69,7 +78,7 @@ def create(
     Tensors of integers or booleans are left out. If the session exists with the same shapes and
     settings, it stays as it is.
     """
-    flags = {"optimizer": optimizer, "optimizer.lr": lr, "dtype": dtype}
+    flags = {"optimizer": optimizer, "optimizer.lr": lr, "dtype": dtype, "shards": shards}
     given = [f"{key}={value}" for key, value in flags.items() if value is not None]
     settings = parse_settings([*given, *(assignments or [])], reserved={"file", "exclude"})
     if typed_tags:

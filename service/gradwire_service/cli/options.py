@@ -13,6 +13,10 @@ if TYPE_CHECKING:
 
 SessionId = Annotated[str, typer.Argument(metavar="SESSION", help="The session's id.")]
 SessionIds = Annotated[list[str], typer.Argument(metavar="SESSION...", help="The sessions' ids.")]
+Shards = Annotated[
+    int | None,
+    typer.Option("--shards", metavar="N", min=1, help="Cut the parameters into this many slices."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Url = Annotated[
     str | None,

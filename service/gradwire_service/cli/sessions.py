@@ -10,6 +10,7 @@ from gradwire_service.cli.options import (
     AsJson,
     SessionId,
     SessionIds,
+    Shards,
     Token,
     Url,
     connect,
@@ -68,13 +69,15 @@ def fork(
             "or a bare word. May be repeated.",
         ),
     ] = None,
+    shards: Shards = None,
     typed_tags: tags.TagOptions = None,
     as_json: AsJson = False,
     url: Url = None,
     token: Token = None,
 ) -> None:
     """Copy a session with its optimizer's state and its tags, and print the copy's id."""
-    settings = parse_settings(assignments or [])
+    given = [] if shards is None else [f"shards={shards}"]
+    settings = parse_settings([*given, *(assignments or [])])
     with connect(url, token) as client:
         session = client.session(id)
         if typed_tags:

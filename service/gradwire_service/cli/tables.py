@@ -84,6 +84,8 @@ def description(session: Document, points: Sequence[Point]) -> Group:
         facts.append(("best loss", text.number(status["best_loss"])))
         facts.append(("status", status["reason"] or f"{status['steps']:,} evaluations so far"))
     settings = [(k, text.setting(session[k])) for k in _SETTINGS if session.get(k) is not None]
+    if slices := session.get("slices"):
+        settings.append(("shards", _shards(session["shards"], slices)))
     settings += [(f"groups.{i}", text.setting(group)) for i, group in enumerate(session["groups"])]
     settings.append(
         ("accumulate", f"{session['accumulate']} reduce={text.setting(session['reduce'])}")
@@ -132,6 +134,13 @@ def _rate(session: Document) -> str:
     if (caller_lr := session.get("caller_lr")) is not None:
         return f"{text.number(caller_lr)}, set by the caller"
     return text.number(session["lr"])
+
+
+def _shards(shards: int, slices: Sequence[Document]) -> str:
+    """Tensors that must stay whole can make the slices uneven, or fewer than were asked for."""
+    most = max(each["stop"] - each["start"] for each in slices)
+    fewer = f" asked for, {len(slices)} made" * (len(slices) < shards)
+    return f"{shards}{fewer}, with up to {most:,} parameters each"
 
 
 def _traffic(session: Document) -> str:

@@ -18,6 +18,7 @@ const SETTINGS = [
   "ema",
   "dtype",
   "wire",
+  "shards",
   "ttl_seconds",
 ];
 const [FIRST_TENSORS, MOST_TENSORS] = [8, 200];
@@ -28,7 +29,8 @@ const present = (entries) => entries.filter(([, value]) => value != null);
 /** The settings that are in force, as `[name, value]`, with an entry for each group. */
 function settingsOf(session) {
   const groups = session.groups.map((group, place) => [`groups.${place}`, group]);
-  return present(SETTINGS.flatMap((key) => (key === "groups" ? groups : [[key, session[key]]])));
+  const shown = { ...session, shards: session.slices && session.shards };
+  return present(SETTINGS.flatMap((key) => (key === "groups" ? groups : [[key, shown[key]]])));
 }
 
 /** The same as a map from paths, such as "optimizer.lr", to text. */
@@ -72,10 +74,12 @@ export function tensorsCard() {
   const element = card("Tensors", summary, table.element);
   element.classList.add("tensors");
 
-  function update({ layout, has_params }) {
+  function update({ layout, has_params, slices }) {
     const total = format.plural(layout.length, "tensor");
     const extent = layout.length > MOST_TENSORS ? `The first ${MOST_TENSORS} of ${total}` : total;
-    setText(summary, `${extent} · the service holds ${has_params ? "the weights" : "no weights"}`);
+    const cut = slices ? ` in ${format.plural(slices.length, "slice")}` : "";
+    const held = has_params ? "the weights" : "no weights";
+    setText(summary, `${extent}${cut} · the service holds ${held}`);
     table.update(layout.slice(0, MOST_TENSORS));
   }
 
