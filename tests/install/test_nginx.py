@@ -3,7 +3,9 @@
 import json
 import resource
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 
 import httpx
 import numpy as np
@@ -13,6 +15,8 @@ from playwright.sync_api import expect
 
 from gradwire import Client
 from gradwire.protocol.errors import GradwireError, Unavailable
+from gradwire.session import new_id
+from tests.client.models import MIXED, bits, draw, start
 from tests.dashboard.conftest import browser  # noqa: F401 (a fixture)
 from tests.install.tools import ADAM_DELTAS, create_session, post, take_step
 from tests.operations.tools import STEP, begun, head, read_reply
@@ -67,6 +71,21 @@ def test_slices_spread_over_the_replicas_and_each_stays_on_one(nginx, replicas, 
         for number in range(40):
             http.get(f"/v1/sessions/nginx-absent?{query.format(number)}")
     assert len(set(upstream_ports(nginx, replicas))) == reached
+
+
+@pytest.mark.parametrize("parts", [None, True, False])
+def test_a_team_with_shards_gets_the_bits_of_one_without(nginx, parts):
+    def work(id, shards, worker):
+        team = {"workers": {"mode": "sync", "count": 2}, "wire": "int8"}
+        with Client(nginx.url, parts=parts) as client:
+            session, params = start(client, MIXED, id=id, worker=worker, shards=shards, **team)
+            for step in range(3):
+                session.update(params, draw(MIXED, 2 * step + worker))
+            return bits(params), bits(session.params())
+
+    with ThreadPoolExecutor(2) as pool:
+        endings = [list(pool.map(partial(work, new_id(), shards), range(2))) for shards in (4, 1)]
+    assert endings[0] == endings[1]
 
 
 def test_the_dashboards_origin_passes_and_another_port_does_not(nginx):

@@ -81,6 +81,7 @@ class Walk:
         self.id = uuid.uuid4().hex if self.chance(0.7) else None
         self.accumulate = self.pick([1, 1, 2])
         self.settings = {"accumulate": self.accumulate, "dtype": self.pick(["float32", "float64"])}
+        self.shards = 3 if seed % 3 == 1 else 1
 
     def go(self, moves):
         actions = [self.update] * 6 + [self.restart] * 2
@@ -153,6 +154,7 @@ class Walk:
         if self.chance(0.2):
             self.onlooker.session(self.session_id).delete()
         self.state = self.persist(lambda: self.optimizer.restore(self.state, saved.checkpoint))
+        assert self.onlooker.session(self.session_id).settings["shards"] == self.shards
         self.stored[self.session_id], self.is_stored = saved.stored, True
         self.params, self.expected = jax.device_put(saved.params), saved.expected
         self.needs_params = True
@@ -227,7 +229,7 @@ class Walk:
 
     def start(self, resume):
         """As a new process would."""
-        options = OPTIONS | {"lr": rate} | self.settings
+        options = OPTIONS | {"lr": rate, "shards": self.shards} | self.settings
         self.optimizer = remote("adamw", client=self.client, id=self.id, resume=resume, **options)
         self.jitted = jax.jit(self.optimizer.update) if self.chance(0.3) else None
 

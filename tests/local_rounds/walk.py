@@ -65,7 +65,7 @@ class Walk:
         self.rng = np.random.default_rng(seed)
         self.client, self.proxied, self.proxy = client, proxied, proxy
         self.method, self.team = self.pick(METHODS), self.pick(TEAMS)
-        self.period, self.arguments = None, {}
+        self.period, self.arguments = None, {"shards": 3 if seed % 3 == 0 else 1}
         if seed % 4 == 3:
             self.method, self.team, self.period = "diloco", {"mode": "async"}, self.pick([2, 3])
             self.arguments["optimizer"] = {"period": self.period}

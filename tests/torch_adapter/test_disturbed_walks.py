@@ -1,7 +1,7 @@
 """Random walks of two `RemoteOptimizer`s that must keep the same bits, on any wire.
 
 One is left in peace, with overlap off. The other sends during its backward passes, loses messages,
-meets Ctrl-C, and is restarted from its own state dict.
+meets Ctrl-C, and is restarted from its own state dict, at times with another number of shards.
 """
 
 import copy
@@ -40,6 +40,7 @@ class Walk:
         }
         self.passes, self.layers, self.bound, self.seeds = 1, 8, None, itertools.count()
         self.early_steps = 0
+        self.shard_counts = itertools.cycle([3, 1, 2] if seed % 3 == 1 else [1])
         self.calm_model = network(self.dtype)
         self.calm = self.optimizer(self.calm_model, client=calm_client, overlap=False)
         self.construct()
@@ -49,7 +50,8 @@ class Walk:
 
     def construct(self):
         self.model = network(self.dtype)
-        self.remote = self.optimizer(self.model, client=self.client, id=self.id)
+        shards = next(self.shard_counts)
+        self.remote = self.optimizer(self.model, client=self.client, id=self.id, shards=shards)
 
     @property
     def sides(self):

@@ -137,3 +137,13 @@ def test_a_team_records_its_mean_loss_and_each_evaluation_once(service, client, 
 def test_the_adapter_alone_does_not_import_transformers():
     script = "import sys, gradwire.torch; sys.exit('transformers' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_it_resumes_with_other_shards_to_the_same_bits(tracked, tmp_path):
+    (calm := tracked()[0]).train()
+    tracked({"shards": 2})[0].train()
+    for shards in 1, 2:
+        trainer, optimizer = tracked({"shards": shards})
+        trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+        assert trainer.model.w.tolist() == calm.model.w.tolist()
+        assert optimizer.session().info()["shards"] == shards

@@ -82,6 +82,7 @@ class Walk:
         self.dtype = rng.choice([torch.float64, torch.float32, torch.bfloat16, torch.float16])
         self.wide = torch.promote_types(self.dtype, torch.float32)
         self.id = rng.choice([None, secrets.token_hex(8), secrets.token_hex(8)])
+        self.shards, self.shard_counts = 1, itertools.cycle([3, 1, 2] if seed % 3 == 2 else [1])
         self.files, self.sent, self.made = [], None, []
         self.model = Model(self.dtype, [True, rng.random() < 0.5, True, True, True])
         self.construct(1, None)
@@ -95,9 +96,11 @@ class Walk:
             return optimizer
 
         def remote(params, **options):
-            run = {"id": self.id, "resume": resume}
+            run = {"id": self.id, "resume": resume, "shards": self.shards}
             return RemoteOptimizer(params, self.kind.__name__, client=self.client, **run, **options)
 
+        if resume is False or not self.made:  # Only a run that starts over can be cut anew.
+            self.shards = next(self.shard_counts)
         at_once = groups if resume else self.rng.randint(1, groups)
         self.settled = self.model.values()
         self.masters = [value.to(self.wide, copy=True) for value in self.settled]
@@ -173,6 +176,7 @@ class Walk:
         self.updates = None if self.updates is None else self.updates + 1
         self.sent = self.moment()
         session = self.watcher.session(self.remote.id)
+        assert session.settings["shards"] == self.shards
         held = {int(name): torch.from_numpy(array) for name, array in session.params().items()}
         self.assert_near(list(held.values()), [self.masters[place] for place in held])
         if self.updates is not None:

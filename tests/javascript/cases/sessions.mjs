@@ -10,6 +10,21 @@ export async function aSessionWithoutWeightsGivesDeltas(access) {
   equal([session.joined, (await session.info()).has_params], [false, false]);
 }
 
+export async function shardsChangeNoBit(access) {
+  const client = new Client(access);
+  async function ending(first, second) {
+    const x = { a: Float64Array.from({ length: 900 }, (_, i) => Math.sin(i)), b: [1, 2] };
+    const session = await client.create(x, { clip: { norm: 1 }, shards: first });
+    await session.step(x);
+    await session.step({ b: x.b });
+    const copy = await client.restore(await session.checkpoint(), { shards: second });
+    await copy.step(copy.values);
+    equal([session.settings.shards, copy.settings.shards], [first, second]);
+    return [x, copy.values, await copy.params()];
+  }
+  equal(await ending(3, 2), await ending(1, 1));
+}
+
 export async function aSecondCallerJoinsOrOpens(access) {
   const client = new Client(access);
   const first = await client.create({ k: [1, 2] }, SGD);

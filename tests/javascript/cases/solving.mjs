@@ -26,6 +26,11 @@ export async function lbfgsSolvesRosenbrock(access) {
   equal([converged, evaluations < 80], [true, true]);
 }
 
+export async function shardsAreRefusedWithTheCause({ url, token }) {
+  const sharded = () => minimize(rosenbrock, [-1.2, 1], { url, token, shards: 2 });
+  await rejects(sharded, Invalid, /needs the whole model/);
+}
+
 export async function aHessianChoosesNewton(access) {
   const objective = async ({ a, b }) => [
     (a - 1) ** 2 + 1e6 * (a + b) ** 2,
