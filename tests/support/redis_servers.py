@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 import time
 from contextlib import ExitStack, suppress
+from itertools import pairwise
 from pathlib import Path
 from urllib.parse import quote, urlencode
 
@@ -199,12 +200,17 @@ class SentinelGroup(_Group):
 
 
 class Cluster(_Group):
-    """Three primaries, in `nodes`."""
+    """Primaries with equal shares of the slots, in `nodes`."""
+
+    def __init__(self, *config_args, primaries=3, **options):
+        super().__init__(*config_args, **options)
+        self._primaries = primaries
 
     def _form(self):
-        bus_ports = [free_port() for _ in range(3)]
+        bus_ports = [free_port() for _ in range(self._primaries)]
         self.nodes = [self._start_node(port) for port in bus_ports]
-        shares = [(0, 5460), (5461, 10922), (10923, 16383)]
+        starts = [round(16384 * place / len(self.nodes)) for place in range(len(self.nodes) + 1)]
+        shares = [(start, stop - 1) for start, stop in pairwise(starts)]
         for epoch, (node, share) in enumerate(zip(self.nodes, shares, strict=True), 1):
             _cluster(node, "SET-CONFIG-EPOCH", epoch)
             _cluster(node, "ADDSLOTSRANGE", *share)
