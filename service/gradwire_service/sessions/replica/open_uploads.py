@@ -4,6 +4,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from gradwire.protocol.errors import Overloaded
 from gradwire_service.sessions.config.fields import RawFields
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.wiring import RawForm
@@ -51,14 +52,24 @@ class OpenUploads:
         return bool((own := self._open.get((key, worker))) and own.tag == tag)
 
     def finished(self, key: SessionKey, worker: str | None, tag: str) -> Upload | None:
-        upload = self._open[key, worker].in_memory if self.has(key, worker, tag) else None
-        return upload if upload and upload.gradient else None
+        """A slice's upload, for its commit. Raises `Overloaded` if its memory has been taken."""
+        if not self.has(key, worker, tag):
+            return None
+        if (upload := self._open[key, worker].in_memory) is None:
+            raise Overloaded(
+                "max_in_flight_bytes had no room to keep all of this replica's slices of the step. "
+                "Send it again shortly. If that does not help, raise the limit or add replicas.",
+                limit="max_in_flight_bytes",
+            )
+        return upload if upload.gradient else None
 
     def drop_committed(self, key: SessionKey) -> None:
         """A slice's uploads stay open through their commit, since that may be tried again."""
-        for caller, own in list(self._open.items()):
-            if caller[0] == key and not (own.payload.is_open or own.users):
-                self._open.pop(caller).give_way()
+        for (own_key, worker), own in list(self._open.items()):
+            is_proposed = own_key == key and not (own.payload.is_open or own.users)
+            # A proposal that lost a race is made again, from the same upload.
+            if is_proposed and (own.in_memory is None or own.in_memory.is_latest_of(worker)):
+                self._open.pop((key, worker)).give_way()
 
     def close(self, key: SessionKey, worker: str | None) -> None:
         del self._open[key, worker]
@@ -74,6 +85,7 @@ class OpenUploads:
             await self._open.pop(caller).abandon()
         own = own or _OpenUpload(tag, session.payload())
         if own.in_memory is None:
+            own.payload.forget_sections()  # A slice's may have been finished before it gave way.
             part_size = fields.part_size or 0
             own.in_memory = Upload(session, state, form, part_size, tag, own.payload)
             own.in_memory.reservation.holder = own

@@ -140,6 +140,10 @@ class Payload:
         self.section_chunks += chunks_of(pieces)
         self.keep(name for name, _ in pieces)
 
+    def forget_sections(self) -> None:
+        """So that they can be entered again. Their chunks stay staged."""
+        self.sections, self.section_chunks, self.inline = [], [], b""
+
     async def staged(self) -> None:
         """Wait until each chunk is in the store, or held back."""
         for task in self._staging:

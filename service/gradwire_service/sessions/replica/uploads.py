@@ -93,6 +93,12 @@ class Upload:
     def has(self, start: int, stop: int) -> bool:
         return not self._arrived.missing(start, stop)
 
+    def is_latest_of(self, worker: str | None) -> bool:
+        """Whether it has been committed, as this caller's latest gradient."""
+        state = self._session.state
+        member = state.ledger.members.get(worker if worker and state.setup.mode else "")
+        return bool(member and member.latest and member.latest.upload == self.tag)
+
     def span(self, index: int) -> tuple[int, int]:
         start = index * self._part_size
         return start, min(start + self._part_size, self.vector.packed.selection.size)
