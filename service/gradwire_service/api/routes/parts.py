@@ -1,6 +1,7 @@
 """The parts of a step and of its result, and the slices of a sharded session. None changes it."""
 
 from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Annotated
 
 from fastapi import APIRouter, Path
@@ -43,17 +44,16 @@ async def put_part(
     """Send one part of a raw gradient, and get a preview of its deltas. This changes nothing."""
     session = call.session(id)
     state, fields = await current(session, allow_stale=True), call.query(RawFields)
+    if slices.may_be_recreated(session, state, fields):
+        state = await current(session)
     fields.upload, call.account = upload, (session.key, state.ledger.epoch)
-    try:
+    async with _unless_recreated(session, state):
         target, own = await _slice_or_whole(session, state, fields.shard)
         form = raw.form_of(own.setup, fields.skip, fields.exact)
         if fields.rows:
             reply = await _take_slice_file(call, target, own, fields, form)
         else:
             reply = await _take_part(call, target, own, fields, form, index)
-    except Refused:
-        await describe.raise_if_recreated(session, state)
-        raise
     if fields.shard is not None:
         reply.raw_headers += media.to_headers({"replica": call.replica.shards.address})
     return reply
@@ -67,7 +67,36 @@ async def get_round_part(
     session, fields = call.session(id), call.query(RoundPartFields)
     state = await current(session, allow_stale=True)
     call.account = session.key, state.ledger.epoch
-    session, state = await _slice_or_whole(session, state, fields.shard)
+    async with _unless_recreated(session, state):
+        target, own = await _slice_or_whole(session, state, fields.shard)
+        return await _give_round_part(call, target, own, fields, index)
+
+
+@router.get("/sessions/{id}/shards/{shard}", **openapi.part_route(SliceFields, has_body=False))
+async def get_slice(
+    call: ThisCall, id: SessionId, shard: Annotated[int, Path(ge=0, lt=MOST_SHARDS)]
+) -> Reply:
+    """One slice's parameters, or the deltas of its latest step. 204 if they are not to be had."""
+    session, fields = call.session(id), call.query(SliceFields)
+    state = await current(session, allow_stale=fields.stamp is not None)
+    call.account = session.key, state.ledger.epoch
+    state.setup.require_order("A raw body")
+    if fields.stamp is None:
+        await rounds.close_if_overdue(session)
+    async with _unless_recreated(session, state):
+        found = await slices.read(slices.slice_of(session, state, shard), fields, call.reserve)
+    if found is None:
+        return Reply(204)
+    if call.accepted(media.RAW) == media.SAFETENSORS:
+        safetensors.hold_reply(call, found[0], refusable=True)
+        return safetensors.write_slice(found[0], {"body": fields.of, **found[1]})
+    raw.hold_reply(call, vector := raw.as_asked(found[0], fields.exact), refusable=True)
+    return await raw.write(fields.of, vector, found[1])
+
+
+async def _give_round_part(
+    call: Call, session: HotSession, state: State, fields: RoundPartFields, index: int
+) -> Reply:
     selection = raw.form_of(state.setup, fields.skip, fields.exact).selection
     indices = range(index, index + (fields.parts or 1))
     if indices[-1] >= (count := -(-selection.size // fields.part_size)):
@@ -83,31 +112,6 @@ async def get_round_part(
 
     starts = [min(each * fields.part_size, selection.size) for each in (*indices, indices.stop)]
     return raw.write_parts(first, rest(), starts, fields.exact)
-
-
-@router.get("/sessions/{id}/shards/{shard}", **openapi.part_route(SliceFields, has_body=False))
-async def get_slice(
-    call: ThisCall, id: SessionId, shard: Annotated[int, Path(ge=0, lt=MOST_SHARDS)]
-) -> Reply:
-    """One slice's parameters, or the deltas of its latest step. 204 if they are not to be had."""
-    session, fields = call.session(id), call.query(SliceFields)
-    state = await current(session, allow_stale=fields.stamp is not None)
-    call.account = session.key, state.ledger.epoch
-    state.setup.require_order("A raw body")
-    if fields.stamp is None:
-        await rounds.close_if_overdue(session)
-    try:
-        found = await slices.read(slices.slice_of(session, state, shard), fields, call.reserve)
-    except Refused:
-        await describe.raise_if_recreated(session, state)
-        raise
-    if found is None:
-        return Reply(204)
-    if call.accepted(media.RAW) == media.SAFETENSORS:
-        safetensors.hold_reply(call, found[0], refusable=True)
-        return safetensors.write_slice(found[0], {"body": fields.of, **found[1]})
-    raw.hold_reply(call, vector := raw.as_asked(found[0], fields.exact), refusable=True)
-    return await raw.write(fields.of, vector, found[1])
 
 
 async def _take_part(
@@ -132,6 +136,16 @@ async def _take_slice_file(
     packed = await safetensors.read_slice(call, form.selection)
     await uploads.put_whole(session, state, fields, packed)
     return Reply(204)
+
+
+@asynccontextmanager
+async def _unless_recreated(session: HotSession, state: State) -> AsyncIterator[None]:
+    """A refusal stands only if `state` is not of a deleted session that had the same id."""
+    try:
+        yield
+    except Refused:
+        await describe.raise_if_recreated(session, state)
+        raise
 
 
 async def _slice_or_whole(

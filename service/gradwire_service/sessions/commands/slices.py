@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from gradwire.protocol.errors import Invalid
 from gradwire_service.sessions.arrays.vectors import Vector
-from gradwire_service.sessions.config.fields import SliceFields
+from gradwire_service.sessions.config.fields import RawFields, SliceFields
 from gradwire_service.sessions.machine import views
 from gradwire_service.sessions.machine.shards.setups import ShardedSetup
 from gradwire_service.sessions.machine.state import State
@@ -21,6 +21,23 @@ def slice_of(session: HotSession, state: State, shard: int) -> SliceSession:
     if shard not in setup.shards:
         raise Invalid(f"There is no shard {shard}: they count from 0 to {setup.shards[-1]}.")
     return session.replica.shards.slice_of(session.key, state, shard)
+
+
+def may_be_recreated(session: HotSession, state: State, fields: RawFields) -> bool:
+    """Whether a part may be for a later session of this id than `state`, which can be stale.
+
+    The commit is made elsewhere, so nothing else would tell this replica, however often it failed.
+    """
+    if fields.shard is None:
+        return False
+    if not isinstance(setup := state.setup, ShardedSetup) or fields.shard not in setup.shards:
+        return True
+    own = session.replica.shards.slice_of(session.key, state, fields.shard)
+    if not (own.copy and fields.stamp):
+        return True
+    ledger = own.state.ledger
+    # A caller that is ahead of the slice makes it read the store in any case.
+    return (fields.step or 0) <= ledger.step and ledger.step_of(fields.stamp) is None
 
 
 async def read(
