@@ -1,4 +1,4 @@
-"""Checkpoints as bodies. A large one goes through the disk, a little at a time."""
+"""Checkpoints as bodies. One that may be large goes through the disk, a little at a time."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -17,14 +17,16 @@ _MOST_IN_MEMORY, _SHARE_OF_IN_FLIGHT = 256 << 20, 4
 
 
 async def read(call: Call, shards: int | None) -> tuple[Checkpoint, RequestKey | None]:
-    limits, length = call.limits, call.body.length or 0
-    if length <= min(_MOST_IN_MEMORY, limits.max_in_flight_bytes // _SHARE_OF_IN_FLIGHT):
+    limits, length = call.limits, call.body.length
+    most = min(_MOST_IN_MEMORY, limits.max_in_flight_bytes // _SHARE_OF_IN_FLIGHT)
+    if length is not None and length <= most:
         file = await safetensors.read_file(call)
         checkpoint = await offload(64 * header_size(file), Checkpoint, file, limits, shards)
         return checkpoint, await offload(len(file), call.request_key, file)
-    limits.check("max_body_bytes", length, "The body")
-    spool, digest, buffer = Spool(), xxh3_64(), buffers.empty(min(_PIECE, length)).data
+    limits.check("max_body_bytes", length or 0, "The body")
+    spool, digest, buffer = Spool(), xxh3_64(), buffers.empty(min(_PIECE, length or _PIECE)).data
     while piece := buffer[: await call.body.read(buffer)]:
+        limits.check("max_body_bytes", call.body.bytes_read, "The body")
         digest.update(piece)
         await offload(len(piece), spool.append, [piece])
     file = safetensors.with_header_checked(call, spool.view())
