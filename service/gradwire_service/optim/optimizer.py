@@ -86,7 +86,7 @@ class Optimizer:
     ) -> Plan:
         """`rules` may differ from the configured ones in their options; `rates` replace `lr`."""
         parts = self._parts if list(rules) == self._rules else self._overridden(rules)
-        for tensor in selection.rows:
+        for tensor in sorted(selection.rows):
             if not (rule := self._rule_of(tensor)).elementwise:
                 name = quoted(self.layout.name_of(tensor))
                 raise Invalid(f"{rule.name} cannot take sparse rows: send {name} whole.")

@@ -50,10 +50,7 @@ async def step(call: ThisCall, id: SessionId) -> Reply:
     began, session = time.perf_counter(), call.session(id)
     state, query = await current(session, allow_stale=True), call.query(RawFields)
     call.account = session.key, state.ledger.epoch
-    if query.shard is not None or (query.replicas is not None and not query.upload):
-        raise Invalid(
-            "A slice goes up in parts with shard, and its commit has upload and replicas."
-        )
+    _check_part_fields(query)
     sent_as = media.RAW if query.upload else call.encoding(*ENCODINGS)
     encoding, stepping = ENCODINGS[call.accepted(sent_as)], stepping_for(session, state, call)
     flat: Collection[str] = ()
@@ -92,6 +89,17 @@ async def close_round(call: ThisCall, id: SessionId) -> Reply:
     """Close a population's round with the gradients that it has. A resend changes nothing."""
     closing = parse(schemas.Closing, await call.json())
     return document(await rounds.close(call.session(id), closing.step))
+
+
+def _check_part_fields(query: RawFields) -> None:
+    if query.shard is not None or (query.replicas is not None and not query.upload):
+        raise Invalid(
+            "A slice goes up in parts with shard, and its commit has upload and replicas."
+        )
+    if query.parts is not None:
+        raise Invalid("parts is for a PUT of several parts in one body. Leave it out of a step.")
+    if query.rows and not query.upload:
+        raise Invalid("rows is for slices that go up as files, and for their commit. Leave it out.")
 
 
 async def _take_raw(call: Call, stepping: Stepping, fields: RawFields, reply_in: Encoding) -> None:

@@ -268,7 +268,8 @@ class Setup:
                 "bounds cannot be used with a wire that rounds the deltas, which could take the "
                 'parameters outside them. Round only the gradients: "wire":{"up":...}.'
             )
-        limits.check("max_cache_bytes", self.nbytes, "The memory that this session needs")
+        fix = "" if self.is_sharded else 'Cut it into slices, as with "shards": 4'
+        limits.check("max_cache_bytes", self.nbytes, "The memory that this session needs", fix)
 
     def check_effects(self, before: "Setup | None" = None) -> None:
         """Refuse settings that would do nothing, unless the session had them `before`.
