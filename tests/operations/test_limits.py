@@ -162,7 +162,14 @@ def test_a_body_in_chunks_is_refused_as_it_passes_the_limit(http):
 
 def test_a_request_that_could_never_fit_is_not_told_to_resend(http):
     file = iter([bytes(MB)] * 7)  # Chunks are gathered and then joined, so it is held twice.
-    assert_names("max_in_flight_bytes", http.put("/v1/sessions/a/checkpoint", content=file))
+    kind = {"content-type": "application/x-safetensors"}
+    reply = http.put(f"{create(http)}/params", content=file, headers=kind)
+    assert_names("max_in_flight_bytes", reply)
+
+
+def test_a_checkpoint_in_chunks_goes_to_the_disk_only_up_to_the_limit(http):
+    file = iter([bytes(MB)] * 40)
+    assert_names("max_body_bytes", http.put("/v1/sessions/a/checkpoint", content=file))
 
 
 def test_deep_json_is_refused_by_its_depth(http):
