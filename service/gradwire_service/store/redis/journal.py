@@ -8,7 +8,17 @@ from typing import Any
 from hiredis import ReplyError
 
 from .. import stored
-from ..journal import Chunk, ChunkMissing, Journal, Listing, Record, SessionKey, Tail, Traffic
+from ..journal import (
+    SLICES,
+    Chunk,
+    ChunkMissing,
+    Journal,
+    Listing,
+    Record,
+    SessionKey,
+    Tail,
+    Traffic,
+)
 from . import keys, scripts
 from .accounts import RedisAccounts
 from .client import RedisClient, explain
@@ -21,7 +31,7 @@ from .wakeups import Wakeups
 
 _CHUNKS_IN_FLIGHT = 4  # For each call. That is enough to keep Redis busy.
 _TRAFFIC = "traffic:"
-_TTL_CHANGES = -1  # A reply of append.lua.
+_TTL_CHANGES, _WAS_THERE = -1, 2  # Replies of append.lua.
 _LONGEST_TTL_SECONDS = 1e12  # Lua counts milliseconds exactly only so far.
 
 
@@ -74,7 +84,7 @@ class RedisJournal(Journal):
         if outcome == _TTL_CHANGES:
             async with self._index.changing(key):
                 outcome = await self._write(scripts.APPEND, key, record, *arguments, "indexed")
-        return bool(outcome)
+        return bool(outcome) and not (outcome == _WAS_THERE and key.owner == SLICES)
 
     async def read(self, key: SessionKey, after: int | None) -> Tail | None:
         start = "" if after is None else after

@@ -14,6 +14,11 @@ from .topology import REDIS_PY_ERRORS
 
 _HEARTBEAT_SECONDS = 1
 _RECONNECT_SECONDS = 0.2
+_MEETING_PLACE = keys.FORMAT
+"""On a Cluster, all use this key's node, since a node counts only its own listeners.
+
+Every process keeps reading that slot, and so soon learns if it has moved.
+"""
 
 
 class Wakeups(Mail):
@@ -31,9 +36,8 @@ class Wakeups(Mail):
         return f"{self.address} {key_text(key)}"
 
     async def send(self, address: str, message: bytes) -> bool:
-        # On a Cluster it goes to the node that all listen to, which alone can count them.
         command = "PUBLISH", keys.mailbox(self._client.url.db, address), message
-        return bool(await self._client.call(self.channel, command))
+        return bool(await self._client.call(_MEETING_PLACE, command))
 
     async def start(self, on_wake: Callable[[SessionKey | None], None]) -> None:
         self._on_wake = on_wake
@@ -59,7 +63,7 @@ class Wakeups(Mail):
             await asyncio.sleep(_RECONNECT_SECONDS)
 
     async def _subscribe(self) -> None:
-        self._server = self._client.topology.address_of(self.channel)
+        self._server = self._client.topology.address_of(_MEETING_PLACE)
         self._connection = self._client.url.connection_to(self._server)
         mailboxes = [keys.mailbox(self._client.url.db, to) for to in (self.address, EVERYONE)]
         try:
@@ -70,8 +74,8 @@ class Wakeups(Mail):
             raise
 
     async def _listen(self) -> None:
-        """Return once the server is no longer a primary. Raise if it does not answer a PING."""
-        while self._server in self._client.topology.primaries():
+        """Return once another server has taken its place. Raise if it does not answer a PING."""
+        while self._server == self._client.topology.address_of(_MEETING_PLACE):
             message = await self._connection.read_response(timeout=_HEARTBEAT_SECONDS)
             if message is None:
                 await self._connection.send_command("PING")
