@@ -69,7 +69,7 @@ class HotCopy:
         self.archive = Archive(journal, key, snapshot, state)
         self.backlog_bytes = 0
         self.has_used_plugins = state.setup.plugins.are_used
-        self._is_piling_up = False
+        self.is_piling_up = False
         self._backlog: deque[_Cost] = deque()
         self._backlog_events = self._level = self._form_bytes = 0
         self._header_bytes = len(snapshot.header)
@@ -181,16 +181,15 @@ class HotCopy:
         # While gradients pile up in a round or a window, a snapshot would store each one again.
         was, now = before.ledger, after.ledger
         is_piling_up = len(now.round) > len(was.round)
-        self._is_piling_up = is_piling_up or len(now.window.weights) > len(was.window.weights)
+        self.is_piling_up = is_piling_up or len(now.window.weights) > len(was.window.weights)
 
     def pass_over(self, record: Record) -> None:
-        """Count a record that changes nothing."""
-        self.number = record.number
+        """Count a record that changed nothing, and that came before the one just applied."""
         self._add_to_backlog(_Cost(size_of(record), 1))
 
     def has_just_filled_up(self) -> bool:
         """Whether the last event made a snapshot due. Ask once after each event."""
-        if self._is_piling_up:
+        if self.is_piling_up:
             return False
         level, self._level = self._level, self._fullness()
         return self._level > level and self._level >= _RETRIES_PER_JOURNAL

@@ -184,17 +184,23 @@ class Replica:
         raise Unavailable("The session was deleted while it was being made. Try again.")
 
     async def start_journal(
-        self, session: HotSession, state: State, arrays: Mapping[str, Array], pages: Sequence[Page]
+        self,
+        session: HotSession,
+        state: State,
+        arrays: Mapping[str, Array],
+        pages: Sequence[Page],
+        commit: str | None = None,
     ) -> bool:
         """A session's or a slice's. False if the key has one."""
         key, need = session.key, Need.of(state.setup, Lists.of(state), extra_bytes(state))
         async with self.promises.growing(key, sum(need) + bytes_of(pages), need.snapshot):
             async with Payload(self.journal, key) as payload:
                 payload.attach(pages)
-                first = 0, state.ledger.epoch, state.image(), arrays, anchor.kept_by(state)
-                snapshot = await payload.snapshot(*first)
+                first = 0, commit or state.ledger.epoch, state.image()
+                snapshot = await payload.snapshot(*first, arrays, anchor.kept_by(state))
                 async with self._creating:  # One at a time, so that a burst cannot pass the limit.
-                    await self._check_count()
+                    if key.owner != SLICES:
+                        await self._check_count()
                     with suppress(ChunkMissing):
                         if await self.journal.create(key, snapshot, session.listing(state)):
                             payload.close()

@@ -45,6 +45,8 @@ class HotSession:
         self.users = 0
         """The transactions that hold the lock or wait for it."""
         self.is_behind = False
+        self.has_dead_proposals = False
+        """Whether a commit here has failed after some slices may have stored their arrays."""
         self.last_known: MarkLoss | None = None
         """Where a dropped copy stood, until that has been compared with the store."""
         self.sending: dict[Payload, asyncio.Task[None]] = {}

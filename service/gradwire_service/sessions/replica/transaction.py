@@ -10,15 +10,16 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 from gradwire.protocol.errors import Overloaded, Refused, TooLarge, Unavailable
 from gradwire_service.sessions.machine.apply import apply
 from gradwire_service.sessions.machine.commands import Answer, Command, Commit, MarkLoss, Wait
 from gradwire_service.sessions.machine.decide import decide, effort
-from gradwire_service.sessions.machine.decide.edits import lost_data
+from gradwire_service.sessions.machine.decide.edits import lost_data, no_change
 from gradwire_service.sessions.machine.shards.questions import Unanswered
 from gradwire_service.sessions.machine.state import State
+from gradwire_service.sessions.records import events
 from gradwire_service.sessions.replica.outdated import Outdated
 from gradwire_service.sessions.replica.payloads import Payload
 from gradwire_service.sessions.replica.session import MOST_ATTEMPTS, HotSession
@@ -95,10 +96,13 @@ class Transaction:
         try:
             reserve(*arguments)
         except (Overloaded, TooLarge) as refusal:
-            if not self.has_committed:
-                raise
-            detail = f"The step may be stored, but its reply does not fit. {refusal.detail}"
-            raise Unavailable(detail, **refusal.facts) from None
+            self._lack_room(refusal)
+
+    def _lack_room(self, refusal: Overloaded | TooLarge) -> NoReturn:
+        if not self.has_committed:
+            raise refusal
+        detail = f"The step may be stored, but its reply does not fit. {refusal.detail}"
+        raise Unavailable(detail, **refusal.facts) from None
 
     async def carry_out(self, command: Command[Any], state: State) -> Any:
         """For an action of `run_at_head`."""
@@ -110,10 +114,9 @@ class Transaction:
                 return decision
             began, decision.event.commit = time.perf_counter(), session.writer.next_commit()
             if is_sharded:
-                await self.slices.propose(state, decision.event)
-            state = await self.store(state, decision)
-            if decision.wake and is_sharded:
-                session.replica.shards.wake_slices(session)
+                state = await self._store_with_slices(state, decision)
+            else:
+                state = await self.store(state, decision)
             self.has_committed = True
             self.commit_seconds += time.perf_counter() - began
             if decision.reply:
@@ -129,7 +132,10 @@ class Transaction:
                 return await self._decide(command, state)
             except Unanswered as stop:
                 question = stop.question
-            await self.slices.ask(state, question)
+            try:
+                await self.slices.ask(state, question)
+            except Overloaded as refusal:
+                self._lack_room(refusal)
 
     async def _decide(self, command: Command[Any], state: State) -> Any:
         """A `Commit`, a `Wait`, or else the reply."""
@@ -162,6 +168,31 @@ class Transaction:
         else:
             await session.append(event, transition, payloads, decision.wake)
         return transition.state
+
+    async def _store_with_slices(self, state: State, decision: Commit) -> State:
+        """A slice can drop a proposal only once the session has committed something later.
+
+        So after a failure, a small event must get through first. Otherwise each resend would leave
+        its arrays on the nodes that work, until they had no room for any proposal at all.
+        """
+        session, event = self._session, decision.event
+        if session.has_dead_proposals and not isinstance(event, events.Rewound):
+            event = no_change(state, session.now())
+            event.commit = decision.event.commit
+        try:
+            await self.slices.propose(state, event)
+            state = await self.store(state, decision if event is decision.event else Commit(event))
+        except Unavailable as error:
+            session.has_dead_proposals = True
+            if isinstance(error, Overloaded):
+                self._lack_room(error)
+            raise
+        session.has_dead_proposals = False
+        if event is not decision.event:
+            raise Outdated
+        if decision.wake:
+            session.replica.shards.wake_slices(session)
+        return state
 
     async def _report_any_loss(self, check: MarkLoss) -> None:
         """After the session is loaded afresh: raise `LostData` if the store has gone back."""

@@ -139,6 +139,11 @@ def mark_loss(state: State, command: MarkLoss, now: Now) -> Decision:
     return Commit(event, wake=True, reply=lambda _: True)
 
 
+def no_change(state: State, now: Now) -> Event:
+    """An event that only moves the session on to another commit."""
+    return events.Changed(state.setup.stored_settings, state.ledger.progress, **at(state, now))
+
+
 def lost_data() -> LostData:
     return LostData(
         "The store has lost steps that it had acknowledged, as a failover or an old dump can, or "

@@ -2,21 +2,22 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from msgspec import msgpack
 
-from gradwire.protocol.errors import GradwireError, Invalid
+from gradwire.protocol.errors import GradwireError, Invalid, LostData
 from gradwire_service.sessions.arrays import slicing
-from gradwire_service.sessions.machine.apply import image_in
+from gradwire_service.sessions.machine.apply import apply, image_in
 from gradwire_service.sessions.machine.decide.edits import restoring_slice
 from gradwire_service.sessions.machine.shards import questions
 from gradwire_service.sessions.machine.shards.asking import SlicedTensors
 from gradwire_service.sessions.machine.shards.questions import Question
 from gradwire_service.sessions.machine.shards.setups import ShardedSetup, SliceSetup
 from gradwire_service.sessions.machine.state import State
-from gradwire_service.sessions.records import formats
+from gradwire_service.sessions.records import events, formats
 from gradwire_service.sessions.records.base import Event
 from gradwire_service.sessions.replica.outdated import Outdated
 from gradwire_service.sessions.replica.session import HotSession
@@ -88,6 +89,8 @@ class Coordinator:
         await self._shards.pauses.wait(self._session.key)
         if image_in(event):
             return await self._restore(state, event)
+        if isinstance(event, events.Rewound):
+            return await self._mark_loss(state, event)
         setup, vector = cast(ShardedSetup, state.setup), event.vector
         if vector and not (self.offers or self.upload):
             self.offers = [Offer(slicing.cut(vector, setup.layout_of(s))) for s in setup.shards]
@@ -145,7 +148,7 @@ class Coordinator:
                 answers[shard] = answer
         finally:
             for call in calls.values():
-                if not call.cancel():
+                if not (call.cancel() or call.cancelled()):
                     call.exception()
         return [answers[shard] for shard in shards]
 
@@ -191,4 +194,16 @@ class Coordinator:
 
             with self._session.replica.in_flight.reserve(nbytes):
                 session = self.slice_of(state, shard)
-                await errands.propose(session, state.commit, event.commit, make, nbytes=nbytes)
+                try:
+                    await errands.propose(session, state.commit, event.commit, make, nbytes=nbytes)
+                except LostData:
+                    before = State(SliceSetup(cast(ShardedSetup, state.setup), shard), state.ledger)
+                    await session.start_over(state.commit, apply(before, await make(before)).state)
+
+    async def _mark_loss(self, state: State, event: Event) -> None:
+        """A slice that cannot go back with its session stays lost, until a restore replaces it."""
+        question = Propose(formats.write(event), event.commit, None)
+        for shard in cast(ShardedSetup, state.setup).shards:
+            errand = Errand(self.slice_of(state, shard).key, state.commit, question)
+            with suppress(LostData):
+                await errands.run(self._session.replica, errand)

@@ -1,6 +1,5 @@
 """What a request wants of one slice, and how the replica that has the slice carries that out."""
 
-import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, Union, cast
 import msgspec
 from msgspec import msgpack
 
-from gradwire.protocol.errors import GradwireError, Overloaded, Unavailable
+from gradwire.protocol.errors import GradwireError, Unavailable
 from gradwire.protocol.slices import Slice
 from gradwire_service.optim import failure_in_plugin
 from gradwire_service.sessions.arrays.vectors import Vector
@@ -143,7 +142,7 @@ async def visit(session: SliceSession, commit: str, look: Callable[[State], Awai
     """Run `look` on the slice's state at a commit, with its tensors."""
     async with session:
         try:
-            return await look(await _loaded(session, commit))
+            return await look(await session.at(commit, tensors=True))
         except Remeasure:
             raise Outdated from None
 
@@ -166,7 +165,7 @@ async def propose(
             if attempt or not tensors:
                 state = await session.at(follows, tensors=False, read=attempt > 0)
             if tensors or await session.needs_snapshot(nbytes):
-                state = await _loaded(session, follows)
+                state = await session.at(follows, tensors=True)
             assert session.copy
             if session.copy.has_proposal(commit):
                 return
@@ -181,20 +180,6 @@ async def propose(
                 continue
             return
     raise Unavailable("Other replicas kept changing this session. Send the request again.")
-
-
-async def _loaded(session: SliceSession, commit: str) -> State:
-    """If the slices do not all fit in memory, one must finish its snapshot to make way."""
-    try:
-        return await session.at(commit, tensors=True)
-    except Overloaded:
-        others = session.replica.cache.hot
-        if not (tasks := [t for s in others if isinstance(s, SliceSession) for t in s.tasks]):
-            raise
-        for other in others:
-            other.appender.hurry_snapshot()
-        await asyncio.wait(tasks)
-    return await session.at(commit, tensors=True)
 
 
 async def _answer(

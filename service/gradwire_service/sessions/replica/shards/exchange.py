@@ -89,16 +89,16 @@ class Exchange:
                 call.answer.set_result(body)
 
     async def _answer(self, sender: str, name: str, request: bytes, is_new: bool) -> None:
-        with suppress(GradwireError):  # The caller will ask again.
-            if not is_new:
-                await self._send(sender, "working", name, b"")
-                return
-            try:
-                await self._send(sender, "answer", name, await self._serve(request))
-            finally:
-                self._serving.discard(name)
+        if not is_new:
+            await self._send(sender, "working", name, b"")
+            return
+        try:
+            await self._send(sender, "answer", name, await self._serve(request))
+        finally:
+            self._serving.discard(name)
 
     async def _send(self, address: str, kind: Kind, name: str, body: bytes) -> bool:
-        return await self._mail.send(
-            address, msgpack.encode((kind, self._mail.address, name, body))
-        )
+        message = msgpack.encode((kind, self._mail.address, name, body))
+        with suppress(GradwireError):  # The nodes that hold the session may still be in reach.
+            return await self._mail.send(address, message)
+        return False

@@ -6,7 +6,6 @@ from contextlib import suppress
 
 from msgspec import DecodeError, msgpack
 
-from gradwire.protocol.errors import GradwireError
 from gradwire_service.sessions.replica.shards.exchange import Exchange
 from gradwire_service.store import SessionKey
 
@@ -28,8 +27,7 @@ class Pauses:
     def renewing(self, key: SessionKey) -> asyncio.Task[None]:
         async def renew() -> None:
             while True:
-                with suppress(GradwireError):
-                    await self.begin(key)
+                await self.begin(key)
                 await asyncio.sleep(_RENEW_SECONDS)
 
         return asyncio.create_task(renew())

@@ -83,9 +83,6 @@ class SliceCopy(HotCopy):
         if (chain := self._chain_to(commit)) is None:
             return False
         for record in chain:
-            while (first := self._open[0].record) is not record:
-                self.pass_over(first)
-                del self._open[0]
             if self._worked and self._worked.record is record:
                 transition = self._worked.transition
                 self.advance(*self._worked)
@@ -95,7 +92,9 @@ class SliceCopy(HotCopy):
                 self._worked = None
                 await self._replay(record)
                 await asyncio.sleep(0)  # A long replay must not hold up other sessions.
-            del self._open[0]
+            # Only now, so that a replay which fails leaves the copy where it was.
+            while (first := self._open.pop(0).record) is not record:
+                self.pass_over(first)
             self.is_snapshot_due |= self.has_just_filled_up()
         return True
 
