@@ -1,5 +1,8 @@
+from contextlib import ExitStack
+
 import pytest
 
+from tests.faults.phases import Rig
 from tests.support.redis_servers import DURABLE, RedisServer
 from tests.support.service import Service
 
@@ -27,3 +30,16 @@ def replicas(_deployment):
         if replica.status_of("/healthz") is None:
             replica.restart()
     return _deployment[1]
+
+
+@pytest.fixture(scope="session")
+def _rig():
+    with ExitStack() as stack:
+        yield Rig(stack)
+
+
+@pytest.fixture
+def rig(_rig):
+    """For sharded sessions: a durable Redis, two replicas behind taps, and a third."""
+    _rig.revive()
+    return _rig

@@ -15,8 +15,8 @@ def gradient(params, rank, step):
     return params - np.random.default_rng([rank or 0, step]).standard_normal(SIZE, np.float32)
 
 
-def connect(urls):
-    return Client(urls, patience=100, first_patience=100, parts=True)
+def connect(urls, **options):
+    return Client(urls, patience=100, first_patience=100, parts=True, **options)
 
 
 def step_to(client, id, rank, step):
@@ -28,9 +28,9 @@ def step_to(client, id, rank, step):
     return zlib.crc32(params.tobytes())
 
 
-def main(urls, id, rank, action, step, checkpoint):
+def main(urls, id, rank, action, step, checkpoint, options):
     """Take the session from `step` to the next. If it is there already, that has been done."""
-    with connect(urls) as client:
+    with connect(urls, **options) as client:
         session = client.session(id, worker=rank)
         if action == "params" and session.next_step == step:
             session.set_params(START[::-1].copy())

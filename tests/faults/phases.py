@@ -21,9 +21,10 @@ from typing import NamedTuple
 
 from gradwire.transport.placement import stable_hash
 from gradwire_service.sessions.replica import hot_copy
-from gradwire_service.store.redis import keys, scripts
+from gradwire_service.store.redis import scripts
 from tests.faults import phase_worker
 from tests.faults.phase_worker import SETTINGS, START, connect, step_to
+from tests.faults.sharded import listeners
 from tests.support import forks
 from tests.support.forks import Fork, ForkedService, Forker
 from tests.support.redis_servers import DURABLE, RedisServer, wait_until
@@ -69,8 +70,10 @@ class Rig:
     def __init__(self, stack):
         modules = *forks.SERVICE_MODULES, "tests.faults.phases"
         self.forker = stack.enter_context(Forker(*modules))
-        self.redis = stack.enter_context(RedisServer(*DURABLE, "--auto-aof-rewrite-min-size", "4mb"))
-        taps = [stack.enter_context(Tap(self.redis)) for _ in range(2)]
+        self.redis = stack.enter_context(
+            RedisServer(*DURABLE, "--auto-aof-rewrite-min-size", "4mb")
+        )
+        self.taps = taps = [stack.enter_context(Tap(self.redis)) for _ in range(2)]
         self.replicas = [
             ForkedService(self.forker, tap.url, function=serve_with_early_snapshots) for tap in taps
         ]
@@ -96,8 +99,7 @@ class Rig:
         with self.redis.client() as redis:
             for source in scripts._sources.values():  # Or a command would come twice.
                 redis.script_load(source)
-            everyone = keys.mailbox(0, "all")
-            wait_until(lambda: redis.pubsub_numsub(everyone)[0][1] == 3, "all replicas listen")
+            wait_until(lambda: listeners(redis) == 3, "all replicas listen")
 
     def check(self, fault):
         """Raises unless the run has an unsharded one's bits. False if the command never came."""
@@ -134,7 +136,8 @@ class Rig:
         return seen, may_repeat or (info["step"], info["updates"])
 
     def _act(self, fault, id, ranks, step):
-        arguments = fault.action, step, str(self._checkpoint)
+        options = {"timeout": 0.5} if fault.victim in PAUSED else {}  # To give up on it sooner.
+        arguments = fault.action, step, str(self._checkpoint), options
         workers = [
             Fork(self.forker, phase_worker.main, self.urls, id, rank, *arguments) for rank in ranks
         ]

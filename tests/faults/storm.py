@@ -1,6 +1,9 @@
 """A seeded fault run: four worker processes, two replicas, nginx and a durable Redis.
 
 python -m tests.faults.storm sync --faults 500
+python -m tests.faults.storm sync --faults 500 --shards 4 --cluster
+
+With shards, three of the workers have the URLs of both replicas. Of a Cluster, single nodes die.
 """
 
 import argparse
@@ -23,11 +26,12 @@ from tests.faults.storm_worker import CELLS, WORKERS, digest, gradient, join
 from tests.support import proxy
 from tests.support.nginx import Nginx
 from tests.support.programs import ROOT
-from tests.support.redis_servers import DURABLE, RedisServer, wait_until
+from tests.support.redis_servers import DURABLE, Cluster, RedisServer, wait_until
 from tests.support.server import PATIENCE_SECONDS, Server
 from tests.support.service import Service
 
 ID = "storm"
+KEY = f"gradwire:{{:{ID}}}"
 # The kills are in the order in which their victims can start again.
 KILLS = ("Redis killed", "replica killed", "worker killed")
 SHARES = {
@@ -41,10 +45,12 @@ SHARES = {
 
 
 class Worker(Server):
-    def __init__(self, url, mode, rank):
+    def __init__(self, doors, mode, shards, rank):
         super().__init__()
         self.env = {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]), "OMP_NUM_THREADS": "1"}
-        self._command = [sys.executable, "-m", storm_worker.__name__, url, ID, mode, str(rank)]
+        self.doors, urls = doors, ",".join(door.url for door in doors)
+        self._command = [sys.executable, "-m", storm_worker.__name__, urls, ID, mode]
+        self._command += [str(shards), str(rank)]
 
     def start(self, *, wait=False):
         self.command = [*self._command, str(max(self.sent(), default=-1) + 1)]
@@ -65,19 +71,22 @@ class Worker(Server):
 
 
 class Storm:
-    def __init__(self, stack, mode, seed):
+    def __init__(self, stack, mode, seed, shards, cluster):
         self.mode, self.rng = mode, random.Random(seed)
         self.faults, self.snapshots = Counter(), set()
-        self.redis = stack.enter_context(RedisServer(*DURABLE))
+        self.redis = stack.enter_context((Cluster if cluster else RedisServer)(*DURABLE))
+        self.nodes = self.redis.nodes if cluster else [self.redis]
+        self.home = self.redis.node_of(KEY) if cluster else self.redis
         self.replicas = [stack.enter_context(Service(redis=self.redis.url)) for _ in range(2)]
         nginx = stack.enter_context(Nginx(replica.port for replica in self.replicas))
         # nginx keeps a session on one replica, so two of the workers go round it.
-        doors = [nginx, nginx, *self.replicas]
-        self.proxies = [stack.enter_context(proxy.Proxy(door.port)) for door in doors]
-        self.workers = [
-            stack.enter_context(Worker(door.url, mode, rank))
-            for rank, door in enumerate(self.proxies)
-        ]
+        ways = [[nginx], [nginx], *([replica] for replica in self.replicas)]
+        if shards > 1:  # In both orders, so that each replica coordinates, and keeps each slice.
+            ways[1:] = self.replicas, self.replicas, self.replicas[::-1]
+        self.workers = []
+        for rank, way in enumerate(ways):
+            doors = [stack.enter_context(proxy.Proxy(server.port)) for server in way]
+            self.workers.append(stack.enter_context(Worker(doors, mode, shards, rank)))
 
     def rage(self, count):
         """Faults come up to three at a time. Then each worker must get an answer again."""
@@ -111,15 +120,18 @@ class Storm:
         struck = threading.Event()
 
         def strike(exchange):
+            is_first = not struck.is_set()
             struck.set()
-            fault(exchange)
+            (fault if is_first else proxy.relay)(exchange)
 
-        self.rng.choice(self.proxies).once(strike, self.rng.choice(["/step", "/sessions"]))
+        worker, path = self.rng.choice(self.workers), self.rng.choice(["/step", "/sessions"])
+        for door in worker.doors:  # Such requests may all go through one of them.
+            door.once(strike, path)
         assert struck.wait(PATIENCE_SECONDS), f"No request came for: {kind}"
         self.faults[kind] += 1
 
     def _kill(self, kinds, plan):
-        targets = dict(zip(KILLS, [[self.redis], self.replicas, self.workers], strict=True))
+        targets = dict(zip(KILLS, [self.nodes, self.replicas, self.workers], strict=True))
         victims = []
         for kind in kinds:
             if not (alive := [target for target in targets[kind] if target not in victims]):
@@ -139,8 +151,8 @@ class Storm:
                 "each worker is answered again",
                 PATIENCE_SECONDS,
             )
-        with self.redis.client() as redis:
-            self.snapshots |= {int(redis.hget(f"gradwire:{{:{ID}}}", "base"))} - {0}
+        with self.home.client() as redis:
+            self.snapshots |= {int(redis.hget(KEY, "base"))} - {0}
 
 
 def echo(port, seconds):
@@ -199,11 +211,11 @@ def check_async(workers, step, params):
         np.testing.assert_array_equal(tally, np.clip(tally, fewest, most))
 
 
-def run(mode, faults, seed):
+def run(mode, faults, seed, shards=1, cluster=False):
     """Raises if anything went wrong. Returns the run's figures."""
     began = time.monotonic()
     with ExitStack() as stack:
-        storm = Storm(stack, mode, seed)
+        storm = Storm(stack, mode, seed, shards, cluster)
         storm.rage(faults)
         url = storm.calm_down()
         with Client(url) as client:
@@ -231,5 +243,7 @@ if __name__ == "__main__":
     parser.add_argument("mode", choices=["sync", "async"])
     parser.add_argument("--faults", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--shards", type=int, default=1)
+    parser.add_argument("--cluster", action="store_true")
     for name, figure in run(**vars(parser.parse_args())).items():
         print(f"{figure:>8,}  {name}")

@@ -18,7 +18,7 @@ WORKERS, CELLS, WEIGHTS = 4, 4096, 4096
 COMPUTE_SECONDS = 0.04
 
 
-def join(client, id, mode, rank):
+def join(client, id, mode, rank, shards=1):
     params = {
         "weights": np.linspace(-1, 1, WEIGHTS, dtype=np.float32),
         "tally": np.zeros((WORKERS, CELLS), np.float32),
@@ -27,6 +27,7 @@ def join(client, id, mode, rank):
         params,
         id=id,
         worker=rank,
+        shards=shards,
         workers={"mode": mode, "count": WORKERS if mode == "sync" else None},
         optimizer={"name": "adamw", "lr": 0.01},
         groups=[{"match": ["tally"], "name": "sgd", "lr": WORKERS if mode == "sync" else 1}],
@@ -45,10 +46,11 @@ def digest(params):
     return zlib.crc32(b"".join(array.tobytes() for array in params.values()))
 
 
-def main(url, id, mode, rank, first_number):
-    rank = int(rank)
-    client = Client(url, patience=600, first_patience=600, parts=bool(rank % 2))
-    session, params = join(client, id, mode, rank)
+def main(urls, id, mode, shards, rank, first_number):
+    rank, shards = int(rank), int(shards)
+    in_parts = rank != 2 if shards > 1 else bool(rank % 2)
+    client = Client(urls.split(","), patience=600, first_patience=600, parts=in_parts)
+    session, params = join(client, id, mode, rank, shards)
     for count in itertools.count(int(first_number)):
         number = session.next_step if mode == "sync" else count
         time.sleep(COMPUTE_SECONDS)
