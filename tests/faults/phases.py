@@ -24,7 +24,7 @@ from gradwire_service.sessions.replica import hot_copy
 from gradwire_service.store.redis import scripts
 from tests.faults import phase_worker
 from tests.faults.phase_worker import SETTINGS, START, connect, step_to
-from tests.faults.sharded import listeners
+from tests.faults.sharded import journals, listeners, records
 from tests.support import forks
 from tests.support.forks import Fork, ForkedService, Forker
 from tests.support.redis_servers import DURABLE, RedisServer, wait_until
@@ -61,7 +61,7 @@ def phase_of(command):
 
 
 def serve_with_early_snapshots(*flags):
-    """The fourth event of a session, and each second of a slice, is then followed by a snapshot."""
+    """A snapshot is then due after every second event, and so after each action's."""
     hot_copy._FEWEST_EVENTS = 2
     forks.serve(*flags)
 
@@ -86,7 +86,7 @@ class Rig:
         self.third = ForkedService(self.forker, self.redis.url).start()
         self.reader = stack.enter_context(connect(self.third.url))
         self._checkpoint = Path(stack.enter_context(tempfile.TemporaryDirectory()), "checkpoint")
-        self._calm = {}
+        self._calm, self._victim, self._late_seconds = {}, None, 0
 
     def new_id(self):
         """That of a session which the first replica coordinates."""
@@ -101,8 +101,12 @@ class Rig:
                 redis.script_load(source)
             wait_until(lambda: listeners(redis) == 3, "all replicas listen")
 
-    def check(self, fault):
-        """Raises unless the run has an unsharded one's bits. False if the command never came."""
+    def check(self, fault, late_seconds=PATIENCE_SECONDS):
+        """Raises unless the run has an unsharded one's bits. False if the command never came.
+
+        A snapshot may follow the last reply, and is given `late_seconds` to do so.
+        """
+        self._late_seconds = late_seconds
         if fault.action not in self._calm:
             self._calm[fault.action] = self._run(Fault(fault.action), shards=1)
         assert self._run(fault, shards=2) == self._calm[fault.action], fault
@@ -113,7 +117,7 @@ class Rig:
     def _run(self, fault, shards):
         self.revive()
         id, is_team = self.new_id(), fault.action == "round"
-        ranks, step = ([0, 1], 1) if is_team else ([None], 3)
+        ranks, step = ([0, 1], 1) if is_team else ([None], 2)
         team = {"workers": {"mode": "sync", "count": 2}, "worker": 0} if is_team else {}
 
         def all_step_to(client, step):
@@ -126,6 +130,8 @@ class Rig:
                 all_step_to(client, 1)
                 self._checkpoint.write_bytes(session.checkpoint())
             seen = all_step_to(client, step)
+            if shards > 1:
+                self._await_snapshots(id)
             seen += self._act(fault, id, ranks, step)
             seen += all_step_to(client, step + 2)
         seen += all_step_to(self.reader, step + 3)
@@ -134,6 +140,12 @@ class Rig:
         # A caller that dies and starts again has no way to name the request that it had sent.
         may_repeat = fault.action in ("params", "restore")
         return seen, may_repeat or (info["step"], info["updates"])
+
+    def _await_snapshots(self, id):
+        """Or their commands would be counted with the action's."""
+        with self.redis.client() as redis:
+            own = journals(redis, id)
+            wait_until(lambda: all(records(redis, each) < 2 for each in own), "they are taken")
 
     def _act(self, fault, id, ranks, step):
         options = {"timeout": 0.5} if fault.victim in PAUSED else {}  # To give up on it sooner.
@@ -153,7 +165,7 @@ class Rig:
             return not any(worker.is_running for worker in workers)
 
         wait_until(lambda: self._struck.is_set() or have_ended(), "it strikes", PATIENCE_SECONDS)
-        self._struck.wait(0.1)  # A snapshot may follow the last reply.
+        self._struck.wait(self._late_seconds if victim else 0)
         with self._lock:
             self._fault = None
         if self._struck.is_set() and fault.victim in ("worker", "redis"):
@@ -198,7 +210,7 @@ def enumerate_faults(actions, victims, phases):
         rig = Rig(stack)
         for kind in itertools.product(actions, victims, ["before", "after"], phases):
             for number in itertools.count(1):
-                if not rig.check(fault := Fault(*kind, number)):
+                if not rig.check(fault := Fault(*kind, number), late_seconds=0.2):
                     break
                 yield fault
 

@@ -2,6 +2,13 @@
 
 from gradwire_service.store.redis import keys
 
+# In one script, since a snapshot may be replacing chunks.
+_DUMP = """
+local dumps = {}
+for n, key in ipairs(redis.call('KEYS', ARGV[1])) do dumps[n] = {key, redis.call('DUMP', key)} end
+return dumps
+"""
+
 
 def journals(redis, id):
     """The keys of a session's own journal, and then of each slice's."""
@@ -20,14 +27,13 @@ def records(redis, journal):
 
 def saved(redis, journal):
     """A function that puts the journal back to how it is now, as an old dump of its node would."""
-    dumps = {key: redis.dump(key) for key in redis.keys(f"{journal}*")}
+    dumps = redis.eval(_DUMP, 0, f"{journal}*")
 
     def go_back():
         with redis.pipeline() as atomic:
             atomic.delete(journal, *redis.keys(f"{journal}*"))
-            for key, dump in dumps.items():
-                if dump:
-                    atomic.restore(key, 0, dump)
+            for key, dump in dumps:
+                atomic.restore(key, 0, dump)
             atomic.execute()
 
     return go_back
