@@ -21,6 +21,7 @@ from typing import NamedTuple
 
 from gradwire.transport.placement import stable_hash
 from gradwire_service.sessions.replica import hot_copy
+from gradwire_service.sessions.replica.shards import exchange
 from gradwire_service.store.redis import scripts
 from tests.faults import phase_worker
 from tests.faults.phase_worker import SETTINGS, START, connect, step_to
@@ -86,7 +87,7 @@ class Rig:
         self.third = ForkedService(self.forker, self.redis.url).start()
         self.reader = stack.enter_context(connect(self.third.url))
         self._checkpoint = Path(stack.enter_context(tempfile.TemporaryDirectory()), "checkpoint")
-        self._calm, self._victim, self._late_seconds = {}, None, 0
+        self._calm, self._victim = {}, None
 
     def new_id(self):
         """That of a session which the first replica coordinates."""
@@ -101,12 +102,11 @@ class Rig:
                 redis.script_load(source)
             wait_until(lambda: listeners(redis) == 3, "all replicas listen")
 
-    def check(self, fault, late_seconds=PATIENCE_SECONDS):
-        """Raises unless the run has an unsharded one's bits. False if the command never came.
+    def check(self, fault):
+        """Raises unless the run has an unsharded one's bits. False if the command did not come.
 
-        A snapshot may follow the last reply, and is given `late_seconds` to do so.
+        It may come next time: a keeper that has been silent gets no mail for a while.
         """
-        self._late_seconds = late_seconds
         if fault.action not in self._calm:
             self._calm[fault.action] = self._run(Fault(fault.action), shards=1)
         assert self._run(fault, shards=2) == self._calm[fault.action], fault
@@ -165,7 +165,7 @@ class Rig:
             return not any(worker.is_running for worker in workers)
 
         wait_until(lambda: self._struck.is_set() or have_ended(), "it strikes", PATIENCE_SECONDS)
-        self._struck.wait(self._late_seconds if victim else 0)
+        self._struck.wait(0.2 if victim else 0)  # A snapshot may follow the last reply.
         with self._lock:
             self._fault = None
         if self._struck.is_set() and fault.victim in ("worker", "redis"):
@@ -210,7 +210,11 @@ def enumerate_faults(actions, victims, phases):
         rig = Rig(stack)
         for kind in itertools.product(actions, victims, ["before", "after"], phases):
             for number in itertools.count(1):
-                if not rig.check(fault := Fault(*kind, number), late_seconds=0.2):
+                has_struck = rig.check(fault := Fault(*kind, number))
+                if not has_struck and fault.phase == "mail":
+                    time.sleep(exchange._SHUNNED_SECONDS)
+                    has_struck = rig.check(fault)
+                if not has_struck:
                     break
                 yield fault
 

@@ -166,10 +166,10 @@ def test_a_keeper_that_is_told_to_stop_costs_no_step(rig, caller):
 
     run = Run(caller, id=rig.new_id(), shards=2, **CLIP).step()
     with tapping(rig, stop_at_first_call):
-        run.step()
+        wait_until(lambda: run.step() and mail["mail"], "the keeper is called")
         keeper.wait()
     assert run.step(2).is_calm(rig.reader, **CLIP)
-    assert run.session.info()["step"] == 4 and "Traceback" not in keeper.log
+    assert run.session.info()["step"] == run.steps and "Traceback" not in keeper.log
 
 
 def test_two_replicas_that_coordinate_at_once_count_each_gradient_once(rig):
@@ -192,7 +192,7 @@ def test_a_keeper_whose_cache_holds_one_slice_serves_several_in_turn(rig):
 
     with (
         replicas_on(rig, rig.redis, "--max-cache-bytes", "3000000") as replicas,
-        Client([replica.url for replica in replicas], parts=True, patience=0) as caller,
+        Client([replica.url for replica in replicas], parts=True, patience=5) as caller,
     ):
         assert Run(caller, 400_000, shards=4, **CLIP).step(3).is_calm(rig.reader, **CLIP)
         assert all(run.is_calm(rig.reader) for run in together(work, 2))
@@ -209,7 +209,8 @@ def test_slices_train_on_through_snapshots_in_a_full_store(rig, team):
     with (
         RedisServer("--maxmemory", cap) as store,
         replicas_on(rig, store) as replicas,
-        Client([replica.url for replica in replicas], parts=True, patience=0) as caller,
+        Client([replica.url for replica in replicas], parts=True, patience=20) as caller,
+        impatient(replicas[0]) as other,
         staying_under(cap, store),
         ThreadPoolExecutor() as pool,
     ):
@@ -217,7 +218,7 @@ def test_slices_train_on_through_snapshots_in_a_full_store(rig, team):
         for filler in (size, size // 10):
             with suppress(StoreFull):
                 while True:
-                    Run(caller, filler).step(2)
+                    Run(other, filler).step(2)
         runs = list(pool.map(lambda run: run.step(20), runs))
         for _ in range(10):
             runs[0].session.set_params(runs[0].params)

@@ -133,6 +133,10 @@ def image_in(event: Event) -> Image | None:
     return event.image if isinstance(event, events.Restored) else None
 
 
+def marks_loss(event: Event) -> bool:
+    return isinstance(event, events.Rewound)
+
+
 def replay_cost(state: State, event: Event) -> int:
     """The work of applying an event, apart from its bytes, counted in small steps."""
     if not isinstance(event, (events.Changed, events.RollActed, events.Restored)):

@@ -13,13 +13,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 from gradwire.protocol.errors import Overloaded, Refused, TooLarge, Unavailable
-from gradwire_service.sessions.machine.apply import apply
+from gradwire_service.sessions.machine.apply import apply, marks_loss
 from gradwire_service.sessions.machine.commands import Answer, Command, Commit, MarkLoss, Wait
 from gradwire_service.sessions.machine.decide import decide, effort
 from gradwire_service.sessions.machine.decide.edits import lost_data, no_change
 from gradwire_service.sessions.machine.shards.questions import Unanswered
 from gradwire_service.sessions.machine.state import State
-from gradwire_service.sessions.records import events
 from gradwire_service.sessions.replica.outdated import Outdated
 from gradwire_service.sessions.replica.payloads import Payload
 from gradwire_service.sessions.replica.session import MOST_ATTEMPTS, HotSession
@@ -176,7 +175,7 @@ class Transaction:
         its arrays on the nodes that work, until they had no room for any proposal at all.
         """
         session, event = self._session, decision.event
-        if session.has_dead_proposals and not isinstance(event, events.Rewound):
+        if session.has_dead_proposals and not marks_loss(event):
             event = no_change(state, session.now())
             event.commit = decision.event.commit
         try:

@@ -10,14 +10,14 @@ from msgspec import msgpack
 
 from gradwire.protocol.errors import GradwireError, Invalid, LostData
 from gradwire_service.sessions.arrays import slicing
-from gradwire_service.sessions.machine.apply import apply, image_in
+from gradwire_service.sessions.machine.apply import apply, image_in, marks_loss
 from gradwire_service.sessions.machine.decide.edits import restoring_slice
 from gradwire_service.sessions.machine.shards import questions
 from gradwire_service.sessions.machine.shards.asking import SlicedTensors
 from gradwire_service.sessions.machine.shards.questions import Question
 from gradwire_service.sessions.machine.shards.setups import ShardedSetup, SliceSetup
 from gradwire_service.sessions.machine.state import State
-from gradwire_service.sessions.records import events, formats
+from gradwire_service.sessions.records import formats
 from gradwire_service.sessions.records.base import Event
 from gradwire_service.sessions.replica.outdated import Outdated
 from gradwire_service.sessions.replica.session import HotSession
@@ -89,7 +89,7 @@ class Coordinator:
         await self._shards.pauses.wait(self._session.key)
         if image_in(event):
             return await self._restore(state, event)
-        if isinstance(event, events.Rewound):
+        if marks_loss(event):
             return await self._mark_loss(state, event)
         setup, vector = cast(ShardedSetup, state.setup), event.vector
         if vector and not (self.offers or self.upload):
