@@ -276,6 +276,7 @@ class Walk:
             return
         self.model = Model(self.dtype, sent.trained)
         resume = self.rng.choice([None, True])
+        self.shards = self.watcher.session(self.id).settings["shards"]
         self.construct(len(sent.state["param_groups"]), resume)
         held = list(map(int, self.watcher.session(self.id).layout.names))
         if not resume:
