@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gradwire import Client, Rows, StoreFull, TooLarge
-from tests.service.calls import bits, ok, random_tensors
+from tests.service.calls import Session, bits, ok, random_tensors, refused
 from tests.shards.large import deployment, gauge, slices_on
 from tests.shards.sides import contents
 from tests.support.redis_servers import wait_until
@@ -101,3 +101,20 @@ def test_it_trains_and_moves_to_other_shards(small, several, client, tmp_path):
     assert [len(slices_on(node, session)) for node in cluster.nodes] == [3] * 4
     train([session, plain], range(18, 20))
     plain.delete()
+
+
+def test_a_replica_says_when_it_cannot_keep_all_its_slices_of_a_step(small, several):
+    """Each upload takes twice its slice. A commit whose first slices gave way must not go on."""
+    size = IN_FLIGHT_BYTES // 4 * 2 // 3
+    created = several.create(shapes={"w": size}, dtype="float32", shards=16, optimizer="sgd")
+    query = {"step": 0, "part_size": 1 << 20}
+    with httpx.Client(base_url=small[1][0].url, trust_env=False, timeout=120) as http:
+        session = Session(http, created.settings)
+        for shard, span in enumerate(created.settings["slices"]):
+            body, own = bytes(4 * (span["stop"] - span["start"])), query | {"shard": shard}
+            assert session.request("PUT", "/parts/u/0", params=own, content=body).is_success
+        reply = session.request(
+            "POST", "/step", params=query | {"upload": "u", "replicas": "," * 15}
+        )
+        refused(reply, 429, "max_in_flight_bytes", "add replicas")
+    assert created.info()["step"] == 0
