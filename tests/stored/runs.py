@@ -81,6 +81,13 @@ FORMAT_2_HISTORY = {
     "labelled": {"tags": {"seed": 1}, "schedule": {"name": "plateau", "metric": "error"}},
     "long": {"tags": ["folded"]},
 }
+FORMAT_2_SHARDS = {
+    "shards-window": {"shards": 3, "accumulate": 3, "ema": 0.5, "clip": {"norm": 0.5}},
+    "shards-int8": {"shards": 4, "wire": "int8", "dtype": "float32"},
+    "shards-rows": {"shards": 3},
+    "shards-sync": {"shards": 2, "workers": SYNC},
+    "shards-adafactor": {"shards": 2, "optimizer": "adafactor"},
+}
 LONG_LOSSES = np.arange(5000.0) % 97
 PLUGIN = ("--plugin", str(Path(__file__).parent / "plugin.py"))
 """That file is part of the fixtures, and never changes."""
@@ -92,7 +99,9 @@ RUNS_IN = {
     "format-2-numpy-rules": FORMAT_2_NUMPY_RULES,
     "format-2-lab": FORMAT_2_LAB,
     "format-2-history": FORMAT_2_HISTORY,
+    "format-2-shards": FORMAT_2_SHARDS,
 }
+SYNC_RUNS = {"sync", "shards-sync"}
 RUNS = {run: settings for runs in RUNS_IN.values() for run, settings in runs.items()}
 USES_BLAS = ("muon", "newton", "low_rank", "lbfgs", "soap", "whiten")
 
@@ -108,7 +117,7 @@ def send(client, run, step, worker=None, id=None):
     """One gradient, from a caller that remembers nothing."""
     session, params = client.session(id or run, worker=worker), values(run, 0)
     grads = values(run, step + 20 * (worker == "b"))
-    if run == "rows":
+    if run in ("rows", "shards-rows"):
         grads = {"matrix": Rows(np.array([step % 4]), grads["matrix"][:1])}
     hessian = 2 * np.eye(15) + 0.125 if run.startswith("newton") else None
     session.load(params)
@@ -134,13 +143,13 @@ def advance(url, run, steps, id=None):
                 evaluate(client, run, id)
             elif run == "population":
                 client.session(id or run, worker=f"phone-{step}").send(values(run, step))
-            elif run == "sync":
-                start_round(client, step, id)
+            elif run in SYNC_RUNS:
+                start_round(client, run, step, id)
                 send(client, run, step, "b", id)
             else:
                 send(client, run, step, "ab"[step % 2] if run == "async" else None, id)
 
 
-def start_round(client, step, id=None):
+def start_round(client, run, step, id=None):
     with suppress(WorkersMissing):
-        send(client, "sync", step, "a", id)
+        send(client, run, step, "a", id)

@@ -19,6 +19,7 @@ from tests.stored.runs import (
     RULES,
     RUNS_IN,
     STORED_STEPS,
+    SYNC_RUNS,
     USES_BLAS,
     advance,
     send,
@@ -88,9 +89,9 @@ def test_the_fixtures_hold_every_rule():
 @each_release
 def test_a_redis_dump_goes_on(release):
     with redis_from(release) as redis, Service(*PLUGIN, redis=redis.url) as service:
-        if "sync" in RUNS_IN[release.name]:
+        for run in RUNS_IN[release.name].keys() & SYNC_RUNS:
             with Client(service.url) as client:
-                assert client.session("sync").info()["roster"]["waiting_for"] == ["b"]
+                assert client.session(run).info()["roster"]["waiting_for"] == ["b"]
         assert_goes_on(service.url, release)
 
 

@@ -6,15 +6,18 @@ import sys
 import zipfile
 from pathlib import Path
 
-from safetensors.numpy import save_file
+import pytest
+from safetensors.numpy import save, save_file
 
-from gradwire import Client
+from gradwire import Client, Invalid
+from tests.service.calls import open_file
 from tests.stored.runs import (
     LATER_STEPS,
     LONG_LOSSES,
     PLUGIN,
     RUNS_IN,
     STORED_STEPS,
+    SYNC_RUNS,
     advance,
     start_round,
     values,
@@ -37,7 +40,7 @@ def fill(url, runs):
             session = draft.fork(run)
             draft.delete()
             advance(url, run, [2])
-            if run in ("groups", "sync"):
+            if run in ("groups", *SYNC_RUNS):
                 session.set_params(values(run, 9))
                 session.restore(session.checkpoint())
                 session.patch(optimizer={"lr": 0.125})
@@ -46,9 +49,21 @@ def fill(url, runs):
                 session.metric(0.5, name="error", report=1)
             if run == "async":
                 session.leave("a")
-            advance(url, run, range(3, STORED_STEPS))
-        if "sync" in runs:
-            start_round(client, STORED_STEPS)
+            for step in range(3, STORED_STEPS):
+                advance(url, run, [step])
+                if run == "shards-window":
+                    fail_to_restore(session)
+        for run in runs.keys() & SYNC_RUNS:
+            start_round(client, run, STORED_STEPS)
+
+
+def fail_to_restore(session):
+    """The last slice refuses, so the others are left with proposals that were never committed."""
+    arrays, metadata = open_file(session.checkpoint())
+    arrays["params/matrix"] += 1
+    arrays["params/bias"][-1] = math.nan
+    with pytest.raises(Invalid, match="bias"):
+        session.restore(save(arrays, metadata))
 
 
 def params_of(url, runs, moment):
