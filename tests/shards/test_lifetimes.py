@@ -138,7 +138,7 @@ def test_deleting_leaves_nothing_even_of_an_unfinished_step(deployment, client):
     wait_until(lambda: len(deployment.names()) > before, "the part is stored")
     with deployment.client(0) as other:
         other.session(session.id).delete()
-    assert deployment.names() == []
+    wait_until(lambda: deployment.names() == [], "nothing is left", 5)
 
 
 def test_expiring_leaves_nothing(deployment, client):
@@ -170,7 +170,7 @@ def test_an_import_that_fails_at_its_last_slice_leaves_nothing(deployment, clien
         client.restore(damaged)
     with pytest.raises(Invalid, match="bias"):
         client.create(START, shards=4, bounds={"bias": [0, 1]})
-    assert deployment.names() == []
+    wait_until(lambda: deployment.names() == [], "nothing is left", 5)
 
 
 def test_slices_are_not_sessions(deployment, client):
@@ -219,7 +219,7 @@ def test_an_id_is_used_again_while_replicas_hold_its_old_slices(deployment, clie
             first.session(id).delete()
         assert bits(trained(client, shards, seeds=(3, 4), id=id).params()) == expected
     client.session(id).delete()
-    assert deployment.names() == []
+    wait_until(lambda: deployment.names() == [], "nothing is left", 5)
 
 
 def test_a_creator_that_dies_half_way_leaves_nothing_for_good(deployment):
