@@ -195,3 +195,20 @@ def test_a_bad_gradient_names_the_same_tensor_and_loses_nothing(urls, parts, is_
             seen.append((first, error.value.detail, bits(session.step(params))))
             session.delete()
     assert seen[0] == seen[1]
+
+
+def test_a_commit_of_slices_can_be_sent_again_for_the_whole_result(http):
+    """Its `part_size` suits a slice, and would make too many parts of the whole."""
+    size, shapes = 2 * 256 * 2100, [{"name": "w", "shape": [2 * 256 * 2100]}]
+    creation = {"shapes": shapes, "dtype": "float32", "optimizer": "sgd", "shards": 2}
+    shown = http.post("/v1/sessions", json=creation).json()
+    path, query = f"/v1/sessions/{shown['id']}", "step=0&part_size=256&lr=1"
+    for shard, span in enumerate(shown["slices"]):
+        values = np.ones(span["stop"] - span["start"], np.float32)
+        fields = f"{query}&shard={shard}&parts={len(values) // 256}"
+        http.put(f"{path}/parts/u/0?{fields}", content=values.tobytes()).raise_for_status()
+    first = http.post(f"{path}/step?{query}&upload=u&replicas=,")
+    again = http.post(f"{path}/step?{query}&upload=u")
+    http.delete(path)
+    assert (first.headers["gradwire-body"], again.headers["gradwire-step"]) == ("slices", "1")
+    assert again.content == np.full(size, -1, np.float32).tobytes()

@@ -123,7 +123,7 @@ class PartsChooser:
             return Cut(part_size, rate)
         if rate:
             wanted = max(rate * _STREAMED_PART_SECONDS, _SMALLEST_PART) * size / nbytes / BLOCK
-            # A block short of a power of two, which the store's own header would take it past.
+            # One block under a power of two, so that it fits that much with the store's header.
             blocks = max(2 ** round(math.log2(wanted)) - 1, math.ceil(size / _MOST_PARTS / BLOCK))
             part_size = min(part_size, BLOCK * blocks)
         return Cut(part_size, rate, may_stream=True)

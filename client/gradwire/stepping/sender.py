@@ -263,9 +263,8 @@ class Sender:
         while True:
             cut = Cut(size, None)
             if self._format.is_divisible:
-                is_direct = (
-                    len(self._link.endpoints) > 1
-                )  # One URL for them all is likely a proxy's.
+                # One URL for all the slices is likely a proxy's.
+                is_direct = len(self._link.endpoints) > 1
                 cut = chooser.cut_slice(
                     most, max(1, nbytes * most // size), bool(route.duplex), is_direct
                 )

@@ -14,7 +14,7 @@ from gradwire.transport.link import Link
 from gradwire.transport.messages import Reply, Request
 from gradwire.transport.tasks import all_of
 
-_TRIES_FOR_ONE_STEP = 3
+_TRIES_FOR_SAME_STAMP = 3
 
 
 class Slices:
@@ -31,11 +31,13 @@ class Slices:
         """A session may be deleted, and made again under its id with other slices."""
         return bool(info.get("slices") == self._spans)
 
-    def params(self, timeout_scale: float) -> Operation[tuple[Reply, Packed] | None]:
+    def params(
+        self, timeout_scale: float, tries: int = _TRIES_FOR_SAME_STAMP
+    ) -> Operation[tuple[Reply, Packed] | None]:
         """One attempt. None if the slices would not hold still, have no parameters or are gone."""
         everything = self._layout.everything
         values = buffers.empty(everything.size, self._layout.dtype)
-        for _ in range(_TRIES_FOR_ONE_STEP):
+        for _ in range(tries):
             shards = range(len(self.links))
             try:
                 replies = yield from self.read(

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradwire.protocol import media
-from gradwire.protocol.errors import Conflict, Refused
+from gradwire.protocol.errors import Conflict, Refused, TooLarge
 from gradwire.protocol.layout import Array, Layout, Packed
 from gradwire.stepping.bodies import read_tensors
 from gradwire.stepping.gathering import Gathered
@@ -25,10 +25,12 @@ from gradwire.stepping.receivers import InPlace, NewArrays, Receiver
 from gradwire.stepping.replies import ParamsReplaced, SendReply, StepReply
 from gradwire.stepping.saved_error import Feedback
 from gradwire.stepping.sender import Position, PreparedStep, Sender
+from gradwire.stepping.slices import Slices
 from gradwire.transport.effects import Operation
 from gradwire.transport.link import Link
-from gradwire.transport.messages import Request
+from gradwire.transport.messages import Reply, Request
 
+_MANY_TRIES = 50
 _BUSY = (
     "This session is in the middle of another step. Wait for it, "
     "or give each thread or task a session of its own."
@@ -353,21 +355,32 @@ class Stepper:
     ) -> Operation[tuple[Position, Packed]]:
         """The parameters, and the position of a caller that goes on from them."""
         slices = None if view else self._sender.slices
-        if found := slices and (yield from self._link.resend(slices.params)):
-            reply, tensors = found
-        else:
-            if slices:
-                info = yield from self._link.call("GET", self._path)
-                if not slices.are_those_of(info):
-                    self._sender.configure(info)
-            path = f"{self._path}/params" + ("" if view is None else f"?view={escape(view)}")
-            accept = media.RAW if self._sender.ordered else media.SAFETENSORS
-            reply = yield from self._link.fetch(Request("GET", path, {"Accept": accept}))
-            tensors = read_tensors(self._layout, reply)
+        reply, tensors = (
+            yield from self._fetch_slices(slices) if slices else self._fetch_whole(view)
+        )
         fields = media.from_headers(reply.headers)
         before = before or self.status.position
         carry = None if were_replaced(before, fields) else before.carry
         return Position(fields["step"], fields["stamp"], carry), tensors
+
+    def _fetch_slices(self, slices: Slices) -> Operation[tuple[Reply, Packed]]:
+        """If the slices keep moving, ask one replica for them all, which has the others wait."""
+        if found := (yield from self._link.resend(slices.params)):
+            return found
+        if not slices.are_those_of(info := (yield from self._link.call("GET", self._path))):
+            self._sender.configure(info)
+        try:
+            return (yield from self._fetch_whole(None))
+        except TooLarge:
+            if found := (yield from self._link.resend(partial(slices.params, tries=_MANY_TRIES))):
+                return found
+            raise
+
+    def _fetch_whole(self, view: str | None) -> Operation[tuple[Reply, Packed]]:
+        path = f"{self._path}/params" + ("" if view is None else f"?view={escape(view)}")
+        accept = media.RAW if self._sender.ordered else media.SAFETENSORS
+        reply = yield from self._link.fetch(Request("GET", path, {"Accept": accept}))
+        return reply, read_tensors(self._layout, reply)
 
 
 def were_replaced(since: Position, now: Mapping[str, Any]) -> bool:

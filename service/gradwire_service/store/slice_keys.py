@@ -1,11 +1,16 @@
 """The keys of a sharded session's slices. To a store, each slice is one more session."""
 
-from functools import lru_cache
-from itertools import count
+from binascii import crc_hqx
+from functools import cache, lru_cache
 from typing import NamedTuple, Self
+
+import numpy as np
+
+from gradwire.protocol.layout import Indices
 
 from .journal import SLICES, SessionKey
 from .redis import keys
+from .stored import key_text
 
 _LEEWAY = 1 / 32  # Of the distance between two slices' slots. A closer aim takes more tries.
 
@@ -39,5 +44,18 @@ def slice_key(name: SliceName, shards: int) -> SessionKey:
     # Stay clear of the multiples of `spacing`, where one node's range may end.
     target = spacing * ((turn + name.shard) % shards + 2 * _LEEWAY + phase * (1 - 4 * _LEEWAY))
     stem = f"{slice_prefix(name.session)}{name.epoch}/{name.shard}/"
-    tries = (SessionKey(SLICES, f"{stem}{salt}") for salt in count())
-    return next(k for k in tries if abs(keys.slot(keys.session(k)) - target) < _LEEWAY * spacing)
+    # A CRC is linear, so those of all numbers with so many digits follow from one table.
+    tag = key_text(SessionKey(SLICES, stem)).encode()
+    digits = 0
+    while True:
+        digits += 1
+        first, crcs = _crcs_of_numbers(digits)
+        slots = (crc_hqx(tag + bytes(digits), 0) ^ crcs) % keys.SLOTS
+        if (is_near := abs(slots - target) < _LEEWAY * spacing).any():
+            return SessionKey(SLICES, f"{stem}{first + is_near.argmax()}")
+
+
+@cache
+def _crcs_of_numbers(digits: int) -> tuple[int, Indices]:
+    numbers = range(10 ** (digits - 1) * (digits > 1), 10**digits)
+    return numbers.start, np.array([crc_hqx(b"%d" % number, 0) for number in numbers])

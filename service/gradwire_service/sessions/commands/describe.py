@@ -50,7 +50,9 @@ async def params(
         layout, ledger = state.setup.layout, state.ledger
         if not ledger.has_params:
             raise Conflict("This session has only the shapes of its tensors. PUT its params first.")
-        make_room(state.setup)
+        if ledger.epoch not in has_room:  # This runs again if other replicas keep stepping.
+            make_room(state.setup)
+            has_room.add(ledger.epoch)
         position = {"step": ledger.step, "stamp": ledger.stamp} | views.replacement(state)
         if state.setup.is_sharded:
             slices = await coordinator.values(state, view)
@@ -59,7 +61,7 @@ async def params(
         return Vector(Packed(layout.everything, values)), position | notes, ledger.epoch
 
     await rounds.close_if_overdue(session)
-    coordinator = session.replica.shards.coordinator(session)
+    coordinator, has_room = session.replica.shards.coordinator(session), set[str]()
     return await read_once(session, look)
 
 

@@ -7,6 +7,7 @@ from gradwire_service.sessions.commands import history, rounds
 from gradwire_service.sessions.machine import checkpoints
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.records.full_history import History
+from gradwire_service.sessions.replica.memory import Budget
 from gradwire_service.sessions.replica.pages import EFFORT
 from gradwire_service.sessions.replica.session import HotSession
 from gradwire_service.sessions.replica.spool import Spool
@@ -47,9 +48,10 @@ class Exporter:
 
 async def export(session: HotSession, with_history: bool, reserve: Callable[[int], object]) -> File:
     async def look(state: State) -> File:
-        past = await history.whole(session, reserve) if with_history else None
+        budget.start_again()
+        past = await history.whole(session, budget.take) if with_history else None
         return await exporter.write(state, past)
 
     await rounds.close_if_overdue(session)
-    exporter = Exporter(session, reserve)
+    exporter = Exporter(session, (budget := Budget(reserve)).take)
     return await read_once(session, look)

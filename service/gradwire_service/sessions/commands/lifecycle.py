@@ -20,6 +20,7 @@ from gradwire_service.sessions.machine.views import Document
 from gradwire_service.sessions.records.full_history import History
 from gradwire_service.sessions.records.ledger import Ledger
 from gradwire_service.sessions.records.repeats import RequestKey
+from gradwire_service.sessions.replica.memory import Budget
 from gradwire_service.sessions.replica.names import unique_name
 from gradwire_service.sessions.replica.pages import EFFORT, paged
 from gradwire_service.sessions.replica.session import HotSession
@@ -95,13 +96,14 @@ async def fork(
         """A file has no slices, so the fork may have any others."""
         without = state._replace(loaded=None)
         forked = lifecycle.fork_without_tensors(without, changes, replica.limits)
-        reserve(forked.setup.state_bytes)
+        budget.start_again()
+        budget.take(forked.setup.state_bytes)
         file = await exporter.write(state, None)
         spool, limits = Spool(), replica.limits
         await offload(file.nbytes, spool.append, file.read())
         checkpoint = Checkpoint(spool.view(), limits, after_reading=spool.release_memory)
         forked = await offload(file.nbytes, lifecycle.forked_through, without, forked, checkpoint)
-        return forked, await history.whole(source, reserve)
+        return forked, await history.whole(source, budget.take)
 
     async def make() -> tuple[State, History]:
         await rounds.close_if_overdue(source)
@@ -111,7 +113,7 @@ async def fork(
         reserve(setup.state_bytes)
         return await read_once(source, copy)
 
-    exporter = Exporter(source, reserve)
+    exporter = Exporter(source, (budget := Budget(reserve)).take)
     with ExitStack() as held:
         shown, existing = await _start(session, make, key)
     if existing:

@@ -85,6 +85,8 @@ class Step(Command[StepResult | Acknowledgement], frozen=True):
     upload: str | None = None
     replaced_at: int | None = None
     """The ledger's, from before another worker was forgotten to make room for this one."""
+    is_stored: bool = False
+    """Whether this very request has put its gradient in the journal."""
     waited: float = 0.0
     """The seconds since its first `Wait`."""
     is_connected: bool = False

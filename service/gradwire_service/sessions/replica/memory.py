@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -106,3 +106,19 @@ class Reservation:
 
     def __exit__(self, *_: object) -> None:
         self.release()
+
+
+class Budget:
+    """Reserves for work that may start again, which then uses what it had reserved before."""
+
+    def __init__(self, reserve: Callable[[int], object]) -> None:
+        self._reserve, self._reserved, self._used = reserve, 0, 0
+
+    def start_again(self) -> None:
+        self._used = 0
+
+    def take(self, nbytes: int) -> None:
+        self._used += nbytes
+        if self._used > self._reserved:
+            self._reserve(self._used - self._reserved)
+            self._reserved = self._used

@@ -71,7 +71,8 @@ class Replica:
 
     async def delete(self, key: SessionKey) -> None:
         was_there = await self.remove(key)
-        await self.shards.remove_orphans(key)
+        with suppress(GradwireError):  # A later sweep will do it.
+            await self.shards.remove_orphans(key)
         if not was_there:
             raise NotFound(f"There is no session {quoted(key.id)}.")
 
@@ -174,9 +175,8 @@ class Replica:
                 if await self._create(session, state, arrays, pages):
                     return None
             except StoreFull:
-                if other := await self.existing(
-                    key
-                ):  # Another worker may have taken the last room.
+                # Another worker may have taken the last room.
+                if other := await self.existing(key):
                     return other
                 raise
         if other := await self.existing(key):

@@ -1,8 +1,10 @@
 """A temporary file, for a checkpoint that need not fit in memory."""
 
 import mmap
+import weakref
 from collections.abc import Iterable, Iterator
-from tempfile import TemporaryFile, gettempdir
+from contextlib import contextmanager
+from tempfile import TemporaryFile
 
 from gradwire.protocol.errors import StoreFull
 
@@ -13,24 +15,18 @@ class Spool:
     """It is written, then read through `view`. It has no name, and goes when it is dropped."""
 
     def __init__(self) -> None:
-        self._file = TemporaryFile(buffering=0)  # noqa: SIM115
+        with _explained():
+            self._file = TemporaryFile(buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
         self._map: mmap.mmap | None = None
         self._size = 0
 
-    def __del__(self) -> None:
-        self._file.close()
-
     def write_at(self, offset: int, data: memoryview) -> None:
         self._size = max(self._size, offset + len(data))
-        try:
+        with _explained():
             self._file.seek(offset)
             while data:
                 data = data[self._file.write(data) :]
-        except OSError as error:
-            raise StoreFull(
-                f"This checkpoint cannot be written to {gettempdir()} ({error.strerror}). "
-                "Give the service a TMPDIR with room for it."
-            ) from None
 
     def append(self, pieces: Iterable[memoryview]) -> None:
         for piece in pieces:
@@ -53,3 +49,14 @@ class Spool:
             for start in range(0, len(piece), _PIECE):
                 yield memoryview(bytes(piece[start : start + _PIECE]))
                 self.release_memory()
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StoreFull(
+            f"This checkpoint cannot be written to a temporary file ({error.strerror}). "
+            "Give the service a TMPDIR with room for it."
+        ) from None

@@ -9,11 +9,10 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 from gradwire.protocol.errors import Overloaded, Refused, TooLarge, Unavailable
-from gradwire_service.sessions.machine.apply import apply, marks_loss
+from gradwire_service.sessions.machine.apply import apply, image_in, marks_loss
 from gradwire_service.sessions.machine.commands import Answer, Command, Commit, MarkLoss, Wait
 from gradwire_service.sessions.machine.decide import decide, effort
 from gradwire_service.sessions.machine.decide.edits import lost_data, no_change
@@ -46,6 +45,7 @@ class Transaction:
         self.has_committed = False
         self.commit_seconds = 0.0
         self._slices = slices
+        self._rest: Command[Any]
 
     @property
     def slices(self) -> "Coordinator":
@@ -55,8 +55,10 @@ class Transaction:
 
     async def run(self, command: Command[T], allow_stale: bool = False) -> T | Wait:
         """Carry out a command, up to its reply or until it must wait."""
-        action = partial(self.carry_out, command)
-        result: T | Wait = await self.run_at_head(action, allow_stale=allow_stale)
+        self._rest = command
+        result: T | Wait = await self.run_at_head(
+            lambda state: self.carry_out(self._rest, state), allow_stale=allow_stale
+        )
         return result
 
     async def run_at_head(
@@ -121,7 +123,8 @@ class Transaction:
             if decision.reply:
                 return decision.reply(state)
             await session.settled()
-            command = decision.then or command
+            if decision.then:  # After a lost race, go on from here and not from the start.
+                command = self._rest = decision.then
 
     async def _ask_and_decide(self, command: Command[Any], state: State) -> Any:
         """Decide again whenever that has had to stop for answers from the session's slices."""
@@ -175,7 +178,7 @@ class Transaction:
         its arrays on the nodes that work, until they had no room for any proposal at all.
         """
         session, event = self._session, decision.event
-        if session.has_dead_proposals and not marks_loss(event):
+        if session.has_dead_proposals and not (marks_loss(event) or image_in(event)):
             event = no_change(state, session.now())
             event.commit = decision.event.commit
         try:

@@ -59,6 +59,9 @@ def decide(state: State, command: Step, now: Now) -> Decision:
     member = ledger.members.get(worker)
     if member and member.latest and _is_resend(command, step, member.latest):
         return _answer(state, command, member, member.latest.step, now)
+    if command.is_stored and not worker and ledger.step > max(step + 1, ledger.lost_at):
+        # A second caller has stepped before this one's deltas could be read from the slices.
+        return _with_params(state, Receipt(step + 1, True))
     if command.fingerprint is None:
         raise PartsMissing("This upload is gone. Send the step again, with a new upload id.")
     if receipt := policy.bring_up_to_date(ledger, step, stamp, is_resend=bool(earlier_reply)):
@@ -226,7 +229,7 @@ def _once_stored(command: Step, arrival: Arrival) -> Step:
     """It names its step, since its own commit may push its stamp out of the ledger."""
     if (fields := command.fields).step is None:
         fields = fields.model_copy(update={"step": arrival.step})
-    return replace(command, fields=fields, gradient=None)
+    return replace(command, fields=fields, gradient=None, is_stored=True)
 
 
 def _answer(

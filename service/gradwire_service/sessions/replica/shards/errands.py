@@ -13,7 +13,7 @@ from gradwire.protocol.errors import GradwireError, Unavailable
 from gradwire.protocol.slices import Slice
 from gradwire_service.optim import failure_in_plugin
 from gradwire_service.sessions.arrays.vectors import Vector
-from gradwire_service.sessions.config.fields import RawFields
+from gradwire_service.sessions.config.fields import MOST_PARTS, RawFields
 from gradwire_service.sessions.machine.commands import Commit
 from gradwire_service.sessions.machine.shards import questions
 from gradwire_service.sessions.machine.shards.answering import Remeasure, gone
@@ -201,6 +201,8 @@ async def _answer(
 async def _finish(session: SliceSession, fields: RawFields, tag: str) -> Received:
     state = await current(session, allow_stale=True)
     form, uploads = state.setup.wiring.raw_form(fields.skip, fields.exact), session.replica.uploads
+    if not fields.rows and form.selection.size > MOST_PARTS * (fields.part_size or 0):
+        raise gone()  # No part of that size can have been taken.
     if fields.rows and not uploads.is_complete(session.key, fields.worker, tag):
         raise gone()  # The store has only its values.
     async with uploads.use(session, state, fields, form, tag) as upload:

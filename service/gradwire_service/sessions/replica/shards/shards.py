@@ -68,7 +68,7 @@ class Shards:
         return cast(SliceSession, self._replica.session(own))
 
     def wake_slices(self, session: HotSession) -> None:
-        """The session has a new step. Only its keepers are told, and others may be waiting too."""
+        """A commit wakes only the session's own key, so pass that on to its slices' waiters."""
         if session.copy and isinstance(setup := session.state.setup, ShardedSetup):
             for shard in setup.shards:
                 if (own := self.slice_of(session.key, session.state, shard)).has_waiters:
