@@ -16,7 +16,8 @@ from gradwire.protocol.layout import Array, Indices, Layout, Packed, Selection
 from gradwire.protocol.slices import Slice
 from gradwire_service.optim import sum_of_squares, sums_of_squares
 
-_FEWEST_MARKS, _MOST_MARKS = 16, 512
+_FEWEST_MARKS, _USUAL_MARKS, _MOST_MARKS = 16, 48, 512
+_BLOCKS_OF_A_CHEAP_SUM = 8  # Shorter sums cost more for each value. Longer ones make uneven slices.
 _HUGE, _SHRINK = 2.0**900, 2.0**-600  # Squares past the first are taken of values times the second.
 
 
@@ -27,7 +28,8 @@ def marks_of(layout: Layout) -> Indices:
         return marks[(layout.start <= marks) & (marks <= layout.stop)] - layout.start
     size = layout.size
     if (step := -(-size // _FEWEST_MARKS)) > BLOCK:
-        step = BLOCK * max(1, math.isqrt(size) // 128, -(-size // (BLOCK * _MOST_MARKS)))
+        blocks = min(size // (BLOCK * _USUAL_MARKS), _BLOCKS_OF_A_CHEAP_SUM)
+        step = BLOCK * max(blocks, -(-size // (BLOCK * _MOST_MARKS)))
     even = np.arange(0, size, step or 1)
     tensors = layout.offsets.searchsorted(even, "right") - 1
     starts = layout.offsets[tensors]
@@ -76,13 +78,14 @@ class Norms:
     def _spans(self, selection: Selection) -> Indices:
         bounds = selection.count_before(self._marks)
         if self._left_out is None:
-            places = np.flatnonzero(bounds[1:] > bounds[:-1])
+            places = (bounds[1:] > bounds[:-1]).nonzero()[0]
         else:
             counted = np.concatenate([[False], ~self._left_out[selection.tensors], [False]])
             edges = np.append(selection.starts, selection.size)[np.flatnonzero(np.diff(counted))]
             bounds = np.union1d(bounds, edges)
             places = np.flatnonzero(edges.searchsorted(bounds[:-1], "right") % 2)
-        spans: Indices = bounds[places[:, None] + (0, 1)]
+        spans = np.empty((len(places), 2), np.int64)
+        spans[:, 0], spans[:, 1] = bounds.take(places), bounds[1:].take(places)
         return spans
 
 
