@@ -22,10 +22,14 @@ TABLE = {"w": [2000, 1000]}  # 16 MB, which is more than a socket buffers.
 ROW = {"w": Rows(np.array([0]), np.ones((1, 1000)))}
 
 
+def limited_service(redis):
+    limits = ["--max-in-flight-bytes", str(IN_FLIGHT), "--max-cache-bytes", str(CACHE)]
+    return Service(*limits, "--max-stall-seconds", "20", redis=redis.url)
+
+
 @pytest.fixture(scope="module")
 def limited(own_redis):
-    limits = ["--max-in-flight-bytes", str(IN_FLIGHT), "--max-cache-bytes", str(CACHE)]
-    with Service(*limits, "--max-stall-seconds", "20", redis=own_redis.url) as service:
+    with limited_service(own_redis) as service:
         yield service
 
 
@@ -88,19 +92,22 @@ def test_a_rounds_deltas_count_once_for_all_its_workers(limited, http):
 
 
 @pytest.mark.parametrize("mode", [{"mode": "sync"}, {"mode": "ssp", "max_lead": 1}], ids=str)
-def test_waiting_resends_do_not_pile_up_unseen(limited, http, mode):
-    session = zeros(http, workers=mode | {"count": 2})
-    grads, step = {"w": np.ones(TABLE["w"])}, 0
-    if mode["mode"] == "ssp":
-        step = session.step(ROW, SAFETENSORS["Content-Type"], step=0, worker="a")["step"]
-    path, body = f"/v1/sessions/{session.id}/step?step={step}&worker=a", grads["w"].tobytes()
-    process = psutil.Process(limited.pid)
-    before = process.memory_info().rss
-    with ExitStack() as stack:
-        for _ in range(30):
-            stack.enter_context(begun(limited, head("POST", path, len(body), RAW) + body))
-            session.show()
-        assert process.memory_info().rss - before < 15 * len(body)
+@pytest.mark.parametrize("shards", [1, 2])
+def test_waiting_resends_do_not_pile_up_unseen(mode, shards, own_redis):
+    # A new process, since memory that earlier tests freed would hide the growth.
+    with limited_service(own_redis) as service, tools.connect_and_clean_up(service) as http:
+        session = zeros(http, workers=mode | {"count": 2}, shards=shards)
+        grads, step = {"w": np.ones(TABLE["w"])}, 0
+        if mode["mode"] == "ssp":
+            step = session.step(ROW, SAFETENSORS["Content-Type"], step=0, worker="a")["step"]
+        path, body = f"/v1/sessions/{session.id}/step?step={step}&worker=a", grads["w"].tobytes()
+        process = psutil.Process(service.pid)
+        before = process.memory_info().rss
+        with ExitStack() as stack:
+            for _ in range(30):
+                stack.enter_context(begun(service, head("POST", path, len(body), RAW) + body))
+                session.show()
+            assert process.memory_info().rss - before < 15 * len(body)
 
 
 def test_hessians_that_wait_in_a_round_count(http):

@@ -56,9 +56,12 @@ class Transaction:
     async def run(self, command: Command[T], allow_stale: bool = False) -> T | Wait:
         """Carry out a command, up to its reply or until it must wait."""
         self._rest = command
-        result: T | Wait = await self.run_at_head(
-            lambda state: self.carry_out(self._rest, state), allow_stale=allow_stale
-        )
+        try:
+            result: T | Wait = await self.run_at_head(
+                lambda state: self.carry_out(self._rest, state), allow_stale=allow_stale
+            )
+        finally:
+            del self._rest  # Or a request that waits for its round would still hold its gradient.
         return result
 
     async def run_at_head(
