@@ -121,9 +121,9 @@ class Norm:
 
     def _sum_up_to(self, count: int) -> None:
         spans, done = self._spans, len(self._sums)
-        if done or count < len(spans):
-            spans = spans[done:count]
-        self._sums += sums_of_squares(self._values, spans, self._clip_value)
+        if done < count:
+            spans = spans[done:count] if done or count < len(spans) else spans
+            self._sums += sums_of_squares(self._values, spans, self._clip_value)
 
 
 def _compact(terms: list[float]) -> list[float]:

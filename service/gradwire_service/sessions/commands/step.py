@@ -1,5 +1,6 @@
 """Steps: take the gradient in, run the command, and wait for other workers if need be."""
 
+import asyncio
 import time
 from operator import attrgetter
 from typing import Protocol
@@ -80,6 +81,8 @@ class Stepping:
         setup, packed = self.state.setup, vector.packed
         async with self.session.payload() as payload:
             await payload.add(vector.stored_arrays())
+            if payload.section_chunks:
+                await asyncio.sleep(0)  # Let them go out, to be stored while the step is decided.
             await load_kernels(setup)
             norm = await offload(packed.values.nbytes, setup.norm(packed).finish)
             name = unique_name() if fields.step is None else None
@@ -91,10 +94,7 @@ class Stepping:
         """A raw body. A long one is stored and previewed while the rest of it arrives."""
         setup, request, selection = self.state.setup, self._request, form.selection
         itemsize = setup.layout.dtype.itemsize
-        # In a round, a body of one part has nothing to overlap with.
-        if selection.size * itemsize <= (
-            CHUNK_BYTES if setup.policy.holds_rounds else INLINE_BYTES
-        ):
+        if selection.size * itemsize <= CHUNK_BYTES:  # One part has no others to overlap with.
             return await self._take_at_once(fields, form)
         await load_kernels(setup)
         async with self.session.payload() as payload:
