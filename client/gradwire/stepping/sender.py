@@ -1,8 +1,9 @@
 """One attempt at a step: as safetensors, as one raw request, in parts, or in slices."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -131,11 +132,13 @@ class Sender:
     def send(
         self, step: PreparedStep, receiver: Receiver, timeout_scale: float
     ) -> Operation[ReplyAndTensors]:
-        """Send the step once, or again in smaller parts if a proxy finds it too large."""
+        """Send the step once, or again if its parts were displaced or too large for a proxy."""
         try:
             answer = (yield from self._finish_early(self._early, step)) if self._early else None
             if answer is None and step.raw:
-                answer = yield from self._send_raw(step, step.raw, receiver, timeout_scale)
+                answer = yield from _again_if_displaced(
+                    partial(self._send_raw, step, step.raw, receiver, timeout_scale)
+                )
             elif answer is None:
                 answer = yield from self._send_named(step, timeout_scale)
         except PartsMissing as error:
@@ -259,7 +262,7 @@ class Sender:
         chooser, size = self._chooser, len(results)
         nbytes, fields = body.nbytes(0, size), self._norm_field(body)
         spans = [layout.span_in(step.gradient.selection) for layout in slices.layouts]
-        most, tries_left = max(stop - start for start, stop in spans), _MOST_DISPLACED
+        most = max(stop - start for start, stop in spans)
         while True:
             cut = Cut(size, None)
             if self._format.is_divisible:
@@ -271,10 +274,6 @@ class Sender:
             attempt = DenseAttempt(route, slices, step, body, results, cut, fields)
             try:
                 answer = yield from attempt.run(timeout_scale)
-            except PartsMissing:
-                # A late part of an interrupted attempt takes this one's place. That is no outage.
-                if (tries_left := tries_left - 1) < 0:
-                    raise
             except TooLarge as error:
                 refused = nbytes * cut.part_size // size
                 if not ("from_proxy" in error.facts and chooser.refused(refused)):
@@ -302,6 +301,18 @@ class Sender:
         if not (self._clip and self._previews_need_norm):
             return ""
         return f"&clip_norm={number('clip_norm', self._clip.norm(body.as_received()))}"
+
+
+def _again_if_displaced(
+    attempt: Callable[[], Operation[ReplyAndTensors]],
+) -> Operation[ReplyAndTensors]:
+    """A replica keeps one upload for each caller, so a late request of an interrupted attempt can
+    displace the next attempt's parts. That is no outage, and must not use up the caller's patience.
+    """
+    for _ in range(_MOST_DISPLACED):
+        with suppress(PartsMissing):
+            return (yield from attempt())
+    return (yield from attempt())
 
 
 class _Finished(NamedTuple):
