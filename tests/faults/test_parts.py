@@ -84,6 +84,21 @@ def test_a_commit_without_all_its_parts_changes_nothing(http, client, replicas, 
     assert run.step().is_calm(client)
 
 
+def test_a_commit_whose_parts_left_the_store_asks_for_them_again(
+    http, client, store, replicas, caller
+):
+    run = Run(caller).step()
+    upload = Upload(http, run)
+    for index in range(PARTS):
+        upload.put(replicas[0], index)
+    with store.client() as redis:
+        pattern = f"{run.key}:chunk:u-*"
+        wait_until(lambda: len(redis.keys(pattern)) == PARTS, "the parts are stored")
+        redis.delete(redis.keys(pattern)[0])
+    assert upload.commit(replicas[0]).json()["type"] == "urn:gradwire:parts-missing"
+    assert run.step().is_calm(client)
+
+
 def test_a_caller_that_dies_in_a_part_leaves_only_what_expires(
     http, client, store, replicas, caller
 ):

@@ -20,6 +20,7 @@ class _OpenUpload:
 
     def __init__(self, tag: str, payload: Payload) -> None:
         self.tag, self.payload = tag, payload
+        payload.is_sent_in_parts = True
         self.in_memory: Upload | None = None
         self.used_at = time.monotonic()
         self.users = 0

@@ -59,6 +59,8 @@ class Payload:
         self.section_chunks: list[Chunk] = []
         self._page_chunks: list[Chunk] = []
         self.is_open = True
+        self.is_sent_in_parts = False
+        """If so, only a new upload by its caller can replace a chunk that the store has dropped."""
         self.staged_bytes = 0
         self._held: Pieces = []
         self._own: list[str] = []

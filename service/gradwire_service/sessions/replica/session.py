@@ -9,7 +9,7 @@ from weakref import WeakSet, ref
 
 import msgspec
 
-from gradwire.protocol.errors import LostData, NotFound, StoreFull, Unavailable
+from gradwire.protocol.errors import LostData, NotFound, PartsMissing, StoreFull, Unavailable
 from gradwire_service.sessions.machine import views
 from gradwire_service.sessions.machine.apply import Transition
 from gradwire_service.sessions.machine.commands import MarkLoss, Now
@@ -149,6 +149,10 @@ class HotSession:
                 copy, Write(record, payloads, self.listing(after), wake), need
             )
         except ChunkMissing:
+            if any(payload.is_sent_in_parts for payload in payloads):
+                raise PartsMissing(
+                    "The store dropped a part. Send the step again, with a new upload id."
+                ) from None
             raise Unavailable("The store dropped this request's data. Send it again.") from None
         except Unavailable as error:
             if not isinstance(error, StoreFull):
