@@ -76,6 +76,9 @@ class Weights(InPlace, ABC):
             self.moved = not self.memory.startswith(as_bytes(packed.values))
         return chain(super().writes(packed, replace), self.copies_into_model())
 
+    def note_dropped_gradient(self) -> None:
+        """A worker's gradient was of weights that have been replaced, so it goes with no weight."""
+
     def _merge(self, base: Tensors, expected: Tensors) -> Array:
         """`base`, flat, with the model's values wherever the model differs from `expected`."""
         merged = np.empty_like(self.flat)

@@ -249,6 +249,8 @@ class Worker:
             session.report()
             if sent is options:  # The upload left the weights as they were, so the error holds.
                 session.feedback = feedback
+            elif not self._has_wrong_weights:
+                weights.note_dropped_gradient()
             reply = session.advance(weights, gradient, **sent)
         if sent is zero_weight and not self._has_wrong_weights:
             _log.warning(_NO_WEIGHT, self._id)

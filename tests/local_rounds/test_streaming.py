@@ -229,6 +229,18 @@ def test_a_restore_to_the_same_weights_costs_no_turn(client, id):
     assert bits(run(rounds, model, range(3, 9))) == bits(expected)
 
 
+@pytest.mark.parametrize("has_rewound", [False, True])
+def test_a_restore_to_other_weights_drops_the_training(client, id, has_rewound):
+    team = {"id": id, "workers": {"mode": "sync", "count": 1}, "worker": 0, **STREAM}
+    rounds = LocalRounds(client, model := new_model(), "diloco", **team)
+    checkpoint = rounds.session.checkpoint()
+    run(rounds, model, range(3))
+    if has_rewound:  # Such a worker still takes part in its next round, with no weight.
+        rounds.load_state_dict(rounds.state_dict(), rewind=True)
+    client.session(id).restore(checkpoint)
+    assert bits(run(rounds, model, range(3, 5))) == bits(new_model())
+
+
 @pytest.mark.parametrize("way", ["close", "leave", "error"])
 def test_a_worker_that_leaves_in_flight_stays_out(client, impatient, proxy, id, way):
     team = {"id": id, "worker": 0, "workers": {"mode": "sync", "count": 1}}

@@ -45,6 +45,10 @@ class StreamStart(RoundStart):
     def copies_into_model(self) -> Iterable[Any]:
         return super().copies_into_model() if self._anchors is None else ()
 
+    def note_dropped_gradient(self) -> None:
+        """The model has trained on from the old weights, so the merge must not keep that."""
+        self.is_void = True
+
     def merges(self, sent: range, anchors: Anchors, mix: float | None) -> Iterable[Any]:
         """An iterable that merges the weights that were held back, without running Python code."""
         model, types, targets, values = self.model, list(self.types), [], []
