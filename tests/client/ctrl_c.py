@@ -1,6 +1,7 @@
 """Presses Ctrl-C at chosen places in the client's code."""
 
 import dis
+import gc
 import inspect
 import sys
 from pathlib import Path
@@ -9,11 +10,8 @@ import gradwire
 
 _PACKAGE = str(Path(gradwire.__file__).parent)
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_CHECKING = {
-    code
-    for name, code in dis.opmap.items()
-    if name in ("CALL", "CALL_KW", "CALL_FUNCTION_EX", "JUMP_BACKWARD")
-}
+_CALLS = {dis.opmap.get(name, -1) for name in ("CALL", "CALL_KW", "CALL_FUNCTION_EX")}
+_END_OF_LOOP = dis.opmap["JUMP_BACKWARD"]
 
 
 class CtrlC:
@@ -33,6 +31,9 @@ class CtrlC:
 
     def __enter__(self):
         self._outer = sys.gettrace(), sys.getprofile()
+        # Finalizers of earlier garbage would count as places, so a seed would not repeat.
+        self._was_collecting = gc.isenabled()
+        gc.disable()
         sys.setprofile(self._trace_again)
         sys.settrace(self._on_call)
         return self
@@ -41,6 +42,8 @@ class CtrlC:
         sys.setprofile(self._outer[1])
         sys.settrace(self._outer[0])
         self._previous.clear()
+        if self._was_collecting:
+            gc.enable()
 
     def _trace_again(self, frame, *_):
         """Python stops tracing when a trace function raises."""
@@ -64,9 +67,11 @@ class CtrlC:
     def _on_instruction(self, frame, event, _):
         previous = self._previous.pop(id(frame), None)
         if event == "opcode":
-            if previous in _CHECKING:
+            current = frame.f_code.co_code[frame.f_lasti]
+            # Before the jump, since its target may be a `try` line, which no handler covers.
+            if previous in _CALLS or current == _END_OF_LOOP:
                 self._pass(frame)
-            self._previous[id(frame)] = frame.f_code.co_code[frame.f_lasti]
+            self._previous[id(frame)] = current
         return self._on_instruction
 
     def _pass(self, frame):
