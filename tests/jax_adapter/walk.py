@@ -127,6 +127,10 @@ class Walk:
             self.expected, self.needs_params = self.expected._replace(params=params), True
 
     def look(self):
+        if not self.is_stored and self.resume is not False:  # Its state is from before any update.
+            with pytest.raises(gradwire.StepConflict, match="is from step 0"):
+                self.optimizer.load(self.state, self.params)
+            return
         loaded = self.persist(lambda: self.optimizer.load(self.state, self.params))
         self.needs_params = True
         if not self.is_stored:
@@ -231,6 +235,7 @@ class Walk:
         """As a new process would."""
         options = OPTIONS | {"lr": rate, "shards": self.shards} | self.settings
         self.optimizer = remote("adamw", client=self.client, id=self.id, resume=resume, **options)
+        self.resume = resume
         self.jitted = jax.jit(self.optimizer.update) if self.chance(0.3) else None
 
     def init(self):
