@@ -32,6 +32,13 @@ class LossyWalk(Walk):
         self.error_before = jax.device_get(self.state.error)
         super().update()
 
+    def save(self):
+        """A jump to the session's weights rounds. A later run goes on from the bits it loads."""
+        super().save()
+        if self.is_stored:
+            expected = self.expected._replace(params=widened(self.params))
+            self.saves[-1] = self.saves[-1]._replace(expected=expected)
+
     def after(self, grads):
         """The error goes with the caller's state, so a restart without one has none."""
         params, checkpoint, calls = self.expected
