@@ -41,6 +41,7 @@ class Walk:
         self.passes, self.layers, self.bound, self.seeds = 1, 8, None, itertools.count()
         self.early_steps = 0
         self.shard_counts = itertools.cycle([3, 1, 2] if seed % 3 == 1 else [1])
+        self.shards = next(self.shard_counts)
         self.calm_model = network(self.dtype)
         self.calm = self.optimizer(self.calm_model, client=calm_client, overlap=False)
         self.construct()
@@ -50,8 +51,7 @@ class Walk:
 
     def construct(self):
         self.model = network(self.dtype)
-        shards = next(self.shard_counts)
-        self.remote = self.optimizer(self.model, client=self.client, id=self.id, shards=shards)
+        self.remote = self.optimizer(self.model, client=self.client, id=self.id, shards=self.shards)
 
     @property
     def sides(self):
@@ -102,6 +102,9 @@ class Walk:
             loss_of(self.model, 0).backward()
             self.remote.step()
         if self.rng.random() < 0.7:
+            # Until its first update, a session refuses a script with other settings.
+            if self.calm.session().info()["updates"]:
+                self.shards = next(self.shard_counts)
             self.remote.close()
             self.construct()
         loads = [*zip((self.model, self.remote), files, strict=True)]
