@@ -33,6 +33,7 @@ Reader = Callable[[memoryview], Awaitable[None]]
 
 _STRAGGLER_SECONDS = 2.0  # A part that another replica has answered may still be on its way.
 _HASHED_AT_ONCE = 2  # Parts. More would stall other requests, so `finish` does the rest.
+_SUMMED_AT_ONCE = 1 << 22  # Bytes. Up to this, a norm costs less in one call than part by part.
 
 
 class PartPreview(NamedTuple):
@@ -224,7 +225,8 @@ class Upload:
             if not self.has(start, stop):
                 return
             self._hash.update(self.vector.raw(start, stop))
-            self._norm.advance(stop)
+            if self.vector.packed.values.nbytes > _SUMMED_AT_ONCE:
+                self._norm.advance(stop)
             self._in_order += 1
 
 
