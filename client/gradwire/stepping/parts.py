@@ -16,7 +16,8 @@ from gradwire.transport.messages import Batches, Reply, Request
 from gradwire.transport.tasks import Task, all_of
 
 RAW = {"Content-Type": media.RAW}
-_NO_HEADERS: dict[str, str] = {}
+NAMED = {"Content-Type": media.SAFETENSORS}
+NO_HEADERS: dict[str, str] = {}
 
 ReplyAndTensors = tuple[Reply, Packed]
 
@@ -113,7 +114,7 @@ class PartsAttempt:
         query = f"?step={self._step}{self._size_field}{form}"
         requests = [
             Request(
-                "GET", f"{route.path}/deltas/{index}{query}", _NO_HEADERS, into=self._into(index)
+                "GET", f"{route.path}/deltas/{index}{query}", NO_HEADERS, into=self._into(index)
             )
             for index in indices
         ]

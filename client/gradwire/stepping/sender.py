@@ -25,7 +25,7 @@ from gradwire.stepping.early import Backoff, EarlyStep
 from gradwire.stepping.gathering import Gathered
 from gradwire.stepping.groups import AveragedTensors
 from gradwire.stepping.options import escape, number
-from gradwire.stepping.parts import RAW, PartsAttempt, ReplyAndTensors, Route
+from gradwire.stepping.parts import NAMED, RAW, PartsAttempt, ReplyAndTensors, Route
 from gradwire.stepping.prepared import Position, PreparedStep
 from gradwire.stepping.receivers import Receiver
 from gradwire.stepping.replies import StepReply
@@ -37,7 +37,6 @@ from gradwire.transport.messages import Batches, Reply, Request
 
 __all__ = ["Position", "PreparedStep", "Sender"]
 
-_NAMED = {"Content-Type": media.SAFETENSORS}
 _LONGEST_WAIT = 86_400.0
 _MOST_DISPLACED = 3
 
@@ -151,7 +150,7 @@ class Sender:
 
         Only a JSON reply has them, so this resends the step, which applies nothing.
         """
-        reply = yield from self._post_named(step, _NAMED | {"Accept": media.JSON}, timeout_scale)
+        reply = yield from self._post_named(step, NAMED | {"Accept": media.JSON}, timeout_scale)
         if (deltas := reply.json().get("deltas")) is None:
             return None
         return packing.pack(self._layout, {name: np.ravel(each) for name, each in deltas.items()})
@@ -200,7 +199,7 @@ class Sender:
         if self.slices and is_sparse and len(media.to_skip(selection)) <= LONGEST_FIELDS:
             with suppress(PartsMissing):  # The replicas may have no way to call one another.
                 return (yield from SparseAttempt(self._route, self.slices, step).run(timeout_scale))
-        reply = yield from self._post_named(step, _NAMED, timeout_scale)
+        reply = yield from self._post_named(step, NAMED, timeout_scale)
         return reply, read_tensors(self._layout, reply)
 
     def _post_named(
@@ -242,8 +241,7 @@ class Sender:
                 else:
                     answer = yield from self._send_whole(step, body, results, timeout_scale)
             except TooLarge as error:
-                refused = body.nbytes(0, cut.part_size)
-                if not ("from_proxy" in error.facts and chooser.refused(refused)):
+                if not self._may_send_smaller(error, body.nbytes(0, cut.part_size)):
                     raise
             else:
                 seconds = time.perf_counter() - started
@@ -275,8 +273,7 @@ class Sender:
             try:
                 answer = yield from attempt.run(timeout_scale)
             except TooLarge as error:
-                refused = nbytes * cut.part_size // size
-                if not ("from_proxy" in error.facts and chooser.refused(refused)):
+                if not self._may_send_smaller(error, nbytes * cut.part_size // size):
                     raise
             else:
                 chooser.note_pace(nbytes, attempt.upload_seconds)
@@ -296,6 +293,10 @@ class Sender:
         )
         reply = yield from self._link.pipeline((request,), timeout_scale, self._route.timeout)
         return reply, ValueReader(step.gradient.selection).read_result(reply, into, results)
+
+    def _may_send_smaller(self, error: TooLarge, nbytes: int) -> bool:
+        """A proxy limits each request, so smaller parts may pass. The service limits the whole."""
+        return "from_proxy" in error.facts and self._chooser.refused(nbytes)
 
     def _norm_field(self, body: RawBody) -> str:
         if not (self._clip and self._previews_need_norm):

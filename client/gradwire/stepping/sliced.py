@@ -14,15 +14,13 @@ from gradwire.stepping.abreast import Abreast
 from gradwire.stepping.bodies import RawBody, ValueReader, read_tensors, selection_of
 from gradwire.stepping.chooser import Cut, in_whole_blocks
 from gradwire.stepping.options import escape
-from gradwire.stepping.parts import RAW, ReplyAndTensors, Route
+from gradwire.stepping.parts import NAMED, NO_HEADERS, RAW, ReplyAndTensors, Route
 from gradwire.stepping.prepared import PreparedStep
 from gradwire.stepping.slices import Slices
 from gradwire.transport.effects import Operation
 from gradwire.transport.messages import Reply, Request
 from gradwire.transport.tasks import Task, all_of, finish_all
 
-_NAMED = {"Content-Type": media.SAFETENSORS}
-_NO_HEADERS: dict[str, str] = {}
 _TRIES_IN_SLICES = 3
 
 
@@ -142,7 +140,7 @@ class DenseAttempt(_Attempt):
         if not (in_round and link.uses_own_sockets):
             return upload, None
         gets = [
-            Request("GET", self._deltas_path(shard, index), _NO_HEADERS, into=memory)
+            Request("GET", self._deltas_path(shard, index), NO_HEADERS, into=memory)
             for index, memory in enumerate(memories)
         ]
         return upload, link.pipeline_beside(gets, timeout_scale, route.timeout, take)
@@ -165,7 +163,7 @@ class DenseAttempt(_Attempt):
 
         put = self._put(shard, 0, (start, stop), None)
         put.path += f"&parts={count}"
-        get = Request("GET", f"{self._deltas_path(shard, 0)}&parts={count}", _NO_HEADERS)
+        get = Request("GET", f"{self._deltas_path(shard, 0)}&parts={count}", NO_HEADERS)
         return (
             link.pipeline([put], timeout_scale, timeout, None, self._rate),
             link.pipeline_beside([get], timeout_scale, timeout, take),
@@ -249,7 +247,7 @@ class SparseAttempt(_Attempt):
         own = Packed(layout.narrowed(packed.selection), self._slices.values_of(shard, packed))
         pieces = slice_files.dump(layout, own)
         path, length = self._part_path(shard, 0), sum(map(len, pieces))
-        request = Request("PUT", path, _NAMED, length, lambda: [pieces])
+        request = Request("PUT", path, NAMED, length, lambda: [pieces])
         return self._slices.links[shard].pipeline([request], timeout_scale, self._route.timeout)
 
     def _fetch(self, timeout_scale: float, reply: Reply) -> Operation[Packed | None]:
