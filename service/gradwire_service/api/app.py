@@ -17,7 +17,7 @@ from starlette.types import Lifespan, Receive, Scope, Send
 
 from gradwire.protocol.errors import Invalid, MethodNotAllowed, NotFound, quoted
 from gradwire_service import dashboard
-from gradwire_service.api import openapi
+from gradwire_service.api import names, openapi
 from gradwire_service.api.body import BODY
 from gradwire_service.api.config import Config
 from gradwire_service.api.middleware.access import Access
@@ -49,6 +49,7 @@ class App:
         logger.setLevel(config.log_level.upper())
         load_plugins(config.plugins)
         self._config, self._metrics = config, Metrics()
+        self._access = Access(config)
         self._routes = _create_routes(self._lifespan)
         self._routes.get("/metrics", include_in_schema=False)(self._show_metrics)
         self._starting = asyncio.Lock()
@@ -63,6 +64,13 @@ class App:
             await PlainRequest(scope, receive, send, stall_seconds).answer(self._handler)
         else:
             await self._routes(scope, receive, send)
+
+    def reload_names(self) -> None:
+        """Read the token file again, if there is one. A bad one raises, and changes nothing."""
+        if self._config.tokens_file:
+            self._access.names = names.read_file(self._config.tokens_file)
+            if hasattr(self, "replica"):
+                self.replica.quotas = self._access.names.quotas
 
     @asynccontextmanager
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
@@ -79,8 +87,9 @@ class App:
             if self._tidying is None:
                 # Each attempt needs a new journal, since one that fails to open stays closed.
                 self.replica = Replica.at(config.redis, config.data, config.limits)
+                self.replica.quotas = self._access.names.quotas
                 await self.replica.open()
-                gate = Gate(self._routes, self.replica, Access(config), self._metrics)
+                gate = Gate(self._routes, self.replica, self._access, self._metrics)
                 self._handler = with_cors(gate, config.cors_origins, _METHODS)
                 self._tidying = asyncio.create_task(self._tidy_every_second())
             return self._tidying

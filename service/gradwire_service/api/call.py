@@ -16,6 +16,7 @@ from gradwire.protocol import buffers, media
 from gradwire.protocol.errors import Invalid, UnsupportedMediaType, quoted
 from gradwire_service.api import json_text, openapi
 from gradwire_service.api.body import BODY, RequestBody
+from gradwire_service.api.caller import ANONYMOUS
 from gradwire_service.api.negotiation import choose_encoding
 from gradwire_service.sessions import (
     SMALL_BYTES,
@@ -52,7 +53,7 @@ class Call:
         self.replica, self.limits = replica, replica.limits
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.method: str = scope["method"]
-        self.owner = ""
+        self.caller, self.owner = ANONYMOUS, ""
         self.body: RequestBody = scope[BODY]
         self.seconds: dict[str, float] = {}
         """The time spent in each phase of a step, for the metrics."""

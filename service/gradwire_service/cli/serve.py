@@ -10,6 +10,7 @@ import typer
 
 if TYPE_CHECKING:
     from gradwire_service.api.config import Config
+    from gradwire_service.api.names import Names
 
 _PORT = 8000
 _TOKENS = "GRADWIRE_TOKENS"
@@ -67,6 +68,9 @@ def serve(
     log_level: Annotated[
         LogLevel, _option("log-level", "With debug, every step is logged.", case_sensitive=False)
     ] = LogLevel.info,
+    tokens_file: Annotated[
+        Path | None, _access("tokens-file", "Read name:secret lines here, and again on SIGHUP.")
+    ] = None,
     allow_anonymous: Annotated[
         bool, _access("allow-anonymous", "Listen beyond loopback without GRADWIRE_TOKENS.")
     ] = False,
@@ -112,7 +116,7 @@ def serve(
 
 def read_config(context: typer.Context) -> "Config":
     """The application's settings, from the parsed flags and variables of `serve`."""
-    from gradwire_service.api.config import Config, read_tokens
+    from gradwire_service.api.config import Config
     from gradwire_service.server.memory import memory_bytes, memory_limits
     from gradwire_service.sessions import Limits
 
@@ -126,13 +130,29 @@ def read_config(context: typer.Context) -> "Config":
         redis=flags["redis"],
         data=Path(flags["data"] or typer.get_app_dir("gradwire")).expanduser().absolute(),
         limits=Limits(**limits),
-        owners=read_tokens(os.environ[_TOKENS]) if _TOKENS in os.environ else {},
+        names=_read_names(flags["tokens_file"]),
+        tokens_file=flags["tokens_file"] and Path(flags["tokens_file"]).absolute(),
         allowed_hosts=_listed(flags["allowed_hosts"]),
         allow_anonymous=flags["allow_anonymous"],
         cors_origins=[origin.rstrip("/") for origin in _listed(flags["cors_origins"])],
         log_level=flags["log_level"],
         plugins=[name for given in flags["plugin"] or () for name in given.split(",") if name],
     )
+
+
+def _read_names(file: str | None) -> "Names":
+    from gradwire.protocol.errors import Invalid
+    from gradwire_service.api import names
+
+    if file and _TOKENS in os.environ:
+        raise Invalid(f"Give {_TOKENS} or a token file, not both.")
+    if file:
+        return names.read_file(Path(file))
+    if _TOKENS in os.environ:
+        return names.read_variable(os.environ[_TOKENS])
+    if file is not None or _variable("tokens-file") in os.environ:
+        raise Invalid("--tokens-file or GRADWIRE_TOKENS_FILE is empty. Give a path, or unset it.")
+    return names.Names()
 
 
 def _check_variables(context: typer.Context) -> None:
@@ -146,7 +166,8 @@ def _check_variables(context: typer.Context) -> None:
 
     # A developer's shell may hold a caller's secret, which is harmless to a service on loopback.
     token = os.environ.get("GRADWIRE_TOKEN")
-    if token and _TOKENS not in os.environ and (":" in token or flags["allow_anonymous"]):
+    has_tokens = _TOKENS in os.environ or flags["tokens_file"]
+    if token and not has_tokens and (":" in token or flags["allow_anonymous"]):
         raise Invalid(
             "GRADWIRE_TOKEN is for callers, and this service would ask for no token. "
             "Set GRADWIRE_TOKENS=name:secret, or unset GRADWIRE_TOKEN."

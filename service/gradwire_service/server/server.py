@@ -66,8 +66,8 @@ def run(
 
 
 def _callers(config: Config, address: str) -> str:
-    if config.owners:
-        return f"only the tokens of {', '.join(dict.fromkeys(config.owners.values()))}"
+    if config.names:
+        return f"only the tokens of {config.names}"
     if is_loopback(address):
         return "any program on this machine, without a token"
     return "anyone who can reach it, without a token"
@@ -103,7 +103,7 @@ def _listen(host: str, port: int, config: Config) -> socket.socket:
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, address = min(found, key=lambda choice: choice[0])
-        if not (config.owners or config.allow_anonymous or is_loopback(address[0])):
+        if not (config.names or config.allow_anonymous or is_loopback(address[0])):
             raise Invalid(
                 f"On {host}, any host that can reach this one could use the service. "
                 "Set GRADWIRE_TOKENS=name:secret, or pass --allow-anonymous."

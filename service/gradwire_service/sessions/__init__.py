@@ -42,6 +42,7 @@ from gradwire_service.sessions.config.fields import (
     Whole,
 )
 from gradwire_service.sessions.config.limits import Limits
+from gradwire_service.sessions.config.quotas import Quota, Quotas
 from gradwire_service.sessions.config.settings import Settings, advice_on_option, parse
 from gradwire_service.sessions.config.tags import Tags
 from gradwire_service.sessions.machine.checkpoints import Checkpoint
@@ -83,6 +84,8 @@ __all__ = [
     "Options",
     "PartPreview",
     "PointCount",
+    "Quota",
+    "Quotas",
     "RawFields",
     "RawForm",
     "Receipt",

@@ -1,7 +1,6 @@
 """Who may call: the holders of tokens or, without tokens, programs but not web pages."""
 
 import hashlib
-import hmac
 import ipaddress
 import re
 from collections.abc import Mapping
@@ -10,7 +9,9 @@ from functools import lru_cache
 from starlette.types import Scope
 
 from gradwire.protocol.errors import Forbidden, Unauthorized, quoted
+from gradwire_service.api.caller import ANONYMOUS, Caller
 from gradwire_service.api.config import Config
+from gradwire_service.api.names import Names
 
 _HEALTH = ("/healthz", "/readyz")
 _PAGES = ("/", "/docs", "/openapi.json", "/favicon.ico")
@@ -24,19 +25,29 @@ class Access:
     """
 
     def __init__(self, config: Config) -> None:
-        self._owners = [(_digest(secret.encode()), name) for secret, name in config.owners.items()]
-        self._names = {"localhost", *(_name_in(host) or host for host in config.allowed_hosts)}
+        self.names = config.names
+        self._hosts = {"localhost", *(_name_in(host) or host for host in config.allowed_hosts)}
         self._allow_anonymous = config.allow_anonymous
         self._origins = {origin.encode() for origin in config.cors_origins}
         self._last_good_host: bytes | None = None
 
-    def owner(self, scope: Scope, headers: Mapping[bytes, bytes]) -> str:
-        """The name whose sessions the caller sees. Raises if the caller is not allowed."""
+    @property
+    def names(self) -> Names:
+        return self._names
+
+    @names.setter
+    def names(self, names: Names) -> None:
+        # Looking up a digest takes a time that says nothing about the secret.
+        self._callers = {_digest(key.encode()): Caller(*who) for key, who in names.holders.items()}
+        self._names = names
+
+    def caller(self, scope: Scope, headers: Mapping[bytes, bytes]) -> Caller:
+        """Raises if the request is not allowed in."""
         if (path := scope["path"]) in _HEALTH:
-            return ""
+            return ANONYMOUS
         is_page = path in _PAGES or path.startswith("/assets/")
-        if self._owners:
-            return "" if is_page else self._bearer(headers.get(b"authorization", b""))
+        if self._callers:
+            return ANONYMOUS if is_page else self._bearer(headers.get(b"authorization", b""))
         # The application does not know where its server listens, so it checks each connection.
         if not (self._allow_anonymous or (scope["server"] and is_loopback(scope["server"][0]))):
             raise Forbidden(
@@ -57,14 +68,12 @@ class Access:
                 "Pages of other origins may not call this service. "
                 "To let one in, list its origin in GRADWIRE_CORS_ORIGINS."
             )
-        return ""
+        return ANONYMOUS
 
-    def _bearer(self, authorization: bytes) -> str:
+    def _bearer(self, authorization: bytes) -> Caller:
         scheme, _, secret = authorization.partition(b" ")
-        given = _digest(secret.strip())  # Comparing digests hides the secrets' lengths too.
-        names = [name for digest, name in self._owners if hmac.compare_digest(digest, given)]
-        if scheme.lower() == b"bearer" and names:
-            return names[0]
+        if scheme.lower() == b"bearer" and (known := self._callers.get(_digest(secret.strip()))):
+            return known
         cause = "This token is not known" if authorization else "This service needs a token"
         raise Unauthorized(f"{cause}. Send 'Authorization: Bearer <secret>', without its name.")
 
@@ -76,9 +85,9 @@ class Access:
         try:
             address = ipaddress.ip_address(name or "")
         except ValueError:
-            allowed = name in self._names
+            allowed = name in self._hosts
         else:
-            allowed = address.is_loopback or self._allow_anonymous or name in self._names
+            allowed = address.is_loopback or self._allow_anonymous or name in self._hosts
         if not allowed:
             raise Forbidden(
                 f"This service does not answer to the Host {quoted(host.decode('latin-1'))}. "

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from gradwire.protocol.errors import GradwireError, Overloaded, PluginFailed, Refused
 from gradwire_service.api import replies
 from gradwire_service.api.call import Call
-from gradwire_service.api.middleware import headers
+from gradwire_service.api.middleware import headers, owners
 from gradwire_service.api.middleware.access import Access
 from gradwire_service.api.middleware.metrics import Metrics
 from gradwire_service.api.routes import parts, steps
@@ -50,7 +50,9 @@ class Gate:
 
         try:
             headers.merge_repeated(scope, call.headers)
-            call.owner = self._access.owner(scope, call.headers)
+            asked = owners.take_prefix(scope)
+            call.caller = self._access.caller(scope, call.headers)
+            call.owner = owners.owner_for(call.caller, asked, scope["path"])
             headers.check_conditions(scope, call.headers)
             await self._route(call, scope, receive, send_counted)
         except ClientDisconnect:
@@ -128,4 +130,6 @@ def _log(
             "problem": error and _problem(error).code,
             "ms": round(1000 * seconds, 2),
         }
+        if call.caller.name != call.owner:
+            fields["caller"] = call.caller.name
         logger.log(level, message, extra=fields, exc_info=unexpected)

@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 from gradwire.protocol.errors import GradwireError, NotFound, StoreFull, Unavailable, quoted
 from gradwire.protocol.layout import Array
 from gradwire_service.sessions.config.limits import Limits
+from gradwire_service.sessions.config.quotas import Quotas
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.tensors import PARAMS
 from gradwire_service.sessions.replica.cache import Cache
@@ -47,6 +48,7 @@ class Replica:
     def __init__(self, journal: Journal, limits: Limits) -> None:
         self.journal, self.limits, self.in_flight = journal, limits, InFlight(limits)
         self.draining = False
+        self.quotas = Quotas()
         self.cache = Cache(limits)
         self.room = Room(journal.accounts)
         self.promises = Promises(self.room, self)
