@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from gradwire_service.store import Listing, SessionKey
+from gradwire_service.store import SLICES, Listing, SessionKey
 from tests.store.records import KEY, LISTING, event, snapshot, stage, start
 
 pytestmark = pytest.mark.anyio
@@ -25,6 +25,15 @@ async def test_each_owner_pages_through_only_their_own_sessions(journal):
     assert await journal.summaries("ann", "_", 2) == [("a", b"ann"), ("a.1", b"ann")]
     assert await ids(journal, after="a.1") == ["b"]
     assert await ids(journal, "an") == []
+
+
+async def test_all_owners_are_listed_in_one_order_and_slices_are_not(journal):
+    assert await journal.owners() == []
+    owners = ["", "-x", "0", "Ann", "ann", "ann.b", "ann0", "anna"]
+    for owner in (*owners, SLICES):
+        for id in ("a", "z"):
+            await start(journal, key=SessionKey(owner, id))
+    assert await journal.owners() == owners
 
 
 async def test_the_summary_is_that_of_the_last_commit(journal):

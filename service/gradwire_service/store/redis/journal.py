@@ -13,6 +13,7 @@ from ..journal import (
     Chunk,
     ChunkMissing,
     Journal,
+    Latest,
     Listing,
     Record,
     SessionKey,
@@ -100,13 +101,23 @@ class RedisJournal(Journal):
         commit = await self._client.run(scripts.HEAD, [keys.session(key)])
         return commit.decode() if commit else None
 
+    async def latest(self, key: SessionKey) -> Latest | None:
+        if reply := await self._client.run(scripts.LATEST, [keys.session(key)]):
+            number, commit, summary = reply
+            return Latest(number, commit.decode(), summary)
+        return None
+
     async def compact(self, key: SessionKey, snapshot: Record) -> bool:
         return bool(await self._write(scripts.COMPACT, key, snapshot))
 
-    async def delete(self, key: SessionKey) -> bool:
+    async def delete(
+        self, key: SessionKey, head: str | None = None, number: int | None = None
+    ) -> bool:
         wakeup = self._wakeups.channel, self._wakeups.message(key)
+        wanted = [each for each in (head, number) if each is not None]
         async with self._index.changing(key):
-            return bool(await self._client.run(scripts.DELETE, [keys.session(key)], *wakeup))
+            names = [keys.session(key)]
+            return bool(await self._client.run(scripts.DELETE, names, *wakeup, *wanted))
 
     async def stage(self, key: SessionKey, chunks: Sequence[tuple[str, memoryview]]) -> bool:
         taken = []
@@ -151,6 +162,9 @@ class RedisJournal(Journal):
 
     async def summaries(self, owner: str, after: str, limit: int) -> list[tuple[str, bytes]]:
         return await self._index.summaries(owner, after, limit)
+
+    async def owners(self) -> list[str]:
+        return sorted(owner.decode() for owner in await self._index.run("owners", SLICES))
 
     async def count(self) -> int:
         return await self._index.count()

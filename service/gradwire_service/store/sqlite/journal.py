@@ -8,7 +8,7 @@ from sqlite3 import Connection
 from typing import Any
 
 from .. import stored
-from ..journal import Chunk, Journal, Listing, Record, SessionKey, Tail, Traffic
+from ..journal import Chunk, Journal, Latest, Listing, Record, SessionKey, Tail, Traffic
 from ..mail import Mail
 from . import accounts, rescue, schema, sessions, traffic
 from . import chunks as chunk_table
@@ -71,12 +71,17 @@ class SqliteJournal(Journal):
     async def head(self, key: SessionKey) -> str | None:
         return await self._reader.run(sessions.head_commit, key)
 
+    async def latest(self, key: SessionKey) -> Latest | None:
+        return await self._reader.run(sessions.latest, key)
+
     async def compact(self, key: SessionKey, snapshot: Record) -> bool:
         return await self._writer.run(sessions.compact, key, snapshot)
 
-    async def delete(self, key: SessionKey) -> bool:
+    async def delete(
+        self, key: SessionKey, head: str | None = None, number: int | None = None
+    ) -> bool:
         try:
-            return await self._writer.run(sessions.delete, key)
+            return await self._writer.run(sessions.delete, key, head, number)
         finally:
             self._wakeups.notify(key)
 
@@ -107,6 +112,9 @@ class SqliteJournal(Journal):
 
     async def summaries(self, owner: str, after: str, limit: int) -> list[tuple[str, bytes]]:
         return await self._reader.run(sessions.summaries, owner, after, limit)
+
+    async def owners(self) -> list[str]:
+        return await self._reader.run(sessions.owners)
 
     async def count(self) -> int:
         return await self._reader.run(sessions.count)

@@ -7,7 +7,7 @@ from sqlite3 import Connection
 from typing import NamedTuple
 
 from .. import stored
-from ..journal import SLICES, Listing, Record, SessionKey, Tail
+from ..journal import SLICES, Latest, Listing, Record, SessionKey, Tail
 from . import chunks
 
 _KEY = "owner = ? AND id = ?"
@@ -62,6 +62,12 @@ def head_commit(db: Connection, key: SessionKey) -> str | None:
     return head.commit if head else None
 
 
+def latest(db: Connection, key: SessionKey) -> Latest | None:
+    query = f"SELECT number, head, summary FROM sessions WHERE {_KEY} AND {_LIVE}"
+    row = db.execute(query, (*key, time.time())).fetchone()
+    return Latest(*row) if row else None
+
+
 def compact(db: Connection, key: SessionKey, snapshot: Record) -> bool:
     head = _head(db, key)
     if head is None or not _has(db, key, snapshot):
@@ -75,12 +81,16 @@ def compact(db: Connection, key: SessionKey, snapshot: Record) -> bool:
     return True
 
 
-def delete(db: Connection, key: SessionKey) -> bool:
-    was_live = _head(db, key) is not None
+def delete(
+    db: Connection, key: SessionKey, wanted: str | None = None, number: int | None = None
+) -> bool:
+    head = head_commit(db, key)
+    if wanted not in (None, head) and (number is None or _commit_at(db, key, number) != wanted):
+        return False
     db.execute(f"DELETE FROM sessions WHERE {_KEY}", key)
     db.execute(f"DELETE FROM records WHERE {_KEY}", key)
     chunks.drop_committed(db, key)
-    return was_live
+    return head is not None
 
 
 def summaries(db: Connection, owner: str, after: str, limit: int) -> list[tuple[str, bytes]]:
@@ -89,6 +99,11 @@ def summaries(db: Connection, owner: str, after: str, limit: int) -> list[tuple[
         " ORDER BY id LIMIT ?",
         (owner, after, time.time(), limit),
     ).fetchall()
+
+
+def owners(db: Connection) -> list[str]:
+    query = "SELECT DISTINCT owner FROM sessions WHERE owner != ? ORDER BY owner"
+    return [owner for (owner,) in db.execute(query, (SLICES,))]
 
 
 def count(db: Connection) -> int:
@@ -113,8 +128,13 @@ def _head(db: Connection, key: SessionKey) -> _Head | None:
 
 
 def _has(db: Connection, key: SessionKey, record: Record) -> bool:
+    return _commit_at(db, key, record.number) == record.commit
+
+
+def _commit_at(db: Connection, key: SessionKey, number: int) -> str | None:
     query = f"SELECT commit_id FROM records WHERE {_KEY} AND number = ?"
-    return bool(db.execute(query, (*key, record.number)).fetchone() == (record.commit,))
+    row = db.execute(query, (*key, number)).fetchone()
+    return row[0] if row else None
 
 
 def _data(db: Connection, key: SessionKey, number: int) -> bytes:

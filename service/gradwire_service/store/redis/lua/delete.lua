@@ -1,5 +1,9 @@
 -- Removes the session, even an expired one. Returns 1 if it was live.
-local channel, wakeup = ARGV[1], ARGV[2]
+-- With `wanted`, it does so only if that commit is the head, or is the one at `number`.
+local channel, wakeup, wanted, number = unpack(ARGV)
+if wanted and wanted ~= head then
+  if not number or redis.call('HGET', session, 'commit:' .. number) ~= wanted then return 0 end
+end
 local refusal = remove_session()
 if refusal then return refusal end
 if not live then return 0 end

@@ -26,6 +26,17 @@ function operations.absent(session)
   if redis.call('EXISTS', sessions) == 0 then redis.call('DEL', format, promises, owed, largest) end
 end
 
+-- Returns each owner that sorts before `last`. It skips over their sessions, since ";" follows ":".
+function operations.owners(last)
+  local owners, start = {}, '-'
+  while true do
+    local first = redis.call('ZRANGE', sessions, start, '(' .. last, 'BYLEX', 'LIMIT', 0, 1)[1]
+    if not first then return owners end
+    owners[#owners + 1] = first:match('^[^:]*')
+    start = '[' .. owners[#owners] .. ';'
+  end
+end
+
 -- Returns due entries, and postpones them rather than removing them, in case the caller dies.
 function operations.take_due(limit, grace)
   drop_orphans()
