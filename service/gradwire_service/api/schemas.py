@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, RootModel, WithJsonSchema
 
+from gradwire_service.api.names import NAME_PATTERN, NO_NAME
 from gradwire_service.sessions import (
     MOST_SHARDS,
     FloatOrNaN,
@@ -34,6 +35,8 @@ Tensor = Annotated[Any, WithJsonSchema(_DENSE)]
 Tensors = Annotated[Any, WithJsonSchema({"type": "object", "additionalProperties": _DENSE})]
 Gradients = Annotated[Any, WithJsonSchema({"type": "object", "additionalProperties": _SPARSE})]
 Id = Annotated[str, Field(pattern=creation.ID_PATTERN)]
+_OWNER = f"(?:{NAME_PATTERN}|{NO_NAME})"
+Owner = Annotated[str, Field(pattern=f"^{_OWNER}$")]
 Dtype = Literal["float32", "float64"]
 Duplex = Literal["deltas", "round", "params"]
 
@@ -54,6 +57,15 @@ class Paging(_Query):
     search: str = Field(
         "", max_length=512, description="Words that the id, optimizer, mode or tags must contain."
     )
+
+
+class PagingOfOwners(Paging):
+    after: str = Field(
+        "",
+        pattern=f"^(?:{_OWNER}/[A-Za-z0-9._-]{{1,128}})?$",
+        description="The last page's `next`.",
+    )
+    owner: Owner | None = Field(None, description="Only this name's, or with `-` those of no name.")
 
 
 class Range(_Query):
@@ -273,6 +285,15 @@ class Listed(Summary):
 
 class SessionPage(BaseModel):
     sessions: list[Listed]
+    next: str | None = Field(description="`after` for the next page, if there is one.")
+
+
+class Owned(Listed):
+    owner: str = Field(description="`-` for a session that was made without tokens.")
+
+
+class OwnedSessionPage(BaseModel):
+    sessions: list[Owned]
     next: str | None = Field(description="`after` for the next page, if there is one.")
 
 

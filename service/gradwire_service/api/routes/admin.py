@@ -1,0 +1,57 @@
+"""What only an admin may do. All else, an admin does as the owner would, under /owners/{name}/."""
+
+from fastapi import APIRouter
+
+from gradwire.protocol.errors import Forbidden
+from gradwire_service.api import openapi, schemas
+from gradwire_service.api.call import Call, ThisCall
+from gradwire_service.api.names import NO_NAME
+from gradwire_service.api.replies import Reply, document
+from gradwire_service.sessions import SessionKey, listing
+
+router = APIRouter(tags=["Admin"])
+
+
+@router.get(
+    "/admin/sessions", **openapi.route(schemas.OwnedSessionPage, query=schemas.PagingOfOwners)
+)
+async def list_all_sessions(call: ThisCall) -> Reply:
+    """List every owner's sessions, in order of owner and id.
+
+    It needs an admin's token. A service without tokens allows it while no session has a name.
+    """
+    if call.caller.name or call.replica.quotas.by_name:
+        _require_admin(call, "list the sessions of all names")
+    asked, owners = call.query(schemas.PagingOfOwners), await call.replica.journal.owners()
+    if not call.caller.is_admin:
+        await _require_no_names(call, owners)
+        owners = [""]
+    if asked.owner:
+        owners = [owner for owner in owners if owner == _stored(asked.owner)]
+    name, _, id = asked.after.partition("/")
+    after = SessionKey(_stored(name), id)
+    found = await listing.across(call.replica, owners, after, asked.limit + 1, asked.search)
+    page = [{"owner": owner or NO_NAME, **summary} for owner, summary in found[: asked.limit]]
+    following = "{owner}/{id}".format_map(page[-1]) if found[asked.limit :] else None
+    return document({"sessions": page, "next": following})
+
+
+def _stored(name: str) -> str:
+    return "" if name == NO_NAME else name
+
+
+def _require_admin(call: Call, action: str) -> None:
+    if not call.caller.is_admin:
+        raise Forbidden(
+            f"Only an admin may {action}. An admin's token is one whose entry in GRADWIRE_TOKENS "
+            "or the token file reads name:secret admin."
+        )
+
+
+async def _require_no_names(call: Call, owners: list[str]) -> None:
+    """A list that left them out would pass for a whole one, and so would a backup made from it."""
+    if await listing.across(call.replica, list(filter(None, owners)), SessionKey("", ""), 1, ""):
+        raise Forbidden(
+            "The store has sessions that belong to names, and this service has no tokens. To reach "
+            "them, start it with GRADWIRE_TOKENS='name:secret admin', and send that secret."
+        )

@@ -1,0 +1,28 @@
+"""Two replicas with tokens, on a Redis of their own, which each test finds empty."""
+
+from contextlib import ExitStack
+
+import pytest
+
+from tests.admin.team import TOKENS, Team
+from tests.support.redis_servers import RedisServer
+from tests.support.service import Service
+
+
+@pytest.fixture(scope="session")
+def running_team():
+    with RedisServer() as redis, ExitStack() as stack:
+        env = {"GRADWIRE_TOKENS": TOKENS}
+        replicas = [Service(redis=redis.url, env=env) for _ in range(2)]
+        for replica in replicas:
+            stack.push(replica).start(wait=False)
+        for replica in replicas:
+            replica.wait_until_ready()
+        yield Team(redis, replicas, stack)
+
+
+@pytest.fixture
+def team(running_team):
+    yield running_team
+    for session in running_team.listed():
+        running_team.admin(session["owner"]).delete(f"/v1/sessions/{session['id']}")
