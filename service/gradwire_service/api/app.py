@@ -68,9 +68,13 @@ class App:
     def reload_names(self) -> None:
         """Read the token file again, if there is one. A bad one raises, and changes nothing."""
         if self._config.tokens_file:
-            self._access.names = names.read_file(self._config.tokens_file)
-            if hasattr(self, "replica"):
-                self.replica.quotas = self._access.names.quotas
+            self.use_names(names.read_file(self._config.tokens_file))
+
+    def use_names(self, new: names.Names) -> None:
+        """Check requests against these names and quotas from now on."""
+        self._access.names = new
+        if hasattr(self, "replica"):
+            self.replica.quotas = new.quotas
 
     @asynccontextmanager
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:

@@ -65,14 +65,19 @@ def read_variable(text: str) -> Names:
 
 def read_file(path: Path) -> Names:
     try:
-        text = path.read_text("utf-8-sig")
+        return parse_file(path, path.read_bytes())
     except OSError as error:
         raise Invalid(f"Cannot read the token file {path}: {error.strerror}.") from None
+
+
+def parse_file(path: Path, contents: bytes) -> Names:
+    try:
+        text = contents.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise Invalid(f"The token file {path} is not in UTF-8. Save it so.") from None
     entries = [
         (f"Line {number} of {path}", entry.strip())
-        for number, line in enumerate(text.split("\n"), 1)
+        for number, line in enumerate(re.split(r"\r\n?|\n", text), 1)
         for entry in _COMMENT.sub("", line).split(",")
     ]
     return _read([each for each in entries if each[1]], f"The token file {path}")
