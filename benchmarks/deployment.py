@@ -39,7 +39,8 @@ def local(
     """
     with ExitStack() as stack:
         redis = None if store == "sqlite" else stack.enter_context(redis_server(store))
-        yield stack.enter_context(Service(*flags, redis=redis and redis.url, **options)), redis
+        service = Service(*flags, redis=redis and redis.url, preload=False, **options)
+        yield stack.enter_context(service), redis
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 """One Redis and one service for every test that needs none of its own."""
 
+import os
 import signal
+import sys
 
 import httpx
 import pytest
@@ -15,6 +17,9 @@ settings.register_profile(
 settings.load_profile("repeatable")
 # A shell's background job ignores Ctrl-C, and so would the programs that tests start and interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Container images often set this, and every process that a test starts would compile the source.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 
 @pytest.fixture(scope="session")
@@ -27,7 +32,7 @@ def redis():
 
 @pytest.fixture(scope="session")
 def service(redis):
-    with Service(redis=redis.url) as service:
+    with Service(redis=redis.url, preload=False) as service:  # As a user would start it.
         yield service
 
 

@@ -13,7 +13,7 @@ _FLAGS = "--host", "0.0.0.0", "--allow-anonymous", "--log-level", "warning"
 @contextmanager
 def replicas_on(hosts: Mapping[str, Host], store_url: str) -> Iterator[str]:
     """Their URLs, as `Client` takes them. The hosts are given by their addresses."""
-    services = {ip: Service(*_FLAGS, redis=store_url) for ip in hosts}
+    services = {ip: Service(*_FLAGS, redis=store_url, preload=False) for ip in hosts}
     with ExitStack() as stack:
         for ip, service in services.items():
             stack.push(service)

@@ -28,7 +28,7 @@ runpy.run_module("gradwire_service", run_name="__main__")
 
 def hasty(*flags, **store):
     """A service whose staged chunks expire within a second."""
-    return Service(*flags, launcher=[sys.executable, "-c", HASTY], **store)
+    return Service(*flags, launcher=[sys.executable, "-c", HASTY], preload=True, **store)
 
 
 @pytest.fixture(scope="module", params=["redis", "sqlite"])

@@ -37,7 +37,7 @@ def test_a_resend_gets_its_deltas_after_a_restart(http, client, redis, tmp_path,
     store = {"redis": redis.url} if kind == "redis" else {"data": tmp_path}
     every = journal_at(store.get("redis"), tmp_path).models_per_snapshot
     launcher = [sys.executable, "-c", PATIENT]
-    with Service(launcher=launcher, **store) as service, impatient(service) as caller:
+    with Service(launcher=launcher, preload=True, **store) as service, impatient(service) as caller:
         run = Run(caller, LARGE).step(every - 2 + (then == "step"))  # The parameters count as one.
         last = run.steps, run.gradient()
         run.step()

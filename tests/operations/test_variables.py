@@ -63,7 +63,7 @@ def test_any_other_port_that_is_no_port_is_refused(port):
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )
 def test_a_variable_that_would_be_passed_over_is_refused(env, words, tmp_path):
-    line = refusal_to_start(Service(env={"XDG_CONFIG_HOME": str(tmp_path), **env}))
+    line = refusal_to_start(Service(env={"XDG_CONFIG_HOME": str(tmp_path), **env}, preload=True))
     assert words in line
     assert "-secret" not in line
 

@@ -3,12 +3,12 @@
 import http.client
 import json
 import socket
-import subprocess
 from contextlib import contextmanager
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support import preloaded
 from tests.support.redis_servers import wait_until
 from tests.support.server import PATIENCE_SECONDS, clean_environment
 
@@ -90,8 +90,8 @@ def read_log(service):
 def refusal_to_start(service):
     """The one line that a service prints as it gives up."""
     environment = clean_environment(**service.env)
-    ended = subprocess.run(
-        service.command, env=environment, capture_output=True, text=True, timeout=PATIENCE_SECONDS
+    ended = preloaded.run(
+        service.command, service.preloaded, env=environment, timeout=PATIENCE_SECONDS
     )
     assert ended.returncode != 0
     assert ended.stdout == ""

@@ -88,7 +88,9 @@ def _deployment(request, tmp_path_factory):
         else:
             cluster = stack.enter_context(Cluster())
             store, names = {"redis": cluster.url}, partial(names_in_redis, cluster.nodes)
-        replicas = [Service(env=ENV, launcher=[sys.executable, "-c", MORTAL], **store)]
+        replicas = [
+            Service(env=ENV, launcher=[sys.executable, "-c", MORTAL], preload=True, **store)
+        ]
         replicas.append(Service(env=ENV, **store))
         for replica in replicas:
             stack.push(replica).start(wait=False)

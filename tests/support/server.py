@@ -1,6 +1,7 @@
 """A server process that a test starts, kills and restarts."""
 
 import contextlib
+import itertools
 import os
 import signal
 import subprocess
@@ -12,9 +13,12 @@ from typing import Self
 import httpx
 import psutil
 
+from tests.support import preloaded
 from tests.support.ports import free_port
 
 PATIENCE_SECONDS = 120
+
+_servers = itertools.count()
 
 
 def clean_environment(**variables: str) -> dict[str, str]:
@@ -27,6 +31,7 @@ class Server:
     """Runs `command` in a folder of its own. Used in `with`, it leaves nothing behind.
 
     Subclasses set `command` and `env`, and say through `is_ready` when the server can be used.
+    A Python command starts sooner if `preloaded` names the modules that it would import.
     """
 
     def __init__(self) -> None:
@@ -34,6 +39,9 @@ class Server:
         self.url = f"http://127.0.0.1:{self.port}"
         self.command: list[str] = []
         self.env: dict[str, str] = {}
+        self.preloaded: tuple[str, ...] = ()
+        # Replicas and restarts alternate, so that a replay that depends on a set's order shows.
+        self._families = (number % 2 for number in itertools.count(next(_servers)))
         self._temporary = tempfile.TemporaryDirectory(prefix="gradwire-test-")
         self.folder = Path(self._temporary.name)
         self._output = tempfile.TemporaryFile("ab+")  # noqa: SIM115 (outlives the server)
@@ -61,8 +69,10 @@ class Server:
         return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
 
     def start(self, *, wait: bool = True) -> None:
-        self._process = subprocess.Popen(
+        self._process = preloaded.Popen(
             self.command,
+            self.preloaded,
+            family=next(self._families),
             cwd=self.folder,
             env=clean_environment(**self.env),
             stdin=subprocess.DEVNULL,
@@ -79,7 +89,7 @@ class Server:
             while not self.is_ready():
                 if self._process.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError(f"{self.command} did not become ready:\n{self.log}")
-                time.sleep(0.03)
+                time.sleep(0.02)
         except BaseException:
             self.kill()
             raise

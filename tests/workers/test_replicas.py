@@ -33,7 +33,7 @@ LIMITS = ("--max-workers", "6", "--max-in-flight-bytes", "1000000")
 def urls(request, redis, tmp_path_factory):
     folder = tmp_path_factory.mktemp("data")
     store = {"redis": redis.url} if request.param == "redis" else {"data": folder}
-    options = {"launcher": (sys.executable, "-c", NEVER_POLLING), **store}
+    options = {"launcher": (sys.executable, "-c", NEVER_POLLING), "preload": True, **store}
     with Service(*LIMITS, **options) as first, Service(*LIMITS, **options) as second:
         yield first.url, second.url
 

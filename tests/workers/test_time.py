@@ -23,7 +23,7 @@ runpy.run_module("gradwire_service", run_name="__main__")
 
 @pytest.fixture(scope="module")
 def on_a_settable_clock():
-    with Service(launcher=[sys.executable, "-c", ON_A_SETTABLE_CLOCK]) as service:
+    with Service(launcher=[sys.executable, "-c", ON_A_SETTABLE_CLOCK], preload=True) as service:
         yield service
 
 
