@@ -71,19 +71,25 @@ class Replica:
             session = self._sessions[key] = kind(self, key)
         return session
 
-    async def delete(self, key: SessionKey) -> None:
-        was_there = await self.remove(key)
+    async def delete(
+        self, key: SessionKey, head: str | None = None, number: int | None = None
+    ) -> None:
+        """`head` and `number` are a condition, as in `Journal.delete`."""
+        was_there = await self.remove(key, head, number)
         with suppress(GradwireError):  # A later sweep will do it.
             await self.shards.remove_orphans(key)
         if not was_there:
             raise NotFound(f"There is no session {quoted(key.id)}.")
 
-    async def remove(self, key: SessionKey) -> bool:
+    async def remove(
+        self, key: SessionKey, head: str | None = None, number: int | None = None
+    ) -> bool:
         """One journal, whether a session's or a slice's."""
-        await self.uploads.drop_session(key)
-        deleted = await self.journal.delete(key)
+        deleted = await self.journal.delete(key, head, number)
         self.hear(key)
-        self.cache.retire(self.session(key))
+        if deleted or head is None:
+            self.cache.retire(self.session(key))
+            await self.uploads.drop_session(key)
         return deleted
 
     def hear(self, key: SessionKey | None) -> None:
