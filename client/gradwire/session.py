@@ -6,15 +6,14 @@ import json
 import math
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any, Self, SupportsFloat, Unpack
 
 import numpy as np
 
-from gradwire import checkpoint_files, history
+from gradwire import checkpoint_files, deleting, history
 from gradwire.protocol import buffers, media
-from gradwire.protocol.errors import Conflict, Invalid, NotFound, quoted
+from gradwire.protocol.errors import Invalid, NotFound, quoted
 from gradwire.protocol.layout import Array, Layout
 from gradwire.settings import for_service
 from gradwire.stepping.bodies import named_body
@@ -88,8 +87,6 @@ class BaseSession:
             link, self._path, self.layout, self._sender, *_position_and_held(info)
         )
         self._has_params: bool = info["has_params"]
-        self._deleted: float | None = None
-        """The `created_at` of the session that this caller has asked the service to delete."""
         self._note_settings(info)
 
     def __repr__(self) -> str:
@@ -309,22 +306,7 @@ class BaseSession:
 
     def _delete(self) -> Operation[None]:
         """Delete the session and all that the service holds for it, unless it is gone already."""
-        created_at = self.settings["created_at"]
-
-        def attempt(timeout_scale: float) -> Operation[None]:
-            # An earlier DELETE may have worked, and another session may have taken the id since.
-            if self._deleted == created_at:
-                with suppress(Conflict):  # Delete an unreadable session too.
-                    reply = yield from self._link.send(
-                        Request("GET", self._path, {}), timeout_scale
-                    )
-                    if reply.json()["created_at"] != created_at:
-                        return
-            self._deleted = created_at
-            yield from self._link.send(Request("DELETE", self._path, {}), timeout_scale)
-
-        with suppress(NotFound):
-            yield from self._link.resend(attempt)
+        return deleting.delete(self._link, self._path, self.settings["created_at"], self.stamp)
 
     def bind(self) -> None:
         """Stop checking the caller's arrays. An `Adapter` keeps them equal to the session's."""

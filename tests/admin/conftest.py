@@ -6,19 +6,20 @@ import pytest
 
 from tests.admin.team import TOKENS, Team
 from tests.support.redis_servers import RedisServer
+from tests.support.redis_tap import Tap
 from tests.support.service import Service
 
 
 @pytest.fixture(scope="session")
 def running_team():
-    with RedisServer() as redis, ExitStack() as stack:
+    with RedisServer() as redis, Tap(redis) as tap, ExitStack() as stack:
         env = {"GRADWIRE_TOKENS": TOKENS}
-        replicas = [Service(redis=redis.url, env=env) for _ in range(2)]
+        replicas = [Service(redis=store.url, env=env) for store in (redis, tap)]
         for replica in replicas:
             stack.push(replica).start(wait=False)
         for replica in replicas:
             replica.wait_until_ready()
-        yield Team(redis, replicas, stack)
+        yield Team(redis, tap, replicas, stack)
 
 
 @pytest.fixture

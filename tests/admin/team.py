@@ -1,7 +1,10 @@
 """A service that several names share, as its callers reach it."""
 
+from contextlib import contextmanager, nullcontext
+
 import httpx
 
+from gradwire_service.store.redis import scripts
 from tests.service.calls import ok
 from tests.support.server import PATIENCE_SECONDS
 
@@ -11,9 +14,32 @@ TOKENS = (
 )
 
 
+TAPPED = 1
+"""The replica that a test can hold up, or cut off, as it is about to delete a journal."""
+
+
 class Team:
-    def __init__(self, redis, replicas, stack):
-        self.redis, self.replicas, self._stack, self._made = redis, replicas, stack, {}
+    def __init__(self, redis, tap, replicas, stack):
+        self.redis, self.replicas = redis, replicas
+        self._tap, self._stack, self._made = tap, stack, {}
+
+    @contextmanager
+    def before_deleting(self, name, *actions):
+        """Run the next action each time that the tapped replica is about to delete OWNER:ID."""
+
+        def around(command):
+            is_delete = command[:2] == [part.encode() for part in scripts.DELETE]
+            if is_delete and command[3] == b"gradwire:{%b}" % name.encode():
+                self.deletions += 1
+                if waiting:
+                    waiting.pop(0)()
+            return nullcontext()
+
+        self.deletions, waiting, self._tap.around = 0, list(actions), around
+        try:
+            yield
+        finally:
+            self._tap.around = lambda _: nullcontext()
 
     def http(self, name, prefix="", replica=0):
         """A connection with this name's token."""

@@ -1,6 +1,7 @@
 """Lost replies, refusals, restarts and steps whose outcome is unknown."""
 
 import asyncio
+import json
 import random
 import signal
 import threading
@@ -154,6 +155,40 @@ def test_a_resent_delete_spares_a_later_session_of_that_id(client, proxy, retry)
                 first.delete()
         first.delete()
     assert client.session(first.id).settings["created_at"] > first.settings["created_at"]
+
+
+def test_a_delete_that_arrives_late_spares_a_later_session_of_that_id(http, client, proxied, proxy):
+    first, _ = start(proxied)
+    proxy.once(faults.drop_request, "DELETE")
+    first.delete()
+    later, _ = start(client, id=first.id)
+    held_up = next(each for each in proxy.requests if each.startswith("DELETE"))
+    assert http.delete(held_up.removeprefix("DELETE ")).status_code == 404
+    assert later.info()["created_at"] > first.settings["created_at"]
+
+
+def test_a_handle_deletes_a_later_session_only_once_it_has_gone_over_to_it(client):
+    first, params = start(client)
+    client.session(first.id).delete()
+    later, _ = start(client, id=first.id)
+    first.delete()
+    assert later.info()["step"] == 0
+    first.load(params)
+    first.update(params, draw(SMALL, 1))
+    first.delete()
+    with pytest.raises(gradwire.NotFound):
+        later.info()
+
+
+def test_a_replica_of_the_first_release_is_asked_before_it_deletes(client, proxied, proxy):
+    problem = json.dumps(gradwire.Invalid("This route takes no query string.").to_problem())
+    refuse = faults.answer(422, problem.encode(), {"Content-Type": "application/problem+json"})
+    proxy.choose = lambda exchange: refuse if "?created_at" in exchange.path else faults.relay
+    first, _ = start(proxied)
+    first.delete()
+    later, _ = start(client, id=first.id)
+    first.delete()
+    assert later.info()["created_at"] > first.settings["created_at"]
 
 
 def test_a_delete_that_never_arrived_is_resent(client, proxied, proxy):

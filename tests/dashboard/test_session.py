@@ -125,6 +125,20 @@ def test_deleting_asks_first(page, session):
         session.info()
 
 
+def test_a_deletion_that_is_late_spares_a_new_session_of_the_same_id(page, client, session):
+    def hold_up(route):
+        if route.request.method == "DELETE":
+            session.delete()
+            run(client, session.id, [7])
+        route.continue_()
+
+    page.route("**/v1/**", hold_up)
+    button(page, "Delete").click()
+    with page.expect_response(lambda response: response.request.method == "DELETE"):
+        button(page.get_by_role("dialog"), "Delete").click()
+    assert client.session(session.id).settings["step"] == 1
+
+
 def test_a_session_that_is_deleted_elsewhere_and_made_again(page, client, session):
     session.delete()
     poll_now(page)

@@ -4,14 +4,14 @@
 /** @import { Link, Request } from "./link.js" */
 
 import { SAFETENSORS } from "./bodies.js";
+import { remove } from "./deleting.js";
 import { randomName, sessionPath, workerPath } from "./endpoint.js";
-import { Conflict, Invalid, NotFound } from "./errors.js";
+import { Invalid, NotFound } from "./errors.js";
 import { kindOf } from "./kinds.js";
 import { Layout } from "./layout.js";
 import { once } from "./link.js";
 import { queryOf, refuseOthers, withNamedBounds } from "./options.js";
 import { requireSeparate } from "./overlap.js";
-import { documentOf } from "./replies.js";
 import { Stepper } from "./stepper.js";
 import { copyOf } from "./trees.js";
 
@@ -24,7 +24,6 @@ export class Session {
   #path;
   #layout;
   #stepper;
-  #mayBeDeleted = false;
 
   /**
    * @param {Link} link
@@ -166,23 +165,8 @@ export class Session {
 
   /** @type {api.Session["delete"]} */
   async delete({ signal } = {}) {
-    const path = this.#path;
-    try {
-      await this.#link.resend(async (attempt) => {
-        // An earlier DELETE may have worked, and another session may have taken the id since.
-        if (this.#mayBeDeleted) {
-          const now = await attempt({ method: "GET", path }).then(documentOf, (error) => {
-            if (error instanceof Conflict) return this.settings; // Delete an unreadable one too.
-            throw error;
-          });
-          if (now.created_at !== this.settings.created_at) return;
-        }
-        this.#mayBeDeleted = true;
-        await attempt({ method: "DELETE", path });
-      }, signal);
-    } catch (error) {
-      if (!(error instanceof NotFound)) throw error;
-    }
+    const { stamp } = this.#stepper.position;
+    await remove(this.#link, this.#path, this.settings.created_at, stamp, signal);
   }
 
   /** @param {api.SessionInfo} info */

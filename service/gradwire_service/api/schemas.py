@@ -74,6 +74,14 @@ class Range(_Query):
     points: PointCount = Field(1000, description="The most for the updates, and for each metric.")
 
 
+class Meant(_Query):
+    created_at: float | None = Field(
+        None,
+        allow_inf_nan=False,
+        description="The session's, with all its digits. A later one of that id then gives 404.",
+    )
+
+
 class DryRun(_Query):
     dry_run: bool = Field(False, description="Reply as the change would, and change nothing.")
 
@@ -428,4 +436,5 @@ class Problem(BaseModel):
     step: int | None = Field(None, description="The session's, in a `step-conflict`.")
     limit: str | None = Field(None, description="The limit that was passed.")
     missing: list[str] | None = Field(None, description="The workers that were waited for.")
+    created_at: float | None = Field(None, description="That of a later session with this id.")
     allow: str | None = Field(None, description="The methods that the route takes.")

@@ -15,6 +15,7 @@ from gradwire_service.sessions.arrays.params import require_finite, whole
 from gradwire_service.sessions.arrays.slicing import whole_form
 from gradwire_service.sessions.arrays.vectors import Vector, take_extras, vector_of
 from gradwire_service.sessions.commands import (
+    deleting,
     describe,
     edit,
     history,
@@ -113,6 +114,7 @@ __all__ = [
     "arithmetic",
     "creation",
     "current",
+    "deleting",
     "describe",
     "edit",
     "export",

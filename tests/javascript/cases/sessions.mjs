@@ -83,6 +83,18 @@ export async function settingsMetricsAndHistory(access) {
   await rejects(() => session.step([1]), NotFound, /session/);
 }
 
+export async function aLaterSessionIsDeletedOnlyByAHandleThatHasGoneOverToIt(access) {
+  const client = new Client(access);
+  const first = await client.create([0], SGD);
+  await (await client.open(first.id)).delete();
+  const later = await client.create([5], { ...SGD, id: first.id });
+  await first.delete();
+  equal((await later.info()).step, 0);
+  await first.load();
+  await first.delete();
+  await rejects(() => later.info(), NotFound, /session/);
+}
+
 export async function namedMetricsRangesAndTags(access) {
   const client = new Client(access);
   const word = `${Math.random()}&é+`;

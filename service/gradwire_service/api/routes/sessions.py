@@ -22,6 +22,7 @@ from gradwire_service.sessions import (
     Setup,
     creation,
     current,
+    deleting,
     describe,
     edit,
     lifecycle,
@@ -92,7 +93,7 @@ async def change_session(call: ThisCall, id: SessionId) -> Reply:
     return await description(call, session, await edit.patch(session, settings, is_dry_run, key))
 
 
-@router.delete("/sessions/{id}", **openapi.route(None, 204))
+@router.delete("/sessions/{id}", **openapi.route(None, 204, query=schemas.Meant))
 async def delete_session(call: ThisCall, id: SessionId) -> Reply:
     """Delete a session and all that the store holds for it."""
     if call.idempotency_key:
@@ -100,7 +101,7 @@ async def delete_session(call: ThisCall, id: SessionId) -> Reply:
             "A deleted session cannot remember an Idempotency-Key. Leave it out: a 404 to a "
             "resend means that the session is gone."
         )
-    await call.replica.delete(call.key(id))
+    await deleting.delete(call.replica, call.key(id), call.query(schemas.Meant).created_at)
     return Reply(204)
 
 

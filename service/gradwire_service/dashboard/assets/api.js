@@ -93,9 +93,11 @@ export const previewChange = (id, body, signal) =>
 export const changeSession = (id, body, key) => request("PATCH", pathOf(id), { body, key });
 export const forkSession = (id, body, key) => request("POST", `${pathOf(id)}/fork`, { body, key });
 
-/** A deletion takes no key: its resend finds the session gone, which is as good. */
-export const deleteSession = (id) =>
-  request("DELETE", pathOf(id), { as: "text" }).catch(nullIfMissing);
+/** A deletion takes no key: its resend finds the session gone, and spares a later one of that id. */
+export const deleteSession = ({ id, created_at }) =>
+  request("DELETE", `${pathOf(id)}?created_at=${created_at}`, { as: "text" }).catch((error) =>
+    error.kind === "not-found" ? null : Promise.reject(error),
+  );
 
 /** Fetched, where a link would be simpler, because a link cannot carry the token. */
 async function download(path, name, accept) {

@@ -21,7 +21,7 @@ export function actions(id) {
     downloadButton("CSV", "the history", () => downloadHistory(id)),
     downloadButton("Checkpoint", "the checkpoint", () => downloadCheckpoint(id)),
     button("Fork", opener(fork)),
-    button("Delete", () => remove(id), { class: "risky" }),
+    button("Delete", () => remove(session), { class: "risky" }),
   );
 
   /** What the user began for one session must not reach another that has taken its id. */
@@ -42,14 +42,16 @@ export function actions(id) {
   return { element, update };
 }
 
-function remove(id) {
+function remove(session) {
+  const { id, created_at } = session;
+  const exists = async () => (await findSession(id))?.created_at === created_at;
   const write = {
     name: `The deletion of ${id}`,
     body: id,
-    send: () => deleteSession(id),
+    send: () => deleteSession(session),
     outcome: () => `Deleted ${id}.`,
     proceed: () => (location.hash = ""),
-    lookUp: async () => `The session ${(await findSession(id)) ? "still exists" : "is gone"}.`,
+    lookUp: async () => `The session ${(await exists()) ? "still exists" : "is gone"}.`,
   };
   ask({
     title: "Delete this session?",
