@@ -308,6 +308,22 @@ class BaseSession:
         """Delete the session and all that the service holds for it, unless it is gone already."""
         return deleting.delete(self._link, self._path, self.settings["created_at"], self.stamp)
 
+    def _create_token(
+        self, role: str, *, worker: str | int | None = None, ttl_seconds: float | None = None
+    ) -> Operation[Document]:
+        """Make a "worker" or "viewer" token for this session alone. The reply's `token` is it."""
+        body = {"role": role, "worker": worker, "ttl_seconds": ttl_seconds}
+        return self._link.call("POST", f"{self._path}/tokens", body)
+
+    def _tokens(self) -> Operation[list[Document]]:
+        """The session's tokens that still work, without their secrets."""
+        return list((yield from self._link.call("GET", f"{self._path}/tokens"))["tokens"])
+
+    def _revoke_token(self, id: str) -> Operation[None]:
+        """End a token, given its `id` or the token itself."""
+        path = f"{self._path}/tokens/{escape(id)}"
+        yield from self._link.fetch(Request("DELETE", path, idempotent_headers()))
+
     def bind(self) -> None:
         """Stop checking the caller's arrays. An `Adapter` keeps them equal to the session's."""
         self._is_bound = True
@@ -479,6 +495,9 @@ class Session(BaseSession):
     fork = blocking(BaseSession._fork)
     leave = blocking(BaseSession._leave)
     delete = blocking(BaseSession._delete)
+    create_token = blocking(BaseSession._create_token)
+    tokens = blocking(BaseSession._tokens)
+    revoke_token = blocking(BaseSession._revoke_token)
     advance = blocking(BaseSession._advance)
     hand_in = blocking(BaseSession._hand_in)
     finish = blocking(BaseSession._finish)
@@ -506,6 +525,9 @@ class AsyncSession(BaseSession):
     fork = awaitable(BaseSession._fork)
     leave = awaitable(BaseSession._leave)
     delete = awaitable(BaseSession._delete)
+    create_token = awaitable(BaseSession._create_token)
+    tokens = awaitable(BaseSession._tokens)
+    revoke_token = awaitable(BaseSession._revoke_token)
     advance = awaitable(BaseSession._advance)
     hand_in = awaitable(BaseSession._hand_in)
     finish = awaitable(BaseSession._finish)

@@ -8,11 +8,12 @@ never enough.
 import logging
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from gradwire.checkpoint import Checkpoint
 from gradwire.client import Client
-from gradwire.protocol.errors import Conflict, NotFound, WorkersMissing, quoted
+from gradwire.protocol.errors import Conflict, Forbidden, NotFound, WorkersMissing, quoted
 from gradwire.protocol.layout import Array, Layout
 from gradwire.session import Document, Session
 from gradwire.stepping.gathering import Gathered
@@ -172,9 +173,11 @@ class Worker:
         if roll.team == "restarted" and (has_run or roll.is_round_stale):
             roll = team.regroup()
             # Restoring the session's own checkpoint cancels the round, and changes nothing else.
+            # A worker's token cannot, so there an old gradient stands, as after a single restart.
             if is_lockstep and roll.is_round_stale:
-                file = Checkpoint.read(session.checkpoint(history=False)).file(layout)
-                self._client.restore(file, id=self._id, replace=True)
+                with suppress(Forbidden):
+                    file = Checkpoint.read(session.checkpoint(history=False)).file(layout)
+                    self._client.restore(file, id=self._id, replace=True)
         if has_run:
             self._announce(team)
         self._has_entered = True

@@ -15,6 +15,7 @@ FIRST_SEED = int(os.environ.get("GRADWIRE_TEST_SEED", 0))
 MUST_OCCUR = {
     *("updated", "gathered", "dropped", "restarted", "declined", "held", "wait"),
     *("moved", "ended", "noised", "forgotten", "overdue", "closed on request"),
+    *("token granted", "token revoked"),
     *("went away from population", "went away from async"),
     *("resend gave deltas", "resend gave params", "restore", "fork", "reimport", "join", "leave"),
     *(f"{what} previews held: True" for what in ("deltas", "round", "params")),

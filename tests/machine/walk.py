@@ -31,6 +31,7 @@ from tests.machine.history_checks import check_history
 from tests.machine.journal import LIMITS, Journal, created
 from tests.machine.model import SHAPES, SIZE, sides_of
 from tests.machine.stored import as_bytes
+from tests.machine.token_holders import TokenHolders
 from tests.machine.visitors import Visitors
 
 
@@ -38,6 +39,7 @@ class Walk(Visitors):
     def __init__(self, seed):
         self.random, self.normal = random.Random(seed), np.random.default_rng(seed).standard_normal
         self.shard_counts = random.Random(seed)
+        self.token_holders = TokenHolders(random.Random(seed))
         self.seen, self.saved, self.keys = Counter(), None, 0
         self.dtype = self.pick(["float64", "float64", "float32"])
         shapes = [{"name": name, "shape": shape} for name, shape in SHAPES.items()]
@@ -60,6 +62,7 @@ class Walk(Visitors):
     def begin(self, state, now, history=None):
         self.journal, self.callers, self.keyed = Journal(state, now, history), {}, []
         self.shard()
+        self.token_holders.end_all()
         self.is_calm = True
         """Whether the team is just `count` workers that have never left."""
         self.latest, self.sent = {}, Counter()
@@ -90,6 +93,8 @@ class Walk(Visitors):
             (kind := self.pick(kinds))()
             self.seen[kind.__name__] += 1
             self.check()
+            self.seen[self.token_holders.act(self.journal)] += 1
+            self.token_holders.check(self.journal)
 
     def check(self):
         state, model = self.journal.live, self.model

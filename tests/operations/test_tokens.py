@@ -44,7 +44,7 @@ def others(guarded):
 def test_every_documented_route_but_health_needs_a_token(nobody):
     answered = set()
     for template, operations in nobody.get("/openapi.json").json()["paths"].items():
-        path = template.format(id="a", upload="a", index=0, worker="a", shard=0)
+        path = template.format(id="a", upload="a", index=0, worker="a", shard=0, token="a")
         for method, operation in operations.items():
             reply = nobody.request(method, path)
             assert (reply.status_code == 401) == bool(operation["security"]), (method, path)

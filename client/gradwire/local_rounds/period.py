@@ -1,7 +1,16 @@
 """Fits a session of `delayed_nesterov` to the number of workers that it has."""
 
+import logging
+
 from gradwire.adapter import Adapter
 from gradwire.local_rounds.methods import DELAYED, updates_a_round
+from gradwire.protocol.errors import Forbidden
+
+_NOT_SET = (
+    "The session %s has a period of %d, which a worker's token cannot change. For its present "
+    "workers, its owner should call patch(optimizer={'period': %d})."
+)
+_log = logging.getLogger("gradwire")
 
 
 def period_of(adapter: Adapter) -> int | None:
@@ -29,5 +38,8 @@ class PeriodFollower:
         starting = team.look().silent if team else []
         period = updates_a_round(len({session.worker, *names, *starting}), info["accumulate"])
         if period not in (present, self._period):
-            session.patch(optimizer={"period": period})
+            try:
+                session.patch(optimizer={"period": period})
+            except Forbidden:
+                _log.warning(_NOT_SET, session.id, present, period)
         self._period = period

@@ -7,7 +7,7 @@ from collections import deque
 from contextlib import suppress
 
 from gradwire.client import Client
-from gradwire.protocol.errors import GradwireError, NotFound
+from gradwire.protocol.errors import Forbidden, GradwireError, NotFound
 
 _DAY = 86_400.0
 
@@ -49,6 +49,8 @@ class Lease:
             try:
                 session = self._client.session(self.id)
                 session.patch(ttl_seconds=session.settings["ttl_seconds"])
+            except Forbidden:  # With a worker's token, only steps keep the session alive.
+                return
             except GradwireError as error:
                 _log.info("The session %s could not be renewed. %s", self.id, error.detail)
 

@@ -169,6 +169,22 @@ export class Session {
     await remove(this.#link, this.#path, this.settings.created_at, stamp, signal);
   }
 
+  /** @type {api.Session["createToken"]} */
+  createToken(role, { signal, ...options } = {}) {
+    return this.#link.call("POST", `${this.#path}/tokens`, { role, ...options }, signal);
+  }
+
+  /** @type {api.Session["tokens"]} */
+  async tokens({ signal } = {}) {
+    return (await this.#link.call("GET", `${this.#path}/tokens`, undefined, signal)).tokens;
+  }
+
+  /** @type {api.Session["revokeToken"]} */
+  async revokeToken(id, { signal } = {}) {
+    const path = `${this.#path}/tokens/${encodeURIComponent(id)}`;
+    await this.#link.send({ method: "DELETE", path, headers: once() }, signal);
+  }
+
   /** @param {api.SessionInfo} info */
   #note(info) {
     this.#stepper.configure(info);

@@ -201,4 +201,22 @@ export interface Session<P = any> {
   leave(worker?: string | number, options?: Abortable): Promise<void>;
   /** Deletes the session, unless it is gone already. */
   delete(options?: Abortable): Promise<void>;
+  /** Makes a token for this session alone. It cannot be shown again. */
+  createToken(
+    role: TokenInfo["role"],
+    options?: { worker?: string | number; ttl_seconds?: number } & Abortable,
+  ): Promise<TokenInfo & { token: string }>;
+  /** The session's tokens that still work. */
+  tokens(options?: Abortable): Promise<TokenInfo[]>;
+  /** Ends a token, given its `id` or the token itself. */
+  revokeToken(id: string, options?: Abortable): Promise<void>;
+}
+
+export interface TokenInfo {
+  id: string;
+  role: "worker" | "viewer";
+  /** The only name that its holder may use. */
+  worker: string | null;
+  created_at: number;
+  expires_at: number | null;
 }

@@ -26,7 +26,16 @@ from gradwire_service.api.middleware.gate import Gate
 from gradwire_service.api.middleware.metrics import Metrics
 from gradwire_service.api.middleware.plain import PlainRequest
 from gradwire_service.api.replies import Reply
-from gradwire_service.api.routes import admin, history, parts, service, sessions, steps, transfers
+from gradwire_service.api.routes import (
+    admin,
+    history,
+    parts,
+    service,
+    sessions,
+    steps,
+    tokens,
+    transfers,
+)
 from gradwire_service.sessions import Replica, load_plugins
 
 logger = logging.getLogger("gradwire")
@@ -133,7 +142,7 @@ def _create_routes(lifespan: Lifespan[FastAPI]) -> FastAPI:
             Exception: _reraise,
         },
     )
-    for routes in (sessions, steps, parts, history, transfers, admin):
+    for routes in (sessions, steps, parts, history, transfers, tokens, admin):
         app.include_router(routes.router, prefix="/v1")
     app.include_router(service.catalogue, prefix="/v1")
     app.include_router(service.health)

@@ -21,6 +21,7 @@ from gradwire_service.api.negotiation import choose_encoding
 from gradwire_service.sessions import (
     SMALL_BYTES,
     HotSession,
+    Proof,
     Replica,
     RequestKey,
     Reservation,
@@ -99,6 +100,10 @@ class Call:
     def release(self) -> None:
         while self._reservations:
             self._reservations.pop().release()
+
+    @property
+    def proof(self) -> Proof | None:
+        return self.caller.proof
 
     @property
     def is_connected(self) -> bool:

@@ -17,6 +17,7 @@ from gradwire_service.sessions import (
     Settings,
     StepFields,
     Tags,
+    TokenRole,
     Whole,
     advice_on_option,
     creation,
@@ -413,6 +414,34 @@ class DescribedRule(Described):
 
 class RuleCatalogue(RootModel[dict[str, DescribedRule]]):
     pass
+
+
+class TokenRequest(Options):
+    model_config = _example(role="worker", worker="phone-7", ttl_seconds=86400) | ConfigDict(
+        coerce_numbers_to_str=True
+    )
+
+    role: TokenRole = Field(description="A worker sends gradients, and a viewer only reads.")
+    worker: str | None = Field(None, min_length=1, description="The only name that it may use.")
+    ttl_seconds: float | None = Field(
+        None, gt=0, le=1e10, description="By default it lasts as long as the session."
+    )
+
+
+class TokenInfo(BaseModel):
+    id: str = Field(description="For revoking it. It is no secret.")
+    role: TokenRole
+    worker: str | None
+    created_at: float
+    expires_at: float | None
+
+
+class NewToken(TokenInfo):
+    token: str = Field(description="For `Authorization: Bearer`. It is shown only now.")
+
+
+class TokenList(BaseModel):
+    tokens: list[TokenInfo]
 
 
 class Health(BaseModel):

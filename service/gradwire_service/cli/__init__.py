@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from gradwire_service.cli import checkpoints, sessions
+from gradwire_service.cli import checkpoints, sessions, tokens
 from gradwire_service.cli.check import check
 from gradwire_service.cli.create import create
 from gradwire_service.cli.demo import demo
@@ -44,6 +44,7 @@ _COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
 for panel, commands in _COMMANDS.items():
     for name, command in commands.items():
         app.command(name, rich_help_panel=panel)(command)
+app.add_typer(tokens.app, name="token", rich_help_panel="Sessions")
 
 
 def _print_version(asked: bool) -> None:

@@ -1,5 +1,6 @@
 """Sessions as tables. Every cell passes through `plain`, so no name is read as markup."""
 
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -59,6 +60,17 @@ def sessions(summaries: Sequence[Document]) -> Table:
         for summary in summaries
     )
     return _table(headers, rows)
+
+
+def tokens(listed: Sequence[Document]) -> Table:
+    def end(at: float | None) -> str:
+        return "never" if at is None else time.strftime("%Y-%m-%d %H:%M", time.localtime(at))
+
+    rows = (
+        (t["id"], t["role"], t["worker"] or "", text.ago(t["created_at"]), end(t["expires_at"]))
+        for t in listed
+    )
+    return _table(("ID", "ROLE", "WORKER", "MADE", "EXPIRES"), rows)
 
 
 def description(session: Document, points: Sequence[Point]) -> Group:

@@ -4,7 +4,18 @@ import json
 import logging
 from datetime import UTC, datetime
 
-_FIELDS = ("request_id", "owner", "caller", "method", "path", "status", "problem", "ms", "session")
+_FIELDS = (
+    "request_id",
+    "owner",
+    "caller",
+    "token",
+    "method",
+    "path",
+    "status",
+    "problem",
+    "ms",
+    "session",
+)
 
 
 class _JsonLines(logging.Formatter):

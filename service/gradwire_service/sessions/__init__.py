@@ -23,6 +23,7 @@ from gradwire_service.sessions.commands import (
     listing,
     rounds,
     slices,
+    tokens,
     upload,
 )
 from gradwire_service.sessions.commands.export import File, export
@@ -56,6 +57,7 @@ from gradwire_service.sessions.records.base import NotFinite
 from gradwire_service.sessions.records.repeats import RequestKey
 from gradwire_service.sessions.records.steps import Receipt
 from gradwire_service.sessions.records.team import Role, RollAction, RollActionKind
+from gradwire_service.sessions.records.tokens import Proof, TokenRole
 from gradwire_service.sessions.replica.memory import SMALL_BYTES, Reservation
 from gradwire_service.sessions.replica.names import unique_name
 from gradwire_service.sessions.replica.replica import Replica
@@ -85,6 +87,7 @@ __all__ = [
     "Options",
     "PartPreview",
     "PointCount",
+    "Proof",
     "Quota",
     "Quotas",
     "RawFields",
@@ -108,6 +111,7 @@ __all__ = [
     "StepResult",
     "Stepping",
     "Tags",
+    "TokenRole",
     "Vector",
     "Whole",
     "advice_on_option",
@@ -132,6 +136,7 @@ __all__ = [
     "slices",
     "stepping_for",
     "take_extras",
+    "tokens",
     "unique_name",
     "upload",
     "vector_of",

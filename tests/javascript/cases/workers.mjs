@@ -1,6 +1,6 @@
 // Several workers on one session.
 
-import { Client, WorkersMissing } from "gradwire";
+import { Client, Forbidden, Unauthorized, WorkersMissing } from "gradwire";
 import { SGD, equal, rejects } from "./check.mjs";
 
 /** Workers 0, 1, ... start together, each offering its own parameters. */
@@ -92,4 +92,24 @@ export async function anSspWorkerWaitsForTheSlowest(access) {
   await slow.step([4]);
   await ahead;
   equal(fast.values, [-7]);
+}
+
+export async function workersTrainOnTokensOfTheirOwn(access) {
+  const settings = { ...SGD, id: crypto.randomUUID(), workers: { mode: "sync", count: 2 } };
+  const owner = await new Client(access).create([5], settings);
+  const made = [];
+  for (const worker of [0, 1]) made.push(await owner.createToken("worker", { worker }));
+  const [first, second] = made.map(({ token }) => new Client({ ...access, token }));
+  const all = [
+    await first.create([0], { ...settings, worker: 0 }),
+    await second.open(settings.id, { worker: 1, values: [0] }),
+  ];
+  await Promise.all(all.map((each, i) => each.step([4 * i])));
+  for (const { values } of all) equal(values, [3]);
+  await rejects(() => all[0].step([1], { lr: 1e6 }), Forbidden, /cannot send lr/);
+  await all[1].leave();
+  await owner.revokeToken(made[0].id);
+  await rejects(() => all[0].info(), Unauthorized, /revoked/);
+  const left = (await owner.tokens()).map(({ worker }) => worker);
+  equal(left, ["1"]);
 }

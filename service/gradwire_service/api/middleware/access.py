@@ -12,6 +12,7 @@ from gradwire.protocol.errors import Forbidden, Unauthorized, quoted
 from gradwire_service.api.caller import ANONYMOUS, Caller
 from gradwire_service.api.config import Config
 from gradwire_service.api.names import Names
+from gradwire_service.sessions import tokens
 
 _HEALTH = ("/healthz", "/readyz")
 _PAGES = ("/", "/docs", "/openapi.json", "/favicon.ico")
@@ -41,8 +42,8 @@ class Access:
         self._callers = {_digest(key.encode()): Caller(*who) for key, who in names.holders.items()}
         self._names = names
 
-    def caller(self, scope: Scope, headers: Mapping[bytes, bytes]) -> Caller:
-        """Raises if the request is not allowed in."""
+    def caller(self, scope: Scope, headers: Mapping[bytes, bytes]) -> Caller | tokens.Claim:
+        """Raises if the request is not allowed in. A session's token has yet to be checked."""
         if (path := scope["path"]) in _HEALTH:
             return ANONYMOUS
         is_page = path in _PAGES or path.startswith("/assets/")
@@ -70,10 +71,15 @@ class Access:
             )
         return ANONYMOUS
 
-    def _bearer(self, authorization: bytes) -> Caller:
+    def _bearer(self, authorization: bytes) -> Caller | tokens.Claim:
         scheme, _, secret = authorization.partition(b" ")
-        if scheme.lower() == b"bearer" and (known := self._callers.get(_digest(secret.strip()))):
-            return known
+        if scheme.lower() == b"bearer":
+            if known := self._callers.get(_digest(secret := secret.strip())):
+                return known
+            if claim := tokens.read(secret.decode("latin-1")):
+                if claim.key.owner and claim.key.owner not in self._names:
+                    raise tokens.unknown()  # Whoever removes a name expects its guests to go too.
+                return claim
         cause = "This token is not known" if authorization else "This service needs a token"
         raise Unauthorized(f"{cause}. Send 'Authorization: Bearer <secret>', without its name.")
 

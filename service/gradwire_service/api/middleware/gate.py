@@ -10,11 +10,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from gradwire.protocol.errors import GradwireError, Overloaded, PluginFailed, Refused
 from gradwire_service.api import replies
 from gradwire_service.api.call import Call
-from gradwire_service.api.middleware import headers, owners
+from gradwire_service.api.caller import Caller
+from gradwire_service.api.middleware import guests, headers, owners
 from gradwire_service.api.middleware.access import Access
 from gradwire_service.api.middleware.metrics import Metrics
 from gradwire_service.api.routes import parts, steps
-from gradwire_service.sessions import Replica, failure_in_plugin, unique_name
+from gradwire_service.sessions import Replica, failure_in_plugin, tokens, unique_name
 
 logger = logging.getLogger("gradwire")
 
@@ -50,11 +51,9 @@ class Gate:
 
         try:
             headers.merge_repeated(scope, call.headers)
-            asked = owners.take_prefix(scope)
-            call.caller = self._access.caller(scope, call.headers)
-            call.owner = owners.owner_for(call.caller, asked, scope["path"])
+            send_reply = await self._let_in(call, scope, send_counted)
             headers.check_conditions(scope, call.headers)
-            await self._route(call, scope, receive, send_counted)
+            await self._route(call, scope, receive, send_reply)
         except ClientDisconnect:
             return
         except (Exception, SystemExit) as error:  # A plug-in must not end the process.
@@ -72,6 +71,16 @@ class Gate:
             call.seconds |= {"reply": ended - replying_at, "total": ended - began}
         self._metrics.count(call, status, bytes_sent, _problem(failure).code if failure else None)
         _log(scope, call, request_id, status, ended - began, failure)
+
+    async def _let_in(self, call: Call, scope: Scope, send: Send) -> Send:
+        """Find the call's caller and owner, or raise. Returns the `send` for its reply."""
+        asked, caller = owners.take_prefix(scope), self._access.caller(scope, call.headers)
+        if isinstance(caller, Caller):
+            call.caller = caller
+        else:
+            send = await guests.admit(call, caller, scope["path"], send)
+        call.owner = owners.owner_for(call.caller, asked, scope["path"])
+        return send
 
     async def _route(self, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
         """Steps bypass FastAPI, whose dispatch takes as long as a whole small step."""
@@ -124,8 +133,9 @@ def _log(
         fields = {
             "request_id": request_id.decode(),
             "owner": call.owner,
+            "token": call.proof and call.proof.id,
             "method": scope["method"],
-            "path": scope["path"][:300],
+            "path": tokens.without_secrets(scope["path"])[:300],
             "status": status,
             "problem": error and _problem(error).code,
             "ms": round(1000 * seconds, 2),

@@ -44,6 +44,7 @@ async def put_part(
     """Send one part of a raw gradient, and get a preview of its deltas. This changes nothing."""
     session = call.session(id)
     state, fields = await current(session, allow_stale=True), call.query(RawFields)
+    call.caller.check_step(fields)
     if slices.may_be_recreated(session, state, fields):
         state = await current(session)
     fields.upload, call.account = upload, (session.key, state.ledger.epoch)

@@ -62,6 +62,9 @@ async def create_session(call: ThisCall) -> Reply:
     is_json = call.encoding(*ENCODINGS) == media.JSON
     name, setup, params, request = await (_from_json if is_json else read_creation)(call)
     session = call.session(_new_id(name, request, call.owner))
+    call.caller.check_creation(session.key.id)
+    if call.proof:
+        return await description(call, session, await lifecycle.join(session, setup))
     shown, is_new = await lifecycle.create(session, setup, params, request)
     return await description(call, session, shown, 201 if is_new else 200)
 
@@ -122,7 +125,8 @@ async def fork_session(call: ThisCall, id: SessionId) -> Reply:
 async def add_worker(call: ThisCall, id: SessionId, worker: str) -> Reply:
     """Wait again for a worker that left, or give a new one its place. Load the params next."""
     call.check_path()
-    await edit.join(call.session(id), worker, call.request_key(worker))
+    call.caller.check_worker(worker)
+    await edit.join(call.session(id), worker, call.request_key(worker), call.proof)
     return Reply(204)
 
 
@@ -130,7 +134,8 @@ async def add_worker(call: ThisCall, id: SessionId, worker: str) -> Reply:
 async def remove_worker(call: ThisCall, id: SessionId, worker: str) -> Reply:
     """Stop waiting for a worker. It may come back."""
     call.check_path()
-    await edit.leave(call.session(id), worker, call.request_key(worker))
+    call.caller.check_worker(worker)
+    await edit.leave(call.session(id), worker, call.request_key(worker), call.proof)
     return Reply(204)
 
 
@@ -138,14 +143,16 @@ async def remove_worker(call: ThisCall, id: SessionId, worker: str) -> Reply:
 async def act_in_roll(call: ThisCall, id: SessionId) -> Reply:
     """Announce a worker's start, call the roll or answer it, or take a place in the team."""
     asked = parse(schemas.RollRequest, await call.json())
+    call.caller.check_worker(asked.worker)
     action = RollAction(asked.worker, asked.token, asked.action)
-    return document(await edit.act_in_roll(call.session(id), action))
+    return document(await edit.act_in_roll(call.session(id), action, call.proof))
 
 
 @router.get("/sessions/{id}/roll", **openapi.route(schemas.Roll, query=schemas.Listening))
 async def show_roll(call: ThisCall, id: SessionId) -> Reply:
     """The roll call, as one worker sees it."""
     asked = call.query(schemas.Listening)
+    call.caller.check_worker(asked.worker)
     return document(
         await describe.show_roll(call.session(id), asked.worker, asked.token, asked.wait)
     )

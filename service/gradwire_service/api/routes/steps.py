@@ -103,6 +103,7 @@ def _check_part_fields(query: RawFields) -> None:
 
 
 async def _take_raw(call: Call, stepping: Stepping, fields: RawFields, reply_in: Encoding) -> None:
+    call.caller.check_step(fields)
     setup = stepping.state.setup
     form = raw.form_of(setup, fields.skip, fields.exact)
     reply_in.make_room(call, setup, form.selection, stepping.may_get_params)
@@ -132,6 +133,7 @@ async def _take_named(
     fields, named, extras = (
         await json.read_step(call) if is_json else (query, *await safetensors.read_step(call))
     )
+    call.caller.check_step(fields)
     size = packing.count_values(named)
     nbytes = 2 * size * layout.dtype.itemsize
     for name, extra in extras.items():

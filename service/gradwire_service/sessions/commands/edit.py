@@ -8,6 +8,7 @@ from gradwire_service.sessions.machine import commands
 from gradwire_service.sessions.machine.views import Document
 from gradwire_service.sessions.records.repeats import RequestKey
 from gradwire_service.sessions.records.team import RollAction
+from gradwire_service.sessions.records.tokens import Proof
 from gradwire_service.sessions.replica.session import HotSession
 from gradwire_service.sessions.replica.transaction import run
 
@@ -35,13 +36,18 @@ async def replace_params(
         return await run(session, command, payload)
 
 
-async def join(session: HotSession, worker: str, key: RequestKey | None) -> None:
-    await run(session, commands.Join(worker, limits=session.replica.limits, key=key))
+async def join(
+    session: HotSession, worker: str, key: RequestKey | None, proof: Proof | None
+) -> None:
+    await run(session, commands.Join(worker, limits=session.replica.limits, key=key, proof=proof))
 
 
-async def leave(session: HotSession, worker: str, key: RequestKey | None) -> None:
-    await run(session, commands.Leave(worker, limits=session.replica.limits, key=key))
+async def leave(
+    session: HotSession, worker: str, key: RequestKey | None, proof: Proof | None
+) -> None:
+    await run(session, commands.Leave(worker, limits=session.replica.limits, key=key, proof=proof))
 
 
-async def act_in_roll(session: HotSession, action: RollAction) -> Document:
-    return await run(session, commands.ActInRoll(action, limits=session.replica.limits))
+async def act_in_roll(session: HotSession, action: RollAction, proof: Proof | None) -> Document:
+    limits = session.replica.limits
+    return await run(session, commands.ActInRoll(action, limits=limits, proof=proof))

@@ -49,6 +49,13 @@ async def create(
     return shown, not existing
 
 
+async def join(session: HotSession, setup: Setup) -> Document:
+    """`create` for a guest, which changes nothing. A session's tags and life are its owner's."""
+    state = await current(session)
+    lifecycle.check_joins(state, setup, ignored=("tags", "ttl_seconds"))
+    return views.describe(state, session.now().steady)
+
+
 async def restore(
     session: HotSession, checkpoint: Checkpoint, replace: bool, key: RequestKey | None
 ) -> tuple[Document, bool]:

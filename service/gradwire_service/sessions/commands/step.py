@@ -20,6 +20,7 @@ from gradwire_service.sessions.machine.commands import (
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.wiring import RawForm
 from gradwire_service.sessions.records.repeats import RequestKey
+from gradwire_service.sessions.records.tokens import Proof
 from gradwire_service.sessions.replica.memory import Reservation
 from gradwire_service.sessions.replica.names import unique_name
 from gradwire_service.sessions.replica.payloads import Payload
@@ -39,6 +40,10 @@ class Request(Protocol):
     @property
     def is_connected(self) -> bool:
         """False once the caller has hung up."""
+
+    @property
+    def proof(self) -> Proof | None:
+        """The session's token that it came with, if not with its owner's."""
 
     async def read(self, into: memoryview) -> None:
         """The next bytes of the body."""
@@ -129,7 +134,11 @@ class Stepping:
         key = request.request_key([content, *_field_values(fields)])
         limits, epoch = session.replica.limits, self.state.ledger.epoch
         step = Step(
-            fields, gradient, fingerprint, zeros, upload, limits=limits, key=key, epoch=epoch
+            *(fields, gradient, fingerprint, zeros, upload),
+            limits=limits,
+            key=key,
+            epoch=epoch,
+            proof=request.proof,
         )
         self.can_be_resent = bool(fields.step is not None or fields.stamp or key)
         self.transaction = self._transaction(payload)

@@ -83,6 +83,11 @@ def apply(state: State, event: Event) -> Transition:
             membership.forget(ledger, _team_policy(setup), worker)
         case events.RollActed(action):
             roll_call.act(ledger, _team_policy(setup).workers, action, event.time)
+        case events.Granted(id, token):
+            live = {key: each for key, each in ledger.tokens.items() if each.is_live(event.time)}
+            ledger.tokens = live | {id: token}
+        case events.Revoked(id):
+            ledger.tokens = {key: each for key, each in ledger.tokens.items() if key != id}
         case events.Measured(value, progress, report, name):
             ledger.progress, series = progress, series_of(name)
             point = recording.add_metric(ledger, event, name, value, report)

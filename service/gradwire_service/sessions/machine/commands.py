@@ -19,6 +19,7 @@ from gradwire_service.sessions.records.ledger import Ledger
 from gradwire_service.sessions.records.repeats import RequestKey
 from gradwire_service.sessions.records.steps import Receipt
 from gradwire_service.sessions.records.team import RollAction
+from gradwire_service.sessions.records.tokens import Proof, TokenRole
 
 Result = TypeVar("Result")
 
@@ -73,6 +74,8 @@ class Command(msgspec.Struct, Generic[Result], frozen=True, kw_only=True):
     key: RequestKey | None = None
     epoch: str | None = None
     """If its arrays were read for one session, it must not reach a later one of the same id."""
+    proof: Proof | None = None
+    """The session's token that it came with, which must still hold when it takes effect."""
 
 
 class Step(Command[StepResult | Acknowledgement], frozen=True):
@@ -132,6 +135,17 @@ class Leave(Command[None], frozen=True):
 
 class ActInRoll(Command[Document], frozen=True):
     action: RollAction
+
+
+class GrantToken(Command[Document], frozen=True):
+    digest: str
+    role: TokenRole
+    worker: str | None = None
+    ttl_seconds: float | None = None
+
+
+class RevokeToken(Command[None], frozen=True):
+    id: str
 
 
 class MarkLoss(Command[bool], frozen=True):

@@ -1,6 +1,6 @@
 """The first state of a session that is created, forked or imported, and who may join it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -26,7 +26,10 @@ from gradwire_service.sessions.records.repeats import RequestKey
 from gradwire_service.sessions.records.spending import joined
 from gradwire_service.sessions.records.team import Team
 
-_OF_ONE_SESSION = ("first_stamps", "keys", "repeats", "lineage", "team", "roll", "copied_settings")
+_OF_ONE_SESSION = (
+    *("first_stamps", "keys", "repeats", "lineage"),
+    *("team", "roll", "tokens", "copied_settings"),
+)
 """What a ledger knows of its own callers and commits. No copy takes it along."""
 _KEPT_BY_RESTORE = (
     *_OF_ONE_SESSION,
@@ -158,7 +161,7 @@ def has_tags(state: State, tags: Tags) -> bool:
     return tags in (None, own)
 
 
-def check_joins(state: State, wanted: Setup) -> None:
+def check_joins(state: State, wanted: Setup, ignored: Collection[str] = ("tags",)) -> None:
     advice = "The id is taken: to join that session, repeat its creation; or use another id."
     state.setup.require_same_tensors(wanted, advice)
     if state.setup.ordered and wanted.ordered and state.setup.layout.names != wanted.layout.names:
@@ -168,7 +171,7 @@ def check_joins(state: State, wanted: Setup) -> None:
     setups = [*(state.setup.with_settings(Settings.read(each)) for each in earlier), state.setup]
     for name, theirs in wanted.shown_settings.items():
         ours = [each.shown_settings[name] for each in setups]
-        if name != "tags" and (difference := _difference(name, theirs, ours)):
+        if name not in ignored and (difference := _difference(name, theirs, ours)):
             raise Conflict(f"{difference}. {advice}")
 
 

@@ -7,6 +7,7 @@ from gradwire_service.sessions.records.base import Event, Image, Section
 from gradwire_service.sessions.records.spending import Spending
 from gradwire_service.sessions.records.steps import Arrival, Outcome
 from gradwire_service.sessions.records.team import RollAction
+from gradwire_service.sessions.records.tokens import Token
 
 
 class Stepped(Event):
@@ -50,6 +51,17 @@ class RollActed(Event):
     action: RollAction
     settings: dict[str, Any]
     progress: Progress
+
+
+class Granted(Event):
+    """A token was given out, or given out again with one more secret."""
+
+    id: str
+    token: Token
+
+
+class Revoked(Event):
+    id: str
 
 
 class Measured(Event):

@@ -46,7 +46,7 @@ _EVENT_ARRAYS = {"values", "form", "solved"}
 
 _FIELDS = Ledger.__struct_fields__
 _NOT_IN_FORMAT_1 = _FIELDS[_FIELDS.index("repeats") :]
-_LEDGER_OF_FORMAT_2 = {"descent", "spending", "named_metrics"}
+_LEDGER_OF_FORMAT_2 = {"descent", "spending", "named_metrics", "tokens"}
 _JOINED, _DIGEST, _ROLL, _NOT_FINITE = "joined:", "request:", "roll:", "not-finite:"
 _ENVELOPES, _OBJECTS = Decoder(tuple[int, msgspec.Raw]), Decoder(dict[str, msgspec.Raw])
 IMAGES = Decoder(Image)
@@ -119,6 +119,7 @@ def write_ledger(ledger: Ledger, for_checkpoint: bool = False) -> bytes:
     fields = _OBJECTS.decode(encode(ledger))
     added = {name: fields.pop(name) for name in _NOT_IN_FORMAT_1 if name in fields}
     if for_checkpoint:
+        fields.pop("tokens", None)
         return encode(fields)
     return encode(fields | {"keys": [encode(added).decode(), *ledger.keys]})
 
@@ -138,7 +139,7 @@ def read_ledger(text: bytes | msgspec.Raw) -> Ledger:
 
 def read_checkpoint_ledger(given: dict[str, Any]) -> Ledger:
     fields = {name: value for name, value in given.items() if name not in _NOT_IN_FORMAT_1}
-    return msgspec.convert(fields | {"origin": {}, "keys": []}, Ledger)
+    return msgspec.convert(fields | {"origin": {}, "keys": [], "tokens": {}}, Ledger)
 
 
 def has_newer_fields(ledger: Mapping[str, Any]) -> bool:
@@ -148,6 +149,8 @@ def has_newer_fields(ledger: Mapping[str, Any]) -> bool:
 
 def _lowest_format(record: Event | Image) -> int:
     if isinstance(record, Event) and (record.code or record.follows):
+        return 2
+    if isinstance(record, (events.Granted, events.Revoked)):
         return 2
     if isinstance(record, events.Restored):
         record = record.image

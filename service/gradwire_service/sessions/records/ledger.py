@@ -16,6 +16,7 @@ from gradwire_service.sessions.records.reports import Reports
 from gradwire_service.sessions.records.spending import Spending
 from gradwire_service.sessions.records.steps import Arrival, Window
 from gradwire_service.sessions.records.team import Member, Roll, Team
+from gradwire_service.sessions.records.tokens import Token
 
 UPDATES_KEPT = 1024
 
@@ -64,6 +65,8 @@ class Ledger(Stored):
     """So does this, which only a session with `privacy` has."""
     named_metrics: dict[str, Reports] = {}
     """And this."""
+    tokens: dict[str, Token] = {}
+    """By id. They need format 2 as well, since release 0.1.0 could lose a revocation."""
     reports: Natural = 0
     keys: list[str] = []
     """The latest Idempotency-Keys, which release 0.1.0 reads in place of `repeats`."""

@@ -6,7 +6,7 @@ from typing import Any
 from gradwire.protocol.errors import Unavailable
 from gradwire_service.sessions.machine import commands
 from gradwire_service.sessions.machine.commands import Command, Decision, Now
-from gradwire_service.sessions.machine.decide import edits, rounds, step, team
+from gradwire_service.sessions.machine.decide import edits, rounds, step, team, tokens
 from gradwire_service.sessions.machine.state import LARGE, State
 from gradwire_service.sessions.machine.workers.policy import Blocked
 
@@ -21,6 +21,8 @@ _DECIDERS: dict[type, Callable[[State, Any, Now], Decision]] = {
     commands.Join: team.join,
     commands.Leave: team.leave,
     commands.ActInRoll: team.act_in_roll,
+    commands.GrantToken: tokens.grant,
+    commands.RevokeToken: tokens.revoke,
 }
 
 
@@ -30,6 +32,8 @@ def decide(state: State, command: Command[Any], now: Now) -> Decision:
     It goes by the state alone. So a resend, a retry after a lost race and the second half of a
     command that takes two events are all the same call.
     """
+    if command.proof:
+        tokens.require(state.ledger, command.proof, now.wall)
     require_epoch(state, command.epoch)
     return _DECIDERS[type(command)](state, command, now)
 

@@ -41,6 +41,7 @@ class Lists(NamedTuple):
     workers: int
     keys: int
     metrics: int
+    tokens: int
 
     @classmethod
     def of(cls, state: State) -> "Lists":
@@ -52,6 +53,7 @@ class Lists(NamedTuple):
             sum(_worker_bytes(ledger, name) for name in ledger.members),
             sum(_key_bytes(key) for replies in routes for key in replies),
             _metrics_bytes(ledger),
+            len(encode(ledger.tokens)),
         )
 
     def after(self, before: State, event: Event, transition: Transition) -> "Lists":
@@ -65,9 +67,12 @@ class Lists(NamedTuple):
         keys = _key_growth(before.ledger, event.key) if event.key else 0
         has_new_names = after.ledger.named_metrics is not before.ledger.named_metrics
         metrics = _metrics_bytes(after.ledger) if has_new_names else self.metrics
-        if not (settings or workers or keys or metrics != self.metrics):
+        has_new_tokens = after.ledger.tokens is not before.ledger.tokens
+        tokens = len(encode(after.ledger.tokens)) if has_new_tokens else self.tokens
+        if not (settings or workers or keys or metrics != self.metrics or tokens != self.tokens):
             return self
-        return Lists(self.settings + settings, self.workers + workers, self.keys + keys, metrics)
+        grown = self.settings + settings, self.workers + workers, self.keys + keys
+        return Lists(*grown, metrics, tokens)
 
 
 class Need(NamedTuple):
@@ -86,7 +91,7 @@ class Need(NamedTuple):
         team = count * (_WORKER_BYTES + _NAME_COPIES * _USUAL_NAME_BYTES + 2 * options)
         keys = _USUAL_KEYS_BYTES + count * _JOIN_AND_LEAVE_BYTES
         listed = lists.settings + lists.metrics + max(team, lists.workers) + max(keys, lists.keys)
-        ledger = _LEDGER_BYTES + _rounded_up(listed, _LISTS_STEP)
+        ledger = _LEDGER_BYTES + _rounded_up(listed + lists.tokens, _LISTS_STEP)
         # An event may record what a matrix rule solved, a gradient from a batch or with noise, and
         # the coded deltas, which are as large as plain ones if a caller lists all as exact.
         down = setup.wiring.down
