@@ -11,7 +11,9 @@ services:
       # Once this is set, every caller needs a token. It is passed on unset if unset and empty if
       # empty, since the service refuses an empty one.
       - GRADWIRE_TOKENS${GRADWIRE_TOKENS+=}${GRADWIRE_TOKENS-}
-      # The callers' variable, which the service refuses if it stands in for the one above.
+      # Or a file of them, at a path inside the container: see docs/operations.md.
+      - GRADWIRE_TOKENS_FILE${GRADWIRE_TOKENS_FILE+=}${GRADWIRE_TOKENS_FILE-}
+      # The callers' variable, which the service refuses if it stands in for those above.
       - GRADWIRE_TOKEN=${GRADWIRE_TOKEN-}
       # It listens on the container's network, which is published on loopback alone.
       - GRADWIRE_ALLOW_ANONYMOUS=${GRADWIRE_ALLOW_ANONYMOUS:-true}
@@ -22,6 +24,7 @@ services:
       - GRADWIRE_MEMORY_SHARE=${GRADWIRE_MEMORY_SHARE:-0.3}
       # From your shell or .env file. An empty one has its default.
       - GRADWIRE_WORKERS=${GRADWIRE_WORKERS-}
+      - GRADWIRE_KEEP_ALIVE_SECONDS=${GRADWIRE_KEEP_ALIVE_SECONDS-}
       - GRADWIRE_PLUGIN=${GRADWIRE_PLUGIN-}
       - GRADWIRE_LOG_LEVEL=${GRADWIRE_LOG_LEVEL-}
       - GRADWIRE_CORS_ORIGINS=${GRADWIRE_CORS_ORIGINS-}

@@ -1,18 +1,23 @@
 """`gradwire serve`."""
 
+import math
 import os
 import re
+from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from gradwire_service.server import hangups
+
 if TYPE_CHECKING:
     from gradwire_service.api.config import Config
     from gradwire_service.api.names import Names
 
 _PORT = 8000
+_KEEP_ALIVE_SECONDS = 75  # Longer than most clients' and proxies', so that they close first.
 _TOKENS = "GRADWIRE_TOKENS"
 
 
@@ -51,6 +56,13 @@ def _port(given: str | int) -> int:
     return int(text)
 
 
+def _seconds(given: str | float) -> float:
+    with suppress(ValueError):
+        if 0 < (seconds := float(str(given).strip().removesuffix("s"))) < math.inf:
+            return seconds
+    raise typer.BadParameter(f"{given!r} is not a number of seconds above 0.")
+
+
 def serve(
     context: typer.Context,
     host: Annotated[str, _option("host", "The address to listen on.")] = "127.0.0.1",
@@ -61,6 +73,15 @@ def serve(
         _option("data", "Store in SQLite, in this folder.", show_default="the user's own"),
     ] = None,
     workers: Annotated[int, _option("workers", "Processes that serve.", min=1)] = 1,
+    keep_alive_seconds: Annotated[
+        float,
+        _option(
+            "keep-alive-seconds",
+            "How long an idle connection stays open. Set it above a load balancer's.",
+            parser=_seconds,
+            metavar="NUMBER",
+        ),
+    ] = _KEEP_ALIVE_SECONDS,
     plugin: Annotated[
         list[str] | None,
         _option("plugin", "Add the classes in this module, file or folder.", metavar="NAME"),
@@ -105,13 +126,15 @@ def serve(
     ] = 1,
 ) -> None:
     """Run the service. Set GRADWIRE_TOKENS=name:secret,... to ask callers for tokens."""
+    hangups.hold()
     # prometheus_client reads this at import, and would write into another application's folder.
     os.environ.pop("PROMETHEUS_MULTIPROC_DIR", None)
     from gradwire_service.server import server
 
     if tls_key and not tls_cert:
         raise typer.BadParameter("--tls-key needs --tls-cert.")
-    server.run(read_config(context), host, port, workers, (tls_cert, tls_key) if tls_cert else None)
+    tls = [path for path in (tls_cert, tls_key) if path]
+    server.run(read_config(context), host, port, workers, keep_alive_seconds, tls)
 
 
 def read_config(context: typer.Context) -> "Config":

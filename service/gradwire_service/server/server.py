@@ -4,60 +4,61 @@ import asyncio
 import os
 import signal
 import socket
-import ssl
 import sys
-import tempfile
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import uvicorn
-from uvicorn.config import STARTUP_FAILURE
-from uvicorn.supervisors import Multiprocess
 
 from gradwire.protocol.errors import GradwireError, Invalid
 from gradwire.protocol.loopback import skip_pacing
 from gradwire_service.api.config import Config
 from gradwire_service.api.middleware.access import is_loopback
-from gradwire_service.api.middleware.metrics import SHARED_FOLDER
-from gradwire_service.server import logs
+from gradwire_service.api.names import Names, parse_file
+from gradwire_service.server import hangups, logs
 from gradwire_service.server.process import ServingProcess
+from gradwire_service.server.supervisor import supervise
+from gradwire_service.server.tls import context_from
+from gradwire_service.server.watched import Watched
 from gradwire_service.sessions import load_plugins
 from gradwire_service.store import journal_at
 
 _BACKLOG = 4096
-_DRAIN_SECONDS = 25
+DRAIN_SECONDS = 25
 _HEALTH_SECONDS = 60  # Parsing a large body can hold the interpreter for seconds.
 
 
 def run(
-    config: Config, host: str, port: int, workers: int, tls: tuple[Path, Path | None] | None
+    config: Config, host: str, port: int, workers: int, keep_alive_seconds: float, tls: list[Path]
 ) -> None:
+    """`tls` is empty, or has the certificate's file and perhaps the key's."""
     with _listen(host, port, config) as listener:
         logs.configure(config.log_level)
         _allow_many_connections()
         load_plugins(config.plugins)  # Here a mistake is one message, and not each worker's crash.
         store = asyncio.run(_check_store(config))
+        names = _watch_names(config.tokens_file)
+        certificate = Watched("the TLS certificate and key", tls, context_from) if tls else None
         settings = uvicorn.Config(
-            process := ServingProcess(config),
+            process := ServingProcess(config, keep_alive_seconds, names, certificate),
             workers=workers,
             http=process.connect,  # type: ignore[arg-type]
             ws="none",
             lifespan="on",
             log_config=None,
             backlog=_BACKLOG,
-            timeout_graceful_shutdown=_DRAIN_SECONDS,
+            timeout_graceful_shutdown=DRAIN_SECONDS,
             timeout_worker_healthcheck=_HEALTH_SECONDS,
-            ssl_certfile=tls and tls[0],
-            ssl_keyfile=tls and tls[1],
+            ssl_context_factory=process.create_tls_context if tls else None,
         )
-        if tls:
-            _check_certificate(*tls)
         shown = f"[{host}]" if ":" in host else host
         url = f"http{'s' * bool(tls)}://{shown}:{listener.getsockname()[1]}"
         callers = _callers(config, listener.getsockname()[0])
+        hangups.leave_closed_terminal()
         print(f"Gradwire listens on {url} and stores in {store}; it lets in {callers}", flush=True)
         if workers > 1:
-            _supervise(settings, listener)
+            supervise(settings, listener, [each for each in (names, certificate) if each])
             return
         # uvicorn raises the signal again after it has drained. Exit with 0 when it does.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -71,22 +72,6 @@ def _callers(config: Config, address: str) -> str:
     if is_loopback(address):
         return "any program on this machine, without a token"
     return "anyone who can reach it, without a token"
-
-
-class _Supervisor(Multiprocess):
-    def keep_subprocess_alive(self) -> None:
-        # uvicorn keeps the worker's end of the ping pipe open in this process too. If the worker
-        # dies during a ping, that blocks both its replacement and SIGTERM for the whole timeout.
-        for worker in self.processes:
-            worker.child_conn.close()
-        super().keep_subprocess_alive()
-
-
-def _supervise(settings: uvicorn.Config, listener: socket.socket) -> None:
-    with tempfile.TemporaryDirectory(prefix="gradwire-metrics-") as os.environ[SHARED_FOLDER]:
-        (supervisor := _Supervisor(settings, [listener])).run()
-    if any(worker.exitcode == STARTUP_FAILURE for worker in supervisor.processes):
-        raise GradwireError("A worker could not start. The log above says why.")
 
 
 def _allow_many_connections() -> None:
@@ -128,8 +113,8 @@ async def _check_store(config: Config) -> str:
     return journal.description
 
 
-def _check_certificate(certificate: Path, key: Path | None) -> None:
-    try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key)
-    except OSError as error:
-        raise Invalid(f"Cannot use the TLS certificate and key: {error.strerror}.") from None
+def _watch_names(path: Path | None) -> Watched[Names] | None:
+    """A pipe, as in --tokens-file <(command), can be read only once."""
+    if path is None or not path.is_file():
+        return None
+    return Watched("the token file", [path], partial(parse_file, path))

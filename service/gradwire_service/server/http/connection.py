@@ -22,7 +22,7 @@ from gradwire_service.server.http.body import SocketBody
 from gradwire_service.server.http.head import Head
 from gradwire_service.server.http.stream import INBOX_BYTES, Stream
 
-_IDLE_SECONDS = 75  # Longer than any usual client's or proxy's, so that they close first.
+_CLOSING_SECONDS = 75
 _STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
 _END_OF_HEAD = b"\r\n\r\n"
 _ENCRYPTED_AT_ONCE = 1 << 20
@@ -42,9 +42,12 @@ class Connection(Stream):
     """
 
     def __init__(
-        self, app: App, on_start: Callable[["Connection", asyncio.Task[None]], None]
+        self,
+        app: App,
+        keep_alive_seconds: float,
+        on_start: Callable[["Connection", asyncio.Task[None]], None],
     ) -> None:
-        super().__init__(app.replica.limits.max_stall_seconds)
+        super().__init__(app.replica.limits.max_stall_seconds, keep_alive_seconds)
         self._app, self._on_start = app, on_start
         self._keeps_alive = self._is_idle = True
         self._last_head: tuple[tuple[bytes, bytes], Head] | None = None
@@ -54,6 +57,8 @@ class Connection(Stream):
         super().connection_made(transport)
         self._address = transport.get_extra_info("sockname")
         self._on_start(self, self._loop.create_task(self._serve()))
+        if self._app.replica.draining:  # Its TLS handshake ended after the others were told.
+            self.shutdown()
 
     def shutdown(self) -> None:
         """Close after the request under way, if any. uvicorn calls this when it stops."""
@@ -61,7 +66,7 @@ class Connection(Stream):
             self._app.replica.drain()
         self._keeps_alive = False
         if self._is_idle:
-            self.transport.close()
+            self.close_idle()
 
     async def _serve(self) -> None:
         try:
@@ -72,19 +77,23 @@ class Connection(Stream):
         except Exception:
             logging.getLogger("gradwire").exception("A connection failed.")
         finally:
-            self.transport.close()
+            if self._is_idle or self._app.replica.draining:
+                self.close_idle()
+            else:
+                self.transport.close()
             if self.is_open:  # Closing waits for the peer to take the last reply.
-                self._loop.call_later(_IDLE_SECONDS, self.transport.abort)
+                self._loop.call_later(_CLOSING_SECONDS, self.transport.abort)
         await self.closed()
 
     async def _next_request(self) -> Scope:
         self._is_idle = True
         try:
-            text = b""
-            while not text:
-                if _END_OF_HEAD not in (start := await self.peek(_IDLE_SECONDS)):
-                    Head(bytes(start))  # Fail early on TLS and such, which may never send it.
-                text = (await self.read_until(_END_OF_HEAD)).lstrip(b"\r\n")
+            # Some callers end a body with a line break. It does not start a request.
+            while (start := await self.peek(self._idle_seconds))[0] in b"\r\n":
+                start[:] = start.lstrip(b"\r\n")
+            if _END_OF_HEAD not in start:
+                Head(bytes(start))  # Fail early on TLS and such, which may never send it.
+            text = await self.read_until(_END_OF_HEAD)
             method, target, rest = text.split(b" ", 2)
             if len(target) > _LONGEST_URL:
                 raise await self._refuse(

@@ -1,6 +1,8 @@
 """Reads a socket straight into the caller's buffers, with a timeout on every wait."""
 
 import asyncio
+import socket
+from contextlib import suppress
 from typing import cast
 
 import numpy as np
@@ -16,12 +18,13 @@ _WRITE_BEHIND = 2 << 20
 class Stream(asyncio.BufferedProtocol):
     """A wait raises `TimeoutError` after a silence, or `ClientDisconnect` if the peer is gone."""
 
-    def __init__(self, stall_seconds: float) -> None:
+    def __init__(self, stall_seconds: float, idle_seconds: float) -> None:
         self.is_open = True
         self.is_at_eof = False
         """Whether the peer has closed its half, which also happens when it dies."""
         self._loop = asyncio.get_running_loop()
-        self._stall_seconds = stall_seconds
+        self._stall_seconds, self._idle_seconds = stall_seconds, idle_seconds
+        self._watch_seconds = max(min(stall_seconds, idle_seconds) / 4, 0.01)
         self._inbox = bytearray()
         self._read_buffer = np.empty(_READ_AHEAD, np.uint8).data
         self._target: memoryview | None = None
@@ -116,6 +119,17 @@ class Stream(asyncio.BufferedProtocol):
         if self._waiter and not self._waiter.done():
             self._waiter.set_exception(TimeoutError())
 
+    def close_idle(self) -> None:
+        """Close without waiting for the peer's TLS goodbye, which an idle peer never sends."""
+        if self.transport.is_closing() or not self.is_open:
+            return
+        raw = self.transport.get_extra_info("socket")
+        is_sent = not self.transport.get_write_buffer_size()
+        self.transport.close()
+        if self.is_tls and is_sent and raw:
+            with suppress(OSError), raw.dup() as copy:  # uvloop's own has no shutdown().
+                copy.shutdown(socket.SHUT_RD)  # Unlike abort(), this drops no unsent bytes.
+
     async def closed(self) -> None:
         while self.is_open:
             await self._next_event(float("inf"))
@@ -152,4 +166,4 @@ class Stream(asyncio.BufferedProtocol):
         """Poll the deadline on one timer, which costs less than setting a timer for each wait."""
         if self._loop.time() >= self._deadline:
             self.time_out()
-        self._watchdog = self._loop.call_later(max(self._stall_seconds / 4, 0.01), self._watch)
+        self._watchdog = self._loop.call_later(self._watch_seconds, self._watch)
