@@ -42,6 +42,8 @@ RECIPES = {
     "nginx": Recipe(debian="nginx", homebrew="nginx", conda="nginx"),
     "openssl": Recipe(debian="openssl", homebrew="openssl", conda="openssl"),
     "docker-compose": Recipe(homebrew="docker-compose", conda="docker-compose"),
+    # Debian 12's has too old a kustomize.
+    "kubectl": Recipe(homebrew="kubernetes-cli", conda="kubernetes-client"),
     "chromium": Recipe(debian="chromium", homebrew="chromium"),
     "git": Recipe(debian="git", homebrew="git", conda="git"),
     "curl": Recipe(debian="curl", homebrew="curl", conda="curl"),
