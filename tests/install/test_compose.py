@@ -9,6 +9,7 @@ from gradwire_service.cli import app
 from tests.install.tools import compose_config
 from tests.operations.tools import refusal_to_start
 from tests.plugins.files import PAGE
+from tests.support.programs import ROOT
 from tests.support.service import Service
 
 pytestmark = pytest.mark.slow
@@ -140,6 +141,19 @@ def test_the_docs_override_mounts_plug_ins(root):
     assert service["environment"]["GRADWIRE_REDIS"] == "redis://redis:6379"
 
 
+def test_the_docs_override_mounts_the_token_file(root):
+    page = (ROOT / "docs" / "operations.md").read_text()
+    (override,) = re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)
+    (root / "mine.yml").write_text(override)
+    (mount,) = compose_config(root, SINGLE, "mine.yml")["services"]["gradwire"]["volumes"]
+    (root / "secrets").mkdir()
+    (root / "secrets" / "tokens").write_text(TOKENS)
+    (environment,) = environments(root, SINGLE, "mine.yml")
+    path = environment["GRADWIRE_TOKENS_FILE"].replace(mount["target"], mount["source"], 1)
+    with service_given(environment | {"GRADWIRE_TOKENS_FILE": path}) as service:
+        assert service.status_of("/v1/sessions") == 401
+
+
 def service_given(environment):
     """The container's variables, but for where it listens and stores."""
     elsewhere = ("GRADWIRE_HOST", "GRADWIRE_REDIS")
@@ -159,7 +173,13 @@ def test_with_nothing_set_the_service_starts(root, name):
 
 
 @pytest.mark.parametrize(
-    "mistake", [{"GRADWIRE_TOKENS": ""}, {"GRADWIRE_TOKEN": "secret"}, {"GRADWIRE_TOKNES": TOKENS}]
+    "mistake",
+    [
+        {"GRADWIRE_TOKENS": ""},
+        {"GRADWIRE_TOKENS_FILE": ""},
+        {"GRADWIRE_TOKEN": "secret"},
+        {"GRADWIRE_TOKNES": TOKENS},
+    ],
 )
 def test_a_mistake_in_the_env_file_does_not_start_an_open_service(root, name, mistake):
     write_env(root, **mistake)

@@ -182,8 +182,11 @@ def test_the_pods_serve_a_step_that_outlives_redis_and_follow_the_token_secret(o
         assert (
             password not in " ".join(psutil.Process(store.pid).cmdline()) + store.log + service.log
         )
-        with redis_py.Redis.from_url(f"redis://127.0.0.1:{store.port}") as stranger:
-            pytest.raises(redis_py.AuthenticationError, stranger.ping)
+        with (
+            redis_py.Redis.from_url(f"redis://127.0.0.1:{store.port}") as stranger,
+            pytest.raises(redis_py.AuthenticationError),
+        ):
+            stranger.ping()
         with redis_py.Redis.from_url(service.env["GRADWIRE_REDIS"]) as client:
             assert client.info("memory")["maxmemory"] == pytest.approx(0.45 * (8 << 30))
 

@@ -58,6 +58,13 @@ def test_a_sessions_steps_share_one_connection_to_one_replica(nginx, replicas):
     assert len(upstream_ports(nginx, replicas)) == 1
 
 
+def test_a_session_has_one_replica_under_an_owners_prefix_too(nginx, replicas):
+    with httpx.Client(base_url=nginx.url, trust_env=False, timeout=120) as http:
+        for prefix in ["", "/owners/-"] * 20:
+            assert http.get(f"{prefix}/v1/sessions/nginx-absent").status_code == 404
+    assert len(set(upstream_ports(nginx, replicas))) == 1
+
+
 def test_sessions_spread_over_the_replicas(nginx, replicas):
     with httpx.Client(base_url=nginx.url, trust_env=False, timeout=120) as http:
         for number in range(40):
