@@ -10,7 +10,7 @@ import hiredis
 class Tap:
     """`around(command)` is a context manager. Redis gets the command, and answers, within it.
 
-    If it raises `OSError`, the connection is cut there.
+    It may edit the command. If it raises `OSError`, the connection is cut there.
     """
 
     def __init__(self, server):
@@ -39,13 +39,12 @@ class Tap:
             commands, replies = hiredis.Reader(), hiredis.Reader()
             while True:
                 command, _ = _read(near, commands)
-                packed = hiredis.pack_command(tuple(command))
                 if command[0] == b"SUBSCRIBE":  # From here on, Redis speaks unasked.
-                    far.sendall(packed)
+                    far.sendall(hiredis.pack_command(tuple(command)))
                     threading.Thread(target=_carry, args=(near, far), daemon=True).start()
                     return _carry(far, near)
                 with self.around(command):
-                    far.sendall(packed)
+                    far.sendall(hiredis.pack_command(tuple(command)))
                     _, reply = _read(far, replies)
                 near.sendall(reply)
         return None
