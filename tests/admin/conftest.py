@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.admin.team import TOKENS, Team
+from tests.admin.team import MAX_SESSIONS, TOKENS, Team
 from tests.support.redis_servers import RedisServer
 from tests.support.redis_tap import Tap
 from tests.support.service import Service
@@ -13,7 +13,7 @@ from tests.support.service import Service
 @pytest.fixture(scope="session")
 def running_team():
     with RedisServer() as redis, Tap(redis) as tap, ExitStack() as stack:
-        env = {"GRADWIRE_TOKENS": TOKENS}
+        env = {"GRADWIRE_TOKENS": TOKENS, "GRADWIRE_MAX_SESSIONS": str(MAX_SESSIONS)}
         replicas = [Service(redis=store.url, env=env) for store in (redis, tap)]
         for replica in replicas:
             stack.push(replica).start(wait=False)

@@ -12,6 +12,7 @@ TOKENS = (
     "ops:secret-of-ops admin, vision:secret-of-vision, speech:secret-of-speech,"
     "intern:secret-of-intern max_sessions=1"
 )
+MAX_SESSIONS = 8
 
 
 TAPPED = 1
@@ -25,9 +26,14 @@ class Team:
 
     @contextmanager
     def before_deleting(self, name, *actions):
-        """Run the next action each time that the tapped replica is about to delete OWNER:ID."""
+        """Run the next action each time that the tapped replica is about to delete OWNER:ID.
+
+        Its mail is lost meanwhile, so the other replica is not asked to pause.
+        """
 
         def around(command):
+            if command[0] == b"PUBLISH":
+                command[1] = b"nobody"
             is_delete = command[:2] == [part.encode() for part in scripts.DELETE]
             if is_delete and command[3] == b"gradwire:{%b}" % name.encode():
                 self.deletions += 1

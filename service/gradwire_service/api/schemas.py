@@ -141,6 +141,14 @@ class Fork(Changes):
     id: Id | None = None
 
 
+class Reassignment(Options):
+    model_config = _example(owner="vision")
+
+    owner: Owner = Field(description="A name that has a token, or `-` for none.")
+    id: Id | None = Field(None, description="By default, the one that it has.")
+    created_at: float | None = Field(None, description="If given, only the session made then.")
+
+
 class StepBody(StepFields, Options):
     model_config = _example(step=0, grads={"w": [0.5, -0.5]})
 

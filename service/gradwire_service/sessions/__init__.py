@@ -27,6 +27,7 @@ from gradwire_service.sessions.commands import (
     upload,
 )
 from gradwire_service.sessions.commands.export import File, export
+from gradwire_service.sessions.commands.reassigning import Move
 from gradwire_service.sessions.commands.round_parts import read_round_part
 from gradwire_service.sessions.commands.sharded_step import stepping_for
 from gradwire_service.sessions.commands.step import Stepping
@@ -83,6 +84,7 @@ __all__ = [
     "HotSession",
     "Limits",
     "MetricName",
+    "Move",
     "NotFinite",
     "Options",
     "PartPreview",

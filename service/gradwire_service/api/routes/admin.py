@@ -2,12 +2,12 @@
 
 from fastapi import APIRouter
 
-from gradwire.protocol.errors import Forbidden
+from gradwire.protocol.errors import Forbidden, Invalid, quoted, suggestion
 from gradwire_service.api import openapi, schemas
-from gradwire_service.api.call import Call, ThisCall
+from gradwire_service.api.call import Call, SessionId, ThisCall
 from gradwire_service.api.names import NO_NAME
-from gradwire_service.api.replies import Reply, document
-from gradwire_service.sessions import SessionKey, listing
+from gradwire_service.api.replies import Reply, description, document
+from gradwire_service.sessions import Move, SessionKey, listing, parse
 
 router = APIRouter(tags=["Admin"])
 
@@ -34,6 +34,25 @@ async def list_all_sessions(call: ThisCall) -> Reply:
     page = [{"owner": owner or NO_NAME, **summary} for owner, summary in found[: asked.limit]]
     following = "{owner}/{id}".format_map(page[-1]) if found[asked.limit :] else None
     return document({"sessions": page, "next": following})
+
+
+@router.post("/sessions/{id}/reassign", **openapi.route(schemas.Session, body=schemas.Reassignment))
+async def reassign_session(call: ThisCall, id: SessionId) -> Reply:
+    """Move a session to another name or id, with all that it has but its tokens.
+
+    It needs an admin's token, and /owners/{name} before /v1 for the name that has the session now.
+    Sending it again is safe, and finishes a move that was cut short.
+    """
+    _require_admin(call, "reassign a session")
+    asked = parse(schemas.Reassignment, await call.json())
+    if asked.owner not in (names := [*call.replica.quotas.by_name, NO_NAME]):
+        raise Invalid(
+            f"No token has the name {quoted(asked.owner)}, so it could not use the session; "
+            f"{suggestion(asked.owner, names)}"
+        )
+    target = call.replica.session(SessionKey(_stored(asked.owner), asked.id or id))
+    shown = await Move(call.session(id), target, asked.created_at, call.reserve).run()
+    return await description(call, target, shown)
 
 
 def _stored(name: str) -> str:

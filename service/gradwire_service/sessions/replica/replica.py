@@ -13,6 +13,7 @@ from gradwire.protocol.errors import GradwireError, NotFound, StoreFull, Unavail
 from gradwire.protocol.layout import Array
 from gradwire_service.sessions.config.limits import Limits
 from gradwire_service.sessions.config.quotas import Quotas
+from gradwire_service.sessions.machine.reassigned import is_moved
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.tensors import PARAMS
 from gradwire_service.sessions.replica.cache import Cache
@@ -178,7 +179,7 @@ class Replica:
         async with self.shards.turn_to_create(session, state):
             if other := await self.existing(key):  # Making `state` may have taken seconds.
                 return other
-            await self._check_count()
+            await self._check_count(state)
             try:
                 if await self._create(session, state, arrays, pages):
                     return None
@@ -208,7 +209,7 @@ class Replica:
                 snapshot = await payload.snapshot(*first, arrays, anchor.kept_by(state))
                 async with self._creating:  # One at a time, so that a burst cannot pass the limit.
                     if key.owner != SLICES:
-                        await self._check_count()
+                        await self._check_count(state)
                     with suppress(ChunkMissing):
                         if await self.journal.create(key, snapshot, session.listing(state)):
                             payload.close()
@@ -232,5 +233,7 @@ class Replica:
                 with suppress(GradwireError):
                     await self.shorten_journal(session.key)
 
-    async def _check_count(self) -> None:
+    async def _check_count(self, state: State) -> None:
+        if is_moved(state):  # Its source is about to go.
+            return
         self.limits.check("max_sessions", await self.journal.count() + 1, "The number of sessions")

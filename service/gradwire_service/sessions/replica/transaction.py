@@ -120,6 +120,8 @@ class Transaction:
             if is_sharded:
                 state = await self._store_with_slices(state, decision)
             else:
+                if (pauses := session.replica.shards.pauses).are_any:
+                    await pauses.wait(session.key)
                 state = await self.store(state, decision)
             self.has_committed = True
             self.commit_seconds += time.perf_counter() - began

@@ -1,4 +1,4 @@
-"""Lets a replica read all of a session's slices at one commit, while others are training it."""
+"""Lets a replica move a session, or read all its slices at one commit, while others train it."""
 
 import asyncio
 import time
@@ -20,6 +20,10 @@ class Pauses:
         self._exchange = exchange
         self._until: dict[tuple[SessionKey, str], float] = {}
         exchange.on_notice = self._hear
+
+    @property
+    def are_any(self) -> bool:
+        return bool(self._until)
 
     async def begin(self, key: SessionKey) -> None:
         await self._exchange.notify_all(msgpack.encode((key, True)))

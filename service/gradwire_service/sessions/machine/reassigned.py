@@ -1,0 +1,57 @@
+"""The first state of a session that goes on under another owner or id, and where it came from."""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gradwire_service.sessions.machine.apply import remember_key
+from gradwire_service.sessions.machine.lifecycle import as_new_session
+from gradwire_service.sessions.machine.state import State
+from gradwire_service.sessions.records.repeats import Repeats, RequestKey
+
+_ROUTE = "reassign_session"
+_KEPT = (
+    *("created_at", "stepped_at", "seconds_per_step", "pause", "copied_settings"),
+    *("stamps", "first_stamps", "lineage", "replaced_at", "keys", "repeats", "skipped_reports"),
+    *("members", "first_heard_at", "team", "roll"),
+)
+"""A fork starts these afresh. Here its callers go on, so that even their resends count once."""
+
+
+class Source(NamedTuple):
+    """The journal that a session was copied from, and its head at that time."""
+
+    epoch: str
+    number: int
+    commit: str
+
+
+def moved(state: State, name: str, number: int, epoch: str, now: float) -> State:
+    """`state` is at record `number` of the session that `name` stands for.
+
+    The source is noted as an Idempotency-Key is, which needs no new format. Only the latest move's
+    is kept, since that alone says whether the state is still a mere copy.
+    """
+    new, kept = as_new_session(state, epoch, now), {n: getattr(state.ledger, n) for n in _KEPT}
+    new = new._replace(ledger=(ledger := replace(new.ledger, **kept)))
+    ledger.keys = [key for key in ledger.keys if RequestKey.read(key).route != _ROUTE]
+    ledger.repeats = Repeats(
+        {r: keys for r, keys in ledger.repeats.by_route.items() if r != _ROUTE}
+    )
+    remember_key(
+        new, RequestKey(_ROUTE, name, f"{state.ledger.epoch} {number} {state.commit}").text
+    )
+    return new
+
+
+def is_moved(state: State) -> bool:
+    return _ROUTE in state.ledger.repeats.by_route
+
+
+def source_of(state: State, name: str) -> Source | None:
+    """None unless the session's last move was from `name`."""
+    first = state.ledger.repeats.by_route.get(_ROUTE, {}).get(name)
+    if not (first and first.digest):
+        return None
+    epoch, number, commit = first.digest.split()
+    return Source(epoch, int(number), commit)
