@@ -85,6 +85,17 @@ def test_what_privacy_has_spent_goes_along_and_grows(team):
     assert session.show()["privacy_spent"] == twin.show()["privacy_spent"]
 
 
+def test_its_tokens_end_and_stay_so_when_it_comes_back(team):
+    granted = ok(create(team).request("POST", "/tokens", json={"role": "viewer"}), 201).json()
+    guest = {"Authorization": f"Bearer {granted['token']}"}
+    ok(team.http("vision").get("/v1/sessions/run", headers=guest))
+    path, body = "/v1/sessions/run/reassign", {"owner": "speech"}
+    refused(team.http("vision").post(path, json=body, headers=guest), 403)
+    assert ok(moved(team, reassign(team)).request("GET", "/tokens")).json() == {"tokens": []}
+    ok(reassign(team, source="speech", owner="vision"))
+    refused(team.http("vision").get("/v1/sessions/run", headers=guest), 401)
+
+
 def test_the_last_step_can_be_resent_even_after_moving_there_and_back(team):
     source = create(team)
     first = source.step(ONES, step=0)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from gradwire_service.cli import checkpoints, sessions, tokens
+from gradwire_service.cli import checkpoints, owners, sessions, tokens
 from gradwire_service.cli.check import check
 from gradwire_service.cli.create import create
 from gradwire_service.cli.demo import demo
@@ -39,6 +39,7 @@ _COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
         "export": checkpoints.export,
         "import": checkpoints.import_,
         "delete": sessions.delete,
+        "reassign": owners.reassign,
     },
 }
 for panel, commands in _COMMANDS.items():

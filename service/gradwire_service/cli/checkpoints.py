@@ -8,7 +8,16 @@ from typing import Annotated
 
 import typer
 
-from gradwire_service.cli.options import AsJson, SessionId, Shards, Token, Url, connect, print_json
+from gradwire_service.cli.options import (
+    AsJson,
+    Owner,
+    SessionId,
+    Shards,
+    Token,
+    Url,
+    connect,
+    print_json,
+)
 from gradwire_service.cli.text import printable
 
 _PIPE = "-"
@@ -24,6 +33,7 @@ def export(
     ] = None,
     force: Annotated[bool, typer.Option("--force", "-f", help="Overwrite the file.")] = False,
     as_json: AsJson = False,
+    owner: Owner = None,
     url: Url = None,
     token: Token = None,
 ) -> None:
@@ -35,11 +45,11 @@ def export(
     if file == _PIPE:
         if as_json or sys.stdout.isatty():
             raise typer.BadParameter("`-` needs a pipe, and no --json.", param_hint="FILE")
-        with connect(url, token) as client:
+        with connect(url, token, owner) as client:
             sys.stdout.buffer.write(client.session(id).checkpoint())
         sys.stdout.flush()
         return
-    with connect(url, token) as client:
+    with connect(url, token, owner) as client:
         session = client.session(id)
         path = _destination(Path(file or "."), session.id, force)
         try:
@@ -80,6 +90,7 @@ def import_(
     ] = False,
     shards: Shards = None,
     as_json: AsJson = False,
+    owner: Owner = None,
     url: Url = None,
     token: Token = None,
 ) -> None:
@@ -88,7 +99,7 @@ def import_(
 
     if id is None and file != _PIPE:
         id = re.sub(r"[^A-Za-z0-9._-]+", "-", Path(file).stem).strip("._-") or None
-    with connect(url, token) as client:
+    with connect(url, token, owner) as client:
         try:
             source = sys.stdin.buffer if file == _PIPE else file
             session = client.restore(source, id=id, replace=replace, shards=shards)

@@ -11,6 +11,7 @@ import typer
 from gradwire_service.cli import tags
 from gradwire_service.cli.options import (
     AsJson,
+    Owner,
     Shards,
     Token,
     Url,
@@ -70,6 +71,7 @@ def create(
     ] = None,
     typed_tags: tags.TagOptions = None,
     as_json: AsJson = False,
+    owner: Owner = None,
     url: Url = None,
     token: Token = None,
 ) -> None:
@@ -83,7 +85,7 @@ def create(
     settings = parse_settings([*given, *(assignments or [])], reserved={"file", "exclude"})
     if typed_tags:
         settings["tags"] = tags.with_typed(settings.get("tags"), typed_tags)
-    with _open(source) as file, connect(url, token) as client:
+    with _open(source) as file, connect(url, token, owner) as client:
         names = _tensor_names(file)
         session = client.create_from(file, id=id, exclude=exclude or (), **settings)
     if session.joined:

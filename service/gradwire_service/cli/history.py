@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from gradwire.transport.files import write_whole
-from gradwire_service.cli.options import SessionIds, Token, Url, connect
+from gradwire_service.cli.options import Owner, SessionIds, Token, Url, connect
 from gradwire_service.cli.text import printable
 from gradwire_service.exports import csv_table, json_lines
 from gradwire_service.exports.runs import Run
@@ -67,6 +67,7 @@ def history(
         ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Short for `--format json`.")] = False,
+    owner: Owner = None,
     url: Url = None,
     token: Token = None,
 ) -> None:
@@ -81,7 +82,7 @@ def history(
     path = None if out in (None, "-") else Path(out).expanduser()
     format = Format.JSON if as_json else format or _format_of(path)
     _check_destination(path, format)
-    with connect(url, token) as client:
+    with connect(url, token, owner) as client:
         sessions = [client.session(id) for id in dict.fromkeys(ids)]
         runs = [
             Run(each.id, each.settings.get("tags"), each.history(first, last, points))

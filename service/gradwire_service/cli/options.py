@@ -1,8 +1,9 @@
 """What the commands that call a service have in common."""
 
 import json
+import re
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
@@ -10,7 +11,9 @@ from gradwire_service.api.assignments import assign, json_or_word
 
 if TYPE_CHECKING:
     from gradwire import Client
+    from gradwire.transport.effects import Operation
 
+T = TypeVar("T")
 SessionId = Annotated[str, typer.Argument(metavar="SESSION", help="The session's id.")]
 SessionIds = Annotated[list[str], typer.Argument(metavar="SESSION...", help="The sessions' ids.")]
 Shards = Annotated[
@@ -41,10 +44,41 @@ Token = Annotated[
 ]
 
 
-def connect(url: str | None, token: str | None) -> "Client":
-    from gradwire import Client
+def checked_name(name: str | None) -> str | None:
+    """An empty one, as from an unset variable, must not stand for the caller's own."""
+    if name is not None and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*|-", name):
+        raise typer.BadParameter(f"{name!r} is not a name. For no name, write -.")
+    return name
 
-    return Client(url, token)
+
+Owner = Annotated[
+    str | None,
+    typer.Option(
+        "--owner",
+        metavar="NAME",
+        help="With an admin's token: act on this name's sessions. `-` is those of no name.",
+        callback=checked_name,
+        rich_help_panel="Connection",
+    ),
+]
+
+
+def connect(url: str | None, token: str | None, owner: str | None = None) -> "Client":
+    """`owner` takes the place of any that the URL has."""
+    from gradwire import Client
+    from gradwire.transport.endpoint import endpoints_of
+
+    if owner is None:
+        return Client(url, token)
+    roots = [re.sub(r"/owners/[^/]+$", "", each.url) for each in endpoints_of(url, token, None)]
+    return Client([f"{root}/owners/{owner}" for root in roots], token)
+
+
+def run(operation: "Operation[T]") -> T:
+    """For the routes that the client has no call for."""
+    from gradwire.transport.effects import blocking
+
+    return blocking(lambda: operation)()
 
 
 def parse_settings(assignments: list[str], reserved: Collection[str] = ()) -> dict[str, Any]:

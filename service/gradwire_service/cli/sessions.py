@@ -5,17 +5,18 @@ from typing import Annotated
 
 import typer
 
-from gradwire_service.cli import tables, tags
+from gradwire_service.cli import owners, tables, tags
 from gradwire_service.cli.options import (
     AsJson,
+    Owner,
     SessionId,
-    SessionIds,
     Shards,
     Token,
     Url,
     connect,
     parse_settings,
     print_json,
+    run,
 )
 
 
@@ -27,13 +28,20 @@ def list_(
             help="Only sessions that have each word in their id, optimizer, mode or tags.",
         ),
     ] = None,
+    every_owner: Annotated[
+        bool, typer.Option("--all", help="With an admin's token: every name's, with their owners.")
+    ] = False,
     as_json: AsJson = False,
+    owner: Owner = None,
     url: Url = None,
     token: Token = None,
 ) -> None:
     """List the sessions, in order of id."""
-    with connect(url, token) as client:
-        summaries = client.sessions(" ".join(words or ()))
+    with connect(url, token, owner) as client:
+        search = " ".join(words or ())
+        summaries = (
+            owners.all_sessions(client, search, owner) if every_owner else client.sessions(search)
+        )
     if as_json:
         print_json(summaries)
     elif summaries:
@@ -44,9 +52,15 @@ def list_(
         print(f"No sessions yet. Try: gradwire demo --url {client.url}", file=sys.stderr)
 
 
-def show(id: SessionId, as_json: AsJson = False, url: Url = None, token: Token = None) -> None:
+def show(
+    id: SessionId,
+    as_json: AsJson = False,
+    owner: Owner = None,
+    url: Url = None,
+    token: Token = None,
+) -> None:
     """Show a session's progress, metrics, settings, workers and tensors."""
-    with connect(url, token) as client:
+    with connect(url, token, owner) as client:
         session = client.session(id)
         if as_json:
             print_json(session.settings)
@@ -72,13 +86,14 @@ def fork(
     shards: Shards = None,
     typed_tags: tags.TagOptions = None,
     as_json: AsJson = False,
+    owner: Owner = None,
     url: Url = None,
     token: Token = None,
 ) -> None:
     """Copy a session with its optimizer's state and its tags, and print the copy's id."""
     given = [] if shards is None else [f"shards={shards}"]
     settings = parse_settings([*given, *(assignments or [])])
-    with connect(url, token) as client:
+    with connect(url, token, owner) as client:
         session = client.session(id)
         if typed_tags:
             held = settings.get("tags", session.settings.get("tags"))
@@ -91,24 +106,38 @@ def fork(
 
 
 def delete(
-    ids: SessionIds,
+    ids: owners.Chosen = None,
+    every: owners.AllOfOwner = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
     as_json: AsJson = False,
+    owner: Owner = None,
     url: Url = None,
     token: Token = None,
 ) -> None:
-    """Delete sessions for good. On a terminal, it asks first.
+    """Delete sessions for good, even those that cannot be loaded. On a terminal, it asks first.
 
     If one of them does not exist, none is deleted.
     """
-    ids = list(dict.fromkeys(ids))
-    with connect(url, token) as client:
-        sessions = [client.session(id) for id in ids]
-        if not yes and sys.stdin.isatty():
-            typer.confirm(f"Delete {', '.join(ids)} for good?", abort=True, err=True)
-        for session in sessions:
-            session.delete()
+    from gradwire import deleting
+    from gradwire.session import session_path
+
+    owners.check_choice(ids, every, owner)
+    if every and not (yes or sys.stdin.isatty()):
+        raise typer.BadParameter("With no terminal to ask on, it needs --yes.", param_hint="--all")
+    with connect(url, token, owner) as client:
+        # One that is not listed is asked for, so that the service says why.
+        chosen = {
+            id: client.session(id).settings["created_at"] if created_at is None else created_at
+            for id, created_at in owners.choose(client, ids).items()
+        }
+        if chosen and not yes and sys.stdin.isatty():
+            whose = f" of {owner}" * (owner not in (None, "-"))
+            typer.confirm(f"Delete {', '.join(chosen)}{whose} for good?", abort=True, err=True)
+        for id, created_at in chosen.items():
+            run(deleting.delete(client.link.pinned(id), session_path(id), created_at))
             if not as_json:
-                print(f"Deleted {session.id}")
+                print(f"Deleted {id}")
     if as_json:
-        print_json({"deleted": ids})
+        print_json({"deleted": list(chosen)})
+    elif not chosen:
+        print(f"The owner {owner} has no sessions.", file=sys.stderr)

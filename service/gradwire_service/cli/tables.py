@@ -59,6 +59,9 @@ def sessions(summaries: Sequence[Document]) -> Table:
         )[: len(headers)]
         for summary in summaries
     )
+    if "owner" in summaries[0]:
+        owned = ((each["owner"], *row) for each, row in zip(summaries, rows, strict=True))
+        return _table(["OWNER", *headers], owned)
     return _table(headers, rows)
 
 

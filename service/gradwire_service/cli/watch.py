@@ -9,7 +9,7 @@ import typer
 from rich.live import Live
 
 from gradwire_service.cli import latest, tables, text
-from gradwire_service.cli.options import SessionId, Token, Url, connect, print_json
+from gradwire_service.cli.options import Owner, SessionId, Token, Url, connect, print_json
 from gradwire_service.cli.tables import Document
 from gradwire_service.exports.runs import NAMED, QUANTITIES
 
@@ -40,6 +40,7 @@ def watch(
     as_json: Annotated[
         bool, typer.Option("--json", help="Print a line of JSON at each change.")
     ] = False,
+    owner: Owner = None,
     url: Url = None,
     token: Token = None,
 ) -> None:
@@ -47,7 +48,7 @@ def watch(
 
     On a terminal it draws curves. Elsewhere it prints a line at each change.
     """
-    with connect(url, token) as client:
+    with connect(url, token, owner) as client:
         draws = sys.stdout.isatty() and not as_json
         resolution = _POINTS_DRAWN if draws else 2  # Even 2 has the last value of each curve.
         readings = _follow(client.session(id), resolution, interval, until_step, until_idle)
