@@ -50,7 +50,9 @@ def test_tokens_are_turned_on_and_later_a_name_is_removed(admin, monkeypatch, tm
         with Client(own.url) as client:
             for id, shards in (("a", 1), ("b", 2), ("junk", 1)):
                 params = np.zeros(100_000)
-                client.create(params, id=id, optimizer=SGD, shards=shards).update(params, params + 1)
+                client.create(params, id=id, optimizer=SGD, shards=shards).update(
+                    params, params + 1
+                )
         assert rows(admin("list", "--all"))[1:] == [["-", "a"], ["-", "b"], ["-", "junk"]]
 
         restart(TOKENS)

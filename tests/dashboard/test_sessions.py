@@ -25,7 +25,7 @@ unused_secrets = iter(SECRETS)
 @pytest.fixture(scope="module")
 def guarded():
     tokens = ",".join(f"user{number}:{secret}" for number, secret in enumerate(SECRETS))
-    with Service(env={"GRADWIRE_TOKENS": tokens}) as service:
+    with Service(env={"GRADWIRE_TOKENS": f"{tokens},ops:secret-of-ops admin"}) as service:
         yield service
 
 
@@ -75,6 +75,21 @@ def test_it_asks_for_a_token_and_keeps_it_for_the_tab(page, guarded, own, secret
     button(page, "Sign out").click()
     expect(page.get_by_role("heading", level=1)).to_have_text("Sign in")
     assert secret not in page.evaluate("JSON.stringify([sessionStorage, localStorage])")
+
+
+def test_an_admin_sees_and_deletes_a_names_sessions_under_its_prefix(page, guarded, own, secret):
+    run(own, "theirs", [1])
+    address = f"{guarded.url}/owners/user{SECRETS.index(secret)}/"
+    page.goto(address)
+    page.get_by_label("Token").fill("secret-of-ops")
+    page.keyboard.press("Enter")
+    names(page).get_by_text("theirs").click()
+    expect(page.get_by_role("heading", level=1)).to_have_text("theirs")
+    button(page, "Delete").click()
+    button(page.get_by_role("dialog"), "Delete").click()
+    expect(page.get_by_role("heading", name="No sessions yet")).to_be_visible()
+    assert own.sessions() == []
+    expect(page.locator("pre").first).to_have_text(f"gradwire demo --url {address[:-1]}")
 
 
 def test_the_lines_to_paste_work_as_shown(page, visit, secret):

@@ -10,9 +10,13 @@ TENSORS_FIELD = {"sessions": "params", "params": "params", "step": "grads"}
 @schemathesis.hook
 def before_call(context, case, kwargs):
     """Aim most requests at the session "live". The choice follows from the case, so it repeats."""
-    if len(str([case.path_parameters, case.query, case.body])) % 4 == 0 or case.method == "DELETE":
+    if case.path.endswith("/reassign"):  # "live" must stay where it is.
+        case.path_parameters["id"] = "moving"
+    elif (
+        len(str([case.path_parameters, case.query, case.body])) % 4 == 0 or case.method == "DELETE"
+    ):
         return
-    if "id" in case.path_parameters:
+    elif "id" in case.path_parameters:
         case.path_parameters["id"] = "live"
     field = TENSORS_FIELD.get(case.path.rpartition("/")[2])
     if field and isinstance(case.body, dict):

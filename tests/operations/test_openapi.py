@@ -78,16 +78,29 @@ def test_a_real_run_is_as_documented_in_both_directions(document, http, settings
         call("get", route)
 
 
+def test_the_list_of_all_owners_is_as_documented(document, own_redis):
+    described = document["paths"]["/v1/admin/sessions"]["get"]["responses"]["200"]
+    with Service(redis=own_redis.url) as service, connect(service) as http:
+        for id in "ab":
+            create(http, id=id)
+        own_redis.client().hset("gradwire:{:a}", "summary", "damaged")
+        page = http.get("/v1/admin/sessions").json()
+    assert len(page["sessions"]) == 2
+    fits(document, described["content"]["application/json"]["schema"], page)
+
+
 @pytest.mark.timeout(3600)
 def test_schemathesis_finds_no_failure_and_no_undocumented_reply(own_redis, tmp_path):
-    with Service("--max-parameters", "100000", redis=own_redis.url) as service:
-        with connect(service) as http:
-            create(http, id="live")
+    env = {"GRADWIRE_TOKENS": "ops:secret-of-ops admin, vision:secret-of-vision"}
+    with Service("--max-parameters", "100000", redis=own_redis.url, env=env) as service:
+        with connect(service, "secret-of-ops") as http:
+            for id in ("live", "moving"):
+                create(http, id=id)
         command = [sys.executable, "-m", "schemathesis.cli", "run", f"{service.url}/openapi.json"]
         command += ["--checks", CHECKS, "--phases", "examples,fuzzing", "--no-shrink"]
         command += ["--max-examples", os.environ.get("FUZZ_EXAMPLES", "20")]
         command += ["--seed", os.environ.get("FUZZ_SEED", "1"), "--suppress-health-check", "all"]
-        command += ["--request-timeout", "120"]
+        command += ["--request-timeout", "120", "--header", "Authorization: Bearer secret-of-ops"]
         env = os.environ | {"SCHEMATHESIS_HOOKS": str(STEERING), "no_proxy": "*"}
         ran = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
         log = read_log(service)
@@ -95,3 +108,4 @@ def test_schemathesis_finds_no_failure_and_no_undocumented_reply(own_redis, tmp_
     assert [line for line in log if line["level"] == "error"] == []
     assert ran.returncode == 0
     assert sum(line.get("status") == 200 for line in log) > 10
+    assert any(line.get("status") == 200 and "/reassign" in line["path"] for line in log)
