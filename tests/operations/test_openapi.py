@@ -49,7 +49,7 @@ def test_406_and_412_are_listed_exactly_where_they_occur(document, http):
     for route, operations in document["paths"].items():
         for (method, operation), status in product(operations.items(), headers):
             id = create(http).rpartition("/")[2]
-            path = route.format(id=id, worker="a", upload="a", index=0, shard=0)
+            path = route.format(id=id, worker="a", upload="a", index=0, shard=0, token="a")
             reply = http.request(method, path, headers=headers[status])
             occurs = reply.status_code == int(status)
             assert (status in operation["responses"]) == occurs, (method, route, status)
