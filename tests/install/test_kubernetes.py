@@ -13,7 +13,9 @@ import psutil
 import pytest
 import redis as redis_py
 import yaml
+from packaging.version import Version
 
+from gradwire.version import __version__
 from gradwire_service.server.memory import memory_limits
 from gradwire_service.server.server import DRAIN_SECONDS
 from tests.install.pods import RedisPod, ServicePod, nbytes
@@ -110,6 +112,7 @@ def test_the_service_agrees_with_its_image_and_writes_only_to_volumes(shipped):
     pod, container = pod_of(shipped[SERVICE]), container_of(shipped[SERVICE])
     dockerfile = (ROOT / "Dockerfile").read_text()
     assert f"USER {pod['securityContext']['runAsUser']}\n" in dockerfile
+    assert Version(container["image"].removeprefix("gradwire:")) >= Version(__version__)
     assert f"EXPOSE {container['ports'][0]['containerPort']}\n" in dockerfile
 
     env = {each["name"]: each.get("value") for each in container["env"]}
