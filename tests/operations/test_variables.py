@@ -53,7 +53,7 @@ def test_any_other_port_that_is_no_port_is_refused(port):
         ({"GRADWIRE_TOKENS": ""}, "GRADWIRE_TOKENS"),
         ({"GRADWIRE_TOKEN": TOKENS}, "Set GRADWIRE_TOKENS"),
         ({"GRADWIRE_TOKEN": "a-secret", "GRADWIRE_ALLOW_ANONYMOUS": "1"}, "Set GRADWIRE_TOKENS"),
-        ({"GRADWIRE_TOKENS_FILE": "/run/secrets/tokens"}, "Set GRADWIRE_TOKENS"),
+        ({"GRADWIRE_TOKENS_FILE": "/no/such/tokens"}, "Cannot read the token file"),
         ({"GRADWRIE_TOKENS": TOKENS}, "Set GRADWIRE_TOKENS"),
         ({"GRADWIRE_REDIS_URL": "redis://:a-secret@redis"}, "Set GRADWIRE_REDIS"),
         ({"GRADWIRE_MAX_SESSION": "5"}, "Set GRADWIRE_MAX_SESSIONS"),
