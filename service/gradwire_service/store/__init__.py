@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from .accounts import Accounts, Entry, Promise, Space
+from .accounts import Accounts, Entry, Fullness, Promise, Space
+from .charges import Charge, Charges, Usage, Verdict
 from .journal import (
     CHUNK_BYTES,
     INLINE_BYTES,
@@ -19,7 +20,7 @@ from .journal import (
 )
 from .mail import EVERYONE, Mail
 from .redis.journal import RedisJournal
-from .slice_keys import SliceName, slice_key, slice_prefix
+from .slice_keys import SliceName, name_of, slice_key, slice_prefix
 from .sqlite.journal import SqliteJournal
 
 __all__ = [
@@ -28,9 +29,12 @@ __all__ = [
     "INLINE_BYTES",
     "SLICES",
     "Accounts",
+    "Charge",
+    "Charges",
     "Chunk",
     "ChunkMissing",
     "Entry",
+    "Fullness",
     "Journal",
     "Latest",
     "Listing",
@@ -42,7 +46,10 @@ __all__ = [
     "Space",
     "Tail",
     "Traffic",
+    "Usage",
+    "Verdict",
     "journal_at",
+    "name_of",
     "slice_key",
     "slice_prefix",
 ]

@@ -8,6 +8,7 @@ them and adds them up; the `sessions` package decides what they allow.
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
+from .charges import Charges
 from .journal import SessionKey
 
 
@@ -56,11 +57,23 @@ class Entry(NamedTuple):
     """How many records follow the snapshot."""
 
 
+class Fullness(NamedTuple):
+    """The whole store, over all its nodes. None is for what it does not have or does not tell."""
+
+    used: int | None
+    cap: int | None
+
+
 class Accounts(ABC):
     """The promises and claims of one store. A session's promise is removed with the session.
 
-    Call `space` before any other coroutine, since SQLite makes its tables then.
+    Call `space` before any other coroutine but `fullness`, since SQLite makes its tables then.
     """
+
+    charges: Charges
+
+    @abstractmethod
+    async def fullness(self) -> Fullness: ...
 
     @abstractmethod
     def node_of(self, key: SessionKey) -> object:

@@ -28,6 +28,11 @@ class SliceName(NamedTuple):
         return cls(SessionKey(owner, id), epoch, int(shard))
 
 
+def name_of(key: SessionKey) -> str:
+    """The name that a session or a slice counts for."""
+    return key.id.partition("/")[0] if key.owner == SLICES else key.owner
+
+
 def slice_prefix(session: SessionKey) -> str:
     return f"{session.owner}/{session.id}/"
 

@@ -3,9 +3,10 @@
 import asyncio
 
 from .. import stored
-from ..accounts import Accounts, Entry, Promise, Space
+from ..accounts import Accounts, Entry, Fullness, Promise, Space
 from ..journal import SessionKey
 from . import keys, scripts
+from .charges import RedisCharges
 from .client import RedisClient
 from .index import Index
 from .info import ServerInfo
@@ -18,6 +19,13 @@ class RedisAccounts(Accounts):
     def __init__(self, client: RedisClient, index: Index, info: ServerInfo) -> None:
         self._client, self._index, self._info = client, index, info
         self._capped: set[object] = set()
+        self.charges = RedisCharges(index)
+
+    async def fullness(self) -> Fullness:
+        nodes = await asyncio.gather(*map(self._info.fullness, self._client.topology.primaries()))
+        used = [node.used for node in nodes if node.used is not None]
+        caps = [node.cap for node in nodes if node.cap]
+        return Fullness(*(sum(each) if len(each) == len(nodes) else None for each in (used, caps)))
 
     def node_of(self, key: SessionKey) -> object:
         if self._client.url.kind != "cluster":

@@ -6,7 +6,8 @@ from hiredis import ReplyError
 
 from gradwire.protocol.errors import GradwireError
 
-from .client import RedisClient
+from ..accounts import Fullness
+from .client import RedisClient, explain
 from .url import Address, RedisUrl
 
 _SETTINGS = ("maxmemory", "maxmemory_policy")
@@ -38,18 +39,25 @@ class ServerInfo:
         """The cap and the free bytes of the server that holds `key`, if it has a known cap."""
         fields = _fields(await self._client.call(key, ("INFO", "memory")))
         cap = self._cap(fields)
-        self._client.resize_pool(self._client.topology.address_of(key), cap)
-        if not cap or (used := await self._used(key, fields)) is None:
+        self._client.resize_pool(address := self._client.topology.address_of(key), cap)
+        if not cap or (used := await self._used(address, fields)) is None:
             return None
         return cap, max(0, cap - used)
+
+    async def fullness(self, address: Address) -> Fullness:
+        try:
+            fields = _fields(await self._client.call_at(address, ("INFO", "memory")))
+        except (ReplyError, OSError) as error:
+            self._client.refresh()  # Another server may have taken its place.
+            raise explain(self._client.url, error) from None
+        return Fullness(await self._used(address, fields), self._cap(fields) or None)
 
     def _cap(self, fields: dict[str, str]) -> int:
         return int(fields.get("maxmemory", 0)) or int(self._fallbacks.get("maxmemory", 0))
 
-    async def _used(self, key: str, fields: dict[str, str]) -> int | None:
+    async def _used(self, address: Address, fields: dict[str, str]) -> int | None:
         if "used_memory" in fields:
             return int(fields["used_memory"]) - int(fields.get("mem_not_counted_for_evict", 0))
-        address = self._client.topology.address_of(key)
         with suppress(ReplyError, OSError, ValueError):
             stats = await self._client.call_at(address, ("MEMORY", "STATS"))
             return int(stats[stats.index(b"total.allocated") + 1])

@@ -13,7 +13,8 @@ PROMISES = "gradwire:{index}:promises"
 OWED = "gradwire:{index}:owed"
 LARGEST = "gradwire:{index}:largest"
 CLAIMS = "gradwire:{index}:claims"
-OF_INDEX = FORMAT, SESSIONS, DUE, PROMISES, OWED, LARGEST, CLAIMS
+OF_CHARGES = [f"gradwire:{{index}}:{name}" for name in ("charges", "charged", "usage", "holds")]
+OF_INDEX = FORMAT, SESSIONS, DUE, PROMISES, OWED, LARGEST, CLAIMS, *OF_CHARGES
 
 
 def session(key: SessionKey) -> str:

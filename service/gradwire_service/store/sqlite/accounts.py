@@ -4,11 +4,12 @@ import time
 from sqlite3 import Connection
 
 from .. import stored
-from ..accounts import Accounts, Entry, Promise, Space
+from ..accounts import Accounts, Entry, Fullness, Promise, Space
 from ..journal import SessionKey
-from . import schema
+from . import chunks, schema
+from .charges import SqliteCharges
 from .database import Database
-from .disk import Disk
+from .disk import Disk, used_and_freed_bytes
 
 _MARGIN_BYTES = 4 << 20
 """For the tables' own pages, and for small records that are not yet measured."""
@@ -18,6 +19,10 @@ class SqliteAccounts(Accounts):
     def __init__(self, writer: Database, reader: Database, disk: Disk) -> None:
         self._writer, self._reader, self._disk = writer, reader, disk
         self._has_tables = False
+        self.charges = SqliteCharges(writer, reader)
+
+    async def fullness(self) -> Fullness:
+        return await self._reader.run(self._fullness)
 
     def node_of(self, key: SessionKey) -> object:
         return None
@@ -52,6 +57,10 @@ class SqliteAccounts(Accounts):
 
     async def size(self, key: SessionKey) -> int:
         return await self._reader.run(_size, key)
+
+    def _fullness(self, db: Connection) -> Fullness:
+        used = used_and_freed_bytes(db)[0] - chunks.spare_bytes(db)
+        return Fullness(used, used + self._disk.room(db))
 
     def _space(self, db: Connection) -> Space:
         totals = "SELECT ifnull(sum(owed), 0), ifnull(max(snapshot), 0), count(*) FROM promises"

@@ -1,5 +1,5 @@
 -- Reservations of space: a promise for each session, and a claim for each write under way.
--- This file and index.lua run as one script. A claim's place is its rank in order of arrival.
+-- This file, charges.lua and index.lua run as one script. A claim's place is its order of arrival.
 --   promises   session -> "slot owed snapshot journal stored commit"
 --   owed       slot -> the sum of its sessions' owed
 --   largest    each promised session, scored by its snapshot

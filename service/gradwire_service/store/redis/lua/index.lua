@@ -1,4 +1,4 @@
--- The list of sessions, and when each is due to be checked; see index.py. It follows accounts.lua
+-- The list of sessions, and when each is due to be checked; see index.py. It follows charges.lua
 -- in one script. ARGV[1] names the operation. Times are in milliseconds from now.
 local function list(session)
   redis.call('SET', format, FORMAT, 'NX')
@@ -21,9 +21,12 @@ end
 
 function operations.absent(session)
   withdraw_promise(session)
+  withdraw_charge(session)
   redis.call('ZREM', sessions, session)
   redis.call('ZREM', due, session)
-  if redis.call('EXISTS', sessions) == 0 then redis.call('DEL', format, promises, owed, largest) end
+  if redis.call('EXISTS', sessions) == 0 then
+    redis.call('DEL', format, promises, owed, largest, charges, charged, usage)
+  end
 end
 
 -- Returns each owner that sorts before `last`. It skips over their sessions, since ";" follows ":".
@@ -40,6 +43,7 @@ end
 -- Returns due entries, and postpones them rather than removing them, in case the caller dies.
 function operations.take_due(limit, grace)
   drop_orphans()
+  drop_orphaned_charges()
   local taken = redis.call('ZRANGE', due, '-inf', now, 'BYSCORE', 'LIMIT', 0, limit)
   for _, entry in ipairs(taken) do redis.call('ZADD', due, now + grace, entry) end
   return taken
