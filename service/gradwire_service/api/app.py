@@ -108,9 +108,8 @@ class App:
             return self._tidying
 
     async def _show_metrics(self) -> Reply:
-        self._metrics.measure(self.replica)
         # Every scraper can read version 0.0.4 of the format.
-        return Reply(200, CONTENT_TYPE_PLAIN_0_0_4, [self._metrics.exposition()])
+        return Reply(200, CONTENT_TYPE_PLAIN_0_0_4, [await self._metrics.exposition(self.replica)])
 
     async def _tidy_every_second(self) -> None:
         while True:

@@ -16,6 +16,7 @@ from prometheus_client import (
 
 from gradwire.protocol import errors
 from gradwire_service.api.call import Call
+from gradwire_service.api.middleware.store_metrics import StoreMetrics
 from gradwire_service.sessions import Replica
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
@@ -33,6 +34,8 @@ class Metrics:
 
     def __init__(self) -> None:
         self._own = own = CollectorRegistry()
+        self._store = StoreMetrics()
+        own.register(self._store)
         phases = Histogram(
             "gradwire_step_seconds",
             "Time in each phase of a step.",
@@ -72,11 +75,17 @@ class Metrics:
         for gauge, reading in zip(self._gauges, readings, strict=True):
             gauge.set(reading)
 
-    def exposition(self) -> bytes:
+    async def exposition(self, replica: Replica) -> bytes:
+        await self._store.measure(replica)
+        self.measure(replica)
+        return self._text()
+
+    def _text(self) -> bytes:
         if not (folder := os.environ.get(SHARED_FOLDER)):
             return generate_latest(self._own)
         for file in Path(folder).glob("gauge_live*.db"):
             if not psutil.pid_exists(pid := int(file.stem.rpartition("_")[2])):
                 multiprocess.mark_process_dead(pid)  # type: ignore[no-untyped-call]
         multiprocess.MultiProcessCollector(everyone := CollectorRegistry())  # type: ignore[no-untyped-call]
+        everyone.register(self._store)
         return generate_latest(everyone)
