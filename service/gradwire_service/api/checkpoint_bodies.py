@@ -18,7 +18,7 @@ _MOST_IN_MEMORY, _SHARE_OF_IN_FLIGHT = 256 << 20, 4
 
 async def read(call: Call, shards: int | None) -> tuple[Checkpoint, RequestKey | None]:
     limits, length = call.limits, call.body.length
-    most = min(_MOST_IN_MEMORY, limits.max_in_flight_bytes // _SHARE_OF_IN_FLIGHT)
+    most = min(_MOST_IN_MEMORY, call.replica.in_flight.most_for_request // _SHARE_OF_IN_FLIGHT)
     if length is not None and length <= most:
         file = await safetensors.read_file(call)
         checkpoint = await offload(64 * header_size(file), Checkpoint, file, limits, shards)

@@ -452,6 +452,20 @@ class TokenList(BaseModel):
     tokens: list[TokenInfo]
 
 
+class Usage(BaseModel):
+    """A quota is null if the name has none."""
+
+    owner: str
+    sessions: int
+    max_sessions: int | None
+    stored_bytes: int | None = Field(
+        description="What the sessions can come to need. Those of no name are not counted."
+    )
+    max_stored_bytes: int | None
+    in_flight_bytes: int = Field(description="In the process that replies.")
+    max_in_flight_bytes: int | None
+
+
 class Health(BaseModel):
     status: Literal["ok"]
 

@@ -25,6 +25,7 @@ from gradwire_service.sessions.commands import (
     slices,
     tokens,
     upload,
+    usage,
 )
 from gradwire_service.sessions.commands.export import File, export
 from gradwire_service.sessions.commands.reassigning import Move
@@ -59,7 +60,7 @@ from gradwire_service.sessions.records.repeats import RequestKey
 from gradwire_service.sessions.records.steps import Receipt
 from gradwire_service.sessions.records.team import Role, RollAction, RollActionKind
 from gradwire_service.sessions.records.tokens import Proof, TokenRole
-from gradwire_service.sessions.replica.memory import SMALL_BYTES, Reservation
+from gradwire_service.sessions.replica.memory import SMALL_BYTES, Reservation, reserve_for
 from gradwire_service.sessions.replica.names import unique_name
 from gradwire_service.sessions.replica.replica import Replica
 from gradwire_service.sessions.replica.session import HotSession
@@ -134,6 +135,7 @@ __all__ = [
     "read_round_part",
     "read_setup",
     "require_finite",
+    "reserve_for",
     "rounds",
     "slices",
     "stepping_for",
@@ -141,6 +143,7 @@ __all__ = [
     "tokens",
     "unique_name",
     "upload",
+    "usage",
     "vector_of",
     "whole",
     "whole_form",

@@ -15,7 +15,7 @@ from gradwire_service.api.middleware import guests, headers, owners
 from gradwire_service.api.middleware.access import Access
 from gradwire_service.api.middleware.metrics import Metrics
 from gradwire_service.api.routes import parts, steps
-from gradwire_service.sessions import Replica, failure_in_plugin, tokens, unique_name
+from gradwire_service.sessions import Replica, failure_in_plugin, reserve_for, tokens, unique_name
 
 logger = logging.getLogger("gradwire")
 
@@ -84,6 +84,7 @@ class Gate:
 
     async def _route(self, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
         """Steps bypass FastAPI, whose dispatch takes as long as a whole small step."""
+        reserve_for(call.caller.name)  # So an admin's export does not depend on its owner's quota.
         match = _STEP(scope["path"])
         id, upload, index = match.groups() if match else ("", None, None)
         if match and scope["method"] == "POST" and not index:

@@ -10,8 +10,9 @@ from pydantic import BaseModel
 from gradwire.protocol.errors import Unavailable
 from gradwire_service.api import openapi, schemas
 from gradwire_service.api.call import ThisCall
+from gradwire_service.api.names import NO_NAME
 from gradwire_service.api.replies import Reply, document
-from gradwire_service.sessions import RULES, SCHEDULES, Rule
+from gradwire_service.sessions import RULES, SCHEDULES, Rule, usage
 
 catalogue = APIRouter(tags=["Service"])
 health = APIRouter(tags=["Service"])
@@ -27,6 +28,13 @@ async def list_optimizers() -> Reply:
 async def list_schedules() -> Reply:
     """Each schedule, with its options and their defaults."""
     return document({name: _describe(kind) for name, kind in SCHEDULES.items()})
+
+
+@catalogue.get("/usage", **openapi.route(schemas.Usage))
+async def get_usage(call: ThisCall) -> Reply:
+    """What the caller's name uses, beside its quotas."""
+    found = await usage.describe(call.replica, call.owner)
+    return document({"owner": call.owner or NO_NAME, **found})
 
 
 @health.get("/healthz", **openapi.route(schemas.Health, public=True))

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from gradwire.protocol.errors import Overloaded, TooLarge
+
 
 class Quota(NamedTuple):
     """None leaves only the service's own limit."""
@@ -24,3 +26,21 @@ class Quotas:
 
 
 _NONE = Quota()
+
+
+def past_quota(name: str, limit: str, quota: int, facts: str, fix: str) -> TooLarge:
+    """The refusal of what would not fit, however often it was sent."""
+    return TooLarge(_detail(name, limit, quota, facts, fix), limit=limit, owner=name, quota=quota)
+
+
+def at_quota(name: str, limit: str, quota: int, facts: str) -> Overloaded:
+    """The refusal of what must wait for the name's other requests."""
+    detail = _detail(name, limit, quota, facts, "Send this one again shortly")
+    return Overloaded(detail, limit=limit, owner=name, quota=quota)
+
+
+def _detail(name: str, limit: str, quota: int, facts: str, fix: str) -> str:
+    return (
+        f"{facts}, and the quota {limit} of {name!r} is {quota:,}. "
+        f"{fix}, or ask the service's operator to raise that quota."
+    )

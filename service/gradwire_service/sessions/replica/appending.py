@@ -12,14 +12,16 @@ import msgspec
 
 from gradwire.protocol.errors import GradwireError, StoreFull, Unavailable
 from gradwire.protocol.layout import Array
+from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.tensors import DELTAS
 from gradwire_service.sessions.records import formats
 from gradwire_service.sessions.records.base import Image
 from gradwire_service.sessions.replica.archive import Archive
 from gradwire_service.sessions.replica.hot_copy import HotCopy
 from gradwire_service.sessions.replica.outdated import Outdated
-from gradwire_service.sessions.replica.pages import bytes_of
+from gradwire_service.sessions.replica.pages import bytes_of, pages_in
 from gradwire_service.sessions.replica.payloads import Payload
+from gradwire_service.sessions.replica.quotas.session_quota import SessionQuota
 from gradwire_service.sessions.replica.room.footprints import Need, in_store, size_of
 from gradwire_service.sessions.replica.room.promises import Promises
 from gradwire_service.sessions.replica.room.space import Room
@@ -37,6 +39,8 @@ class Write(msgspec.Struct, frozen=True):
     payloads: Sequence[Payload]
     listing: Listing
     wake: bool
+    after: State
+    is_restore: bool
 
     @property
     def unstaged_bytes(self) -> int:
@@ -66,38 +70,41 @@ class _Contents(NamedTuple):
 class Appender:
     """Its caller holds the session's lock, and the copy has applied all that was committed."""
 
-    def __init__(self, journal: Journal, room: Room, promises: Promises, key: SessionKey) -> None:
+    def __init__(
+        self, journal: Journal, room: Room, promises: Promises, quota: SessionQuota, key: SessionKey
+    ) -> None:
         self._journal, self._room, self._promises, self._key = journal, room, promises, key
+        self._quota = quota
         self.snapshotting: asyncio.Task[None] | None = None
         self._is_awaited = asyncio.Event()
 
     async def append(self, copy: HotCopy, write: Write, need: Need | None) -> None:
-        """`need` is given if the record may change it. Raises `Outdated` or `StoreFull`."""
+        """`need` is given if the record may change it.
+
+        Raises `Outdated`, `StoreFull`, or `TooLarge` for a quota.
+        """
         for payload in write.payloads if write.record.chunks else ():
             await payload.staged()
-        needs_no_more = need is None or need == copy.need
-        try:
-            if needs_no_more and self._room.take_credit(self._key, in_store(write.unstaged_bytes)):
-                await self._append(write)
-            else:
-                await self._append_in_room(copy, write, need)
-        except StoreFull:  # Others may have taken the room since it was measured.
-            self._room.forget_credit(self._key)
-            await self._append_in_room(copy, write, need)
+        if self._quota.has_quota:
+            nbytes = size_of(write.record)
+            while (
+                copy.backlog_bytes
+                and copy.state.loaded
+                and not await self._quota.allows_journal(copy, nbytes)
+            ):
+                await self._shorten(copy)
+        if not self._quota.must_charge(copy, need):
+            return await self._append_in_store(copy, write, need)
+        history_bytes = bytes_of(pages_in(write.record)) if write.is_restore else None
+        async with self._quota.charging(copy, write.after, need or copy.need, history_bytes):
+            return await self._append_in_store(copy, write, need)
 
     async def make_room(self, copy: HotCopy, nbytes: int, unstaged: int) -> None:
         """Take a snapshot first, unless the journal can grow by `nbytes` as it is."""
         while copy.backlog_bytes and in_store(copy.backlog_bytes + nbytes) > copy.need.journal:
             if await self._room.take(self._key, in_store(unstaged)) or not copy.state.loaded:
                 return
-            if self.snapshotting:
-                await self.snapshot_written()
-                continue
-            tail = await self._journal.read(self._key, copy.tip[0])
-            if tail is None or tail.head_commit != copy.tip[1]:
-                raise Outdated
-            copy.compacted(tail.snapshot_number)
-            await self.snapshot_now(copy)
+            await self._shorten(copy)
 
     def start_snapshot(self, copy: HotCopy) -> None:
         """The tensors are written from where they lie, so their next change waits for this."""
@@ -124,6 +131,27 @@ class Appender:
                 await asyncio.shield(self.snapshotting)
             except ChunkMissing:
                 raise Unavailable("The store dropped a snapshot's data. Try again.") from None
+
+    async def _shorten(self, copy: HotCopy) -> None:
+        """Wait for the snapshot that is under way, or else take one."""
+        if self.snapshotting:
+            return await self.snapshot_written()
+        tail = await self._journal.read(self._key, copy.tip[0])
+        if tail is None or tail.head_commit != copy.tip[1]:
+            raise Outdated
+        copy.compacted(tail.snapshot_number)
+        return await self.snapshot_now(copy)
+
+    async def _append_in_store(self, copy: HotCopy, write: Write, need: Need | None) -> None:
+        needs_no_more = need is None or need == copy.need
+        try:
+            if needs_no_more and self._room.take_credit(self._key, in_store(write.unstaged_bytes)):
+                await self._append(write)
+            else:
+                await self._append_in_room(copy, write, need)
+        except StoreFull:  # Others may have taken the room since it was measured.
+            self._room.forget_credit(self._key)
+            await self._append_in_room(copy, write, need)
 
     async def _append_in_room(self, copy: HotCopy, write: Write, need: Need | None) -> None:
         size, old = size_of(write.record), copy.need
@@ -156,6 +184,8 @@ class Appender:
 
     async def _has_room_for_history(self, copy: HotCopy, nbytes: int) -> bool:
         """The journal may have borrowed all the spare room, and the snapshot gives that back."""
+        if not await self._quota.allows_history(copy, nbytes):
+            return False
         borrowed = copy.backlog_bytes - copy.need.journal
         return nbytes <= borrowed or await self._room.take(self._key, in_store(nbytes))
 
@@ -184,6 +214,7 @@ class Appender:
                 payload.close()
                 copy.rebase(record)
                 await self._room.promise(key, copy.promise_for(copy.need))
+                await self._quota.note_snapshot(copy)
 
     async def _wait_for_next_event(self, seconds: float) -> None:
         """An event's change to the tensors awaits the snapshot, which ends this wait."""

@@ -122,7 +122,7 @@ class Archive:
         if growth <= 0 or await has_room(growth):
             return pages
         logger.warning(
-            "The store is full, so more of a session's history is folded.",
+            "The store or a quota is full, so more of a session's history is folded.",
             extra={"session": self._key.id},
         )
         return await self._repaged(before, _halved, with_recent=True)

@@ -1,7 +1,7 @@
 """The sessions that a process keeps in memory, within `max_cache_bytes`."""
 
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 
 from gradwire.protocol import buffers
 from gradwire.protocol.errors import Overloaded
@@ -57,7 +57,7 @@ class Cache:
                 excess -= held
         for other in unused:
             self.evict(other)
-        return excess <= 0
+        return excess <= 0 or self._take_from_waiting(session.quota.name, excess)
 
     def evict(self, session: HotSession) -> None:
         session.drop_copy()
@@ -83,3 +83,22 @@ class Cache:
                 self.retire(session)
         if not self.hot or now - next(reversed(self.hot)).used_at > _QUIET_SECONDS:
             buffers.release()
+
+    def _take_from_waiting(self, name: str, nbytes: int) -> bool:
+        """Drop sessions whose workers only wait, of names that hold more than this one does.
+
+        A wait can last long, so those would otherwise keep every other name out. Their gradients
+        are in the store. It drops none unless that frees enough.
+        """
+        held: Counter[str] = Counter()
+        for session, size in self.hot.items():
+            held[session.quota.name] += size
+        taken = []
+        for session, size in self.hot.items():
+            if nbytes > 0 and not session.is_working and held[session.quota.name] > held[name]:
+                taken.append(session)
+                held[session.quota.name] -= size
+                nbytes -= size
+        for session in taken if nbytes <= 0 else ():
+            self.evict(session)
+        return nbytes <= 0

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Self
+from typing import NamedTuple, Self
 
 import msgspec
 
@@ -12,12 +12,14 @@ from gradwire.protocol.errors import NotFound, quoted
 from gradwire_service.sessions.arrays.vectors import FORM
 from gradwire_service.sessions.machine.apply import Transition, apply, image_in, replay_cost
 from gradwire_service.sessions.machine.plugins import check_snapshot, reading_stored_settings
+from gradwire_service.sessions.machine.setup import Setup
 from gradwire_service.sessions.machine.shards.asking import SlicedTensors
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.tensors import PARAMS, Tensors
 from gradwire_service.sessions.records import formats
 from gradwire_service.sessions.records.base import Event, Image, Section
 from gradwire_service.sessions.replica.archive import Archive
+from gradwire_service.sessions.replica.pages import bytes_of, pages_in
 from gradwire_service.sessions.replica.payloads import read_sections
 from gradwire_service.sessions.replica.room.footprints import (
     Lists,
@@ -56,6 +58,13 @@ class _Cost(msgspec.Struct, frozen=True):
     """The work of replaying a record, apart from its bytes, in small steps."""
 
 
+class Base(NamedTuple):
+    """The snapshot that a copy's records follow. Its size leaves the history out."""
+
+    nbytes: int
+    commit: str
+
+
 class HotCopy:
     """A state, its place in the journal, and how much of the journal a snapshot would replace."""
 
@@ -73,8 +82,10 @@ class HotCopy:
         self._backlog: deque[_Cost] = deque()
         self._backlog_events = self._level = self._form_bytes = 0
         self._header_bytes = len(snapshot.header)
-        self._base = snapshot_size(snapshot), snapshot.commit
+        self.base = Base(snapshot_size(snapshot), snapshot.commit)
+        self.history_bytes = bytes_of(pages_in(snapshot))
         self._lists = Lists.of(state)
+        self._least_need: tuple[Setup, Lists, Need] | None = None
 
     @classmethod
     async def load(cls, journal: Journal, key: SessionKey, admit: Admit, tensors: bool) -> Self:
@@ -116,6 +127,14 @@ class HotCopy:
         """Row indices count only while the tensors are loaded."""
         return Need.of(self.state.setup, self._lists, extra_bytes(self.state))
 
+    @property
+    def least_need(self) -> Need:
+        """Without row indices, and quick enough for every step."""
+        setup, lists, known = self.state.setup, self._lists, self._least_need
+        if not (known and known[0] is setup and known[1] is lists):
+            known = self._least_need = setup, lists, Need.of(setup, lists, 0)
+        return known[2]
+
     def needs_after(self, event: Event, transition: Transition) -> tuple[Lists, Need | None]:
         """The need is None if the event cannot raise it, as with nearly all steps."""
         after, vector = transition.state, event.vector
@@ -126,13 +145,13 @@ class HotCopy:
         return lists, Need.of(after.setup, lists, extra_bytes(after, vector))
 
     def promise_for(self, need: Need) -> Promise:
-        return need.promise(*self._base)
+        return need.promise(*self.base)
 
-    def promise_without_tensors(self) -> Promise:
+    def need_without_tensors(self) -> Need:
         """Each stored row index may be held twice: in a waiting gradient, and in the sum."""
         setup = self.state.setup
         rows = min(2 * self._form_bytes, most_sparse_bytes(self.state))
-        return self.promise_for(Need.of(setup, self._lists, extra_bytes(self.state) + rows))
+        return Need.of(setup, self._lists, extra_bytes(self.state) + rows)
 
     @property
     def is_slow_to_load(self) -> bool:
@@ -169,6 +188,7 @@ class HotCopy:
         if (old := before.setup) is not (new := after.setup):
             if image_in(event):
                 self.archive.start_from(record, after)
+                self.history_bytes = bytes_of(pages_in(record))
             self._header_bytes = max(self._header_bytes, len(record.header))
             self.has_used_plugins |= new.plugins.are_used
             if [type(rule) for rule in old.rules] != [type(rule) for rule in new.rules]:
@@ -206,7 +226,8 @@ class HotCopy:
         """The store has taken this snapshot of the copy."""
         self.compacted(snapshot.number)
         self.archive.start_from(snapshot, None)
-        self._base = snapshot_size(snapshot), snapshot.commit
+        self.base = Base(snapshot_size(snapshot), snapshot.commit)
+        self.history_bytes = bytes_of(pages_in(snapshot))
         self._header_bytes = len(snapshot.header)
 
     def _add_to_backlog(self, cost: _Cost) -> None:

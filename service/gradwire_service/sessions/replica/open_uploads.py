@@ -6,13 +6,18 @@ from contextlib import asynccontextmanager
 
 from gradwire.protocol.errors import Overloaded
 from gradwire_service.sessions.config.fields import RawFields
+from gradwire_service.sessions.config.quotas import at_quota
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.wiring import RawForm
+from gradwire_service.sessions.replica.memory import reserve_for
 from gradwire_service.sessions.replica.payloads import Payload
 from gradwire_service.sessions.replica.session import HotSession
 from gradwire_service.sessions.replica.threads import load_kernels
 from gradwire_service.sessions.replica.uploads import Upload
-from gradwire_service.store import SessionKey
+from gradwire_service.store import SessionKey, name_of
+
+_USUAL_TEAM = 4
+"""A session with no `workers.count` may always have this many uploads open."""
 
 
 class _OpenUpload:
@@ -24,6 +29,8 @@ class _OpenUpload:
         self.in_memory: Upload | None = None
         self.used_at = time.monotonic()
         self.users = 0
+        self.borrowed = 0
+        """The bytes that it takes of what its name's sessions leave of `max_stored_bytes`."""
 
     @property
     def is_idle(self) -> bool:
@@ -59,7 +66,8 @@ class OpenUploads:
         if (upload := self._open[key, worker].in_memory) is None:
             raise Overloaded(
                 "max_in_flight_bytes had no room to keep all of this replica's slices of the step. "
-                "Send it again shortly. If that does not help, raise the limit or add replicas.",
+                "Send it again shortly. If that does not help, raise the limit or the "
+                "name's quota, or add replicas.",
                 limit="max_in_flight_bytes",
             )
         return upload if upload.gradient else None
@@ -82,9 +90,17 @@ class OpenUploads:
         """The upload with this tag, which takes the place of the caller's last one."""
         caller = session.key, fields.worker
         await load_kernels(state.setup)
+        keeper, name = session.replica.quota_keeper, session.quota.name
+        quota = keeper.most_bytes(name)
+        charged = 0 if quota is None else await keeper.charged(name)
         while (own := self._open.get(caller)) and own.tag != tag:
             await self._open.pop(caller).abandon()
-        own = own or _OpenUpload(tag, session.payload())
+        if own is None:
+            own = _OpenUpload(tag, session.payload())
+            if quota is not None and not self._has_place(session.key, state):
+                own.borrowed = state.setup.sizes.gradient or state.setup.layout.nbytes
+                self._check_loan(name, charged + own.borrowed, quota)
+        reserve_for(name, tag)
         if own.in_memory is None:
             own.payload.forget_sections()  # A slice's may have been finished before it gave way.
             part_size = fields.part_size or 0
@@ -110,3 +126,16 @@ class OpenUploads:
         callers = [caller for caller in self._open if caller[0] == key]
         for own in [self._open.pop(caller) for caller in callers]:
             await own.abandon()
+
+    def _has_place(self, key: SessionKey, state: State) -> bool:
+        """Whether the session's charge covers one more upload, which may never be committed."""
+        workers = state.setup.settings.workers
+        places = (workers.count or _USUAL_TEAM) if workers else 1
+        others = [own for caller, own in self._open.items() if caller[0] == key]
+        return sum(own.payload.is_open and not own.borrowed for own in others) < places
+
+    def _check_loan(self, name: str, nbytes: int, quota: int) -> None:
+        nbytes += sum(own.borrowed for (key, _), own in self._open.items() if name_of(key) == name)
+        if nbytes > quota:
+            facts = f"With this upload, its name would take {nbytes:,} bytes of the store"
+            raise at_quota(name, "max_stored_bytes", quota, facts)

@@ -9,7 +9,14 @@ from pathlib import Path
 from typing import Self
 from weakref import WeakValueDictionary
 
-from gradwire.protocol.errors import GradwireError, NotFound, StoreFull, Unavailable, quoted
+from gradwire.protocol.errors import (
+    GradwireError,
+    NotFound,
+    StoreFull,
+    TooLarge,
+    Unavailable,
+    quoted,
+)
 from gradwire.protocol.layout import Array
 from gradwire_service.sessions.config.limits import Limits
 from gradwire_service.sessions.config.quotas import Quotas
@@ -17,10 +24,13 @@ from gradwire_service.sessions.machine.reassigned import is_moved
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.tensors import PARAMS
 from gradwire_service.sessions.replica.cache import Cache
+from gradwire_service.sessions.replica.hot_copy import HotCopy
 from gradwire_service.sessions.replica.memory import InFlight
 from gradwire_service.sessions.replica.open_uploads import OpenUploads
 from gradwire_service.sessions.replica.pages import Page, bytes_of
 from gradwire_service.sessions.replica.payloads import Payload
+from gradwire_service.sessions.replica.quotas.charges import charge_for
+from gradwire_service.sessions.replica.quotas.keeper import QuotaKeeper
 from gradwire_service.sessions.replica.room.footprints import (
     Lists,
     Need,
@@ -35,21 +45,32 @@ from gradwire_service.sessions.replica.shards.shards import Shards
 from gradwire_service.sessions.replica.shards.slice_session import SliceSession
 from gradwire_service.sessions.replica.traffic import Tallies
 from gradwire_service.sessions.replica.transaction import current, read_once
-from gradwire_service.store import SLICES, ChunkMissing, Journal, Promise, SessionKey, journal_at
+from gradwire_service.store import (
+    SLICES,
+    Charge,
+    ChunkMissing,
+    Journal,
+    Promise,
+    SessionKey,
+    journal_at,
+)
 
 logger = logging.getLogger("gradwire")
 
 _FINISH_SECONDS = 2
 _PLUGIN_SECONDS = 20
+_ANY_RECORD = 1 << 52
 
 
 class Replica:
     """Many replicas can serve one store. Each holds only caches, so any of them may die."""
 
     def __init__(self, journal: Journal, limits: Limits) -> None:
-        self.journal, self.limits, self.in_flight = journal, limits, InFlight(limits)
+        self.journal, self.limits = journal, limits
         self.draining = False
         self.quotas = Quotas()
+        self.in_flight = InFlight(limits, lambda: self.quotas)
+        self.quota_keeper = QuotaKeeper(self)
         self.cache = Cache(limits)
         self.room = Room(journal.accounts)
         self.promises = Promises(self.room, self)
@@ -107,7 +128,7 @@ class Replica:
 
     async def close(self) -> None:
         """Let snapshots finish, or withdraw them. Their claims would hold up other replicas."""
-        stopped = self.promises.stop()
+        stopped = self.promises.stop() + self.quota_keeper.stop()
         self.shards.exchange.stop()
         with suppress(TimeoutError):
             async with asyncio.timeout(_PLUGIN_SECONDS):
@@ -143,21 +164,27 @@ class Replica:
                 self.cache.retire(session)
 
     async def renew_promise(self, key: SessionKey) -> Promise:
-        """Work out from the store what a session needs. This takes no lock and no tensors."""
+        """Work out from the store what a session needs."""
+        copy = await self.read_without_tensors(key)
+        promise = copy.promise_for(copy.need_without_tensors())
+        await self.journal.accounts.promise(key, promise)
+        return promise
+
+    async def read_without_tensors(self, key: SessionKey) -> HotCopy:
+        """A copy for the caller alone. This takes no lock."""
         reservation = self.in_flight.count(0)
 
         def admit(_: int, besides: int) -> None:
             self.in_flight.resize(reservation, besides)
 
         with reservation:
-            copy = await self.session(key).load_copy(admit, tensors=False)
-        await self.journal.accounts.promise(key, promise := copy.promise_without_tensors())
-        return promise
+            return await self.session(key).load_copy(admit, tensors=False)
 
     async def tidy(self) -> None:
         await self.uploads.drop_stalled(time.monotonic() - 2 * self.limits.max_stall_seconds)
         self.cache.tidy()
         self.promises.tidy()
+        self.quota_keeper.tidy()
         await self.traffic.store()
         try:
             await self.journal.sweep()
@@ -181,9 +208,9 @@ class Replica:
                 return other
             await self._check_count(state)
             try:
-                if await self._create(session, state, arrays, pages):
+                if await self._create_within_quota(session, state, arrays, pages):
                     return None
-            except StoreFull:
+            except (StoreFull, TooLarge):
                 # Another worker may have taken the last room.
                 if other := await self.existing(key):
                     return other
@@ -217,6 +244,19 @@ class Replica:
                     return False
             await self.room.promise(key, need.promise(snapshot_size(snapshot), snapshot.commit))
         return True
+
+    async def _create_within_quota(
+        self, session: HotSession, state: State, arrays: Mapping[str, Array], pages: Sequence[Page]
+    ) -> bool:
+        if not (key := session.key).owner:
+            return await self._create(session, state, arrays, pages)
+        need = Need.of(state.setup, Lists.of(state), extra_bytes(state))
+        charge = Charge(charge_for(state.setup, need, bytes_of(pages)), 0, state.ledger.epoch)
+        async with self.quota_keeper.holding(key, charge.nbytes, is_new=True):
+            if is_made := await self._create(session, state, arrays, pages):
+                # An expired session of this id may have left its charge.
+                await self.quota_keeper.put(key, charge, _ANY_RECORD)
+        return is_made
 
     async def _create(
         self, session: HotSession, state: State, arrays: Mapping[str, Array], pages: Sequence[Page]

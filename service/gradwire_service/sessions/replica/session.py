@@ -11,7 +11,7 @@ import msgspec
 
 from gradwire.protocol.errors import LostData, NotFound, PartsMissing, StoreFull, Unavailable
 from gradwire_service.sessions.machine import views
-from gradwire_service.sessions.machine.apply import Transition
+from gradwire_service.sessions.machine.apply import Transition, image_in
 from gradwire_service.sessions.machine.commands import MarkLoss, Now
 from gradwire_service.sessions.machine.state import LARGE, State
 from gradwire_service.sessions.records import formats
@@ -22,6 +22,7 @@ from gradwire_service.sessions.replica.arriving import Arriving
 from gradwire_service.sessions.replica.hot_copy import Admit, HotCopy, change_tensors
 from gradwire_service.sessions.replica.names import Writer
 from gradwire_service.sessions.replica.payloads import Payload
+from gradwire_service.sessions.replica.quotas.session_quota import SessionQuota
 from gradwire_service.sessions.replica.room.footprints import Lists, extra_bytes
 from gradwire_service.store import ChunkMissing, Listing, Record, SessionKey
 
@@ -39,7 +40,8 @@ class HotSession:
     def __init__(self, replica: "Replica", key: SessionKey) -> None:
         self.replica, self.key = replica, key
         self.copy: HotCopy | None = None
-        self.appender = Appender(replica.journal, replica.room, replica.promises, key)
+        self.quota = SessionQuota(replica.quota_keeper, key)
+        self.appender = Appender(replica.journal, replica.room, replica.promises, self.quota, key)
         self.writer = Writer()
         self.used_at = time.monotonic()
         self.users = 0
@@ -74,8 +76,14 @@ class HotSession:
 
     @property
     def is_busy(self) -> bool:
-        in_background = self._changing or self._small_change or self.appender.snapshotting
-        return bool(self.users or self._waiters or in_background)
+        return self.is_working or bool(self._waiters)
+
+    @property
+    def is_working(self) -> bool:
+        """Whether anything is using its copy now. Those that only wait can load it again."""
+        return bool(
+            self.users or self._changing or self._small_change or self.appender.snapshotting
+        )
 
     @property
     def has_waiters(self) -> bool:
@@ -144,10 +152,10 @@ class HotSession:
         extra = need and extra_bytes(after, event.vector)
         if extra or after.setup is not copy.state.setup:
             self.replica.cache.admit(self, after.setup.nbytes + (extra or 0), copy.other_bytes)
+        is_restore = bool(image_in(event))
+        write = Write(record, payloads, self.listing(after), wake, after, is_restore)
         try:
-            await self.appender.append(
-                copy, Write(record, payloads, self.listing(after), wake), need
-            )
+            await self.appender.append(copy, write, need)
         except ChunkMissing:
             if any(payload.is_sent_in_parts for payload in payloads):
                 raise PartsMissing(

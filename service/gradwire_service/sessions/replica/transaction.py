@@ -8,7 +8,7 @@ replicas, and no leader.
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 from gradwire.protocol.errors import Overloaded, Refused, TooLarge, Unavailable
@@ -16,9 +16,12 @@ from gradwire_service.sessions.machine.apply import apply, image_in, marks_loss
 from gradwire_service.sessions.machine.commands import Answer, Command, Commit, MarkLoss, Wait
 from gradwire_service.sessions.machine.decide import decide, effort
 from gradwire_service.sessions.machine.decide.edits import lost_data, no_change
+from gradwire_service.sessions.machine.setup import Setup
 from gradwire_service.sessions.machine.shards.questions import Unanswered
 from gradwire_service.sessions.machine.state import State
+from gradwire_service.sessions.records.base import Event
 from gradwire_service.sessions.replica.outdated import Outdated
+from gradwire_service.sessions.replica.pages import bytes_of
 from gradwire_service.sessions.replica.payloads import Payload
 from gradwire_service.sessions.replica.session import MOST_ATTEMPTS, HotSession
 from gradwire_service.sessions.replica.threads import Arguments, offload
@@ -187,9 +190,12 @@ class Transaction:
             event = no_change(state, session.now())
             event.commit = decision.event.commit
         try:
-            await self.slices.propose(state, event)
-            state = await self.store(state, decision if event is decision.event else Commit(event))
-        except Unavailable as error:
+            async with await self._within_quota(state, event):
+                await self.slices.propose(state, event)
+                state = await self.store(
+                    state, decision if event is decision.event else Commit(event)
+                )
+        except (Unavailable, TooLarge) as error:
             session.has_dead_proposals = True
             if isinstance(error, Overloaded):
                 self._lack_room(error)
@@ -200,6 +206,22 @@ class Transaction:
         if decision.wake:
             session.replica.shards.wake_slices(session)
         return state
+
+    async def _within_quota(
+        self, state: State, event: Event
+    ) -> AbstractAsyncContextManager[object]:
+        """Refuse a sharded session's growth before any slice stores its part of it."""
+        session, copy, is_restore = self._session, self._session.copy, bool(image_in(event))
+        if not (
+            copy and session.quota.has_quota and (is_restore or isinstance(event.prepared, Setup))
+        ):
+            return nullcontext()
+        transition, history_bytes = apply(state, event), None
+        if is_restore:
+            pages = await session.archive().pages_for(event.history) if event.history else []
+            history_bytes = bytes_of(pages)
+        need = copy.needs_after(event, transition)[1] or copy.need
+        return session.quota.holding(copy, transition.state, need, history_bytes)
 
     async def _report_any_loss(self, check: MarkLoss) -> None:
         """After the session is loaded afresh: raise `LostData` if the store has gone back."""

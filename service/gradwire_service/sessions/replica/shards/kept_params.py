@@ -3,7 +3,7 @@
 import asyncio
 
 from gradwire_service.sessions.arrays.vectors import Vector
-from gradwire_service.sessions.replica.memory import InFlight, Reservation
+from gradwire_service.sessions.replica.memory import InFlight, Party, Reservation
 
 _KEPT_SECONDS = 10
 
@@ -13,8 +13,8 @@ class KeptParams:
 
     is_idle = True
 
-    def __init__(self, in_flight: InFlight) -> None:
-        self._in_flight = in_flight
+    def __init__(self, in_flight: InFlight, name: str) -> None:
+        self._in_flight, self._party = in_flight, Party(name)
         self._kept: dict[str, tuple[Vector, Reservation]] = {}
 
     def get(self, stamp: str) -> Vector | None:
@@ -23,7 +23,7 @@ class KeptParams:
     def add(self, stamp: str, params: Vector, most: int) -> None:
         for oldest in list(self._kept)[: max(0, len(self._kept) + 1 - most)]:
             self._drop(oldest)
-        (reservation := self._in_flight.count(params.nbytes)).holder = self
+        (reservation := self._in_flight.count(params.nbytes, party=self._party)).holder = self
         self._kept[stamp] = params, reservation
         asyncio.get_running_loop().call_later(_KEPT_SECONDS, self._drop, stamp)
 

@@ -31,7 +31,10 @@ class SliceSession(HotSession):
     def __init__(self, replica: "Replica", key: SessionKey) -> None:
         super().__init__(replica, key)
         self.name = SliceName.of(key)
-        self.respondent, self.kept_params = Respondent(), KeptParams(replica.in_flight)
+        self.respondent, self.kept_params = (
+            Respondent(),
+            KeptParams(replica.in_flight, self.quota.name),
+        )
         self._wanted: str | None = None
         self._must_read = False
 
@@ -77,6 +80,7 @@ class SliceSession(HotSession):
             return False
         is_promised = in_store(self.copy.backlog_bytes + coming_bytes) <= self.copy.need.journal
         has_room = is_promised or await self.replica.room.take(self.key, coming_bytes)
+        has_room = has_room and await self.quota.allows_journal(self.copy, coming_bytes)
         return self.copy.is_long_overdue or not has_room
 
     async def start_over(self, follows: str, state: State) -> None:

@@ -1,0 +1,1 @@
+"""Keeps each name's sessions within its quotas for the store. `keeper.py` has the rules."""
