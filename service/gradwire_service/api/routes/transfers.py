@@ -4,12 +4,13 @@ from fastapi import APIRouter
 
 from gradwire.protocol import buffers, media
 from gradwire_service.api import checkpoint_bodies, openapi, replies, schemas
-from gradwire_service.api.call import SessionId, ThisCall
+from gradwire_service.api.call import Call, SessionId, ThisCall
 from gradwire_service.api.encodings import ENCODINGS
 from gradwire_service.api.replies import Reply, document
 from gradwire_service.sessions import Setup, current, describe, edit, export, lifecycle, offload
 
 router = APIRouter(tags=["Parameters and checkpoints"])
+_SAME = b"session=same"
 
 
 @router.get(
@@ -50,10 +51,11 @@ async def put_params(call: ThisCall, id: SessionId) -> Reply:
 async def get_checkpoint(call: ThisCall, id: SessionId) -> Reply:
     """The whole session, as one safetensors file.
 
-    With `Prefer: history=outline`, the file has only a few hundred points of the history.
+    With `Prefer: history=outline`, the file has only a few hundred points of the history. With
+    `Prefer: session=same`, it also has what a PUT needs to go on as this very session.
     """
-    with_history = b"history=outline" not in call.headers.get(b"prefer", b"").lower()
-    file = await export(call.session(id), with_history, call.reserve)
+    with_history = not _prefers(call, b"history=outline")
+    file = await export(call.session(id), with_history, call.reserve, _prefers(call, _SAME))
     saving = b"content-disposition", f'attachment; filename="{id}.safetensors"'.encode()
     return checkpoint_bodies.reply(file, [saving])
 
@@ -63,11 +65,20 @@ async def get_checkpoint(call: ThisCall, id: SessionId) -> Reply:
     **openapi.route(schemas.Session, 201, also=200, body=bytes, query=schemas.Replace, keyed=True),
 )
 async def put_checkpoint(call: ThisCall, id: SessionId) -> Reply:
-    """Make a session from a checkpoint (201), or with `replace` restore over a live one (200)."""
+    """Make a session from a checkpoint (201), or with `replace` restore over a live one (200).
+
+    With `Prefer: session=same`, a new session keeps the file's stamps, workers and times.
+    """
     session, asked = call.session(id), call.query(schemas.Replace)
     shards = (
         await lifecycle.shards_for_restore(session, asked.shards) if asked.replace else asked.shards
     )
     checkpoint, key = await checkpoint_bodies.read(call, shards)
-    shown, is_new = await lifecycle.restore(session, checkpoint, asked.replace, key)
+    shown, is_new = await lifecycle.restore(
+        session, checkpoint, asked.replace, key, _prefers(call, _SAME)
+    )
     return await replies.description(call, session, shown, 201 if is_new else 200)
+
+
+def _prefers(call: Call, preference: bytes) -> bool:
+    return preference in call.headers.get(b"prefer", b"").lower()

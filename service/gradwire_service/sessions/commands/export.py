@@ -32,25 +32,30 @@ class Exporter:
     def __init__(self, session: HotSession, reserve: Callable[[int], object]) -> None:
         self._reserve, self._slices = reserve, session.replica.shards.coordinator(session)
 
-    async def write(self, state: State, past: History | None) -> File:
+    async def write(self, state: State, past: History | None, with_identity: bool = False) -> File:
         """For an action of a transaction. A sharded session's file goes through the disk."""
         effort = EFFORT * past.size if past else 0
         if not state.setup.is_sharded:
             nbytes = sum(each.nbytes for each in state.tensors.stored_arrays().values())
             self._reserve(nbytes)
             effort = max(effort, nbytes, state.setup.nbytes)
-            return File(await offload(effort, checkpoints.write, state, past))
+            return File(await offload(effort, checkpoints.write, state, past, with_identity))
         spool = Spool()
         await self._slices.visit(state, (assembly := checkpoints.Assembly(spool.write_at)).add)
         effort = max(effort, len(stored := spool.view()))
-        return File(await offload(effort, assembly.file, state, past, stored), spool)
+        return File(await offload(effort, assembly.file, state, past, stored, with_identity), spool)
 
 
-async def export(session: HotSession, with_history: bool, reserve: Callable[[int], object]) -> File:
+async def export(
+    session: HotSession,
+    with_history: bool,
+    reserve: Callable[[int], object],
+    with_identity: bool = False,
+) -> File:
     async def look(state: State) -> File:
         budget.start_again()
         past = await history.whole(session, budget.take) if with_history else None
-        return await exporter.write(state, past)
+        return await exporter.write(state, past, with_identity)
 
     await rounds.close_if_overdue(session)
     exporter = Exporter(session, (budget := Budget(reserve)).take)

@@ -57,7 +57,11 @@ async def join(session: HotSession, setup: Setup) -> Document:
 
 
 async def restore(
-    session: HotSession, checkpoint: Checkpoint, replace: bool, key: RequestKey | None
+    session: HotSession,
+    checkpoint: Checkpoint,
+    replace: bool,
+    key: RequestKey | None,
+    with_identity: bool = False,
 ) -> tuple[Document, bool]:
     """The session, and whether this request made it."""
     replica = session.replica
@@ -66,8 +70,8 @@ async def restore(
         if replace:
             with suppress(NotFound):
                 return await _restore_over(session, checkpoint, key)
-        make = partial(offload, checkpoint.nbytes, lifecycle.imported, checkpoint)
-        shown, existing = await _start(session, make, key)
+        make = partial(offload, checkpoint.nbytes, lifecycle.imported, checkpoint, with_identity)
+        shown, existing = await _start(session, make, key, with_identity=with_identity)
         if existing and replace:  # Another request made it while this one read the checkpoint.
             return await _restore_over(session, checkpoint, key)
     if existing:
@@ -152,6 +156,7 @@ async def _start(
     make: Callable[[], Awaitable[tuple[State, History]]],
     key: RequestKey | None,
     params: Packed | None = None,
+    with_identity: bool = False,
 ) -> tuple[Document, State | None]:
     """The session's description, and its state if some other request made it.
 
@@ -161,7 +166,8 @@ async def _start(
     if (existing := await replica.existing(session.key)) is None:
         state, past = await make()
         pages = await offload(EFFORT * past.size, paged, past)
-        state = lifecycle.as_new_session(state, unique_name(), now := time.time(), key)
+        as_session = lifecycle.as_same_session if with_identity else lifecycle.as_new_session
+        state = as_session(state, unique_name(), now := time.time(), key)
         arrays = state.loaded.stored_arrays() if state.loaded else {}
         arrays |= {PARAMS: params.values} if params else {}
         if (existing := await replica.create(session.key, state, arrays, pages)) is None:

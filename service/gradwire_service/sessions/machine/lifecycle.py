@@ -20,6 +20,7 @@ from gradwire_service.sessions.machine.shards.asking import SlicedTensors
 from gradwire_service.sessions.machine.shards.setups import for_new_session
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.tensors import BEST, Tensors
+from gradwire_service.sessions.machine.workers import membership
 from gradwire_service.sessions.records.full_history import History
 from gradwire_service.sessions.records.ledger import Ledger
 from gradwire_service.sessions.records.repeats import RequestKey
@@ -49,6 +50,21 @@ def as_new_session(state: State, epoch: str, now: float, key: RequestKey | None 
     if setup.mode:
         ledger = replace(_without_workers(ledger), team=Team(ledger.step))
     state = State(setup, ledger, state.loaded, epoch)
+    if key:
+        remember_key(state, key.text)
+    return state
+
+
+def as_same_session(state: State, epoch: str, now: float, key: RequestKey | None = None) -> State:
+    """A session that goes on from a state `with_identity`. Only its epoch is new."""
+    ledger = state.ledger.editable_copy()
+    ledger.epoch, ledger.stamps = epoch, ledger.stamps or [epoch]
+    ledger.origin = ledger.origin or state.setup.stored_settings
+    ledger.created_at = min(ledger.created_at or now, now)
+    ledger.updated_at = min(ledger.updated_at or now, now)
+    ledger.stepped_at = ledger.stepped_at and min(ledger.stepped_at, now)
+    membership.set_clock_back(ledger, now)
+    state = State(state.setup, ledger, state.loaded, epoch)
     if key:
         remember_key(state, key.text)
     return state
@@ -136,9 +152,10 @@ def fork_without_tensors(source: State, changes: Mapping[str, Any], limits: Limi
     return State(setup, ledger)
 
 
-def imported(checkpoint: Checkpoint) -> tuple[State, History]:
+def imported(checkpoint: Checkpoint, with_identity: bool = False) -> tuple[State, History]:
     state = checkpoint.state(checkpoint.setup)
-    return checkpoint.resumed(state, state.ledger.step, state.ledger, History())
+    state, history = checkpoint.resumed(state, state.ledger.step, state.ledger, History())
+    return checkpoint.with_identity(state) if with_identity else state, history
 
 
 def restored_over(

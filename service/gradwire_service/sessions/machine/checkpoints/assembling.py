@@ -46,11 +46,13 @@ class Assembly:
                 values = array[own.offsets[own.index[piece]] :][: math.prod(shape)]
                 self._write_at(offset, as_bytes(values))
 
-    def file(self, state: State, history: History | None, stored: memoryview) -> list[memoryview]:
+    def file(
+        self, state: State, history: History | None, stored: memoryview, with_identity: bool = False
+    ) -> list[memoryview]:
         """`state` is the session's own, and `stored` is all that has been written."""
         blocks = []
         for prefix, (layout, dtype, offset) in self._folders.items():
             values = np.frombuffer(stored[offset:][: layout.size * dtype.itemsize], dtype)
             blocks.append(Block(prefix, layout.names, layout.shapes, values))
         window = [slicing.joined(pieces) for pieces in zip(*self._windows, strict=True)]
-        return writing.file_of(state, history, blocks, window)
+        return writing.file_of(state, history, blocks, window, with_identity)

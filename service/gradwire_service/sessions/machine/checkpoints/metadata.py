@@ -43,12 +43,12 @@ def read_ledger(given: dict[str, Any]) -> Ledger:
         ledger = formats.read_checkpoint_ledger(given)
     except msgspec.ValidationError as error:
         raise Invalid(f"The checkpoint's ledger cannot be read: {error}.") from None
-    if _largest_count(ledger) > LARGEST_COUNT:
+    if largest_count(ledger) > LARGEST_COUNT:
         raise Invalid("The checkpoint's ledger has a count that is out of range.")
     return replace(without_round(ledger), stepped_at=None)
 
 
-def _largest_count(value: Any) -> int:
+def largest_count(value: Any) -> int:
     """Options are left out, since those of a past gradient are never used again."""
     if isinstance(value, msgspec.Struct):
         value = [
@@ -56,7 +56,7 @@ def _largest_count(value: Any) -> int:
         ]
     if isinstance(value, list | dict):
         return max(
-            map(_largest_count, value.values() if isinstance(value, dict) else value), default=0
+            map(largest_count, value.values() if isinstance(value, dict) else value), default=0
         )
     return abs(value) if isinstance(value, int) else 0
 

@@ -21,7 +21,7 @@ from gradwire_service.sessions.arrays.vectors import SOLVER, Vector, take_extras
 from gradwire_service.sessions.config.limits import Limits
 from gradwire_service.sessions.config.settings import Settings
 from gradwire_service.sessions.machine import past
-from gradwire_service.sessions.machine.checkpoints import shares
+from gradwire_service.sessions.machine.checkpoints import identity, shares
 from gradwire_service.sessions.machine.checkpoints.metadata import (
     LARGEST_COUNT,
     read_count,
@@ -67,7 +67,7 @@ class Checkpoint:
         after_reading: Callable[[], None] = lambda: None,
     ) -> None:
         """`shards` replaces the file's own. `after_reading` is called after each slice."""
-        self._after_reading = after_reading
+        self._after_reading, self._limits = after_reading, limits
         rest, metadata = safetensors.load_table(file)
         version = metadata.get("gradwire_format", "")
         if not (version.isascii() and version.isdigit() and len(version) < 9):
@@ -84,6 +84,7 @@ class Checkpoint:
         self._ledger = read_object(metadata, "ledger")
         self._spent_before = {"spending": read_object(metadata, "spending")}
         self._has_ledger = "ledger" in metadata
+        self._identity = metadata.get("identity", "{}")
         self._updates = read_count(metadata, "updates")
         self.only_at_step = read_count(metadata, "only_at_step")
         self._history_step = read_count(metadata, "history_step")
@@ -142,6 +143,10 @@ class Checkpoint:
         if setup.is_sharded:
             return State(setup, ledger, SlicedTensors(setup, partial(self._tensors, ledger)))
         return State(setup, ledger, self._tensors(ledger, setup))
+
+    def with_identity(self, state: State) -> State:
+        """This file's `state`, as the very session that it was taken from."""
+        return identity.put_back(state, identity.read(self._identity), self._limits)
 
     def _tensors(self, ledger: Ledger, setup: Setup) -> Tensors:
         tensors = Tensors(setup)

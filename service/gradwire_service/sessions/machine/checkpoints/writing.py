@@ -10,6 +10,7 @@ from gradwire.protocol.layout import Array
 from gradwire.protocol.safetensors import Block
 from gradwire_service.sessions.arrays.vectors import SOLVER, Vector
 from gradwire_service.sessions.machine import privacy
+from gradwire_service.sessions.machine.checkpoints import identity
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.tensors import (
     START,
@@ -28,7 +29,9 @@ class FlatArray(NamedTuple):
     values: Array
 
 
-def write(state: State, history: History | None = None) -> list[memoryview]:
+def write(
+    state: State, history: History | None = None, with_identity: bool = False
+) -> list[memoryview]:
     """The file, in pieces that are copies: the session may move on while they are sent.
 
     An open round is left out. Its gradients are unanswered, so their workers will send them again.
@@ -41,7 +44,7 @@ def write(state: State, history: History | None = None) -> list[memoryview]:
     blocks += [
         Block(SOLVER, [name], [array.shape], array) for name, array in tensors.memory.items()
     ]
-    return file_of(state, history, blocks, [] if setup.privacy else tensors.window)
+    return file_of(state, history, blocks, [] if setup.privacy else tensors.window, with_identity)
 
 
 def flat_arrays(state: State) -> list[FlatArray]:
@@ -61,10 +64,15 @@ def flat_arrays(state: State) -> list[FlatArray]:
 
 
 def file_of(
-    state: State, history: History | None, blocks: list[Block], window: Sequence[Vector]
+    state: State,
+    history: History | None,
+    blocks: list[Block],
+    window: Sequence[Vector],
+    with_identity: bool,
 ) -> list[memoryview]:
     """The pieces share the memory of `blocks` and of `window`, whose gradients never change."""
     setup, layout = state.setup, state.setup.layout
+    more = identity.metadata_of(state) if with_identity else {}
     if setup.privacy:
         state = state._replace(ledger=privacy.without_gradients(state.ledger))
     for place, held in enumerate(window):
@@ -86,7 +94,7 @@ def file_of(
         metadata["history_step"] = str(state.ledger.history_step)
     if history and history.size:  # Not an entry, which release 0.1.0 would refuse.
         metadata["history"] = base64.b64encode(history.to_bytes()).decode()
-    return safetensors.dump_blocks(blocks, metadata)
+    return safetensors.dump_blocks(blocks, metadata | more)
 
 
 def format_of(settings: Mapping[str, Any], origin: Mapping[str, Any], has_new_entries: bool) -> int:
