@@ -309,6 +309,10 @@ class Owned(Listed):
     owner: str = Field(description="`-` for a session that was made without tokens.")
 
 
+class NameList(BaseModel):
+    names: list[str]
+
+
 class OwnedSessionPage(BaseModel):
     sessions: list[Owned]
     next: str | None = Field(description="`after` for the next page, if there is one.")

@@ -55,6 +55,14 @@ async def reassign_session(call: ThisCall, id: SessionId) -> Reply:
     return await description(call, target, shown)
 
 
+@router.get("/admin/names", **openapi.route(schemas.NameList))
+async def list_names(call: ThisCall) -> Reply:
+    """List the names that have a token. With tokens, this needs an admin's."""
+    if call.caller.name or call.replica.quotas.by_name:
+        _require_admin(call, "list the names")
+    return document({"names": sorted(call.replica.quotas.by_name)})
+
+
 def _stored(name: str) -> str:
     return "" if name == NO_NAME else name
 
