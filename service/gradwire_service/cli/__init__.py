@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from gradwire_service.cli import checkpoints, owners, sessions, tokens
+from gradwire_service.cli.backup import backup, restore
 from gradwire_service.cli.check import check
 from gradwire_service.cli.create import create
 from gradwire_service.cli.demo import demo
@@ -28,7 +29,7 @@ app = typer.Typer(
 )
 
 _COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
-    "Service": {"serve": serve, "demo": demo, "check": check},
+    "Service": {"serve": serve, "demo": demo, "check": check, "backup": backup, "restore": restore},
     "Sessions": {
         "create": create,
         "list": sessions.list_,

@@ -51,7 +51,8 @@ _OF_THE_LEDGER = Identity.__struct_fields__[:-2]
 
 def metadata_of(state: State) -> dict[str, str]:
     ledger = state.ledger
-    identity = Identity(*(getattr(ledger, name) for name in _OF_THE_LEDGER), len(ledger.round))
+    identity = Identity(**{name: getattr(ledger, name) for name in _OF_THE_LEDGER})
+    identity.in_round = len(ledger.round)
     if state.setup.privacy:
         identity.repeats = _without_digests(ledger.repeats)
         identity.awaiting_noise = ledger.window.count
