@@ -14,12 +14,13 @@ import atheris
 import httpx
 
 with atheris.instrument_imports(include=["gradwire", "gradwire_service"]):
-    from tests.operations import properties, samples
+    from tests.operations import backups, properties, samples
 
 from gradwire.protocol import safetensors
+from gradwire_service.sessions.machine import checkpoints
 from tests.support.service import Service
 
-JSON, FILE, HEADER, CHECKPOINT = range(4)
+JSON, FILE, HEADER, BACKUP, MANIFEST, IDENTITY, CHECKPOINT = range(7)
 
 
 def check(data):
@@ -33,7 +34,14 @@ def check(data):
             rest = len(header).to_bytes(8, "little") + header + body
         properties.check_safetensors(rest)
         properties.check_checkpoint(rest)
-    else:
+    elif kind in (BACKUP, MANIFEST):
+        backups.check_backup(backups.with_manifest(rest) if kind == MANIFEST else rest)
+    elif kind == IDENTITY and rest:
+        arrays, document = samples.take_apart(FILES[rest[0] % len(FILES)])
+        ledger, _, identity = rest[1:].decode(errors="replace").partition("\0")
+        texts = {"settings": json.dumps(document["settings"]), "identity": identity}
+        backups.check_identity(samples.put_together(arrays, ledger=ledger, **texts))
+    elif kind != IDENTITY:
         settings, _, ledger = rest.decode(errors="replace").partition("\0")
         arrays, _ = samples.take_apart(FILES[(kind - CHECKPOINT) % len(FILES)])
         properties.check_checkpoint(samples.put_together(arrays, settings=settings, ledger=ledger))
@@ -49,6 +57,12 @@ def seeds():
         end = 8 + safetensors.header_size(file)
         yield bytes([FILE]) + file
         yield bytes([HEADER]) + file[8:end] + b"\0" + file[end:]
+    yield bytes([BACKUP]) + backups.sample()
+    yield bytes([MANIFEST]) + backups.manifest_text()
+    for number, file in enumerate(FILES):
+        same = checkpoints.write(backups.check_identity(file), None, with_identity=True)
+        metadata = safetensors.load(b"".join(same))[1]
+        yield bytes([IDENTITY, number]) + "{ledger}\0{identity}".format_map(metadata).encode()
     for kind, file in enumerate(FILES, CHECKPOINT):
         texts = map(json.dumps, samples.take_apart(file)[1].values())
         yield bytes([kind]) + "\0".join(texts).encode()
