@@ -16,6 +16,7 @@ from .jobs import Job, JobThread
 T = TypeVar("T")
 
 _BUSY_SECONDS = 10
+_LONGEST_IN_LOG_SECONDS = 30
 _NEARLY_EMPTY_BYTES = 8 << 20
 _TRANSACTION_BYTES = LOG_BYTES // 4
 """A whole transaction is written to the write-ahead log, so it must be well below LOG_BYTES."""
@@ -47,6 +48,8 @@ class Database:
         self._connection: sqlite3.Connection | None = None
         self._was_durable: bool | None = None
         self._closed = False
+        self._changes_seen = self._changes_copied = -1
+        self._copied_at = time.monotonic()
 
     async def run(
         self, work: Callable[..., T], *arguments: Any, durable: bool = True, nbytes: int = 0
@@ -66,6 +69,12 @@ class Database:
         """Give the file's free pages back to the disk, if the rest is small enough for the log."""
         if not self._closed:
             self._thread.submit(chore := _Chore(self._shrink_if_empty))
+            await chore.outcome()
+
+    async def copy_log_if_idle(self) -> None:
+        """Keep the main file up to date, since people copy it without its write-ahead log."""
+        if not self._closed:
+            self._thread.submit(chore := _Chore(self._copy_log_if_idle))
             await chore.outcome()
 
     async def close(self) -> None:
@@ -145,6 +154,22 @@ class Database:
             if used < _NEARLY_EMPTY_BYTES < freed:
                 db.executescript("PRAGMA temp_store = MEMORY; VACUUM; PRAGMA wal_checkpoint")
 
+    def _copy_log_if_idle(self) -> None:
+        """Idle means that nothing was written since the last call."""
+        if db := self._connection:
+            is_idle, self._changes_seen = self._changes_seen == db.total_changes, db.total_changes
+            if is_idle or time.monotonic() - self._copied_at > _LONGEST_IN_LOG_SECONDS:
+                self._copy_log(db)
+
+    def _copy_log(self, db: sqlite3.Connection) -> None:
+        """Not on a disk that is nearly full, where a failed copy would take the log's room."""
+        with suppress(sqlite3.Error, OSError):
+            if db.total_changes != self._changes_copied and self._disk.has_plenty():
+                with write_lock(self._path.parent, 0):
+                    _, logged, copied = db.execute("PRAGMA wal_checkpoint").fetchone()
+                if 0 <= logged == copied:  # A reader can hold part of the log back.
+                    self._changes_copied, self._copied_at = db.total_changes, time.monotonic()
+
     def _is_full(self, error: Exception) -> bool:
         """On a full disk, SQLite may also report an I/O error, or that it cannot open a file."""
         name = str(getattr(error, "sqlite_errorname", ""))
@@ -153,6 +178,8 @@ class Database:
 
     def _disconnect(self) -> None:
         if self._connection:
+            if self._writes:  # SQLite does this itself only for the last process to close.
+                self._copy_log(self._connection)
             self._connection.close()
 
 

@@ -125,6 +125,7 @@ class SqliteJournal(Journal):
                 pass
         if not await asyncio.to_thread(self._disk.keep_reserve):
             await self._writer.shrink_if_empty()
+        await self._writer.copy_log_if_idle()
 
     def _if_room(self, db: Connection, work: Callable[..., bool], *arguments: Any) -> bool:
         if not self._disk.has_plenty():
