@@ -173,7 +173,9 @@ def test_a_history_counts_and_is_folded_only_when_the_quota_has_no_room(as_name)
         session = as_name(who, replica).client.session("run")
         for _ in range(30):
             session.step(ones)
-        assert (owner.usage()["stored_bytes"] > at_first + 50_000) == stays_whole
+        oldest = owner.http.get("/v1/sessions/run/history?first=1&last=10").json()["points"]
+        assert oldest
+        assert any(point.get("stretch") for point in oldest) != stays_whole
 
 
 def test_uploads_beyond_a_sessions_team_need_room_in_the_quota(as_name):
