@@ -164,7 +164,12 @@ class BaseClient(Generic[S]):
         if shards is not None:
             fields.append(f"shards={escape(str(shards))}")
         path = f"{session_path(id)}/checkpoint" + "?" * bool(fields) + "&".join(fields)
-        info, entries = yield from checkpoint_files.upload(self._link.pinned(id), path, checkpoint)
+        link = self._link.pinned(id)
+        if replace:
+            link = link.aimed_at(0)
+            with suppress(Refused):  # Asking first only saves sending the file twice.
+                link = link.aimed_at((yield from link.call("GET", session_path(id)))["created_at"])
+        info, entries = yield from checkpoint_files.upload(link, path, checkpoint)
         session = self._attach(info, worker)
         session.resume_feedback(entries)
         return session

@@ -219,7 +219,7 @@ class BaseSession:
         settings = for_service(settings, self.layout.shapes_by_name, self.settings.get("bounds"))
         if self.check_patch:
             self.check_patch(settings)
-        info = self._note_settings((yield from self._link.call("PATCH", self._path, settings)))
+        info = self._note_settings((yield from self._aimed().call("PATCH", self._path, settings)))
         if self.on_patch:
             self.on_patch(settings, info)
         return info
@@ -265,7 +265,7 @@ class BaseSession:
     def _restore(self, checkpoint: files.Source) -> Operation[None]:
         """Put this session back to a checkpoint: a path, a file or bytes. Then call `load`."""
         path = f"{self._path}/checkpoint?replace=true"
-        info, entries = yield from checkpoint_files.upload(self._link, path, checkpoint)
+        info, entries = yield from checkpoint_files.upload(self._aimed(), path, checkpoint)
         self.stepper.move(*_position_and_held(self._note_settings(info)))
         self.resume_feedback(entries)
 
@@ -424,11 +424,14 @@ class BaseSession:
         if self._has_params:
             self.stepper.require_check()
         path = f"{self._path}/params" + "?initial=true" * initial
-        reply = (yield from files.upload_pieces(self._link, path, kind, pieces)).json()
+        reply = (yield from files.upload_pieces(self._aimed(), path, kind, pieces)).json()
         self._has_params = True
         if reply["applied"] or not initial:
             self.stepper.move(Position(reply["step"], reply["stamp"]), held)
         return bool(reply["applied"])
+
+    def _aimed(self) -> Link:
+        return self._link.aimed_at(self.settings["created_at"])
 
     def _to_save(self) -> checkpoint_files.EntriesFor | None:
         """What this caller adds to a checkpoint: its rounding error, if it has one."""

@@ -111,4 +111,4 @@ def _upload(
                 advance(sum(map(len, batch)))
 
     request = Request(method, path, idempotent_headers(kind), length, body)
-    return (yield from link.resend(partial(link.pipeline, [request])))
+    return (yield from link.deliver(request, lambda each, scale: link.pipeline([each], scale)))

@@ -5,11 +5,12 @@ import json
 import secrets
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self, TypeVar
 
 from gradwire.protocol import media
-from gradwire.protocol.errors import GradwireError
+from gradwire.protocol.errors import GradwireError, NotFound
 from gradwire.transport.effects import Operation
 from gradwire.transport.endpoint import Endpoint
 from gradwire.transport.fleet import Fleet
@@ -36,6 +37,7 @@ class Link:
         self._first_patience = first_patience
         self._fleet = Fleet(self.endpoints, timeout)
         self._key = self._offset = 0
+        self._created_at: float | None = None
 
     def pinned(self, name: str, offset: int = 0) -> Self:
         """A view that goes to the same replica in every process that has the same URLs.
@@ -45,6 +47,15 @@ class Link:
         """
         view = copy.copy(self)
         view._key, view._offset = stable_hash(str(name)), offset
+        return view
+
+    def aimed_at(self, created_at: float) -> Self:
+        """A view for a change to the session that was made then, or with 0, to a free id.
+
+        A copy of the request that a paused replica serves later then spares a later session.
+        """
+        view = copy.copy(self)
+        view._created_at = created_at
         return view
 
     @property
@@ -72,7 +83,23 @@ class Link:
 
     def fetch(self, request: Request) -> Operation[Reply]:
         """Send a request through httpx, and resend it as needed."""
-        return self.resend(partial(self.send, request))
+        return self.deliver(request, self.send)
+
+    def deliver(
+        self, request: Request, attempt: Callable[[Request, float], Operation[Reply]]
+    ) -> Operation[Reply]:
+        """Resend one request. While its caller waits, it is for the session that has the id."""
+        created_at = self._created_at
+        while True:
+            if created_at is not None:
+                aim = {"Gradwire-Created-At": str(created_at)}
+                request = replace(request, headers={**request.headers, **aim})
+            try:
+                return (yield from self.resend(partial(attempt, request)))
+            except NotFound as error:
+                if created_at in (None, found := error.facts.get("created_at", created_at)):
+                    raise
+                created_at = found
 
     def resend(self, attempt: Callable[[float], Operation[T]]) -> Operation[T]:
         """Repeat `attempt` until it succeeds, is refused, or has failed for too long.

@@ -3,7 +3,7 @@
 /** @import * as api from "../types/index.js" */
 
 import { randomName, sessionPath } from "./endpoint.js";
-import { Unavailable } from "./errors.js";
+import { Refused, Unavailable } from "./errors.js";
 import { Layout } from "./layout.js";
 import { Link, once } from "./link.js";
 import { queryOf, refuseOthers, requireOptions, toJson, withNamedBounds } from "./options.js";
@@ -68,6 +68,14 @@ export class Client {
     const { id = randomName(), replace, shards, worker, values, signal, ...others } = options;
     refuseOthers(others, "id, replace, shards, worker, values, signal");
     const request = upload(id, checkpoint, Boolean(replace), shards);
+    if (replace) {
+      // Asking first only saves sending the file twice.
+      const asking = this.#link.call("GET", sessionPath(id), undefined, signal);
+      const live = await asking.catch((error) => {
+        if (!(error instanceof Refused)) throw error;
+      });
+      request.createdAt = live?.created_at ?? 0;
+    }
     const info = documentOf(await this.#link.send(request, signal));
     return Session.attach(this.#link, info, { worker, values, signal });
   }

@@ -5,7 +5,14 @@
 /** @import { Reply } from "./replies.js" */
 
 import { endpointsOf, randomName } from "./endpoint.js";
-import { GradwireError, Invalid, Refused, Unreachable, WorkersMissing } from "./errors.js";
+import {
+  GradwireError,
+  Invalid,
+  NotFound,
+  Refused,
+  Unreachable,
+  WorkersMissing,
+} from "./errors.js";
 import { exchange, sleep } from "./exchange.js";
 import { refuseOthers, toJson } from "./options.js";
 import { documentOf, errorOf } from "./replies.js";
@@ -17,6 +24,8 @@ import { documentOf, errorOf } from "./replies.js";
  * @property {Record<string, string>} [headers]
  * @property {string | Uint8Array<ArrayBuffer>} [body]
  * @property {number} [waitSeconds] How long the service may hold it for other workers.
+ * @property {number} [createdAt] That of the session to change, or 0 for a free id. A copy of the
+ *   request that a paused replica serves later then spares a later session.
  * @property {number} [attempts] How often it has been sent. The link counts.
  */
 
@@ -59,18 +68,29 @@ export class Link {
    * @param {string} path
    * @param {object | undefined} document
    * @param {AbortSignal | undefined} signal
+   * @param {number} [createdAt]
    */
-  async call(method, path, document, signal) {
+  async call(method, path, document, signal, createdAt) {
     const content = document && { headers: once("application/json"), body: toJson(document) };
-    return documentOf(await this.send({ method, path, ...content }, signal));
+    return documentOf(await this.send({ method, path, createdAt, ...content }, signal));
   }
 
   /**
+   * While its caller waits, a request is for whichever session has the id.
    * @param {Request} request
    * @param {AbortSignal | undefined} signal
    */
-  send(request, signal) {
-    return this.resend((attempt) => attempt(request), signal, request.waitSeconds);
+  async send(request, signal) {
+    for (let aim = request.createdAt; ;) {
+      if (aim != null) request.headers = { ...request.headers, "gradwire-created-at": `${aim}` };
+      try {
+        return await this.resend((attempt) => attempt(request), signal, request.waitSeconds);
+      } catch (error) {
+        const found = error instanceof NotFound ? error.facts.created_at : undefined;
+        if (aim == null || found == null || found === aim) throw error;
+        aim = found;
+      }
+    }
   }
 
   /**

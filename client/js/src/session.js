@@ -106,7 +106,8 @@ export class Session {
   /** @type {api.Session["patch"]} */
   async patch({ signal, ...settings }) {
     const changes = withNamedBounds(settings, this.#layout.tensors);
-    return this.#note(await this.#link.call("PATCH", this.#path, changes, signal));
+    const { created_at } = this.settings;
+    return this.#note(await this.#link.call("PATCH", this.#path, changes, signal, created_at));
   }
 
   /** @type {api.Session["info"]} */

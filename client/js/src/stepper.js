@@ -41,6 +41,7 @@ export class Stepper {
   #bodies;
   #worker;
   #waitSeconds = 0;
+  #createdAt = 0;
   /** @type {StepRequest | undefined} A step that the service may have applied. */
   #unanswered;
   #isBusy = false;
@@ -67,7 +68,8 @@ export class Stepper {
   }
 
   /** @param {SessionInfo} info */
-  configure({ workers }) {
+  configure({ workers, created_at }) {
+    this.#createdAt = created_at;
     const wait = (workers?.timeout_seconds ?? LONGEST_WAIT_SECONDS) + (workers?.grace_seconds ?? 0);
     this.#waitSeconds = workers ? Math.min(wait, LONGEST_WAIT_SECONDS) : 0;
   }
@@ -189,6 +191,7 @@ export class Stepper {
   async replace(request, signal) {
     const wasUnsure = this.#isUnsure;
     this.#isUnsure = true;
+    request.createdAt = this.#createdAt;
     try {
       const reply = documentOf(await this.#link.send(request, signal));
       this.#unanswered = undefined;

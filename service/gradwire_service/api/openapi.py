@@ -25,6 +25,12 @@ _KEY = {
     "description": "With it, a resend changes nothing.",
     "schema": {"type": "string", "maxLength": 64},
 }
+_AIM = {
+    "name": "Gradwire-Created-At",
+    "in": "header",
+    "description": "The session's `created_at`. A later one of that id then gives 404.",
+    "schema": {"type": "number"},
+}
 _FIELDS_IN_HEADER = [
     {
         "name": "fields",
@@ -67,6 +73,7 @@ def route(
     query: type[BaseModel] | None = None,
     binary: Literal["body", "reply", "both"] | None = None,
     keyed: bool = False,
+    aimed: bool = False,
     public: bool = False,
 ) -> dict[str, Any]:
     """The arguments of a route's decorator. `binary` says where tensors may be in any encoding."""
@@ -78,7 +85,7 @@ def route(
         success["headers"] = _HEADERS
     problems = _problems(public, is_negotiated)
     operation: dict[str, Any] = {
-        "parameters": [*_parameters(query), *[_KEY] * keyed],
+        "parameters": [*_parameters(query), *[_KEY] * keyed, *[_AIM] * aimed],
         "responses": {str(code): success for code in (status, also) if code} | problems,
         "security": [] if public else [{"bearer": []}, {}],
     }

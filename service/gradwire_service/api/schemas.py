@@ -491,5 +491,5 @@ class Problem(BaseModel):
     step: int | None = Field(None, description="The session's, in a `step-conflict`.")
     limit: str | None = Field(None, description="The limit that was passed.")
     missing: list[str] | None = Field(None, description="The workers that were waited for.")
-    created_at: float | None = Field(None, description="That of a later session with this id.")
+    created_at: float | None = Field(None, description="That of the session with this id, or 0.")
     allow: str | None = Field(None, description="The methods that the route takes.")

@@ -27,6 +27,7 @@ from gradwire_service.sessions.commands import (
     upload,
     usage,
 )
+from gradwire_service.sessions.commands.aim import require_created_at
 from gradwire_service.sessions.commands.export import File, export
 from gradwire_service.sessions.commands.reassigning import Move
 from gradwire_service.sessions.commands.round_parts import read_round_part
@@ -134,6 +135,7 @@ __all__ = [
     "parse",
     "read_round_part",
     "read_setup",
+    "require_created_at",
     "require_finite",
     "reserve_for",
     "rounds",

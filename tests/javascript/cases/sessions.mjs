@@ -95,6 +95,27 @@ export async function aLaterSessionIsDeletedOnlyByAHandleThatHasGoneOverToIt(acc
   await rejects(() => later.info(), NotFound, /session/);
 }
 
+export async function aChangeReachesALaterSessionWhileItsCallerWaits(access) {
+  const client = new Client(access);
+  const first = await client.create([1], SGD);
+  const [file, id] = [await first.checkpoint(), first.id];
+  const changes = [
+    [() => first.setParams([2]), [2]],
+    [() => first.patch({ ema: 0.5 }), [5]],
+    [() => first.restore(file), [1]],
+    [() => client.restore(file, { id, replace: true }), [1]],
+  ];
+  for (const [change, params] of changes) {
+    await (await client.open(id)).delete();
+    const later = await client.create([5], { ...SGD, id });
+    await change();
+    equal(await later.params(), params);
+  }
+  await (await client.open(id)).delete();
+  await first.restore(file);
+  await first.delete();
+}
+
 export async function namedMetricsRangesAndTags(access) {
   const client = new Client(access);
   const word = `${Math.random()}&é+`;

@@ -9,7 +9,7 @@ from starlette.convertors import PathConvertor, register_url_convertor
 from gradwire.protocol import media
 from gradwire.protocol.errors import Invalid, quoted
 from gradwire.protocol.layout import Packed, Rows
-from gradwire_service.api import openapi, schemas
+from gradwire_service.api import aim, openapi, schemas
 from gradwire_service.api.call import Call, SessionId, ThisCall
 from gradwire_service.api.encodings import ENCODINGS
 from gradwire_service.api.encodings.json import read_named
@@ -86,14 +86,17 @@ async def show_session(call: ThisCall, id: SessionId) -> Reply:
 
 @router.patch(
     "/sessions/{id}",
-    **openapi.route(schemas.Session, body=schemas.Changes, query=schemas.DryRun, keyed=True),
+    **openapi.route(
+        schemas.Session, body=schemas.Changes, query=schemas.DryRun, keyed=True, aimed=True
+    ),
 )
 async def change_session(call: ThisCall, id: SessionId) -> Reply:
     """Change settings from the next step on. Objects merge, lists replace, and null resets."""
     session, is_dry_run = call.session(id), call.query(schemas.DryRun).dry_run
     settings = await call.json()
     key = None if is_dry_run else call.request_key(settings)
-    return await description(call, session, await edit.patch(session, settings, is_dry_run, key))
+    shown = await edit.patch(session, settings, is_dry_run, key, aim.created_at(call))
+    return await description(call, session, shown)
 
 
 @router.delete("/sessions/{id}", **openapi.route(None, 204, query=schemas.Meant))

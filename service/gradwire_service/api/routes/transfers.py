@@ -3,11 +3,20 @@
 from fastapi import APIRouter
 
 from gradwire.protocol import buffers, media
-from gradwire_service.api import checkpoint_bodies, openapi, replies, schemas
+from gradwire_service.api import aim, checkpoint_bodies, openapi, replies, schemas
 from gradwire_service.api.call import Call, SessionId, ThisCall
 from gradwire_service.api.encodings import ENCODINGS
 from gradwire_service.api.replies import Reply, document
-from gradwire_service.sessions import Setup, current, describe, edit, export, lifecycle, offload
+from gradwire_service.sessions import (
+    Setup,
+    current,
+    describe,
+    edit,
+    export,
+    lifecycle,
+    offload,
+    require_created_at,
+)
 
 router = APIRouter(tags=["Parameters and checkpoints"])
 _SAME = b"session=same"
@@ -33,13 +42,19 @@ async def get_params(call: ThisCall, id: SessionId) -> Reply:
 @router.put(
     "/sessions/{id}/params",
     **openapi.route(
-        schemas.Replaced, body=schemas.NewParams, query=schemas.Initial, binary="body", keyed=True
+        schemas.Replaced,
+        body=schemas.NewParams,
+        query=schemas.Initial,
+        binary="body",
+        keyed=True,
+        aimed=True,
     ),
 )
 async def put_params(call: ThisCall, id: SessionId) -> Reply:
     """Replace the parameters, and keep the optimizer's state."""
     session, initial = call.session(id), call.query(schemas.Initial).initial
     state, encoding = await current(session), ENCODINGS[call.encoding(*ENCODINGS)]
+    require_created_at(session.key, state.ledger.created_at, aim.created_at(call))
     call.account = session.key, state.ledger.epoch
     call.reserve(state.setup.layout.nbytes)
     params = await encoding.read_params(call, state.setup)
@@ -62,7 +77,9 @@ async def get_checkpoint(call: ThisCall, id: SessionId) -> Reply:
 
 @router.put(
     "/sessions/{id}/checkpoint",
-    **openapi.route(schemas.Session, 201, also=200, body=bytes, query=schemas.Replace, keyed=True),
+    **openapi.route(
+        schemas.Session, 201, also=200, body=bytes, query=schemas.Replace, keyed=True, aimed=True
+    ),
 )
 async def put_checkpoint(call: ThisCall, id: SessionId) -> Reply:
     """Make a session from a checkpoint (201), or with `replace` restore over a live one (200).
@@ -75,7 +92,7 @@ async def put_checkpoint(call: ThisCall, id: SessionId) -> Reply:
     )
     checkpoint, key = await checkpoint_bodies.read(call, shards)
     shown, is_new = await lifecycle.restore(
-        session, checkpoint, asked.replace, key, _prefers(call, _SAME)
+        session, checkpoint, asked.replace, key, _prefers(call, _SAME), aim.created_at(call)
     )
     return await replies.description(call, session, shown, 201 if is_new else 200)
 

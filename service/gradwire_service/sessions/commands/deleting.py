@@ -2,7 +2,8 @@
 
 from contextlib import suppress
 
-from gradwire.protocol.errors import NotFound, Unavailable, quoted
+from gradwire.protocol.errors import NotFound, Unavailable
+from gradwire_service.sessions.commands.aim import require_created_at
 from gradwire_service.sessions.commands.listing import read_summary
 from gradwire_service.sessions.replica.hot_copy import no_session
 from gradwire_service.sessions.replica.replica import Replica
@@ -26,12 +27,3 @@ async def delete(replica: Replica, key: SessionKey, created_at: float | None) ->
         with suppress(NotFound):
             return await replica.delete(key, latest.commit, latest.number)
     raise Unavailable("Other replicas kept changing this session. Send the request again.")
-
-
-def require_created_at(key: SessionKey, found: float, wanted: float | None) -> None:
-    if wanted not in (None, found):
-        raise NotFound(
-            f"There is no session {quoted(key.id)} that was created at {wanted!r}. The one that "
-            f"has this id now was created at {found!r}, and is unchanged.",
-            created_at=found,
-        )

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gradwire.protocol.layout import Packed
+from gradwire_service.sessions.commands import aim
 from gradwire_service.sessions.machine import commands
 from gradwire_service.sessions.machine.views import Document
 from gradwire_service.sessions.records.repeats import RequestKey
@@ -14,10 +15,16 @@ from gradwire_service.sessions.replica.transaction import run
 
 
 async def patch(
-    session: HotSession, changes: Mapping[str, Any], is_dry_run: bool, key: RequestKey | None
+    session: HotSession,
+    changes: Mapping[str, Any],
+    is_dry_run: bool,
+    key: RequestKey | None,
+    created_at: float | None = None,
 ) -> Document:
-    limits = session.replica.limits
-    return await run(session, commands.Patch(changes, is_dry_run, limits=limits, key=key))
+    limits, epoch = session.replica.limits, await aim.epoch_of(session, created_at)
+    return await run(
+        session, commands.Patch(changes, is_dry_run, limits=limits, key=key, epoch=epoch)
+    )
 
 
 async def measure(

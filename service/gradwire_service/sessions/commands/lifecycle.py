@@ -9,6 +9,7 @@ from typing import Any, cast
 from gradwire.protocol.errors import Conflict, LostData, NotFound, quoted
 from gradwire.protocol.layout import Packed
 from gradwire_service.sessions.commands import edit, history, rounds
+from gradwire_service.sessions.commands.aim import require_created_at
 from gradwire_service.sessions.commands.export import Exporter
 from gradwire_service.sessions.machine import lifecycle, views
 from gradwire_service.sessions.machine.checkpoints import Checkpoint
@@ -62,18 +63,23 @@ async def restore(
     replace: bool,
     key: RequestKey | None,
     with_identity: bool = False,
+    created_at: float | None = None,
 ) -> tuple[Document, bool]:
-    """The session, and whether this request made it."""
+    """The session, and whether this request made it. `created_at` is of the one to replace."""
     replica = session.replica
     with replica.in_flight.reserve(checkpoint.nbytes):
         await load_kernels(checkpoint.setup)
         if replace:
-            with suppress(NotFound):
-                return await _restore_over(session, checkpoint, key)
+            try:
+                return await _restore_over(session, checkpoint, key, created_at)
+            except NotFound as error:
+                if "created_at" in error.facts:
+                    raise
+            require_created_at(session.key, 0.0, created_at)
         make = partial(offload, checkpoint.nbytes, lifecycle.imported, checkpoint, with_identity)
         shown, existing = await _start(session, make, key, with_identity=with_identity)
         if existing and replace:  # Another request made it while this one read the checkpoint.
-            return await _restore_over(session, checkpoint, key)
+            return await _restore_over(session, checkpoint, key, created_at)
     if existing:
         raise _taken(session, "Use another id, or add ?replace=true to restore over it.")
     return shown, True
@@ -133,11 +139,13 @@ async def fork(
 
 
 async def _restore_over(
-    session: HotSession, checkpoint: Checkpoint, key: RequestKey | None
+    session: HotSession, checkpoint: Checkpoint, key: RequestKey | None, created_at: float | None
 ) -> tuple[Document, bool]:
     replica, transaction = session.replica, Transaction(session)
 
     async def action(state: State) -> tuple[Document, bool]:
+        if not (key and state.ledger.repeats.knows(key)):  # This request may have made it.
+            require_created_at(session.key, state.ledger.created_at, created_at)
         await session.appender.snapshot_written()  # It may replace pages that the restore keeps.
         with ExitStack() as held:
             live = History()

@@ -15,7 +15,7 @@ from contextlib import suppress
 
 from gradwire.protocol.errors import Conflict, Invalid, NotFound, quoted
 from gradwire_service.sessions.commands import describe, history
-from gradwire_service.sessions.commands.deleting import require_created_at
+from gradwire_service.sessions.commands.aim import require_created_at
 from gradwire_service.sessions.commands.spooled_slices import spooled
 from gradwire_service.sessions.machine import reassigned
 from gradwire_service.sessions.machine.state import State
