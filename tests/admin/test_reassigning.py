@@ -123,11 +123,24 @@ def test_a_refusal_names_its_cause_and_moves_nothing(team):
     assert team.names() == ["speech/run", "vision/run"]
 
 
+def test_the_new_owners_quota_holds_and_the_old_ones_is_freed(team):
+    create(team)
+    create(team, "intern", "own")
+    refused(reassign(team, owner="intern"), 413, "max_sessions", "intern")
+    assert team.names() == ["intern/own", "vision/run"]
+    ok(team.admin("intern").post("/v1/sessions/own/reassign", json={"owner": "speech"}))
+    ok(reassign(team, owner="intern"))
+    assert team.names() == ["intern/run", "speech/own"]
+
+
 def test_it_works_on_a_service_that_has_all_the_sessions_it_may(team):
     for id in ["run", *range(MAX_SESSIONS - 1)]:
         create(team, id=str(id))
     session = moved(team, reassign(team))
-    refused(session.request("POST", "/fork", json={}), 413, "max_sessions")
+    same = {"Prefer": "session=same"}
+    file = ok(session.request("GET", "/checkpoint", headers=same)).content
+    again = session.http.put("/v1/sessions/again/checkpoint", content=file, headers=same)
+    refused(again, 413, "max_sessions")  # Having moved once is no pass for its backups.
     ok(reassign(team, source="speech", owner="-"))
     assert team.names()[0] == "-/run"
 

@@ -38,20 +38,19 @@ def moved(state: State, name: str, number: int, epoch: str, now: float) -> State
     ledger.repeats = Repeats(
         {r: keys for r, keys in ledger.repeats.by_route.items() if r != _ROUTE}
     )
-    remember_key(
-        new, RequestKey(_ROUTE, name, f"{state.ledger.epoch} {number} {state.commit}").text
-    )
+    note = f"{epoch} {state.ledger.epoch} {number} {state.commit}"
+    remember_key(new, RequestKey(_ROUTE, name, note).text)
     return new
 
 
 def is_moved(state: State) -> bool:
-    return _ROUTE in state.ledger.repeats.by_route
+    return any(source_of(state, name) for name in state.ledger.repeats.by_route.get(_ROUTE, ()))
 
 
 def source_of(state: State, name: str) -> Source | None:
-    """None unless the session's last move was from `name`."""
+    """None unless a move from `name` made this very session. A backup brings old notes along."""
     first = state.ledger.repeats.by_route.get(_ROUTE, {}).get(name)
-    if not (first and first.digest):
+    if not (first and first.digest.startswith(f"{state.ledger.epoch} ")):
         return None
-    epoch, number, commit = first.digest.split()
+    _, epoch, number, commit = first.digest.split()
     return Source(epoch, int(number), commit)
