@@ -142,13 +142,16 @@ async def remove_worker(call: ThisCall, id: SessionId, worker: str) -> Reply:
     return Reply(204)
 
 
-@router.post("/sessions/{id}/roll", **openapi.route(schemas.Roll, body=schemas.RollRequest))
+@router.post(
+    "/sessions/{id}/roll", **openapi.route(schemas.Roll, body=schemas.RollRequest, keyed=True)
+)
 async def act_in_roll(call: ThisCall, id: SessionId) -> Reply:
     """Announce a worker's start, call the roll or answer it, or take a place in the team."""
     asked = parse(schemas.RollRequest, await call.json())
     call.caller.check_worker(asked.worker)
     action = RollAction(asked.worker, asked.token, asked.action)
-    return document(await edit.act_in_roll(call.session(id), action, call.proof))
+    key = call.request_key(asked.model_dump())
+    return document(await edit.act_in_roll(call.session(id), action, key, call.proof))
 
 
 @router.get("/sessions/{id}/roll", **openapi.route(schemas.Roll, query=schemas.Listening))

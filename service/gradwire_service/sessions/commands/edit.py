@@ -55,6 +55,8 @@ async def leave(
     await run(session, commands.Leave(worker, limits=session.replica.limits, key=key, proof=proof))
 
 
-async def act_in_roll(session: HotSession, action: RollAction, proof: Proof | None) -> Document:
+async def act_in_roll(
+    session: HotSession, action: RollAction, key: RequestKey | None, proof: Proof | None
+) -> Document:
     limits = session.replica.limits
-    return await run(session, commands.ActInRoll(action, limits=limits, proof=proof))
+    return await run(session, commands.ActInRoll(action, limits=limits, key=key, proof=proof))

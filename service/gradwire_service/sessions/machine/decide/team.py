@@ -77,8 +77,8 @@ def admit_worker(state: State, worker: str, limits: Limits, now: Now) -> Commit 
 
 
 def act_in_roll(state: State, command: ActInRoll, now: Now) -> Decision:
-    """Only what changes something is committed, and a process that was replaced changes nothing."""
-    action, limits, worker = command.action, command.limits, command.action.worker
+    """A process that was replaced changes nothing, and nor does a late copy of its request."""
+    action, limits, worker, key = command.action, command.limits, command.action.worker, command.key
 
     def reply(after: State) -> Document:
         return show_roll(after, worker, action.token, limits, now)
@@ -91,15 +91,17 @@ def act_in_roll(state: State, command: ActInRoll, now: Now) -> Decision:
         "answer": seen["is_called"],
         "regroup": may_act and seen["team"] == "restarted",
     } | {kind: may_act and seen["role"] != role for kind, role in ROLE_AFTER.items()}
-    if not is_news[action.kind]:
+    if state.ledger.repeats.first_reply(key):
         return Answer(lambda: seen)
+    if not is_news[action.kind]:
+        return _remember(state, key, now) if key and seen["is_current"] else Answer(lambda: seen)
     # Without a `count` to size the roll by, each start takes one of `max_workers` places.
     workers = _workers(state, worker, limits)
     if not workers.count and worker not in state.ledger.members:
         joined = Commit(events.Joined(worker, **at(state, now)), wake=True)
         roster = Roster(state.ledger, workers, now.steady)
         return _make_room(state, roster, worker, limits, now) or joined
-    return replace(_acted(state, action, now), reply=reply)
+    return replace(_acted(state, action, now, key), reply=reply)
 
 
 def answer_for(state: State, worker: str, now: Now) -> Commit | None:
@@ -116,9 +118,9 @@ def show_roll(state: State, worker: str, token: str, limits: Limits, now: Now) -
     return Attendance(state.ledger, workers, worker, now.steady).shown_to(token)
 
 
-def _acted(state: State, action: RollAction, now: Now) -> Commit:
+def _acted(state: State, action: RollAction, now: Now, key: RequestKey | None = None) -> Commit:
     unchanged = state.setup.stored_settings, state.ledger.progress
-    event = events.RollActed(action, *unchanged, **at(state, now))
+    event = events.RollActed(action, *unchanged, **at(state, now, key))
     return Commit(event, wake=action.kind in ("start", "call"))
 
 

@@ -1,0 +1,60 @@
+"""A copy of a request that arrives late, as from a replica that was paused, changes nothing."""
+
+import httpx
+import numpy as np
+import pytest
+
+from gradwire import Client
+from gradwire.transport.effects import blocking
+from tests.support.proxy import Proxy, relay
+
+TEAM = {"workers": {"mode": "sync", "count": 2}}
+
+
+class Recorder(Proxy):
+    """Keeps each request, so that a test can deliver it again."""
+
+    def __init__(self, service):
+        super().__init__(service.port)
+        self._url, self.kept = service.url, []
+        self.choose = lambda _: self._keep
+
+    def _keep(self, exchange):
+        self.kept.append((exchange.command, exchange.path, dict(exchange.headers), exchange.body))
+        relay(exchange)
+
+    def deliver(self, request):
+        method, path, headers, body = request
+        options = {"headers": headers, "content": body, "trust_env": False, "verify": False}
+        return httpx.request(method, self._url + path, **options)
+
+
+@pytest.fixture
+def recorder(service):
+    with Recorder(service) as recorder:
+        yield recorder
+
+
+@pytest.fixture
+def recorded(recorder):
+    with Client(recorder.url) as client:
+        yield client
+
+
+@pytest.mark.parametrize(
+    ("actions", "role"),
+    [
+        ([("old", "start"), ("new", "start")], "undecided"),
+        ([("new", "start"), ("new", "follow"), ("new", "join")], "peer"),
+        ([("new", "start"), ("new", "withdraw"), ("new", "join")], "peer"),  # It did nothing.
+    ],
+)
+def test_an_action_in_the_roll_call_does_not_undo_a_later_one(recorded, recorder, actions, role):
+    session, call = recorded.create(np.zeros(1), **TEAM), blocking(recorded.link.call)
+    path = f"/sessions/{session.id}/roll"
+    for token, action in actions:
+        call("POST", path, {"worker": "0", "token": token, "action": action})
+    assert recorder.deliver(recorder.kept[-2]).status_code == 200
+    roll = call("GET", f"{path}?worker=0&token=new")
+    assert (roll["is_current"], roll["role"]) == (True, role)
+    session.delete()
