@@ -208,7 +208,7 @@ class BaseClient(Generic[S]):
         link = self._link.pinned(info["id"])
         # A 0.1.0 service lacks this route. There, a worker joins with its next step.
         with suppress(MethodNotAllowed):
-            yield from link.fetch(
+            yield from link.aimed_at(info["created_at"]).fetch(
                 Request("PUT", worker_path(info["id"], worker), idempotent_headers())
             )
         described: Document = yield from link.call("GET", session_path(info["id"]))

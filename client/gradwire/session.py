@@ -184,7 +184,7 @@ class BaseSession:
 
     def _close_round(self, step: int) -> Operation[int]:
         """Close a population's round of this step, if it is open. Returns the session's step."""
-        reply = yield from self._link.call("POST", f"{self._path}/close", {"step": step})
+        reply = yield from self._aimed().call("POST", f"{self._path}/close", {"step": step})
         return int(reply["step"])
 
     def _settle(self, params: Tree) -> Operation[StepReply | None]:
@@ -234,7 +234,7 @@ class BaseSession:
             body["name"] = name
         if report is not None:
             body["report"] = report
-        reply: Document = yield from self._link.call("POST", f"{self._path}/metric", body)
+        reply: Document = yield from self._aimed().call("POST", f"{self._path}/metric", body)
         if self.on_metric:
             self.on_metric((float(text), name, report))
         return reply
@@ -292,13 +292,13 @@ class BaseSession:
         request = Request("DELETE", worker_path(self.id, name), idempotent_headers())
         attempts = 0
 
-        def attempt(timeout_scale: float) -> Operation[Any]:
+        def attempt(request: Request, timeout_scale: float) -> Operation[Any]:
             nonlocal attempts
             attempts += 1
             return self._link.send(request, timeout_scale)
 
         try:
-            yield from self._link.resend(attempt)
+            yield from self._aimed().deliver(request, attempt)
         except NotFound:
             # After a resend, the first attempt may have worked before the session was deleted.
             if attempts == 1:
@@ -313,7 +313,7 @@ class BaseSession:
     ) -> Operation[Document]:
         """Make a "worker" or "viewer" token for this session alone. The reply's `token` is it."""
         body = {"role": role, "worker": worker, "ttl_seconds": ttl_seconds}
-        return self._link.call("POST", f"{self._path}/tokens", body)
+        return self._aimed().call("POST", f"{self._path}/tokens", body)
 
     def _tokens(self) -> Operation[list[Document]]:
         """The session's tokens that still work, without their secrets."""

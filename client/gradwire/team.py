@@ -45,9 +45,12 @@ class Team:
     later `Team` with the same worker's name replaces this one.
     """
 
-    def __init__(self, client: Client, id: str, worker: str) -> None:
+    def __init__(
+        self, client: Client, id: str, worker: str, created_at: float | None = None
+    ) -> None:
+        """With the session's `created_at`, no late request of this one reaches a later session."""
         token = secrets.token_hex(8)
-        self._requests = _RollRequests(client.link.pinned(id), id, str(worker), token)
+        self._requests = _RollRequests(client.link.pinned(id), id, str(worker), token, created_at)
         self._requests.post("start")
         self._trusts_from = time.monotonic() + _RESTART_SECONDS
         self._called_at: float | None = None
@@ -55,7 +58,7 @@ class Team:
         closed = threading.Event()
         self._close = weakref.finalize(self, closed.set)
         own_link = Link(client.link.endpoints, _LISTEN_SECONDS, 0, 0).pinned(id)
-        listener = _RollRequests(own_link, id, str(worker), token)
+        listener = _RollRequests(own_link, id, str(worker), token, created_at)
         threading.Thread(
             target=listener.answer_until, args=(closed,), name="gradwire-roll", daemon=True
         ).start()
@@ -136,8 +139,11 @@ class Team:
 class _RollRequests:
     """The roll call's requests. The thread holds this, so that the `Team` can be collected."""
 
-    def __init__(self, link: Link, id: str, worker: str, token: str) -> None:
-        self._link, self._worker, self._token = link, worker, token
+    def __init__(
+        self, link: Link, id: str, worker: str, token: str, created_at: float | None
+    ) -> None:
+        self._link = link if created_at is None else link.aimed_at(created_at)
+        self._worker, self._token = worker, token
         self._path = f"{session_path(id)}/roll"
 
     def post(self, action: str) -> Roll:

@@ -71,7 +71,8 @@ class Worker:
 
     def __init__(self, client: Client, session: Session, resume: bool | None) -> None:
         name = None if session.settings["workers"]["mode"] == "population" else session.worker
-        self.team = None if name is None else Team(client, session.id, name)
+        created_at = session.settings["created_at"]
+        self.team = None if name is None else Team(client, session.id, name, created_at)
         """None in a population, which has no roll call, and for a caller without a name."""
         self._client, self._id, self._resume = client, session.id, resume
         self._progress_at_start = session.next_step, count_in(session.settings)

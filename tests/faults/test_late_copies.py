@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from gradwire import Client
+from gradwire.team import Team
 from gradwire.transport.effects import blocking
 from tests.support.proxy import Proxy, relay
 
@@ -58,3 +59,32 @@ def test_an_action_in_the_roll_call_does_not_undo_a_later_one(recorded, recorder
     roll = call("GET", f"{path}?worker=0&token=new")
     assert (roll["is_current"], roll["role"]) == (True, role)
     session.delete()
+
+
+POPULATION = {"workers": {"mode": "population", "count": 5}}
+CHANGES = {
+    "metric": ({}, lambda _, session: session.metric(1)),
+    "leave": (TEAM, lambda _, session: session.leave("0")),
+    "join": (TEAM, lambda client, s: (s.leave("0"), client.session(s.id, worker="0"))),
+    "roll": (TEAM, lambda client, s: Team(client, s.id, "0", s.settings["created_at"]).close()),
+    "close": (POPULATION, lambda _, session: session.close_round(0)),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_spares_a_later_session_of_its_id(client, recorded, recorder, name):
+    settings, change = CHANGES[name]
+    first = recorded.create(np.zeros(1), **settings)
+    change(recorded, first)
+    late = [request for request in recorder.kept[1:] if "Idempotency-Key" in request[2]]
+    assert len(late) > 1  # The first gave the session its parameters.
+    first.delete()
+    later = client.create(shapes={"params": 1}, id=first.id, **settings)
+    for request in late:
+        reply = recorder.deliver(request)
+        assert (reply.status_code, reply.json()["created_at"]) == (
+            404,
+            later.settings["created_at"],
+        )
+    assert later.info()["updated_at"] == later.settings["updated_at"]
+    later.delete()

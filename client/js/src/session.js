@@ -106,8 +106,7 @@ export class Session {
   /** @type {api.Session["patch"]} */
   async patch({ signal, ...settings }) {
     const changes = withNamedBounds(settings, this.#layout.tensors);
-    const { created_at } = this.settings;
-    return this.#note(await this.#link.call("PATCH", this.#path, changes, signal, created_at));
+    return this.#note(await this.#change("PATCH", "", changes, signal));
   }
 
   /** @type {api.Session["info"]} */
@@ -117,7 +116,7 @@ export class Session {
 
   /** @type {api.Session["metric"]} */
   metric(value, { signal, ...options } = {}) {
-    return this.#link.call("POST", `${this.#path}/metric`, { value, ...options }, signal);
+    return this.#change("POST", "/metric", { value, ...options }, signal);
   }
 
   /** @type {api.Session["history"]} */
@@ -158,6 +157,7 @@ export class Session {
     }
     /** @type {Request} */
     const request = { method: "DELETE", path: workerPath(this.id, `${worker}`), headers: once() };
+    request.createdAt = this.settings.created_at;
     await this.#link.send(request, signal).catch((error) => {
       // After a resend, the first attempt may have worked before the session was deleted.
       if (!(error instanceof NotFound) || request.attempts === 1) throw error;
@@ -172,7 +172,7 @@ export class Session {
 
   /** @type {api.Session["createToken"]} */
   createToken(role, { signal, ...options } = {}) {
-    return this.#link.call("POST", `${this.#path}/tokens`, { role, ...options }, signal);
+    return this.#change("POST", "/tokens", { role, ...options }, signal);
   }
 
   /** @type {api.Session["tokens"]} */
@@ -184,6 +184,16 @@ export class Session {
   async revokeToken(id, { signal } = {}) {
     const path = `${this.#path}/tokens/${encodeURIComponent(id)}`;
     await this.#link.send({ method: "DELETE", path, headers: once() }, signal);
+  }
+
+  /**
+   * @param {string} method
+   * @param {string} route
+   * @param {object} document
+   * @param {AbortSignal | undefined} signal
+   */
+  #change(method, route, document, signal) {
+    return this.#link.call(method, this.#path + route, document, signal, this.settings.created_at);
   }
 
   /** @param {api.SessionInfo} info */
@@ -222,9 +232,7 @@ export function upload(id, checkpoint, replace, shards) {
  */
 async function withWorker(link, info, worker, signal) {
   if (worker == null || !info.roster?.members.some(({ state }) => state === "left")) return info;
-  await link.send(
-    { method: "PUT", path: workerPath(info.id, `${worker}`), headers: once() },
-    signal,
-  );
+  const path = workerPath(info.id, `${worker}`);
+  await link.send({ method: "PUT", path, headers: once(), createdAt: info.created_at }, signal);
   return link.call("GET", sessionPath(info.id), undefined, signal);
 }

@@ -116,6 +116,21 @@ export async function aChangeReachesALaterSessionWhileItsCallerWaits(access) {
   await first.delete();
 }
 
+export async function aLateMetricLeaveOrJoinSparesALaterSession(access) {
+  const kept = [];
+  const keep = (url, init) => (init.method === "GET" || kept.push([url, init]), fetch(url, init));
+  const client = new Client({ ...access, fetch: keep });
+  const settings = { ...SGD, workers: { mode: "sync", count: 2 } };
+  const first = await client.create([0], settings);
+  await first.metric(1);
+  await first.leave(0);
+  await client.open(first.id, { worker: 0 });
+  const late = kept.slice(-3);
+  await first.delete();
+  await client.create([5], { ...settings, id: first.id });
+  for (const [url, init] of late) equal((await fetch(url, { ...init, signal: null })).status, 404);
+}
+
 export async function namedMetricsRangesAndTags(access) {
   const client = new Client(access);
   const word = `${Math.random()}&é+`;

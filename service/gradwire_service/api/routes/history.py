@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import APIRouter
 
 from gradwire.protocol.errors import Invalid
-from gradwire_service.api import openapi, schemas
+from gradwire_service.api import aim, openapi, schemas
 from gradwire_service.api.call import Call, SessionId, ThisCall
 from gradwire_service.api.negotiation import NotAcceptable
 from gradwire_service.api.replies import Reply, document
@@ -28,7 +28,8 @@ def _also_as_csv(route: dict[str, Any]) -> dict[str, Any]:
 
 
 @router.post(
-    "/sessions/{id}/metric", **openapi.route(schemas.MetricReply, body=schemas.Metric, keyed=True)
+    "/sessions/{id}/metric",
+    **openapi.route(schemas.MetricReply, body=schemas.Metric, keyed=True, aimed=True),
 )
 async def report_metric(call: ThisCall, id: SessionId) -> Reply:
     """Report a validation metric, for the history and the `plateau` schedule."""
@@ -36,8 +37,10 @@ async def report_metric(call: ThisCall, id: SessionId) -> Reply:
         given["value"] = math.nan
     metric = parse(schemas.Metric, given)
     key = call.request_key([repr(metric.value), metric.report, *filter(None, [metric.name])])
-    session = call.session(id)
-    return document(await edit.measure(session, metric.name, metric.value, metric.report, key))
+    session, meant = call.session(id), aim.created_at(call)
+    return document(
+        await edit.measure(session, metric.name, metric.value, metric.report, key, meant)
+    )
 
 
 @router.get(

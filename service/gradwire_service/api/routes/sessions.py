@@ -124,34 +124,41 @@ async def fork_session(call: ThisCall, id: SessionId) -> Reply:
     return await description(call, session, shown, 201)
 
 
-@router.put("/sessions/{id}/workers/{worker:name}", **openapi.route(None, 204, keyed=True))
+@router.put(
+    "/sessions/{id}/workers/{worker:name}", **openapi.route(None, 204, keyed=True, aimed=True)
+)
 async def add_worker(call: ThisCall, id: SessionId, worker: str) -> Reply:
     """Wait again for a worker that left, or give a new one its place. Load the params next."""
     call.check_path()
     call.caller.check_worker(worker)
-    await edit.join(call.session(id), worker, call.request_key(worker), call.proof)
+    key = call.request_key(worker)
+    await edit.join(call.session(id), worker, key, call.proof, aim.created_at(call))
     return Reply(204)
 
 
-@router.delete("/sessions/{id}/workers/{worker:name}", **openapi.route(None, 204, keyed=True))
+@router.delete(
+    "/sessions/{id}/workers/{worker:name}", **openapi.route(None, 204, keyed=True, aimed=True)
+)
 async def remove_worker(call: ThisCall, id: SessionId, worker: str) -> Reply:
     """Stop waiting for a worker. It may come back."""
     call.check_path()
     call.caller.check_worker(worker)
-    await edit.leave(call.session(id), worker, call.request_key(worker), call.proof)
+    key = call.request_key(worker)
+    await edit.leave(call.session(id), worker, key, call.proof, aim.created_at(call))
     return Reply(204)
 
 
 @router.post(
-    "/sessions/{id}/roll", **openapi.route(schemas.Roll, body=schemas.RollRequest, keyed=True)
+    "/sessions/{id}/roll",
+    **openapi.route(schemas.Roll, body=schemas.RollRequest, keyed=True, aimed=True),
 )
 async def act_in_roll(call: ThisCall, id: SessionId) -> Reply:
     """Announce a worker's start, call the roll or answer it, or take a place in the team."""
     asked = parse(schemas.RollRequest, await call.json())
     call.caller.check_worker(asked.worker)
     action = RollAction(asked.worker, asked.token, asked.action)
-    key = call.request_key(asked.model_dump())
-    return document(await edit.act_in_roll(call.session(id), action, key, call.proof))
+    key, meant = call.request_key(asked.model_dump()), aim.created_at(call)
+    return document(await edit.act_in_roll(call.session(id), action, key, call.proof, meant))
 
 
 @router.get("/sessions/{id}/roll", **openapi.route(schemas.Roll, query=schemas.Listening))

@@ -8,7 +8,7 @@ from fastapi import APIRouter
 
 from gradwire.protocol import media, packing
 from gradwire.protocol.errors import Invalid, quoted
-from gradwire_service.api import openapi, schemas
+from gradwire_service.api import aim, openapi, schemas
 from gradwire_service.api.call import Call, SessionId, ThisCall
 from gradwire_service.api.encodings import ENCODINGS, Encoding, json, raw, safetensors
 from gradwire_service.api.json_text import BINARY_HINT
@@ -84,11 +84,13 @@ async def step(call: ThisCall, id: SessionId) -> Reply:
     return await encoding.write(result.kind, vector, fields, flat)
 
 
-@router.post("/sessions/{id}/close", **openapi.route(schemas.Closed, body=schemas.Closing))
+@router.post(
+    "/sessions/{id}/close", **openapi.route(schemas.Closed, body=schemas.Closing, aimed=True)
+)
 async def close_round(call: ThisCall, id: SessionId) -> Reply:
     """Close a population's round with the gradients that it has. A resend changes nothing."""
     closing = parse(schemas.Closing, await call.json())
-    return document(await rounds.close(call.session(id), closing.step))
+    return document(await rounds.close(call.session(id), closing.step, aim.created_at(call)))
 
 
 def _check_part_fields(query: RawFields) -> None:

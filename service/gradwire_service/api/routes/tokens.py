@@ -3,7 +3,7 @@
 from fastapi import APIRouter
 
 from gradwire.protocol.errors import Conflict, Invalid, quoted
-from gradwire_service.api import openapi, schemas
+from gradwire_service.api import aim, openapi, schemas
 from gradwire_service.api.call import SessionId, ThisCall
 from gradwire_service.api.replies import Reply, document
 from gradwire_service.sessions import parse, tokens
@@ -13,7 +13,7 @@ router = APIRouter(tags=["Tokens"])
 
 @router.post(
     "/sessions/{id}/tokens",
-    **openapi.route(schemas.NewToken, 201, body=schemas.TokenRequest, keyed=True),
+    **openapi.route(schemas.NewToken, 201, body=schemas.TokenRequest, keyed=True, aimed=True),
 )
 async def create_token(call: ThisCall, id: SessionId) -> Reply:
     """Make a token for this session alone. Only its hash is stored, so keep the reply."""
@@ -30,7 +30,9 @@ async def create_token(call: ThisCall, id: SessionId) -> Reply:
             "would work. Reassign the session first."
         )
     key = call.request_key(asked.model_dump())
-    shown = await tokens.grant(session, asked.role, asked.worker, asked.ttl_seconds, key)
+    shown = await tokens.grant(
+        session, asked.role, asked.worker, asked.ttl_seconds, key, aim.created_at(call)
+    )
     reply = document(shown, 201)
     reply.raw_headers.append((b"cache-control", b"no-store"))
     return reply

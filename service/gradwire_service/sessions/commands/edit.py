@@ -28,10 +28,17 @@ async def patch(
 
 
 async def measure(
-    session: HotSession, name: str | None, value: float, report: int | None, key: RequestKey | None
+    session: HotSession,
+    name: str | None,
+    value: float,
+    report: int | None,
+    key: RequestKey | None,
+    created_at: float | None = None,
 ) -> Document:
-    limits = session.replica.limits
-    return await run(session, commands.Measure(value, report, name, limits=limits, key=key))
+    limits, epoch = session.replica.limits, await aim.epoch_of(session, created_at)
+    return await run(
+        session, commands.Measure(value, report, name, limits=limits, key=key, epoch=epoch)
+    )
 
 
 async def replace_params(
@@ -44,19 +51,35 @@ async def replace_params(
 
 
 async def join(
-    session: HotSession, worker: str, key: RequestKey | None, proof: Proof | None
+    session: HotSession,
+    worker: str,
+    key: RequestKey | None,
+    proof: Proof | None,
+    created_at: float | None,
 ) -> None:
-    await run(session, commands.Join(worker, limits=session.replica.limits, key=key, proof=proof))
+    limits, epoch = session.replica.limits, await aim.epoch_of(session, created_at)
+    await run(session, commands.Join(worker, limits=limits, key=key, proof=proof, epoch=epoch))
 
 
 async def leave(
-    session: HotSession, worker: str, key: RequestKey | None, proof: Proof | None
+    session: HotSession,
+    worker: str,
+    key: RequestKey | None,
+    proof: Proof | None,
+    created_at: float | None,
 ) -> None:
-    await run(session, commands.Leave(worker, limits=session.replica.limits, key=key, proof=proof))
+    limits, epoch = session.replica.limits, await aim.epoch_of(session, created_at)
+    await run(session, commands.Leave(worker, limits=limits, key=key, proof=proof, epoch=epoch))
 
 
 async def act_in_roll(
-    session: HotSession, action: RollAction, key: RequestKey | None, proof: Proof | None
+    session: HotSession,
+    action: RollAction,
+    key: RequestKey | None,
+    proof: Proof | None,
+    created_at: float | None,
 ) -> Document:
-    limits = session.replica.limits
-    return await run(session, commands.ActInRoll(action, limits=limits, key=key, proof=proof))
+    limits, epoch = session.replica.limits, await aim.epoch_of(session, created_at)
+    return await run(
+        session, commands.ActInRoll(action, limits=limits, key=key, proof=proof, epoch=epoch)
+    )

@@ -1,14 +1,16 @@
 """A population's rounds, in which nobody need wait. So other requests close them."""
 
+from gradwire_service.sessions.commands import aim
 from gradwire_service.sessions.machine.commands import CloseRound
 from gradwire_service.sessions.machine.views import Document
 from gradwire_service.sessions.replica.session import HotSession
 from gradwire_service.sessions.replica.transaction import current, run
 
 
-async def close(session: HotSession, step: int) -> Document:
+async def close(session: HotSession, step: int, created_at: float | None) -> Document:
     """Close this step's round with the gradients that it has, whatever the quorum."""
-    return await run(session, CloseRound(step, limits=session.replica.limits))
+    epoch = await aim.epoch_of(session, created_at)
+    return await run(session, CloseRound(step, limits=session.replica.limits, epoch=epoch))
 
 
 async def close_if_overdue(session: HotSession) -> None:

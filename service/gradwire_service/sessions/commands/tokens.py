@@ -7,6 +7,7 @@ import time
 from typing import NamedTuple
 
 from gradwire.protocol.errors import NotFound
+from gradwire_service.sessions.commands import aim
 from gradwire_service.sessions.config.creation import is_id
 from gradwire_service.sessions.machine import commands
 from gradwire_service.sessions.machine.decide import tokens
@@ -49,10 +50,12 @@ async def grant(
     worker: str | None,
     ttl_seconds: float | None,
     key: RequestKey | None,
+    created_at: float | None,
 ) -> Document:
+    epoch = await aim.epoch_of(session, created_at)
     secret, limits = secrets.token_hex(24), session.replica.limits
     command = commands.GrantToken(
-        _digest(secret), role, worker, ttl_seconds, limits=limits, key=key
+        _digest(secret), role, worker, ttl_seconds, limits=limits, key=key, epoch=epoch
     )
     shown = await run(session, command)
     return {"token": "~".join(["gw", *session.key, shown["id"], secret]), **shown}
