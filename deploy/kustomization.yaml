@@ -12,4 +12,4 @@ resources:
 
 configMapGenerator:
   - name: gradwire-redis
-    files: [redis.conf, kubernetes/start-redis.sh]
+    files: [redis.conf, with-maxmemory.sh, kubernetes/start-redis.sh]

@@ -15,7 +15,9 @@ if [ "${#password}" -lt 16 ]; then
 fi
 
 # Rewriting the append-only file can double Redis's size.
+# The other script has Redis load a dump that was put in a new volume.
 # The password goes through stdin, since others on the node can read a command line.
-exec redis-server "$@" --maxmemory $((MEMORY_LIMIT / 100 * 45)) - << END
+exec sh "$(dirname "$0")/with-maxmemory.sh" \
+    redis-server "$@" --maxmemory $((MEMORY_LIMIT / 100 * 45)) - << END
 requirepass $password
 END
