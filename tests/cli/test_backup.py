@@ -422,6 +422,17 @@ def test_a_large_session_is_never_held_whole_and_a_full_store_takes_the_others(o
     assert "-/large: no room" in full.err
 
 
+def test_a_full_quota_stops_only_that_name_and_a_second_run_finishes(on, gradwire):
+    make(on.source, "Vision/a", "Vision/b", "vision/a")
+    make(on.target, "Vision/other")
+    restored = copy(gradwire, on.source, on.target)
+    assert (restored.code, places(on.target)) == (1, ["Vision/a", "Vision/other", "vision/a"])
+    assert "Vision/b: failed" in restored.err and "max_sessions" in restored.err
+    call(on.target, "DELETE", "/owners/Vision/v1/sessions/other")
+    assert gradwire("restore", "b.zip", "--url", on.target.url).code == 0
+    assert places(on.target) == places(on.source)
+
+
 def test_a_caller_that_is_at_the_backup_goes_on_and_one_that_is_ahead_is_told(on, gradwire):
     params, twin_params = values("int8", 0), values("int8", 0)
     with Proxy(on.source.port) as proxy, client_of(proxy, "vision") as client:

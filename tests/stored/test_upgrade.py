@@ -85,6 +85,15 @@ def histories(service, ids, leave_out=()):
         return [[{f: p[f] for f in fields} for p in client.session(id).history()] for id in ids]
 
 
+def imported_histories(service):
+    with (
+        Client(service.url) as client,
+        zipfile.ZipFile(HERE / "0.1.0" / "checkpoints.zip") as files,
+    ):
+        ids = [client.restore(files.read(f"{run}.safetensors")).id for run in FORMAT_1]
+    return histories(service, ids)
+
+
 def curves(service, name):
     """A norm's last bit may differ between the releases."""
     found = histories(service, [f"{name}-{run}" for run in RUNS], ["time"])
@@ -129,6 +138,8 @@ def test_clients_train_through_an_upgrade_and_back(old_release, undisturbed, kin
         found = [phase(old)]
         new = stack.enter_context(Service(**store))
         assert histories(new, FORMAT_1) == stored_histories
+        if kind == "redis":  # The checkpoints were taken from this store.
+            assert imported_histories(new) == stored_histories
         found.append(phase(old, new))
         old.terminate()
         found.append(phase(new))
