@@ -101,8 +101,17 @@ RUNS_IN = {
     "format-2-history": FORMAT_2_HISTORY,
     "format-2-shards": FORMAT_2_SHARDS,
 }
-SYNC_RUNS = {"sync", "shards-sync"}
 RUNS = {run: settings for runs in RUNS_IN.values() for run, settings in runs.items()}
+RUNS_IN["0.2.0"] = {
+    run: RUNS[run]
+    for run in (
+        *("adam-float64", "groups", "chunks", "sync", "async", "population", "fedadam", "int4"),
+        *("lbfgs", "private", "ademamix", "labelled", "long", "shards-window", "shards-int8"),
+    )
+}
+WITH_A_TEAM = {"0.2.0"}
+"""These also hold the sessions of team.py, and a backup."""
+SYNC_RUNS = {"sync", "shards-sync"}
 USES_BLAS = ("muon", "newton", "low_rank", "lbfgs", "soap", "whiten")
 
 

@@ -1,7 +1,9 @@
 """Write the fixtures of a release or a format: python -m tests.stored.write FOLDER"""
 
 import gzip
+import json
 import math
+import os
 import sys
 import zipfile
 from pathlib import Path
@@ -11,6 +13,7 @@ from safetensors.numpy import save, save_file
 
 from gradwire import Client, Invalid
 from tests.service.calls import open_file
+from tests.stored.command import command
 from tests.stored.runs import (
     LATER_STEPS,
     LONG_LOSSES,
@@ -18,10 +21,12 @@ from tests.stored.runs import (
     RUNS_IN,
     STORED_STEPS,
     SYNC_RUNS,
+    WITH_A_TEAM,
     advance,
     start_round,
     values,
 )
+from tests.stored.team import ADMIN, VARIABLES, fill_team
 from tests.support.histories import with_history
 from tests.support.redis_servers import RedisServer
 from tests.support.service import Service
@@ -75,30 +80,39 @@ def params_of(url, runs, moment):
         }
 
 
+def fill_store(service, release):
+    """Returns the URL of the runs, which belong to no name, and any session tokens."""
+    fill(url := f"{service.url}/owners/-", RUNS_IN[release])
+    return url, fill_team(service.url) if release in WITH_A_TEAM else None
+
+
 def write(folder):
-    runs = RUNS_IN[folder.name]
+    runs, tokens = RUNS_IN[folder.name], {}
+    os.environ["GRADWIRE_TOKEN"] = ADMIN
     folder.mkdir()
-    with Service(*PLUGIN) as service:
-        fill(service.url, runs)
+    with Service(*PLUGIN, env=VARIABLES) as service:
+        _, tokens["sqlite"] = fill_store(service, folder.name)
         service.terminate()
         with zipfile.ZipFile(folder / "sqlite.zip", "w", zipfile.ZIP_DEFLATED) as archive:
             for file in (service.folder / "data").iterdir():
                 archive.write(file, file.name)
-    with (
-        RedisServer() as redis,
-        Service(*PLUGIN, redis=redis.url) as service,
-        Client(service.url) as client,
-    ):
-        fill(service.url, runs)
+    with RedisServer() as redis, Service(*PLUGIN, redis=redis.url, env=VARIABLES) as service:
+        url, tokens["redis"] = fill_store(service, folder.name)
         redis.client().save()
         (folder / "dump.rdb.gz").write_bytes(gzip.compress((redis.dir / "dump.rdb").read_bytes()))
-        with zipfile.ZipFile(folder / "checkpoints.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        with (
+            Client(url) as client,
+            zipfile.ZipFile(folder / "checkpoints.zip", "w", zipfile.ZIP_DEFLATED) as archive,
+        ):
             for run in runs:
                 archive.writestr(f"{run}.safetensors", client.session(run).checkpoint())
-        expected = params_of(service.url, runs, "stored")
+        if folder.name in WITH_A_TEAM:
+            (folder / "tokens.json").write_text(json.dumps(tokens, indent=2) + "\n")
+            assert command("backup", folder / "backup.zip", "--url", service.url)[0] == 0
+        expected = params_of(url, runs, "stored")
         for run in runs:
-            advance(service.url, run, range(STORED_STEPS, STORED_STEPS + LATER_STEPS))
-        save_file(expected | params_of(service.url, runs, "later"), folder / "params.safetensors")
+            advance(url, run, range(STORED_STEPS, STORED_STEPS + LATER_STEPS))
+        save_file(expected | params_of(url, runs, "later"), folder / "params.safetensors")
 
 
 if __name__ == "__main__":
