@@ -219,3 +219,17 @@ def test_every_step_of_a_busy_session_that_was_answered_is_in_the_moved_one(team
         finally:
             source.request("DELETE")
     assert session.params()["w"].tolist() == [-training.result()] * 3
+
+
+def test_a_late_copy_of_a_move_does_not_undo_the_move_back(team):
+    def send(source, owner, key):
+        path, headers = "/v1/sessions/run/reassign", {"Idempotency-Key": key}
+        return team.admin(source).post(path, json={"owner": owner}, headers=headers)
+
+    session = create(team)
+    for _ in range(2):
+        ok(send("vision", "speech", "there"))
+    ok(send("speech", "vision", "back"))
+    with session.unchanged():
+        refused(send("vision", "speech", "there"), 409, "moved back")
+    ok(send("vision", "speech", "again"))

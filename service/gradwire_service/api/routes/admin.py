@@ -36,7 +36,10 @@ async def list_all_sessions(call: ThisCall) -> Reply:
     return document({"sessions": page, "next": following})
 
 
-@router.post("/sessions/{id}/reassign", **openapi.route(schemas.Session, body=schemas.Reassignment))
+@router.post(
+    "/sessions/{id}/reassign",
+    **openapi.route(schemas.Session, body=schemas.Reassignment, keyed=True),
+)
 async def reassign_session(call: ThisCall, id: SessionId) -> Reply:
     """Move a session to another name or id, with all that it has but its tokens.
 
@@ -51,7 +54,8 @@ async def reassign_session(call: ThisCall, id: SessionId) -> Reply:
             f"{suggestion(asked.owner, names)}"
         )
     target = call.replica.session(SessionKey(_stored(asked.owner), asked.id or id))
-    shown = await Move(call.session(id), target, asked.created_at, call.reserve).run()
+    key = call.request_key(asked.model_dump())
+    shown = await Move(call.session(id), target, asked.created_at, call.reserve, key).run()
     return await description(call, target, shown)
 
 

@@ -20,6 +20,7 @@ from gradwire_service.sessions.commands.spooled_slices import spooled
 from gradwire_service.sessions.machine import reassigned
 from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.machine.views import Document
+from gradwire_service.sessions.records.repeats import RequestKey
 from gradwire_service.sessions.replica.memory import Budget
 from gradwire_service.sessions.replica.names import unique_name
 from gradwire_service.sessions.replica.pages import EFFORT, paged
@@ -39,6 +40,7 @@ class Move:
         target: HotSession,
         created_at: float | None,
         reserve: Callable[[int], object],
+        request: RequestKey | None = None,
     ) -> None:
         """With `created_at`, only the session that was made then is moved."""
         if source.key == target.key:
@@ -47,7 +49,7 @@ class Move:
             )
         self._source, self._target, self._created_at = source, target, created_at
         self._replica, self._budget = source.replica, Budget(reserve)
-        self._name = "/".join(source.key)
+        self._name, self._request = "/".join(source.key), request
 
     async def run(self) -> Document:
         """The session's description, in its new place."""
@@ -79,8 +81,14 @@ class Move:
     async def _copy_and_delete(self, state: State) -> None:
         replica, source, target = self._replica, self._source, self._target
         require_created_at(source.key, state.ledger.created_at, self._created_at)
+        if reassigned.was_moved_by(state, self._request):
+            raise Conflict(
+                f"This request has moved {quoted(source.key.id)} once, and it was moved back "
+                "since. To move it again, use a new Idempotency-Key."
+            )
         assert source.copy
-        copy = reassigned.moved(state, self._name, source.copy.number, unique_name(), time.time())
+        number, now = source.copy.number, time.time()
+        copy = reassigned.moved(state, self._name, number, unique_name(), now, self._request)
         self._budget.start_again()
         past = await history.whole(source, self._budget.take)
         pages = await offload(EFFORT * past.size, paged, past)

@@ -10,6 +10,8 @@ from gradwire_service.sessions.machine.state import State
 from gradwire_service.sessions.records.repeats import Repeats, RequestKey
 
 _ROUTE = "reassign_session"
+_ASKED = "reassigned"
+"""The route under which callers' own keys are kept, apart from the notes."""
 _KEPT = (
     *("created_at", "stepped_at", "seconds_per_step", "pause", "copied_settings"),
     *("stamps", "first_stamps", "lineage", "replaced_at", "keys", "repeats", "skipped_reports"),
@@ -26,7 +28,9 @@ class Source(NamedTuple):
     commit: str
 
 
-def moved(state: State, name: str, number: int, epoch: str, now: float) -> State:
+def moved(
+    state: State, name: str, number: int, epoch: str, now: float, request: RequestKey | None = None
+) -> State:
     """`state` is at record `number` of the session that `name` stands for.
 
     The source is noted as an Idempotency-Key is, which needs no new format. Only the latest move's
@@ -40,7 +44,14 @@ def moved(state: State, name: str, number: int, epoch: str, now: float) -> State
     )
     note = f"{epoch} {state.ledger.epoch} {number} {state.commit}"
     remember_key(new, RequestKey(_ROUTE, name, note).text)
+    if request:
+        remember_key(new, request._replace(route=_ASKED).text)
     return new
+
+
+def was_moved_by(state: State, request: RequestKey | None) -> bool:
+    """A move keeps `created_at`, so only its key tells a late copy from a second move."""
+    return bool(request and state.ledger.repeats.first_reply(request._replace(route=_ASKED)))
 
 
 def is_moved(state: State) -> bool:
