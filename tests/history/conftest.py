@@ -1,4 +1,13 @@
 from tests.service.conftest import create, encoding, replica, second_service
-from tests.store.conftest import anyio_backend, servers, store
+from tests.store.conftest import _started, anyio_backend, servers, store
 
-__all__ = ["anyio_backend", "create", "encoding", "replica", "second_service", "servers", "store"]
+__all__ = [
+    "_started",
+    "anyio_backend",
+    "create",
+    "encoding",
+    "replica",
+    "second_service",
+    "servers",
+    "store",
+]

@@ -2,8 +2,8 @@
 
 import asyncio
 import sqlite3
-from contextlib import closing, nullcontext
-from functools import partial
+from contextlib import ExitStack, closing, nullcontext
+from functools import cache, partial
 
 import pytest
 
@@ -72,12 +72,18 @@ def anyio_backend():
     return "asyncio", {"use_uvloop": True}
 
 
+@pytest.fixture(scope="session")
+def _started():
+    """Keeps each kind for the next file, since a Cluster or a Sentinel takes seconds to form."""
+    with ExitStack() as stack:
+        yield cache(lambda kind: stack.enter_context((QUICK | SLOW)[kind]()))
+
+
 @pytest.fixture(
     scope="session", params=[*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
 )
-def servers(request):
-    with (QUICK | SLOW)[request.param]() as servers:
-        yield servers
+def servers(request, _started):
+    return _started(request.param)
 
 
 @pytest.fixture
