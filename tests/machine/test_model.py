@@ -31,6 +31,7 @@ def plugins_and_known_noise(monkeypatch):
         yield
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(0 if "GRADWIRE_TEST_COMMANDS" in os.environ else 300)
 def test_random_commands_on_random_settings():
     seen, seed, left = Counter(), FIRST_SEED, COMMANDS

@@ -9,7 +9,7 @@ from gradwire_service.optim import AnyRule, Optimizer, Rule
 
 # Long enough for the vector loops and their remainders, with every rank that a rule tells apart.
 SHAPES = {"tall": (13, 6), "wide": (3, 5), "vector": (37,), "stack": (2, 3, 4), "scalar": ()}
-DTYPES = ["float32", pytest.param("float64", marks=pytest.mark.slow)]
+DTYPES = ["float32", "float64"]
 
 _rules = TypeAdapter(AnyRule)
 
@@ -18,12 +18,10 @@ def rule(settings):
     return settings if isinstance(settings, Rule) else _rules.validate_python(settings)
 
 
-def each(settings):
-    """Test parameters. Most are slow, since a rule's first use compiles its kernel."""
+def each(settings, slow=()):
+    """Test parameters, named by their rules."""
     return [
-        pytest.param(
-            one, id=one["name"], marks=() if one["name"] in ("adam", "adamw") else pytest.mark.slow
-        )
+        pytest.param(one, id=one["name"], marks=pytest.mark.slow if one["name"] in slow else ())
         for one in settings
     ]
 

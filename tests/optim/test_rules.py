@@ -11,6 +11,8 @@ from tests.optim.settings import RULE_SETTINGS, SCHEDULE_SETTINGS, UPDATE_RULES
 
 IN_FILES_OF_THEIR_OWN = ("newton", "prodigy", "soap")
 EVERY_SETTING = [*RULE_SETTINGS, *({"name": name} for name in UPDATE_RULES)]
+COMPARED_HERE = [one for one in EVERY_SETTING if one["name"] not in IN_FILES_OF_THEIR_OWN]
+NEED_JAX = "lion", "lamb", "yogi"
 TOLERANCES = {"float32": 3e-5, "float64": 1e-11}
 BFLOAT16_TOLERANCE = 3e-3  # A sum in another order can tip one of Muon's roundings.
 HOW_TORCH_RUNS = {"params", "foreach", "fused", "capturable", "differentiable"}
@@ -26,11 +28,11 @@ def dtype(request):
     torch.set_default_dtype(torch.float32)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("dtype", TOLERANCES, indirect=True)
+@pytest.mark.every_case
 @pytest.mark.parametrize(
-    "settings", each(one for one in EVERY_SETTING if one["name"] not in IN_FILES_OF_THEIR_OWN)
+    "dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)], indirect=True
 )
+@pytest.mark.parametrize("settings", each(COMPARED_HERE, slow=NEED_JAX))
 def test_200_steps_match_the_oracle(settings, dtype):
     run = Run(settings, dtype)
     oracles = {name: oracle_for(run.rules[0], w) for name, w in run.params.items()}

@@ -75,7 +75,6 @@ _ONE_CYCLES = [
 ]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("one", "kind", "options"),
     [
@@ -103,7 +102,6 @@ def test_rates_match_torch(one, kind, options):
         scheduler.step()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["min", "max"])
 @pytest.mark.parametrize("threshold_mode", ["rel", "abs"])
 @pytest.mark.parametrize("limit", [{"min_lr": 0.004}, {"eps": 0.003}])

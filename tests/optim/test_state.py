@@ -155,6 +155,7 @@ def digest(settings, dtype):
     return hashlib.sha256(bits).hexdigest()[:16]
 
 
+@pytest.mark.every_case
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("settings", each({"name": name} for name in UPDATE_RULES))
 def test_bits_are_those_that_stored_journals_were_written_with(settings, dtype):
