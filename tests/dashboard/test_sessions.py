@@ -25,6 +25,7 @@ unused_secrets = iter(SECRETS)
 @pytest.fixture(scope="module")
 def guarded():
     tokens = ",".join(f"user{number}:{secret}" for number, secret in enumerate(SECRETS))
+    tokens += ",small:secret-of-small max_sessions=1"
     with Service(env={"GRADWIRE_TOKENS": f"{tokens},ops:secret-of-ops admin"}) as service:
         yield service
 
@@ -75,6 +76,45 @@ def test_it_asks_for_a_token_and_keeps_it_for_the_tab(page, guarded, own, secret
     button(page, "Sign out").click()
     expect(page.get_by_role("heading", level=1)).to_have_text("Sign in")
     assert secret not in page.evaluate("JSON.stringify([sessionStorage, localStorage])")
+
+
+def test_a_viewers_token_shows_its_one_session_until_it_is_revoked(page, guarded, own):
+    run(own, "other", [1])
+    session, main = run(own, "shared", [3, 2]), page.get_by_role("main")
+    viewer, worker = (session.create_token(role)["token"] for role in ("viewer", "worker"))
+    page.goto(f"{guarded.url}/#session=other")
+    page.get_by_label("Token").fill(worker)
+    page.keyboard.press("Enter")
+    expect(main.get_by_role("alert")).to_contain_text("Ask its owner for a viewer's")
+
+    statuses = set()
+    page.on("response", lambda response: statuses.add(response.status))
+    page.get_by_label("Token").fill(f" {viewer} ")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("heading", level=1)).to_have_text("shared")
+    expect(chart(page, "Loss")).to_be_visible()
+    expect(main.locator(".heading .actions button")).to_have_text(["CSV"])
+    expect(page.get_by_role("link", name="Sessions")).to_be_hidden()
+    for address in ("", "compare=shared,other"):
+        page.evaluate("address => location.hash = address", address)
+        expect(page).to_have_url(f"{guarded.url}/#session=shared")
+    with page.expect_download() as download:
+        button(page, "CSV").click()
+    assert len(Path(download.value.path()).read_text().splitlines()) == 3
+    assert not statuses & {401, 403}
+
+    session.revoke_token(viewer)
+    expect(main).to_contain_text("expired or was revoked")
+    assert viewer not in page.evaluate("JSON.stringify([sessionStorage, localStorage])")
+
+
+@pytest.mark.parametrize("secret", ["secret-of-small"])
+def test_a_fork_past_a_quota_says_whose_limit_that_is(page, visit, own):
+    run(own, "only", [1])
+    visit("#session=only")
+    button(page, "Fork").click()
+    button(page.get_by_role("dialog"), "Fork").click()
+    expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text("its quota allows")
 
 
 def test_an_admin_sees_and_deletes_a_names_sessions_under_its_prefix(page, guarded, own, secret):

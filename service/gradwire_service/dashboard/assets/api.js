@@ -7,6 +7,7 @@ const TOKEN_KEY = "gradwire.token";
 const READ_TIMEOUT_MS = 30_000;
 const PAGE_SIZE = 500;
 const VALID_ID = /^[A-Za-z0-9][\w.-]{0,127}$/;
+const SESSION_TOKEN = /^gw~[\w.-]*~([\w.-]+)~[0-9a-f]{16}~[0-9a-f]{48}$/;
 
 /** Kept for this tab alone, and sent only in a header. */
 export const token = {
@@ -14,6 +15,9 @@ export const token = {
   set: (secret) => sessionStorage.setItem(TOKEN_KEY, secret),
   clear: () => sessionStorage.removeItem(TOKEN_KEY),
 };
+
+/** The one session that a viewer's token opens. Any other token, or none, gives null. */
+export const onlySession = (secret = token.get()) => SESSION_TOKEN.exec(secret)?.[1] ?? null;
 
 let clockSkew = 0;
 
@@ -70,8 +74,13 @@ export const readSession = (id, signal) =>
   isValidId(id) ? readTagged(pathOf(id), signal) : Promise.reject(noSession());
 
 export const findSession = (id, signal) => readSession(id, signal).catch(nullIfMissing);
-export const checkToken = (secret) =>
-  request("GET", "sessions?limit=1", { secret, signal: withTimeout() });
+
+/** Reads what the page would begin with. A worker's token is refused the history. */
+export function checkToken(secret) {
+  const id = onlySession(secret);
+  const path = id ? `${pathOf(id)}/history?last=0` : "sessions?limit=1";
+  return request("GET", path, { secret, signal: withTimeout() });
+}
 
 /** The first `pages` pages of the sessions that match `search`, and whether there are more. */
 export async function listSessions(search, pages, signal) {

@@ -2,7 +2,7 @@
 //
 // A view is `{ title, element, load }`. `load` fetches and draws, and is called again and again.
 
-import { token } from "./api.js";
+import { onlySession, token } from "./api.js";
 import { setText } from "./dom.js";
 import { closeDialog } from "./forms.js";
 import { clearNotices } from "./notices.js";
@@ -17,10 +17,13 @@ const SLOW_MS = 5000;
 const main = document.querySelector("#view");
 const trouble = document.querySelector("#trouble");
 const signOut = document.querySelector("#sign-out");
+const listLink = document.querySelector("#all-sessions");
 let visit;
 let drawnAt;
 
 function route() {
+  const only = onlySession();
+  if (only) history.replaceState(null, "", `#${new URLSearchParams({ session: only })}`);
   const address = new URLSearchParams(location.hash.slice(1));
   const [id, ids] = [address.get("session"), address.get("compare")];
   if (id) show((signal) => sessionView(id, signal));
@@ -39,6 +42,7 @@ function show(makeView) {
   drawnAt = null;
   closeDialog();
   signOut.hidden = !token.get();
+  listLink.hidden = Boolean(onlySession());
   setText(trouble, "");
   main.replaceChildren(view.element);
   scrollTo(0, 0);
@@ -57,8 +61,9 @@ async function refresh(view, signal) {
   } catch (error) {
     if (signal.aborted) return;
     if (error.status === 401) {
+      const hasEnded = Boolean(onlySession());
       forgetUser();
-      show(() => signInView(route));
+      show(() => signInView(route, hasEnded));
     } else {
       report(`${error.message}${age} Trying again…`);
     }

@@ -16,6 +16,11 @@ const WORDS = {
   unavailable: "The service cannot answer just now.",
 };
 const LIMIT_WORDS = { max_sessions: "The service holds as many sessions as it may." };
+const QUOTA_WORDS = {
+  max_sessions: "Your name has as many sessions as its quota allows.",
+  max_stored_bytes: "Your name's quota of stored bytes has no room for this.",
+  max_in_flight_bytes: "Your name's quota of memory has no room for this.",
+};
 
 export const noAnswer = () =>
   Object.assign(new Error("The service is not answering."), { isRefusal: false });
@@ -27,7 +32,8 @@ export async function failureOf(response) {
   const problem = await response.json().catch(() => null);
   const type = String(problem?.type);
   const kind = type.startsWith(TYPE_PREFIX) ? type.slice(TYPE_PREFIX.length) : null;
-  const message = LIMIT_WORDS[problem?.limit] ?? WORDS[kind] ?? `The service answered ${status}.`;
+  const limitWords = problem?.quota == null ? LIMIT_WORDS : QUOTA_WORDS;
+  const message = limitWords[problem?.limit] ?? WORDS[kind] ?? `The service answered ${status}.`;
   const isRefusal = (status < 500 && ![408, 429].includes(status)) || kind === "plugin-failed";
   return Object.assign(new Error(message), { status, kind, isRefusal });
 }

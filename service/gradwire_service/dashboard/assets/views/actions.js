@@ -1,6 +1,12 @@
 // What a user can do to a session.
 
-import { deleteSession, downloadCheckpoint, downloadHistory, findSession } from "../api.js";
+import {
+  deleteSession,
+  downloadCheckpoint,
+  downloadHistory,
+  findSession,
+  onlySession,
+} from "../api.js";
 import { button, h, toast } from "../dom.js";
 import { ask, closeDialog } from "../forms.js";
 import { hasRate } from "../rates.js";
@@ -14,15 +20,16 @@ export function actions(id) {
   const opener = (open) => () => followers.set(open, open(session));
 
   const rateButton = button("Change rate", opener(changeRate));
-  const element = h(
-    "div",
-    { class: "actions", hidden: true },
+  const csvButton = downloadButton("CSV", "the history", () => downloadHistory(id));
+  const forOwner = [
     rateButton,
-    downloadButton("CSV", "the history", () => downloadHistory(id)),
+    csvButton,
     downloadButton("Checkpoint", "the checkpoint", () => downloadCheckpoint(id)),
     button("Fork", opener(fork)),
     button("Delete", () => remove(session), { class: "risky" }),
-  );
+  ];
+  const offered = onlySession() ? csvButton : forOwner;
+  const element = h("div", { class: "actions", hidden: true }, offered);
 
   /** What the user began for one session must not reach another that has taken its id. */
   function forgetSession() {

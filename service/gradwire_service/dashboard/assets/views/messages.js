@@ -1,24 +1,38 @@
 // What stands in for a view: no token, or no such session.
 
-import { checkToken, token } from "../api.js";
+import { checkToken, onlySession, token } from "../api.js";
 import { h } from "../dom.js";
 import { field, form } from "../forms.js";
+import { reword } from "../problems.js";
+
+const NEEDED = "This service needs a token. It is kept in this tab until you close it.";
+const ENDED = "The token has expired or was revoked, or its session is gone.";
+const FOR_A_WORKER = "A worker's token cannot watch a session. Ask its owner for a viewer's.";
 
 function message(title, text, ending) {
   const parts = [h("h1", {}, title), h("p", { class: "muted" }, text), ending];
   return h("section", { class: "card message" }, parts);
 }
 
-export function signInView(proceed) {
+function check(secret) {
+  if (!onlySession(secret)) return checkToken(secret);
+  return checkToken(secret)
+    .catch(reword("unauthorized", ENDED))
+    .catch(reword("forbidden", FOR_A_WORKER));
+}
+
+/** `hasEnded` says that a viewer's token has just stopped working. */
+export function signInView(proceed, hasEnded) {
   const input = { name: "secret", type: "password", required: true, autofocus: true };
   const element = message(
     "Sign in",
-    "This service needs a token. It is kept in this tab until you close it.",
+    hasEnded ? `${ENDED} Sign in with another.` : NEEDED,
     form({
       fields: [field("Token", { ...input, pattern: "[ -~]+", title: "ASCII characters only" })],
       buttons: [h("button", { class: "primary" }, "Sign in")],
-      async submit({ secret }) {
-        await checkToken(secret);
+      async submit({ secret: typed }) {
+        const secret = typed.trim();
+        await check(secret);
         token.set(secret);
         proceed();
       },
