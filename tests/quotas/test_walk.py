@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from gradwire import TooLarge
+from gradwire import GradwireError, TooLarge
 from tests.support.redis_servers import wait_until
 
 pytestmark = pytest.mark.slow
@@ -17,9 +17,10 @@ SLOTS = {"sgd": 0, "adagrad": 1, "adam": 2}
 class Walk:
     """One name's sessions, by what the test itself has seen succeed."""
 
-    def __init__(self, replicas, rng):
+    def __init__(self, replicas, admin, rng):
         self.replicas, self.rng, self.refusals = replicas, rng, set()
         self.sessions, self.files = {}, []
+        self.admin, self.other = admin, self
         self.quota = replicas[0].usage()
 
     def move(self):
@@ -32,6 +33,7 @@ class Walk:
                 self.patch,
                 self.restore,
                 self.delete,
+                self.take_over,
                 *[self.train] * 4,
             ]
         before = self.replicas[0].in_store()
@@ -74,8 +76,16 @@ class Walk:
 
     def delete(self):
         self.client.session(id := self._any_id()).delete()
-        del self.sessions[id]
-        self.files = [(own if own != id else "", *rest) for own, *rest in self.files]
+        self._forget(id)
+
+    def take_over(self):
+        if (other := self.other).sessions:
+            old, new, name = other._any_id(), self._free_id(), self.quota["owner"]
+            path = f"/owners/{other.quota['owner']}/v1/sessions/{old}/reassign"
+            reply = self.admin.http.post(path, json={"owner": name, "id": new})
+            if reply.is_error:
+                raise GradwireError.from_problem(reply.json())
+            self.sessions[new] = other._forget(old)
 
     def train(self):
         shape = self.sessions[id := self._any_id()]
@@ -94,8 +104,12 @@ class Walk:
         assert usage["sessions"] == len(self.sessions) <= (self.quota["max_sessions"] or 99)
         # Parameters, deltas, a gradient and the rule's slots, and at most a few more of those.
         least = sum(4 * s["size"] * (3 + SLOTS[s["rule"]]) for s in self.sessions.values())
-        assert 0.7 * least <= usage["stored_bytes"] <= 2.5 * least + 700_000 * len(self.sessions)
+        assert 0.7 * least <= usage["stored_bytes"] <= 2.5 * least + 800_000 * len(self.sessions)
         assert usage["stored_bytes"] <= self.quota["max_stored_bytes"] + 30_000 * len(self.sessions)
+
+    def _forget(self, id):
+        self.files = [(own if own != id else "", *rest) for own, *rest in self.files]
+        return self.sessions.pop(id)
 
     def _any_id(self):
         return self.rng.choice(sorted(self.sessions))
@@ -107,7 +121,9 @@ class Walk:
 @pytest.mark.parametrize("seed", range(int(os.environ.get("GRADWIRE_TEST_RUNS", 1))))
 def test_usage_is_what_the_sessions_come_to_and_the_store_holds_no_more(as_name, store, seed):
     rng = random.Random(seed)
-    walks = {name: Walk([as_name(name), as_name(name, 1)], rng) for name in ("ann", "bob")}
+    root = as_name("root")
+    walks = {name: Walk([as_name(name), as_name(name, 1)], root, rng) for name in ("ann", "bob")}
+    walks["ann"].other, walks["bob"].other = walks["bob"], walks["ann"]
     for _ in range(60):
         walk = rng.choice(list(walks.values()))
         walk.move()

@@ -86,9 +86,9 @@ class QuotaKeeper:
             reading = self._note(name, (await self._charges.usage(name)).nbytes)
         return reading.nbytes
 
-    async def lent(self, name: str, quota: int) -> float:
-        """How many times its charge each of the name's sessions may take."""
-        multiple = max(1, _LENT * quota / max(1, await self.charged(name)))
+    async def lent(self, name: str, quota: int, own_bytes: int) -> float:
+        """How many times its charge a session may take. The last sum may not include it yet."""
+        multiple = max(1, _LENT * quota / max(own_bytes, await self.charged(name)))
         reading = self._readings[name]
         reading.most_lent = max(reading.most_lent, multiple)
         return multiple
@@ -120,6 +120,8 @@ class QuotaKeeper:
         """False if the store failed. The session's next step or an audit then repairs that."""
         with suppress(GradwireError):
             await self._charges.put(key, charge, charge.number if up_to is None else up_to)
+            if reading := self._readings.get(key.owner):
+                reading.read_at = -math.inf
             return True
         return False
 

@@ -44,7 +44,7 @@ class SessionQuota:
         taken = in_store(copy.base.nbytes) + journal
         if journal <= need.journal or taken <= sum(need):
             return True
-        return taken <= sum(need) * await self._keeper.lent(self.name, quota)
+        return taken <= sum(need) * await self._keeper.lent(self.name, quota, sum(need))
 
     async def allows_history(self, copy: HotCopy, more_bytes: int) -> bool:
         if (quota := self._keeper.most_bytes(self.name)) is None:
