@@ -105,7 +105,8 @@ def test_waiting_workers_do_not_keep_another_name_out_of_the_cache(as_name):
         # The waiting worker looks again each second, and the session is in use while it does.
         wait_until(lambda: step(other, "run", 3_000_000).status_code == 200, "the other gets in")
         change = {"workers": {"count": 2}, "optimizer": {"lr": 1}}
-        name.http.patch("/v1/sessions/run", json=change).raise_for_status()
+        patch = partial(name.http.patch, "/v1/sessions/run", json=change)
+        wait_until(lambda: patch().is_success, "the other's step has left the cache free")
         deltas = name.client.session("run", worker="b").step(np.ones(size, np.float32))
         assert (deltas == -0.5).all()  # The first gradient was kept.
         assert read_reply(line).status_code in (200, 429)
