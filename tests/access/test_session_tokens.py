@@ -305,7 +305,12 @@ def test_every_replica_knows_of_a_token_and_of_its_end(tmp_path):
                 there.request("POST" if suffix == "/step" else "GET", path + suffix, **body), 401
             )
 
-        guest = bearing(mint(owner, path))
+        asking = {"json": {"role": "worker"}, "headers": {"Idempotency-Key": "k"}}
+        there.post(f"{path}/tokens", **asking)  # Its copy now has the token, but only this secret.
+        guest = bearing(owner.post(f"{path}/tokens", **asking).json())
+        body = {"json": STEP | {"step": 3, "worker": "a"}, "headers": guest}
+        assert there.post(f"{path}/step", **body).status_code == 200
+
         replica.restart()
         assert there.get(path, headers=guest).status_code == 200
         names.write_text(f"rival:{OTHER}\n")

@@ -73,7 +73,8 @@ async def listed(session: HotSession) -> list[Document]:
 
 async def verify(session: HotSession, proof: Proof, allow_stale: bool) -> Token:
     """With `allow_stale`, a revocation on another replica may have gone unheard."""
-    is_known = session.copy and proof.id in session.state.ledger.tokens
+    token = session.state.ledger.tokens.get(proof.id) if session.copy else None
+    is_known = token and proof.digest in token.digests  # A resend elsewhere adds a secret.
     if is_known and not allow_stale:  # This takes no lock, so the parts of a step do not queue.
         allow_stale = await session.replica.journal.head(session.key) == session.head
     try:
