@@ -6,7 +6,15 @@ import { randomName, sessionPath } from "./endpoint.js";
 import { Refused, Unavailable } from "./errors.js";
 import { Layout } from "./layout.js";
 import { Link, once } from "./link.js";
-import { queryOf, refuseOthers, requireOptions, toJson, withNamedBounds } from "./options.js";
+import {
+  only,
+  queryOf,
+  requireOptions,
+  requireWorker,
+  signalOf,
+  toJson,
+  withNamedBounds,
+} from "./options.js";
 import { requireSeparate } from "./overlap.js";
 import { documentOf } from "./replies.js";
 import { Session, upload } from "./session.js";
@@ -23,6 +31,8 @@ export class Client {
    */
   constructor(url, options) {
     const isAddress = typeof url === "string" || url instanceof URL || Array.isArray(url);
+    if (!isAddress && url != null) requireOptions(url, "{ url, token }");
+    if (options != null) requireOptions(options, "{ token }");
     this.#link = new Link({ ...(isAddress ? { url } : url), ...options });
     this.url = this.#link.endpoints.map((endpoint) => endpoint.url).join(",");
   }
@@ -31,6 +41,7 @@ export class Client {
   async create(params, options = {}) {
     requireOptions(options, '{ optimizer: "adam" }');
     const { id, worker, shapes, dtype, signal, ...settings } = options;
+    requireWorker(worker);
     const layout = Layout.of(params, shapes, dtype);
     if (params != null) requireSeparate(layout.writable(params));
     const body = toJson({
@@ -57,16 +68,18 @@ export class Client {
   }
 
   /** @type {(id: string, options?: api.OpenOptions<any>) => Promise<api.Session<any>>} */
-  async open(id, { worker, values, signal, ...others } = {}) {
-    refuseOthers(others, "worker, values, signal");
+  async open(id, options) {
+    const { worker, values, signal } = only(options, "worker, values, signal");
+    requireWorker(worker);
     const info = await this.#link.call("GET", sessionPath(id), undefined, signal);
     return Session.attach(this.#link, info, { worker, values, signal });
   }
 
   /** @type {(file: api.Bytes, options?: api.RestoreOptions<any>) => Promise<api.Session<any>>} */
-  async restore(checkpoint, options = {}) {
-    const { id = randomName(), replace, shards, worker, values, signal, ...others } = options;
-    refuseOthers(others, "id, replace, shards, worker, values, signal");
+  async restore(checkpoint, options) {
+    const known = "id, replace, shards, worker, values, signal";
+    const { id = randomName(), replace, shards, worker, values, signal } = only(options, known);
+    requireWorker(worker);
     const request = upload(id, checkpoint, Boolean(replace), shards);
     if (replace) {
       // Asking first only saves sending the file twice.
@@ -81,8 +94,8 @@ export class Client {
   }
 
   /** @type {api.Client["list"]} */
-  async list({ search, signal, ...others } = {}) {
-    refuseOthers(others, "search, signal");
+  async list(options) {
+    const { search, signal } = only(options, "search, signal");
     const sessions = [];
     for (let after = ""; after !== null;) {
       const path = `/sessions?${queryOf({ after, search })}`;
@@ -94,13 +107,13 @@ export class Client {
   }
 
   /** @type {api.Client["optimizers"]} */
-  optimizers({ signal } = {}) {
-    return this.#link.call("GET", "/optimizers", undefined, signal);
+  async optimizers(options) {
+    return this.#link.call("GET", "/optimizers", undefined, signalOf(options));
   }
 
   /** @type {api.Client["schedules"]} */
-  schedules({ signal } = {}) {
-    return this.#link.call("GET", "/schedules", undefined, signal);
+  async schedules(options) {
+    return this.#link.call("GET", "/schedules", undefined, signalOf(options));
   }
 }
 

@@ -3,6 +3,7 @@
 /** @import { Urls } from "../types/index.js" */
 
 import { Invalid } from "./errors.js";
+import { kindOf } from "./kinds.js";
 
 const DEFAULT_URL = "http://127.0.0.1:8000";
 const host = /** @type {{process?: {env?: Record<string, string>}, origin?: string}} */ (
@@ -15,6 +16,11 @@ const host = /** @type {{process?: {env?: Record<string, string>}, origin?: stri
  * @param {string | undefined} token
  */
 export function endpointsOf(urls, token) {
+  if (token != null && typeof token !== "string") {
+    throw new Invalid(
+      `The token must be a string, not ${kindOf(token)}. Of createToken's reply, give \`token\`.`,
+    );
+  }
   // An array's string has commas too.
   const texts = String(urls || host.process?.env?.GRADWIRE_URL || DEFAULT_URL).split(",");
   const all = texts.filter((text) => text.trim()).map((text) => new Endpoint(text, token));

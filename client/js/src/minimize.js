@@ -5,6 +5,7 @@
 import { Client, discard } from "./client.js";
 import { Invalid } from "./errors.js";
 import { isList, kindOf } from "./kinds.js";
+import { requireOptions } from "./options.js";
 import { sizeOf } from "./tensors.js";
 import { copyOf, leavesOf, mapLeaves, requireTree } from "./trees.js";
 
@@ -19,7 +20,11 @@ const TTL_SECONDS = 7 * 86_400; // A process that is killed cannot delete its se
  * @returns {Promise<api.Minimum<any>>}
  */
 export async function minimize(objective, x0, options = {}) {
+  requireOptions(options, "{ gtol: 1e-8 }");
   const { client, url, token, onStep, signal, ...rest } = options;
+  if (client && (url ?? token) != null) {
+    throw new Invalid("Give either `client`, or `url` and `token`.");
+  }
   if (typeof objective !== "function") {
     throw new Invalid(`minimize takes the function first, not ${kindOf(objective)}.`);
   }

@@ -43,6 +43,42 @@ export function refuseOthers(others, known) {
 }
 
 /**
+ * The options, if they are an object with no other keys. Destructuring alone would take a number,
+ * or a misspelt key, for no option at all.
+ * @template {object} Options
+ * @param {Options | undefined} options
+ * @param {string} known
+ * @returns {Partial<Options>}
+ */
+export function only(options, known) {
+  if (options === undefined) return {};
+  requireOptions(options, `{ ${known} }`);
+  const names = known.split(", ");
+  const others = Object.entries(options).filter(([name]) => !names.includes(name));
+  refuseOthers(Object.fromEntries(others), known);
+  return options;
+}
+
+/**
+ * The signal of a call that has no other option.
+ * @param {{signal?: AbortSignal} | undefined} options
+ */
+export function signalOf(options) {
+  return only(options, "signal").signal;
+}
+
+/**
+ * As text, every object would be one and the same worker, and so would every NaN.
+ * @param {unknown} worker
+ */
+export function requireWorker(worker) {
+  const isName = typeof worker === "string" || typeof worker === "bigint";
+  if (worker == null || isName || Number.isFinite(worker)) return;
+  const found = typeof worker === "number" ? worker : kindOf(worker);
+  throw new Invalid(`A worker's name is a string or a number, not ${found}.`);
+}
+
+/**
  * A step's options, as its query string.
  * @param {Omit<StepOptions, "hessian" | "signal">} options
  */

@@ -10,7 +10,14 @@ import { Invalid, NotFound } from "./errors.js";
 import { kindOf } from "./kinds.js";
 import { Layout } from "./layout.js";
 import { once } from "./link.js";
-import { queryOf, refuseOthers, withNamedBounds } from "./options.js";
+import {
+  only,
+  queryOf,
+  requireOptions,
+  requireWorker,
+  signalOf,
+  withNamedBounds,
+} from "./options.js";
 import { requireSeparate } from "./overlap.js";
 import { Stepper } from "./stepper.js";
 import { copyOf } from "./trees.js";
@@ -81,59 +88,69 @@ export class Session {
   }
 
   /** @type {api.Session["settle"]} */
-  settle({ signal } = {}) {
+  async settle(options) {
+    const signal = signalOf(options);
     return this.#stepper.alone(() => this.#stepper.settle(signal));
   }
 
   /** @type {api.Session["params"]} */
   async params(options = {}) {
-    const { view, signal, ...others } = typeof options === "string" ? { view: options } : options;
-    refuseOthers(others, "view, signal");
+    const given = typeof options === "string" ? { view: options } : options;
+    const { view, signal } = only(given, "view, signal");
     return this.#layout.tree((await this.#stepper.fetch(view, signal)).flat, this.values);
   }
 
   /** @type {api.Session["load"]} */
-  async load({ signal } = {}) {
+  async load(options) {
+    const signal = signalOf(options);
     const flat = await this.#stepper.alone(() => this.#stepper.load(signal));
     return this.values ?? this.#layout.tree(flat, null);
   }
 
   /** @type {api.Session["setParams"]} */
-  async setParams(params = this.values, { signal } = {}) {
+  async setParams(params = this.values, options = undefined) {
+    const signal = signalOf(options);
     await this.#stepper.alone(() => this.#stepper.put(params, false, signal));
   }
 
   /** @type {api.Session["patch"]} */
-  async patch({ signal, ...settings }) {
+  async patch(options) {
+    requireOptions(options, "{ optimizer: { lr: 0.1 } }");
+    const { signal, ...settings } = options;
     const changes = withNamedBounds(settings, this.#layout.tensors);
     return this.#note(await this.#change("PATCH", "", changes, signal));
   }
 
   /** @type {api.Session["info"]} */
-  async info({ signal } = {}) {
+  async info(options) {
+    const signal = signalOf(options);
     return this.#note(await this.#link.call("GET", this.#path, undefined, signal));
   }
 
   /** @type {api.Session["metric"]} */
-  metric(value, { signal, ...options } = {}) {
-    return this.#change("POST", "/metric", { value, ...options }, signal);
+  async metric(value, options) {
+    const { name, report, signal } = only(options, "name, report, signal");
+    return this.#change("POST", "/metric", { value, name, report }, signal);
   }
 
   /** @type {api.Session["history"]} */
-  async history({ first, last, points = EVERY_POINT, signal, ...others } = {}) {
-    refuseOthers(others, "first, last, points, signal");
+  async history(options) {
+    const known = "first, last, points, signal";
+    const { first, last, points = EVERY_POINT, signal } = only(options, known);
     const path = `${this.#path}/history?${queryOf({ first, last, points })}`;
     return (await this.#link.call("GET", path, undefined, signal)).points;
   }
 
   /** @type {api.Session["checkpoint"]} */
-  async checkpoint({ signal } = {}) {
+  async checkpoint(options) {
+    const signal = signalOf(options);
     const request = { method: "GET", path: `${this.#path}/checkpoint` };
     return (await this.#link.send(request, signal)).bytes;
   }
 
   /** @type {api.Session["restore"]} */
-  restore(checkpoint, { signal } = {}) {
+  async restore(checkpoint, options) {
+    const signal = signalOf(options);
     const stepper = this.#stepper;
     return stepper.alone(async () => {
       const info = this.#note(await stepper.replace(upload(this.id, checkpoint, true), signal));
@@ -143,7 +160,10 @@ export class Session {
   }
 
   /** @type {api.Session["fork"]} */
-  async fork({ id = randomName(), worker, signal, ...settings } = {}) {
+  async fork(options = {}) {
+    requireOptions(options, '{ id: "copy" }');
+    let { id = randomName(), worker, signal, ...settings } = options;
+    requireWorker(worker);
     const changes = { id, ...withNamedBounds(settings, this.#layout.tensors) };
     const info = await this.#link.call("POST", `${this.#path}/fork`, changes, signal);
     worker ??= info.workers ? (this.worker ?? undefined) : undefined;
@@ -151,8 +171,10 @@ export class Session {
   }
 
   /** @type {api.Session["leave"]} */
-  async leave(worker = this.worker ?? undefined, { signal } = {}) {
-    if (worker === undefined) {
+  async leave(worker = this.worker ?? undefined, options = undefined) {
+    const signal = signalOf(options);
+    requireWorker(worker);
+    if (worker == null) {
       throw new Invalid("This caller is not a worker. Name the worker that is to leave.");
     }
     /** @type {Request} */
@@ -165,23 +187,31 @@ export class Session {
   }
 
   /** @type {api.Session["delete"]} */
-  async delete({ signal } = {}) {
+  async delete(options) {
+    const signal = signalOf(options);
     const { stamp } = this.#stepper.position;
     await remove(this.#link, this.#path, this.settings.created_at, stamp, signal);
   }
 
   /** @type {api.Session["createToken"]} */
-  createToken(role, { signal, ...options } = {}) {
-    return this.#change("POST", "/tokens", { role, ...options }, signal);
+  async createToken(role, options) {
+    const { worker, ttl_seconds, signal } = only(options, "worker, ttl_seconds, signal");
+    requireWorker(worker);
+    return this.#change("POST", "/tokens", { role, worker, ttl_seconds }, signal);
   }
 
   /** @type {api.Session["tokens"]} */
-  async tokens({ signal } = {}) {
+  async tokens(options) {
+    const signal = signalOf(options);
     return (await this.#link.call("GET", `${this.#path}/tokens`, undefined, signal)).tokens;
   }
 
   /** @type {api.Session["revokeToken"]} */
-  async revokeToken(id, { signal } = {}) {
+  async revokeToken(id, options) {
+    const signal = signalOf(options);
+    if (typeof id !== "string") {
+      throw new Invalid(`Give the token's \`id\` or its \`token\`, not ${kindOf(id)}.`);
+    }
     const path = `${this.#path}/tokens/${encodeURIComponent(id)}`;
     await this.#link.send({ method: "DELETE", path, headers: once() }, signal);
   }

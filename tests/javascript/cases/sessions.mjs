@@ -1,6 +1,14 @@
 // The calls of a client and of a session.
 
-import { Client, Conflict, Invalid, NotFound, StepConflict, Unauthorized } from "gradwire";
+import {
+  Client,
+  Conflict,
+  Invalid,
+  NotFound,
+  StepConflict,
+  Unauthorized,
+  minimize,
+} from "gradwire";
 import { SGD, equal, matches, rejects } from "./check.mjs";
 
 export async function aSessionWithoutWeightsGivesDeltas(access) {
@@ -171,4 +179,33 @@ export async function errorsHaveTheirKindAndCode({ url }) {
   const error = await rejects(() => client.list(), Unauthorized, /token is not known/);
   equal([error.status, error.code], [401, "unauthorized"]);
   matches(`${error}`, /^Unauthorized: /);
+}
+
+export async function noMisplacedArgumentIsIgnored(access) {
+  const client = new Client(access);
+  const workers = { mode: "sync", count: 2 };
+  const session = await client.create([1], { ...SGD, workers, worker: 0 });
+  const slope = ([x]) => [x * x, [2 * x]];
+  const mistakes = [
+    [() => session.createToken("worker", 3600), /ttl_seconds.*not a number/],
+    [() => session.createToken("viewer", { role: "worker" }), /no option "role"/],
+    [() => session.createToken("worker", { worker: NaN }), /not NaN/],
+    [() => session.revokeToken({ id: "0" }), /not an Object/],
+    [() => session.leave({ worker: 1 }), /string or a number/],
+    [() => session.load({ w: [0] }), /no option "w"/],
+    [() => session.delete(AbortSignal.abort()), /not an AbortSignal/],
+    [() => session.metric(0.5, 3), /not a number/],
+    [() => session.history(10), /not a number/],
+    [() => session.patch(0.1), /not a number/],
+    [() => session.fork(2), /not a number/],
+    [() => client.open(session.id, 1), /not a number/],
+    [() => client.open(session.id, { worker: { id: 1 } }), /string or a number/],
+    [() => minimize(slope, [1], () => {}), /not a function/],
+    [() => minimize(slope, [1], { client, token: "another" }), /either `client`/],
+    [() => new Client(access.url, access.token), /{ token }, not a string/],
+    [() => new Client({ token: { token: "a" } }), /must be a string/],
+    [() => new Client(8000), /not a number/],
+  ];
+  for (const [mistake, cause] of mistakes) await rejects(mistake, Invalid, cause);
+  equal([await session.tokens(), (await session.info()).roster.members], [[], []]);
 }
