@@ -2,12 +2,12 @@
 
 import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests.support import preloaded
 from tests.support.server import clean_environment
 from tests.support.service import Service
 
@@ -47,7 +47,8 @@ def test_the_snippets_run(own_service, page, language, tmp_path):
         command = ["bash", "-ec", f'curl() {{ command curl --fail "$@"; }}\n{script}']
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     variables = clean_environment(GRADWIRE_URL=own_service.url, PATH=path, no_proxy="*")
-    ran = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+    modules = preloaded.TORCH if language == "python" and "torch" in script else ()
+    ran = preloaded.run(command, modules, cwd=tmp_path, env=variables)
     assert ran.returncode == 0, ran.stdout + ran.stderr
 
 

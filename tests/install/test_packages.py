@@ -67,7 +67,8 @@ def test_gradwire_serve_takes_a_step(programs):
 
 def test_gradwire_demo_trains_a_model(programs, tmp_path):
     home = {"HOME": str(tmp_path), "XDG_DATA_HOME": str(tmp_path)}
-    assert "loss" in run(programs / "gradwire", "demo", cwd=tmp_path, env=home).lower()
+    printed = run(programs / "gradwire", "demo", "--steps", "50", cwd=tmp_path, env=home)
+    assert "loss" in printed.lower()
 
 
 def test_the_client_installs_alone_and_its_readme_works(checkout, service, tmp_path):

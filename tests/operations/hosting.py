@@ -28,6 +28,7 @@ class Hosted(Server):
         self.command = [sys.executable, "-m", *command.format(port=self.port).split()]
         store = {} if "GRADWIRE_REDIS" in env else {"GRADWIRE_DATA": str(self.folder / "data")}
         self.env = {"PYTHONPATH": str(ROOT), **store, **env}
+        self.preloaded = ("gradwire_service.asgi",)
 
     def is_ready(self):
         return self.status_of("/readyz") == 200

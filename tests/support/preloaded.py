@@ -69,6 +69,13 @@ def run(command, modules, *, timeout=None, **options):
     return subprocess.CompletedProcess(command, process.returncode, *output)
 
 
+def output_of(command, modules, **options):
+    """What a command prints. It must succeed."""
+    ran = run(command, modules, **options)
+    assert ran.returncode == 0, ran.stdout + ran.stderr
+    return ran.stdout
+
+
 def _parent_for(modules, family, env):
     early = frozenset(item for item in env.items() if item[0].startswith(_READ_AT_START))
     key = os.getpid(), modules, family, early

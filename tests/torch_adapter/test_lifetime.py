@@ -1,7 +1,6 @@
 """What becomes of a session when its optimizer, or its script, ends."""
 
 import gc
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -10,6 +9,7 @@ import pytest
 
 from gradwire import Conflict, NotFound
 from gradwire.torch import RemoteOptimizer
+from tests.support import preloaded
 from tests.torch_adapter.twins import perceptron
 
 DAY = 86_400
@@ -69,7 +69,7 @@ def test_the_example_learns_and_leaves_a_session_that_expires(service, client, m
     monkeypatch.setenv("GRADWIRE_URL", service.url)
     before = ids(client)
     command = [sys.executable, EXAMPLES / "torch_training.py"]
-    output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    output = preloaded.output_of(command, preloaded.TORCH)
     assert float(output.split()[-1]) > 0.95
     (id,) = ids(client) - before
     assert client.session(id).settings["ttl_seconds"] == 3 * DAY
@@ -79,6 +79,6 @@ def test_the_example_learns_and_leaves_a_session_that_expires(service, client, m
 def test_the_workers_example_ends_on_the_same_weights(service, monkeypatch):
     monkeypatch.setenv("GRADWIRE_URL", service.url)
     command = [sys.executable, EXAMPLES / "torch_workers.py"]
-    output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    output = preloaded.output_of(command, preloaded.TORCH)
     first, second = (line.split(": ")[1] for line in output.splitlines())
     assert first == second == "weights [2.0, -3.0]"
