@@ -87,6 +87,8 @@ class BaseSession:
             link, self._path, self.layout, self._sender, *_position_and_held(info)
         )
         self._has_params: bool = info["has_params"]
+        # That of the session to delete. `settings` may come to describe a later one with this id.
+        self._created_at: float = info["created_at"]
         self._note_settings(info)
 
     def __repr__(self) -> str:
@@ -267,6 +269,7 @@ class BaseSession:
         path = f"{self._path}/checkpoint?replace=true"
         info, entries = yield from checkpoint_files.upload(self._aimed(), path, checkpoint)
         self.stepper.move(*_position_and_held(self._note_settings(info)))
+        self._created_at = info["created_at"]
         self.resume_feedback(entries)
 
     def _fork(
@@ -306,7 +309,7 @@ class BaseSession:
 
     def _delete(self) -> Operation[None]:
         """Delete the session and all that the service holds for it, unless it is gone already."""
-        return deleting.delete(self._link, self._path, self.settings["created_at"], self.stamp)
+        return deleting.delete(self._link, self._path, self._created_at, self.stamp)
 
     def _create_token(
         self, role: str, *, worker: str | int | None = None, ttl_seconds: float | None = None
@@ -465,6 +468,8 @@ class BaseSession:
         self.settings = info
         """The session's description, as of the last call that returned it."""
         self._has_params = info["has_params"]
+        if self.stamp and info["stamp"] == self.stamp:
+            self._created_at = info["created_at"]
         self._sender.configure(info)
         return info
 

@@ -172,6 +172,8 @@ def test_a_handle_deletes_a_later_session_only_once_it_has_gone_over_to_it(clien
     client.session(first.id).delete()
     later, _ = start(client, id=first.id)
     first.delete()
+    first.info()  # To look at the later one is not to go over to it.
+    first.delete()
     assert later.info()["step"] == 0
     first.load(params)
     first.update(params, draw(SMALL, 1))

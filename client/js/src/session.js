@@ -31,6 +31,8 @@ export class Session {
   #path;
   #layout;
   #stepper;
+  /** That of the session to delete. `settings` may describe a later one with the same id. */
+  #createdAt;
 
   /**
    * @param {Link} link
@@ -41,6 +43,7 @@ export class Session {
     this.id = info.id;
     this.worker = worker == null ? null : String(worker);
     this.settings = info;
+    this.#createdAt = info.created_at;
     this.#link = link;
     this.#path = sessionPath(info.id);
     this.#layout = new Layout(info.layout, info.dtype);
@@ -154,6 +157,7 @@ export class Session {
     const stepper = this.#stepper;
     return stepper.alone(async () => {
       const info = this.#note(await stepper.replace(upload(this.id, checkpoint, true), signal));
+      this.#createdAt = info.created_at;
       if (info.has_params) await stepper.load(signal);
       else stepper.move(info);
     });
@@ -190,7 +194,7 @@ export class Session {
   async delete(options) {
     const signal = signalOf(options);
     const { stamp } = this.#stepper.position;
-    await remove(this.#link, this.#path, this.settings.created_at, stamp, signal);
+    await remove(this.#link, this.#path, this.#createdAt, stamp, signal);
   }
 
   /** @type {api.Session["createToken"]} */
@@ -228,6 +232,7 @@ export class Session {
 
   /** @param {api.SessionInfo} info */
   #note(info) {
+    if (info.stamp === this.#stepper.position.stamp) this.#createdAt = info.created_at;
     this.#stepper.configure(info);
     return (this.settings = info);
   }

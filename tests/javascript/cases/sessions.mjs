@@ -97,6 +97,8 @@ export async function aLaterSessionIsDeletedOnlyByAHandleThatHasGoneOverToIt(acc
   await (await client.open(first.id)).delete();
   const later = await client.create([5], { ...SGD, id: first.id });
   await first.delete();
+  await first.info(); // To look at the later one is not to go over to it.
+  await first.delete();
   equal((await later.info()).step, 0);
   await first.load();
   await first.delete();
