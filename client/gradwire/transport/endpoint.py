@@ -56,6 +56,11 @@ def endpoints_of(
         tls = tls or endpoint.tls  # Loading the certificates is slow, so do it once.
     if not found:
         raise Invalid(f"The list of the service's URLs is empty. Give one, as in {DEFAULT_URL}.")
+    if len({tuple(re.findall(r"/owners/[^/]+$", url)) for url in found}) > 1:
+        raise Invalid(
+            "The service's URLs lead to different owners' sessions. "
+            "End each with the same /owners/NAME."
+        )
     return list(found.values())
 
 

@@ -6,6 +6,7 @@ import { Invalid } from "./errors.js";
 import { kindOf } from "./kinds.js";
 
 const DEFAULT_URL = "http://127.0.0.1:8000";
+const OWNER_PREFIX = /\/owners\/[^/]+$/;
 const host = /** @type {{process?: {env?: Record<string, string>}, origin?: string}} */ (
   globalThis
 );
@@ -25,6 +26,11 @@ export function endpointsOf(urls, token) {
   const texts = String(urls || host.process?.env?.GRADWIRE_URL || DEFAULT_URL).split(",");
   const all = texts.filter((text) => text.trim()).map((text) => new Endpoint(text, token));
   if (!all.length) throw new Invalid("The list of the service's URLs is empty.");
+  if (new Set(all.map(({ url }) => url.match(OWNER_PREFIX)?.[0])).size > 1) {
+    throw new Invalid(
+      "The service's URLs lead to different owners' sessions. End each with the same /owners/NAME.",
+    );
+  }
   const distinct = new Map(all.map((endpoint) => [endpoint.url, endpoint]));
   return [...distinct.values()].sort((a, b) => (a.url < b.url ? -1 : 1));
 }

@@ -206,6 +206,7 @@ export async function noMisplacedArgumentIsIgnored(access) {
     [() => minimize(slope, [1], { client, token: "another" }), /either `client`/],
     [() => new Client(access.url, access.token), /{ token }, not a string/],
     [() => new Client({ token: { token: "a" } }), /must be a string/],
+    [() => new Client("a:1,b:1/owners/js"), /the same \/owners/],
     [() => new Client(8000), /not a number/],
   ];
   for (const [mistake, cause] of mistakes) await rejects(mistake, Invalid, cause);
