@@ -71,6 +71,8 @@ def remote(
         raise Invalid("Give either an Optax schedule as `lr`, or `schedule`, not both.")
     if rate and chosen_name(rule) == "lbfgs":
         raise Invalid("lbfgs finds each step's length itself, so it takes no schedule as `lr`.")
+    if client is not None and (url, token) != (None, None):
+        raise Invalid("Give either `client`, or `url` and `token`.")
     return Remote(Host(client or Client(url, token), id, worker, resume, settings), rate)
 
 

@@ -67,6 +67,8 @@ def minimize(
         callback = callback and as_scipy_method.on_each_iteration(callback)
     if (history_size := settings.pop("maxcor", None)) is not None:
         optimizer = optimizer or {"name": "lbfgs", "history_size": history_size}
+    if client is not None and (url, token) != (None, None):
+        raise Invalid("Give either `client`, or `url` and `token`.")
     if "method" in settings:
         raise Invalid('minimize takes no `method`. Name an `optimizer`, such as "lbfgs".')
     if settings.get("shards") not in (None, 1):
