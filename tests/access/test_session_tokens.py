@@ -238,6 +238,10 @@ def test_a_revoked_worker_that_waits_gets_no_deltas(owner):
         wait_until(lambda: owner.get(path).json()["round_began_at"], "it is in the round")
         owner.delete(f"{path}/tokens/{token['token']}").raise_for_status()
         problem(waiting.result(), 401)
+    # Its gradient is still in the round, and a resend with a new token counts once.
+    closed = owner.post(f"{path}/step", json=STEP | {"worker": "b"}).json()
+    resent = owner.post(f"{path}/step", **step | {"headers": bearing(mint(owner, path))}).json()
+    assert (resent["step"], resent["applied"], resent["deltas"]) == (1, True, closed["deltas"])
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,9 @@ export class GradwireError extends Error {
 
 /** The request changed nothing, and sending it again would not help. */
 export class Refused extends GradwireError {}
-/** The token is missing or unknown. */
+/** The token is missing, unknown, expired or revoked. A step that was waiting may still count. */
 export class Unauthorized extends Refused {}
-/** The Host or Origin is not one that the service answers. */
+/** The token may not do this, or the Host or Origin is not one that the service answers. */
 export class Forbidden extends Refused {}
 /** No such session, worker or route. */
 export class NotFound extends Refused {}
