@@ -69,14 +69,8 @@ class Move:
 
     async def _try(self) -> None:
         """Steps here wait for the session's lock, and other replicas are asked to pause theirs."""
-        key, pauses = self._source.key, self._replica.shards.pauses
-        await pauses.begin(key)
-        renewal = pauses.renewing(key)
-        try:
+        async with self._replica.shards.pauses.pausing(self._source.key):
             await read_once(self._source, self._copy_and_delete)
-        finally:
-            renewal.cancel()
-            await pauses.end(key)
 
     async def _copy_and_delete(self, state: State) -> None:
         replica, source, target = self._replica, self._source, self._target

@@ -2,7 +2,9 @@
 
 import asyncio
 import time
-from contextlib import suppress
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 
 from msgspec import DecodeError, msgpack
 
@@ -19,11 +21,25 @@ class Pauses:
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
         self._until: dict[tuple[SessionKey, str], float] = {}
+        self._own: Counter[SessionKey] = Counter()
         exchange.on_notice = self._hear
 
     @property
     def are_any(self) -> bool:
         return bool(self._until)
+
+    @asynccontextmanager
+    async def pausing(self, key: SessionKey) -> AsyncIterator[None]:
+        """Keep other replicas waiting while the body takes the session's lock and works."""
+        self._own[key] += 1
+        renewal = self.renewing(key)
+        try:
+            await self.begin(key)
+            yield
+        finally:
+            renewal.cancel()
+            self._own -= Counter([key])
+            await self.end(key)
 
     async def begin(self, key: SessionKey) -> None:
         await self._exchange.notify_all(msgpack.encode((key, True)))
@@ -40,9 +56,17 @@ class Pauses:
         await self._exchange.notify_all(msgpack.encode((key, False)))
 
     async def wait(self, key: SessionKey) -> None:
-        """Until no other replica has the session paused."""
-        while any(own == key and time.monotonic() < end for (own, _), end in self._until.items()):  # noqa: ASYNC110
+        """Until no other replica has the session paused, or this one has it paused too.
+
+        The caller holds the session's lock. If two replicas that were `pausing` each waited for the
+        other, neither would ever get its lock.
+        """
+        while key not in self._own and self._is_paused(key):  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
+
+    def _is_paused(self, key: SessionKey) -> bool:
+        now = time.monotonic()
+        return any(paused == key and now < end for (paused, _), end in self._until.items())
 
     def _hear(self, sender: str, notice: bytes) -> None:
         now = time.monotonic()
