@@ -72,13 +72,15 @@ async def listed(session: HotSession) -> list[Document]:
 
 
 async def verify(session: HotSession, proof: Proof, allow_stale: bool) -> Token:
-    """With `allow_stale`, a revocation on another replica may have gone unheard."""
-    token = session.state.ledger.tokens.get(proof.id) if session.copy else None
-    is_known = token and proof.digest in token.digests  # A resend elsewhere adds a secret.
-    if is_known and not allow_stale:  # This takes no lock, so the parts of a step do not queue.
+    """With `allow_stale`, a revocation on another replica may have gone unheard.
+
+    A refusal is always checked against the store, since a stale copy may lack the secret.
+    """
+    if session.copy and not (allow_stale and tokens.find(session.state.ledger, proof)):
+        # Asking for the head takes no lock, so neither parts nor bad tokens queue among the steps.
         allow_stale = await session.replica.journal.head(session.key) == session.head
     try:
-        state = await current(session, allow_stale=bool(is_known and allow_stale))
+        state = await current(session, allow_stale)
     except NotFound:
         raise unknown() from None
     return tokens.require(state.ledger, proof, time.time())

@@ -56,8 +56,14 @@ def listed(ledger: Ledger, now: float) -> list[Document]:
     return [_shown(id, token) for id, token in ledger.tokens.items() if token.is_live(now)]
 
 
+def find(ledger: Ledger, proof: Proof) -> Token | None:
+    """The token that has this secret, even if it has expired."""
+    token = ledger.tokens.get(proof.id)
+    return token if token and proof.digest in token.digests else None
+
+
 def require(ledger: Ledger, proof: Proof, now: float) -> Token:
-    if (token := ledger.tokens.get(proof.id)) is None or proof.digest not in token.digests:
+    if (token := find(ledger, proof)) is None:
         raise unknown()
     if not token.is_live(now):
         raise Unauthorized("This token has expired. Ask the session's owner for a new one.")
