@@ -1,5 +1,6 @@
 """Where a backup goes. A file gets its name only once it is whole, and on the disk."""
 
+import itertools
 import os
 import signal
 import sys
@@ -8,7 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import BinaryIO, NamedTuple, cast
 
 from gradwire.protocol.errors import Conflict, Invalid
 from gradwire_service.cli.backup.archive import PIPE, Writer
@@ -30,26 +31,46 @@ class Destination:
         return "standard output"
 
 
+class _Target(NamedTuple):
+    path: Path
+    is_dated: bool
+    """The user gave a folder, and wants a new file in it."""
+    force: bool
+
+
 class _File(Destination):
-    def __init__(self, file: BinaryIO, scratch: BinaryIO, draft: Path, final: Path) -> None:
+    def __init__(self, file: BinaryIO, scratch: BinaryIO, draft: Path, target: _Target) -> None:
         super().__init__(file, scratch)
-        self._draft, self._final = draft, final
+        self._draft, self._target = draft, target
 
     def finish(self, manifest: Manifest) -> str:
         super().finish(manifest)
         os.fsync(self._file.fileno())
         self._file.close()
-        final = self._final
-        if manifest.missing:  # The last backup may have the only good copy of those sessions.
-            final = final.with_name(f"{final.stem}.incomplete{final.suffix}")
-        elif final.exists() and not manifest.sessions:
-            raise Conflict(
-                f"The service has no sessions, so {final} was not replaced. If its store came back "
-                "empty, restore that file. Otherwise, give another name."
-            )
-        self._draft.replace(final.resolve())
+        final = self._name_draft(manifest)
         _sync_folder(self._draft.parent)
         return str(final)
+
+    def _name_draft(self, manifest: Manifest) -> Path:
+        """Another backup may have taken the name since this one began."""
+        final = self._target.path
+        # The last backup may have the only good copy of the missing sessions.
+        ending = ".incomplete" * bool(manifest.missing) + final.suffix
+        stem, final = final.stem, final.with_name(final.stem + ending)
+        if self._target.is_dated:
+            numbers = itertools.count(2)
+            while not _name_if_free(self._draft, final):
+                final = final.with_name(f"{stem}_{next(numbers)}{ending}")
+        elif not _name_if_free(self._draft, final.resolve()):
+            if not (manifest.missing or self._target.force):
+                raise _exists(final)
+            if not (manifest.missing or manifest.sessions):
+                raise Conflict(
+                    f"The service has no sessions, so {final} was not replaced. If its store came "
+                    "back empty, restore that file. Otherwise, give another name."
+                )
+            self._draft.replace(final.resolve())
+        return final
 
 
 class _Pipe:
@@ -69,22 +90,41 @@ def opened(path: str, force: bool) -> Iterator[Destination]:
             scratch = cast(BinaryIO, stack.enter_context(tempfile.TemporaryFile()))
             destination = Destination(cast(BinaryIO, _Pipe(sys.stdout.buffer)), scratch)
         else:
-            destination = _draft_for(_final(path, force), stack)
+            destination = _draft_for(_target(path, force), stack)
         stack.callback(destination.writer.close)
         yield destination
 
 
-def _final(given: str, force: bool) -> Path:
-    if (path := Path(given)).is_dir() or given.endswith(("/", os.sep)):
+def _target(given: str, force: bool) -> _Target:
+    if is_dated := (path := Path(given)).is_dir() or given.endswith(("/", os.sep)):
         path /= time.strftime("gradwire-%Y%m%dT%H%M%SZ.zip", time.gmtime())
-    if path.exists() and not path.is_file():
+    elif path.exists() and not path.is_file():
         raise Invalid(f"{path} is not a regular file. Give `-` to write to a pipe.")
-    if path.exists() and not force:
-        raise Conflict(f"{path} exists. Give another name or a folder, or --force to replace it.")
-    return path
+    elif path.exists() and not force:
+        raise _exists(path)
+    return _Target(path, is_dated, force)
 
 
-def _draft_for(final: Path, stack: ExitStack) -> Destination:
+def _exists(path: Path) -> Conflict:
+    return Conflict(f"{path} exists. Give another name or a folder, or --force to replace it.")
+
+
+def _name_if_free(draft: Path, final: Path) -> bool:
+    """Unlike renaming, linking fails if the name is taken."""
+    try:
+        os.link(draft, final)
+    except FileExistsError:
+        return False
+    except OSError:  # FAT and some network file systems have no links.
+        if os.path.lexists(final):
+            return False
+        draft.replace(final)
+    draft.unlink(missing_ok=True)
+    return True
+
+
+def _draft_for(target: _Target, stack: ExitStack) -> Destination:
+    final = target.path
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     stack.callback(signal.signal, signal.SIGTERM, before)
     folder = final.resolve().parent
@@ -96,7 +136,7 @@ def _draft_for(final: Path, stack: ExitStack) -> Destination:
     stack.callback(Path(name).unlink, missing_ok=True)
     file = stack.enter_context(os.fdopen(descriptor, "wb"))
     scratch = stack.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
-    return _File(file, cast(BinaryIO, scratch), Path(name), final)
+    return _File(file, cast(BinaryIO, scratch), Path(name), target)
 
 
 def _sync_folder(folder: Path) -> None:
