@@ -50,7 +50,7 @@ def test_a_secret_that_is_easy_to_guess_is_refused(secret):
         read_variable(f"speech:first-secret,vision-team:{secret}")
 
 
-@pytest.mark.parametrize("secret", ["ten-enough", "$9fK{x}%q'Lp2", "q83vEjRWeJq83vEjRWeJ/+A="])
+@pytest.mark.parametrize("secret", ["ten:enough", "$9fK{x}%q'Lp2", "q83vEjRWeJq83vEjRWeJ/+A="])
 def test_other_secrets_are_taken_as_they_are(secret):
     assert read_variable(f"ada:{secret}").holders == {secret: Holder("ada")}
 
@@ -89,6 +89,8 @@ def test_sizes_are_read_as_people_write_them(text, nbytes):
             for n in ("1e9", "2GB;", "1.2.3", "2 XB", "9" * 400)
         ),
         *("ops:first-secret admin", "ops:hush-secret max_sessions=2", "a: #hush-secret"),
+        # As >> leaves a file whose last line had no break, and as other programs' files have it.
+        *("a:hush-secretb:hush-other admin", "a:hush-secret;b:hush-other", "a:hush-secret:admin"),
     ],
 )
 def test_a_doubtful_line_is_refused_by_its_number_without_showing_it(tmp_path, line):

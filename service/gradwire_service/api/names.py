@@ -80,6 +80,13 @@ def parse_file(path: Path, contents: bytes) -> Names:
         for number, line in enumerate(re.split(r"\r\n?|\n", text), 1)
         for entry in _COMMENT.sub("", line).split(",")
     ]
+    for place, entry in entries:
+        # Not so in the variable, where release 0.1.0 let a secret have a colon.
+        if entry.count(":") > 1:
+            raise Invalid(
+                f"{place} has a second ':'. Put each name:secret on a line of its own, and a "
+                "space before admin. A secret in a file cannot have a ':'."
+            )
     return _read([each for each in entries if each[1]], f"The token file {path}")
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import itertools
+import logging
 import multiprocessing
 import signal
 import ssl
@@ -23,6 +24,8 @@ from gradwire_service.server.http.connection import Connection
 from gradwire_service.server.reloading import Reloader
 from gradwire_service.server.tls import ReplaceableContext
 from gradwire_service.server.watched import Watched
+
+logger = logging.getLogger("gradwire")
 
 _THREADS = 64  # Enough that threads waiting for a kernel to compile do not starve the rest.
 _COLLECT_SECONDS = 10  # A traceback cycle can hold a gradient, and gc counts objects, not bytes.
@@ -78,11 +81,14 @@ class ServingProcess:
     def _reloader(self) -> Reloader:
         uses: dict[Watched[Any], Callable[[Any], object]] = {}
         if self._names:
-            on_the_loop = asyncio.get_running_loop().call_soon_threadsafe
-            uses[self._names] = lambda names: on_the_loop(self._app.use_names, names)
+            uses[self._names] = partial(self._use_names, asyncio.get_running_loop())
         if self._certificate:
             uses[self._certificate] = partial(setattr, self._tls, "current")
         return Reloader(uses)
+
+    def _use_names(self, loop: asyncio.AbstractEventLoop, names: Names) -> None:
+        loop.call_soon_threadsafe(self._app.use_names, names)
+        logger.info("The service now lets in only the tokens of %s.", names)
 
 
 async def _collect_garbage_and_watch_supervisor() -> None:
