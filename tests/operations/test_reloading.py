@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import socket
 import ssl
@@ -16,7 +17,7 @@ import pytest
 
 from gradwire.protocol.errors import Invalid
 from gradwire_service.api.names import parse_file
-from gradwire_service.server.tls import context_from
+from gradwire_service.server.tls import context_from, refuse_expired
 from gradwire_service.server.watched import Watched
 from tests.operations.tools import STEP, connect, create, head, read_log, read_reply
 from tests.support.programs import program
@@ -115,6 +116,7 @@ def test_sighup_changes_tokens_and_certificate_while_a_worker_waits(service, pai
 
         wait_until_current(service, NEW, pairs[1])
         assert [status(line, OLD), status(line, NEW)] == [401, 200]
+        assert "now lets in only the tokens of ada, bob." in service.log
         last = http.post(f"{path}/step", json=STEP | {"worker": "b"}).json()
         assert read_reply(waiting).json()["deltas"] == last["deltas"] == {"w": [-0.5, 0.5]}
 
@@ -295,3 +297,18 @@ def test_a_key_with_a_passphrase_is_refused_and_not_asked_about(pairs):
     locked = subprocess.run(command, input=key, capture_output=True, check=True).stdout
     with pytest.raises(Invalid, match="has a passphrase"):
         context_from(certificate, locked)
+
+
+def test_an_expired_certificate_starts_a_service_but_replaces_no_other(pairs, tmp_path):
+    (file := tmp_path / "both").write_text("".join(pairs[0]))
+    dated = re.sub(rb"\d{12}Z", b"200101000000Z", ssl.PEM_cert_to_DER_cert(pairs[0][0]))
+    expired = ssl.DER_cert_to_PEM_cert(dated)
+    watch = partial(Watched, "the certificate", [file], context_from, refuse_expired)
+    good = watch()
+    file.write_text(expired + pairs[0][1])
+    for check in (partial(good.reload, at_once=True), watch().vet):
+        with pytest.raises(Invalid, match="has expired"):
+            check()
+    good.vet()
+    file.write_text("".join(pairs[1]) + expired)  # Callers may not need all of a chain.
+    assert good.reload(at_once=True)

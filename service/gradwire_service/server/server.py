@@ -1,9 +1,11 @@
 """Runs the application on uvicorn. It first checks the port, the store and the certificate."""
 
 import asyncio
+import logging
 import os
 import signal
 import socket
+import ssl
 import sys
 from contextlib import suppress
 from functools import partial
@@ -19,10 +21,12 @@ from gradwire_service.api.names import Names, parse_file
 from gradwire_service.server import hangups, logs
 from gradwire_service.server.process import ServingProcess
 from gradwire_service.server.supervisor import supervise
-from gradwire_service.server.tls import context_from
+from gradwire_service.server.tls import context_from, refuse_expired
 from gradwire_service.server.watched import Watched
 from gradwire_service.sessions import load_plugins
 from gradwire_service.store import journal_at
+
+logger = logging.getLogger("gradwire")
 
 _BACKLOG = 4096
 DRAIN_SECONDS = 25
@@ -39,7 +43,7 @@ def run(
         load_plugins(config.plugins)  # Here a mistake is one message, and not each worker's crash.
         store = asyncio.run(_check_store(config))
         names = _watch_names(config.tokens_file)
-        certificate = Watched("the TLS certificate and key", tls, context_from) if tls else None
+        certificate = _watch_certificate(tls) if tls else None
         settings = uvicorn.Config(
             process := ServingProcess(config, keep_alive_seconds, names, certificate),
             workers=workers,
@@ -111,6 +115,16 @@ async def _check_store(config: Config) -> str:
     await journal.open(lambda _: None)
     await journal.close()
     return journal.description
+
+
+def _watch_certificate(paths: list[Path]) -> Watched[ssl.SSLContext]:
+    """An expired one does not stop the start, since its renewal is taken without a restart."""
+    certificate = Watched("the TLS certificate and key", paths, context_from, refuse_expired)
+    try:
+        certificate.vet()
+    except Invalid as error:
+        logger.error("%s", error.detail)
+    return certificate
 
 
 def _watch_names(path: Path | None) -> Watched[Names] | None:

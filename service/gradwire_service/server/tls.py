@@ -1,6 +1,7 @@
 """TLS with a certificate that can be replaced while the service listens."""
 
 import os
+import re
 import ssl
 import sys
 import tempfile
@@ -13,6 +14,8 @@ from gradwire.protocol.errors import Invalid
 
 _REFUSAL = "Cannot use the TLS certificate and key"
 _MISMATCHES = ("KEY_VALUES_MISMATCH", "KEY_TYPE_MISMATCH", "NO_CERTIFICATE_ASSIGNED")
+_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
+_HAS_EXPIRED = 10  # OpenSSL's X509_V_ERR_CERT_HAS_EXPIRED.
 
 
 class ReplaceableContext(ssl.SSLContext):
@@ -44,6 +47,26 @@ def context_from(certificate: bytes, key: bytes | None = None) -> ssl.SSLContext
             raise Invalid(f"{_REFUSAL}: the key does not match the certificate.") from None
         raise Invalid(f"{_REFUSAL}: {error.strerror}.") from None
     return context
+
+
+def refuse_expired(certificate: bytes, key: bytes | None = None) -> None:
+    """`ssl` checks dates only in a handshake, so this has one in memory, trusting the certificate.
+
+    One that is not valid yet passes: that is usually a clock that is a little behind its issuer's.
+    """
+    server = context_from(certificate, key)
+    client = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    client.check_hostname, client.verify_flags = False, ssl.VERIFY_X509_PARTIAL_CHAIN
+    if own := _CERTIFICATE.search(certificate):
+        client.load_verify_locations(cadata=own[0].decode())
+    up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
+    ends = client.wrap_bio(down, up), server.wrap_bio(up, down, server_side=True)
+    for end in ends * 3:
+        try:
+            end.do_handshake()
+        except ssl.SSLError as error:  # Most say only that it is the other end's turn.
+            if getattr(error, "verify_code", None) == _HAS_EXPIRED:
+                raise Invalid("The TLS certificate has expired, so callers refuse it.") from None
 
 
 def _refuse_passphrase() -> NoReturn:

@@ -16,10 +16,17 @@ class Watched(Generic[T]):
     """Keeps the last contents that `parse` accepted.
 
     A new worker gets a pickled copy, so it starts on those even if the files are bad by then.
+    `vet` is for what time can change: it may refuse new contents, but never those in use.
     """
 
-    def __init__(self, what: str, paths: Sequence[Path], parse: Callable[..., T]) -> None:
-        self.what, self._parse = what, parse
+    def __init__(
+        self,
+        what: str,
+        paths: Sequence[Path],
+        parse: Callable[..., T],
+        vet: Callable[..., None] | None = None,
+    ) -> None:
+        self.what, self._parse, self._vet = what, parse, vet
         self._paths = [path.absolute() for path in paths]
         if isinstance(contents := self._look(), str):
             raise Invalid(contents)
@@ -30,6 +37,11 @@ class Watched(Generic[T]):
 
     def value(self) -> T:
         return self._parse(*self._good)
+
+    def vet(self) -> None:
+        """Raise if the contents in use would be refused as new ones."""
+        if self._vet:
+            self._vet(*self._good)
 
     def is_behind(self) -> bool:
         return self._look() != self._good
@@ -49,6 +61,8 @@ class Watched(Generic[T]):
         for path, old, new in zip(self._paths, self._good, contents, strict=True):
             if _is_cut_short(old, new):
                 raise Invalid(f"{path} is cut short in a word. If not, end it with a line break.")
+        if self._vet:
+            self._vet(*contents)
         self._good = contents
         return value
 
