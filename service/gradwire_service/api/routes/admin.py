@@ -20,7 +20,7 @@ async def list_all_sessions(call: ThisCall) -> Reply:
 
     It needs an admin's token. A service without tokens allows it while no session has a name.
     """
-    if call.caller.name or call.replica.quotas.by_name:
+    if _has_tokens(call):
         _require_admin(call, "list the sessions of all names")
     asked, owners = call.query(schemas.PagingOfOwners), await call.replica.journal.owners()
     if not call.caller.is_admin:
@@ -62,13 +62,18 @@ async def reassign_session(call: ThisCall, id: SessionId) -> Reply:
 @router.get("/admin/names", **openapi.route(schemas.NameList))
 async def list_names(call: ThisCall) -> Reply:
     """List the names that have a token. With tokens, this needs an admin's."""
-    if call.caller.name or call.replica.quotas.by_name:
+    if _has_tokens(call):
         _require_admin(call, "list the names")
     return document({"names": sorted(call.replica.quotas.by_name)})
 
 
 def _stored(name: str) -> str:
     return "" if name == NO_NAME else name
+
+
+def _has_tokens(call: Call) -> bool:
+    """Whether the service asks callers for tokens. Every name that has one has a `Quota`."""
+    return bool(call.replica.quotas.by_name)
 
 
 def _require_admin(call: Call, action: str) -> None:

@@ -9,7 +9,6 @@ from gradwire import Client
 from gradwire.protocol import media
 from gradwire.protocol.errors import GradwireError, Invalid, NotFound, Refused, StoreFull
 from gradwire.session import session_path
-from gradwire.stepping.options import escape
 from gradwire.transport import files, progress
 from gradwire.transport.effects import Operation
 from gradwire.transport.link import Link, idempotent_headers
@@ -17,9 +16,9 @@ from gradwire.transport.messages import Batches, Reply, Request
 from gradwire_service.api.names import NO_NAME
 from gradwire_service.cli.backup.manifest import Place
 from gradwire_service.cli.options import run
+from gradwire_service.cli.owners import all_sessions
 
 _SAME_SESSION = {"Prefer": "session=same"}
-_PAGE = 1000
 _TIMEOUT_SECONDS = 600  # The service says nothing while it loads or stores a large session.
 
 
@@ -46,14 +45,9 @@ class Remote:
             raise Invalid(f"The URL ends with {prefix[0]}, so it reaches only that name. {advice}")
 
     def places(self, own: bool) -> list[Place]:
-        route = f"{'/sessions' if own else '/admin/sessions'}?limit={_PAGE}"
-        places, path = list[Place](), route
-        while True:
-            page = self._get(None, path)
-            places += [Place(None if own else s["owner"], s["id"]) for s in page["sessions"]]
-            if not page["next"]:
-                return places
-            path = f"{route}&after={escape(page['next'])}"
+        if own:
+            return [Place(None, each["id"]) for each in self._own.sessions()]
+        return [Place(each["owner"], each["id"]) for each in all_sessions(self._own, "", None)]
 
     def names(self) -> list[str]:
         """Those that have a token. It takes an admin to ask."""

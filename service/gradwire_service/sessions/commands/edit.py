@@ -21,10 +21,8 @@ async def patch(
     key: RequestKey | None,
     created_at: float | None = None,
 ) -> Document:
-    limits, epoch = session.replica.limits, await aim.epoch_of(session, created_at)
-    return await run(
-        session, commands.Patch(changes, is_dry_run, limits=limits, key=key, epoch=epoch)
-    )
+    command = commands.Patch(changes, is_dry_run, limits=session.replica.limits, key=key)
+    return await aim.run(session, command, created_at)
 
 
 async def measure(
@@ -35,10 +33,8 @@ async def measure(
     key: RequestKey | None,
     created_at: float | None = None,
 ) -> Document:
-    limits, epoch = session.replica.limits, await aim.epoch_of(session, created_at)
-    return await run(
-        session, commands.Measure(value, report, name, limits=limits, key=key, epoch=epoch)
-    )
+    command = commands.Measure(value, report, name, limits=session.replica.limits, key=key)
+    return await aim.run(session, command, created_at)
 
 
 async def replace_params(
@@ -57,8 +53,8 @@ async def join(
     proof: Proof | None,
     created_at: float | None,
 ) -> None:
-    limits, epoch = session.replica.limits, await aim.epoch_of(session, created_at)
-    await run(session, commands.Join(worker, limits=limits, key=key, proof=proof, epoch=epoch))
+    command = commands.Join(worker, limits=session.replica.limits, key=key, proof=proof)
+    await aim.run(session, command, created_at)
 
 
 async def leave(
@@ -68,8 +64,8 @@ async def leave(
     proof: Proof | None,
     created_at: float | None,
 ) -> None:
-    limits, epoch = session.replica.limits, await aim.epoch_of(session, created_at)
-    await run(session, commands.Leave(worker, limits=limits, key=key, proof=proof, epoch=epoch))
+    command = commands.Leave(worker, limits=session.replica.limits, key=key, proof=proof)
+    await aim.run(session, command, created_at)
 
 
 async def act_in_roll(
@@ -79,7 +75,5 @@ async def act_in_roll(
     proof: Proof | None,
     created_at: float | None,
 ) -> Document:
-    limits, epoch = session.replica.limits, await aim.epoch_of(session, created_at)
-    return await run(
-        session, commands.ActInRoll(action, limits=limits, key=key, proof=proof, epoch=epoch)
-    )
+    command = commands.ActInRoll(action, limits=session.replica.limits, key=key, proof=proof)
+    return await aim.run(session, command, created_at)

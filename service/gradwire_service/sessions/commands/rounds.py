@@ -9,8 +9,7 @@ from gradwire_service.sessions.replica.transaction import current, run
 
 async def close(session: HotSession, step: int, created_at: float | None) -> Document:
     """Close this step's round with the gradients that it has, whatever the quorum."""
-    epoch = await aim.epoch_of(session, created_at)
-    return await run(session, CloseRound(step, limits=session.replica.limits, epoch=epoch))
+    return await aim.run(session, CloseRound(step, limits=session.replica.limits), created_at)
 
 
 async def close_if_overdue(session: HotSession) -> None:

@@ -134,7 +134,11 @@ class Stepping:
         key = request.request_key([content, *_field_values(fields)])
         limits, epoch = session.replica.limits, self.state.ledger.epoch
         step = Step(
-            *(fields, gradient, fingerprint, zeros, upload),
+            fields,
+            gradient,
+            fingerprint,
+            zeros,
+            upload,
             limits=limits,
             key=key,
             epoch=epoch,

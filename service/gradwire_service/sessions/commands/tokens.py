@@ -52,12 +52,11 @@ async def grant(
     key: RequestKey | None,
     created_at: float | None,
 ) -> Document:
-    epoch = await aim.epoch_of(session, created_at)
     secret, limits = secrets.token_hex(24), session.replica.limits
     command = commands.GrantToken(
-        _digest(secret), role, worker, ttl_seconds, limits=limits, key=key, epoch=epoch
+        _digest(secret), role, worker, ttl_seconds, limits=limits, key=key
     )
-    shown = await run(session, command)
+    shown = await aim.run(session, command, created_at)
     return {"token": "~".join(["gw", *session.key, shown["id"], secret]), **shown}
 
 

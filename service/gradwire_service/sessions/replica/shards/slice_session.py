@@ -31,10 +31,8 @@ class SliceSession(HotSession):
     def __init__(self, replica: "Replica", key: SessionKey) -> None:
         super().__init__(replica, key)
         self.name = SliceName.of(key)
-        self.respondent, self.kept_params = (
-            Respondent(),
-            KeptParams(replica.in_flight, self.quota.name),
-        )
+        self.respondent = Respondent()
+        self.kept_params = KeptParams(replica.in_flight, self.quota.name)
         self._wanted: str | None = None
         self._must_read = False
 
