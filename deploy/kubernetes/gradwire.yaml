@@ -19,7 +19,7 @@ spec:
     spec:
       # 5 s of preStop, up to 25 s for requests under way, and time to close the store.
       terminationGracePeriodSeconds: 45
-      # Or the Service below would set GRADWIRE_PORT to a URL.
+      # With links, the Service below would set GRADWIRE_PORT to a URL.
       enableServiceLinks: false
       automountServiceAccountToken: false
       securityContext:

@@ -8,7 +8,7 @@ from gradwire_service.api.call import Call
 
 
 def created_at(call: Call) -> float | None:
-    """It is in a header, since release 0.1.0 would refuse it in the query string."""
+    """The session's `created_at`. It is a header, since 0.1.0 refuses an unknown query field."""
     if (given := call.headers.get(b"gradwire-created-at")) is None:
         return None
     with suppress(ValueError):

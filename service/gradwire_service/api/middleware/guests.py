@@ -53,7 +53,7 @@ async def admit(call: Call, claim: tokens.Claim, path: str, send: Send) -> Send:
 async def _send_if_still_valid(
     session: HotSession, proof: Proof, send: Send, message: Message
 ) -> None:
-    """While a request waited, its token may have been revoked, or its session made anew."""
+    """Check again before the reply, since the token may have ended while the request waited."""
     if "status" in message:
         await tokens.verify(session, proof, allow_stale=True)
     await send(message)

@@ -85,7 +85,7 @@ def _require_admin(call: Call, action: str) -> None:
 
 
 async def _require_no_names(call: Call, owners: list[str]) -> None:
-    """A list that left them out would pass for a whole one, and so would a backup made from it."""
+    """Refuse if any session has a name. A list or a backup without those would look complete."""
     if await listing.across(call.replica, list(filter(None, owners)), SessionKey("", ""), 1, ""):
         raise Forbidden(
             "The store has sessions that belong to names, and this service has no tokens. To reach "

@@ -54,7 +54,7 @@ class Writer:
         self._zip.close()
 
     def close(self) -> None:
-        """After a failure, which another one here must not hide."""
+        """Close after a failure. Errors here are dropped, so that they do not hide that one."""
         with suppress(OSError, ValueError):
             self._zip.close()
 

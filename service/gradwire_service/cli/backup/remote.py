@@ -50,7 +50,7 @@ class Remote:
         return [Place(each["owner"], each["id"]) for each in all_sessions(self._own, "", None)]
 
     def names(self) -> list[str]:
-        """Those that have a token. It takes an admin to ask."""
+        """The names that have a token. Only an admin may ask."""
         return list(self._get(None, "/admin/names")["names"])
 
     def reach(self, owner: str | None) -> None:
@@ -64,7 +64,7 @@ class Remote:
             return None
 
     def is_readable(self, place: Place) -> bool:
-        """A description does not show that, since it needs none of the session's tensors."""
+        """Whether its tensors load. A session can be described even if they do not."""
         request = Request("HEAD", f"{session_path(place.id)}/checkpoint", {})
         try:
             run(self._link(place.owner).pinned(place.id).fetch(request))
@@ -104,7 +104,7 @@ class Remote:
         run(link.resend(attempt))
 
     def raise_unless_one_session_failed(self, place: Place, error: GradwireError) -> None:
-        """If the fault is the service's or the token's, every other session would fail too."""
+        """Raise if the service or the token is at fault, since every session would then fail."""
         if not isinstance(error, Refused) or error.status in (401, 403):
             self.reach(place.owner)
 

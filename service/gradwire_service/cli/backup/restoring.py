@@ -93,7 +93,7 @@ def _exists(remote: Remote, place: Place) -> bool:
 
 
 def _require_access(remote: Remote, owner: str | None) -> None:
-    """Before anything changes, so that a wrong token or service does not get half of a backup."""
+    """Raise unless the caller reaches this owner, so that a wrong token restores nothing."""
     if owner is None:
         return remote.reach(None)
     remote.require_plain_url("Leave that out, and choose names with --only and --move.")

@@ -14,7 +14,7 @@ from gradwire_service.sessions.replica.spool import Spool
 
 
 async def spooled(session: HotSession, state: State) -> SlicedTensors:
-    """For an action of a transaction. Unlike a checkpoint, they include an open round."""
+    """Copy the slices' arrays, with any open round's. The caller holds the session's lock."""
     spool, size = Spool(), 0
     spans: dict[int, dict[str, slice]] = {}
 

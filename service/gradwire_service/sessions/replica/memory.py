@@ -29,7 +29,7 @@ class Party:
 
     @property
     def work(self) -> object:
-        """The requests of a step in parts count as one."""
+        """Equal for the requests that count as one, which are those of a step in parts."""
         return self.step or self
 
 
@@ -77,7 +77,7 @@ class InFlight:
         return _total(self._held_by(name))
 
     def quota_of(self, name: str) -> int | None:
-        """Its own, or else the default."""
+        """The name's `max_in_flight_bytes`, or else its default share of the service's limit."""
         quotas = self._quotas()
         if (quota := quotas.of(name).max_in_flight_bytes) is not None:
             return quota

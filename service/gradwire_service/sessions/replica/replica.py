@@ -171,7 +171,7 @@ class Replica:
         return promise
 
     async def read_without_tensors(self, key: SessionKey) -> HotCopy:
-        """A copy for the caller alone. This takes no lock."""
+        """A private copy of the session, read from the store. This takes no lock."""
         reservation = self.in_flight.count(0)
 
         def admit(_: int, besides: int) -> None:

@@ -69,7 +69,8 @@ class Audits:
         self._rested_at[name] = rested_at + _REST_PER_AUDIT * (ended - began)
 
     async def _sessions(self, name: str) -> AsyncIterator[tuple[Entry, Charge | None]]:
-        await self._replica.room.measure(after := SessionKey(name, ""))  # `entries` needs that.
+        after = SessionKey(name, "")
+        await self._replica.room.measure(after)  # On SQLite, this makes the tables for `entries`.
         while page := await self._accounts.entries(after, _PAGE):
             own = [entry for entry in page if entry.key.owner == name]
             charges = await self._accounts.charges.read([entry.key for entry in own])

@@ -71,7 +71,7 @@ class QuotaKeeper:
         return self._replica.quotas.of(name).max_stored_bytes
 
     async def usage(self, name: str) -> Usage:
-        """Now, without sessions that have expired and with those that release 0.1.0 made."""
+        """The name's exact totals: expired sessions are swept, and uncharged ones are charged."""
         await self._replica.journal.sweep()
         if (usage := await self._charges.usage(name)).uncharged and name:
             await self._audits.recharge(name)
@@ -94,7 +94,7 @@ class QuotaKeeper:
         return multiple
 
     def check_journals(self, name: str) -> None:
-        """Soon, since one of them has taken a record that may be larger than its loan."""
+        """Have `tidy` check the name's journals, since one may now be longer than its loan."""
         self._readings.setdefault(name, _Reading()).most_lent = math.inf
         self._in_use.add(name)
 
@@ -117,7 +117,7 @@ class QuotaKeeper:
             await hold.release()
 
     async def put(self, key: SessionKey, charge: Charge, up_to: int | None = None) -> bool:
-        """False if the store failed. The session's next step or an audit then repairs that."""
+        """Store a charge. False if the store failed; the next step or an audit then stores it."""
         with suppress(GradwireError):
             await self._charges.put(key, charge, charge.number if up_to is None else up_to)
             if reading := self._readings.get(key.owner):
@@ -137,7 +137,8 @@ class QuotaKeeper:
         return [self._tidying] if self._tidying and self._tidying.cancel() else []
 
     async def _take(self, hold: _Hold, name: str, quota: Quota) -> None:
-        bounds, has_bytes = quota[:2], quota.max_stored_bytes is not None
+        bounds = quota.max_sessions, quota.max_stored_bytes
+        has_bytes = quota.max_stored_bytes is not None
         if has_bytes and (await self._charges.usage(name)).uncharged:
             await self._audits.recharge(name)
         if not (verdict := await hold.take(*bounds)).is_granted:

@@ -54,7 +54,7 @@ class SessionQuota:
         return new == old or await self._keeper.charged(self.name) + new - old <= quota
 
     def must_charge(self, copy: HotCopy, need: Need | None) -> bool:
-        """False for nearly all steps. `need` is given if the next record may change it."""
+        """Whether the next record needs `charging`. `need` is given if the record may change it."""
         if not self._is_charged:
             return False
         # The last process to change the settings may have died before it stored the charge.
