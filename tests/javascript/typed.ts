@@ -22,6 +22,10 @@ const { deltas, step } = await blind.step(new Float32Array(4));
 const opened = await client.open(session.id, { values: copy });
 opened.values.layers[0].b satisfies number;
 
+const { token, worker } = await session.createToken("viewer", { ttl_seconds: 60 });
+const watched = await new Client({ token }).open(session.id, { worker });
+watched.settings.privacy_spent?.delta satisfies number | undefined;
+
 await session.patch({ tags: { seed: 1 } });
 await session.metric(0.5, { name: "accuracy" });
 const [point] = await session.history({ first: 0, points: 10 });

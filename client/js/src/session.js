@@ -261,7 +261,7 @@ export function upload(id, checkpoint, replace, shards) {
  * If a worker has left, puts `worker` in its place. Gives the up-to-date description.
  * @param {Link} link
  * @param {api.SessionInfo} info
- * @param {string | number | undefined} worker
+ * @param {string | number | null | undefined} worker
  * @param {AbortSignal | undefined} signal
  * @returns {Promise<api.SessionInfo>}
  */

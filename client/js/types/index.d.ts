@@ -60,7 +60,7 @@ export interface ClientOptions {
 export interface CreateOptions extends Settings, Abortable {
   /** By default, a random one. */
   id?: string;
-  worker?: string | number;
+  worker?: string | number | null;
   /** The shapes of tensors that are held flat, or of all the tensors if there are no parameters. */
   shapes?: Shapes;
   /** By default float32 if every tensor is in Float32Arrays, and otherwise float64. */
@@ -68,7 +68,7 @@ export interface CreateOptions extends Settings, Abortable {
 }
 
 export interface OpenOptions<P> extends Abortable {
-  worker?: string | number;
+  worker?: string | number | null;
   /** Arrays to fill and keep up to date, or null for none. By default, new ones. */
   values?: P;
 }

@@ -125,6 +125,8 @@ export interface SessionInfo extends Settings, Omit<SessionSummary, "optimizer" 
   bytes_in: number;
   bytes_out: number;
   roster: { members: Member[]; waiting_for: string[]; unseen: number } | null;
+  /** With `privacy`: what the session has spent so far. */
+  privacy_spent?: { epsilon: number | null; delta: number };
   /** With `stop` or a solver, from the first step on. */
   status?: {
     steps: number;
