@@ -81,6 +81,11 @@ def test_a_used_state_is_refused_and_the_run_goes_on(client, calm):
     assert_same(eagerly(optimizer, DATA[3:], third)[0], calm)
 
 
+def test_a_token_beside_a_client_is_refused(client):
+    with pytest.raises(gradwire.Invalid, match="Give either"):
+        remote("sgd", client=client, token="another")
+
+
 def test_multisteps_is_refused_by_name(client):
     with pytest.raises(Exception, match=r"optax\.MultiSteps, use accumulate="):
         train(optax.MultiSteps(optimizer_on(client), 3), DATA)
