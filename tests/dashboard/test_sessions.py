@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect
 from safetensors.numpy import load_file
@@ -121,6 +122,13 @@ def test_an_admin_sees_and_deletes_a_names_sessions_under_its_prefix(page, guard
     run(own, "theirs", [1])
     address = f"{guarded.url}/owners/user{SECRETS.index(secret)}/"
     page.goto(address)
+    with Client(guarded.url, "secret-of-ops") as admin:
+        viewer = admin.create(np.zeros(1)).create_token("viewer")["token"]
+    for stranger in ("secret-of-small", viewer):
+        page.get_by_label("Token").fill(stranger)
+        page.keyboard.press("Enter")
+        expect(page.get_by_role("main").get_by_role("alert")).to_contain_text("out of the address")
+        page.reload()
     page.get_by_label("Token").fill("secret-of-ops")
     page.keyboard.press("Enter")
     names(page).get_by_text("theirs").click()

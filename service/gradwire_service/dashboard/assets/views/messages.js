@@ -15,10 +15,15 @@ function message(title, text, ending) {
 }
 
 function check(secret) {
-  if (!onlySession(secret)) return checkToken(secret);
+  const owner = location.pathname.match(/\/owners\/([^/]+)\/$/)?.[1];
+  const elsewhere = `This token is not for these sessions. Take /owners/${owner} out of the address.`;
+  if (!onlySession(secret)) {
+    return owner ? checkToken(secret).catch(reword("forbidden", elsewhere)) : checkToken(secret);
+  }
+  const isElsewhere = owner && owner !== (secret.split("~")[1] || "-");
   return checkToken(secret)
     .catch(reword("unauthorized", ENDED))
-    .catch(reword("forbidden", FOR_A_WORKER));
+    .catch(reword("forbidden", isElsewhere ? elsewhere : FOR_A_WORKER));
 }
 
 /** `hasEnded` says that a viewer's token has just stopped working. */
