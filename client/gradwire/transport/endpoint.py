@@ -30,6 +30,9 @@ class Endpoint:
         base = parsed.raw_path.decode().rstrip("/").removesuffix("/v1")
         self.url = self.origin + base
         self.prefix = base + "/v1"
+        self.root = re.sub(r"/owners/[^/]+$", "", self.url)
+        self.owner_path = self.url.removeprefix(self.root)
+        """The /owners/NAME that follows `root`, if the URL has one."""
         self.tls = (tls or httpx.create_ssl_context()) if parsed.scheme == "https" else None
         self.is_local = is_local(self.host)
         self.proxy = proxy_for(parsed.scheme, self.host, self.port)
@@ -43,6 +46,17 @@ class Endpoint:
 def endpoints_of(
     urls: Urls | None, token: str | None, tls: ssl.SSLContext | None
 ) -> list[Endpoint]:
+    """The replicas of one service, for one owner's sessions."""
+    endpoints = read_urls(urls, token, tls)
+    if len({each.owner_path for each in endpoints}) > 1:
+        raise Invalid(
+            "The service's URLs lead to different owners' sessions. "
+            "End each with the same /owners/NAME."
+        )
+    return endpoints
+
+
+def read_urls(urls: Urls | None, token: str | None, tls: ssl.SSLContext | None) -> list[Endpoint]:
     """An endpoint for each distinct URL. The defaults come from the environment."""
     if urls is None or urls == "":
         urls = os.environ.get("GRADWIRE_URL") or DEFAULT_URL
@@ -56,11 +70,6 @@ def endpoints_of(
         tls = tls or endpoint.tls  # Loading the certificates is slow, so do it once.
     if not found:
         raise Invalid(f"The list of the service's URLs is empty. Give one, as in {DEFAULT_URL}.")
-    if len({tuple(re.findall(r"/owners/[^/]+$", url)) for url in found}) > 1:
-        raise Invalid(
-            "The service's URLs lead to different owners' sessions. "
-            "End each with the same /owners/NAME."
-        )
     return list(found.values())
 
 

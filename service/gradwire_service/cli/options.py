@@ -66,12 +66,11 @@ Owner = Annotated[
 def connect(url: str | None, token: str | None, owner: str | None = None) -> "Client":
     """`owner` takes the place of any that the URL has."""
     from gradwire import Client
-    from gradwire.transport.endpoint import endpoints_of
+    from gradwire.transport.endpoint import read_urls
 
     if owner is None:
         return Client(url, token)
-    roots = [re.sub(r"/owners/[^/]+$", "", each.url) for each in endpoints_of(url, token, None)]
-    return Client([f"{root}/owners/{owner}" for root in roots], token)
+    return Client([f"{each.root}/owners/{owner}" for each in read_urls(url, token, None)], token)
 
 
 def run(operation: "Operation[T]") -> T:

@@ -1,6 +1,5 @@
 """The calls that a backup and a restore make, each as the owner of the session that it is for."""
 
-import re
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any, BinaryIO, Self
@@ -41,8 +40,8 @@ class Remote:
         self._own.close()
 
     def require_plain_url(self, advice: str) -> None:
-        if prefix := re.search(r"/owners/[^/]+$", self._own.link.endpoint.url):
-            raise Invalid(f"The URL ends with {prefix[0]}, so it reaches only that name. {advice}")
+        if prefix := self._own.link.endpoint.owner_path:
+            raise Invalid(f"The URL ends with {prefix}, so it reaches only that name. {advice}")
 
     def places(self, own: bool) -> list[Place]:
         if own:
