@@ -11,6 +11,7 @@ from tests.cli.conftest import gradwire  # noqa: F401 (a fixture)
 from tests.cli.terminal import Terminal
 from tests.operations.tools import connect
 from tests.service.calls import SGD, Session, ok, refused
+from tests.support.redis_servers import RedisServer
 from tests.support.service import Service
 
 pytestmark = pytest.mark.slow
@@ -89,6 +90,20 @@ def test_the_others_move_though_one_is_refused_and_a_rerun_does_no_harm(admin, t
     assert admin("reassign", "a", "--owner", "gone", "--to", "speech").code == 0
     assert admin("reassign", "typo", "--owner", "gone", "--to", "speech").code == 3
     assert team.names() == ["gone/b", "speech/a", "speech/b", "speech/c"]
+
+
+def test_a_full_store_stops_only_the_sessions_that_do_not_fit_twice(admin):
+    with (
+        RedisServer("--maxmemory", "36mb") as redis,
+        Service(redis=redis.url, env={"GRADWIRE_TOKENS": TOKENS}) as own,
+        connect(own, "secret-of-ops") as ops,
+    ):
+        for id, size in (("a", 300_000), ("b", 3)):
+            body = {"id": id, "shapes": {"w": [size]}, "dtype": "float64"}
+            ok(ops.post("/v1/sessions", json=body), 201)
+        outcome = admin("reassign", "--all", "--owner", "ops", "--to", "speech", "--url", own.url)
+        assert (outcome.code, outcome.out) == (6, "Moved b to speech\n")
+        assert rows(admin("list", "--all", "--url", own.url))[1:] == [["ops", "a"], ["speech", "b"]]
 
 
 def test_all_of_a_name_are_deleted_even_if_they_cannot_be_loaded(admin, team):

@@ -19,6 +19,8 @@ from gradwire_service.cli.text import printable
 
 if TYPE_CHECKING:
     from gradwire import Client, GradwireError
+    from gradwire.transport.effects import Operation
+    from gradwire.transport.messages import Reply
 
 Chosen = Annotated[
     list[str] | None, typer.Argument(metavar="[SESSION...]", help="The sessions' ids.")
@@ -83,8 +85,7 @@ def reassign(
 
     One that is refused stays where it is, and the others still move. It is safe to run again.
     """
-    from gradwire import Conflict, NotFound, TooLarge
-    from gradwire.session import session_path
+    from gradwire.protocol.errors import Conflict, NotFound, StoreFull, TooLarge
 
     check_choice(ids, every, owner)
     if new_id is not None and len(ids or ()) != 1:
@@ -95,8 +96,8 @@ def reassign(
         for id, created_at in (chosen := choose(client, ids)).items():
             body = {"owner": to, "id": new_id, "created_at": created_at or None}
             try:
-                now = run(client.link.pinned(id).call("POST", f"{session_path(id)}/reassign", body))
-            except (Conflict, NotFound, TooLarge) as refusal:
+                now = _move(client, id, body)
+            except (Conflict, NotFound, StoreFull, TooLarge) as refusal:
                 if len(chosen) == 1:
                     raise
                 refusals.append(refusal)
@@ -111,3 +112,23 @@ def reassign(
         print(f"The owner {owner} has no sessions.", file=sys.stderr)
     if refusals:
         raise type(refusals[0])(f"{len(refusals)} of {len(chosen)} sessions were not moved.")
+
+
+def _move(client: "Client", id: str, body: dict[str, Any]) -> Any:
+    """A full store is not waited for, since the next session may be one that fits."""
+    from gradwire.protocol.errors import StoreFull
+    from gradwire.session import session_path
+    from gradwire.transport.link import json_request
+
+    link = client.link.pinned(id)
+    request = json_request("POST", f"{session_path(id)}/reassign", body)
+
+    def attempt(timeout_scale: float) -> "Operation[Reply | StoreFull]":
+        try:
+            return (yield from link.send(request, timeout_scale))
+        except StoreFull as error:
+            return error
+
+    if isinstance(outcome := run(link.resend(attempt)), StoreFull):
+        raise outcome
+    return outcome.json()
