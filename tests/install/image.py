@@ -26,7 +26,7 @@ for label, variant in all_variants().items():
 class Image:
     def __init__(self, context: Path, root: Path) -> None:
         self.context, self.root, self.workdir = context, root, root
-        self.env: dict[str, str] = {}
+        self.env = {"PYTHONPATH": ""}  # A developer's own could hide what the image installed.
         self.uid = 0
         self.settings: dict[str, str] = {}
         text = (context / "Dockerfile").read_text().replace("\\\n", "")
