@@ -4,6 +4,7 @@ With `--this-cpu` it builds only for this machine's instruction set. A running s
 with `--pipe`, to read kernels' labels from stdin and write their object files to stdout.
 """
 
+import gc
 import itertools
 import os
 import sys
@@ -98,6 +99,7 @@ def _object_code(variant: Variant, cpu: str) -> bytes:
 if __name__ == "__main__":
     # numba reads these on import. `build` optimizes each kernel once, whole and for a named CPU.
     os.environ.update(NUMBA_OPT="0", NUMBA_DISABLE_JIT="0")
+    gc.set_threshold(100_000)  # At the default, collecting takes a tenth of a compile.
     if "--pipe" in sys.argv:
         build_for_parent()
     else:
