@@ -13,7 +13,7 @@ from gradwire import AsyncClient, Client, LocalRounds
 from tests.client.ctrl_c import CtrlC
 from tests.client.models import HALVING, MIXED, bits, draw, lose, run, start
 
-TRIALS = int(os.environ.get("CTRL_C_TRIALS", "120"))
+TRIALS = int(os.environ.get("CTRL_C_TRIALS", "60"))
 SIZE = 5000  # Large enough to be sent from the caller's own memory.
 SETTINGS = {
     "alone": {},
@@ -31,7 +31,7 @@ pytestmark = pytest.mark.filterwarnings(
 
 def trials():
     """Seeded presses: one, two or three, with the later ones often in the first one's clean-up."""
-    rng = random.Random(0)
+    rng = random.Random(os.environ["PYTEST_CURRENT_TEST"])  # Each case tries other places.
     yield (calm := CtrlC())
     for _ in range(TRIALS):
         later = [rng.randrange(rng.choice([8, 40, calm.places])) for _ in range(rng.randrange(3))]

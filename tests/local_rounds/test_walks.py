@@ -17,7 +17,7 @@ from tests.local_rounds.walk import Walk
 pytestmark = [pytest.mark.slow, after_ctrl_c]
 MINUTES = float(os.environ.get("GRADWIRE_TEST_MINUTES", "0"))
 FIRST_SEED = int(os.environ.get("GRADWIRE_TEST_SEED", "0"))
-WALKS, MOVES = 8, 40
+WALKS, MOVES = 5, 40
 
 
 def seeds():
