@@ -35,6 +35,7 @@ class Request:
     """Of a step with no key, whose memory nobody counts."""
 
     is_connected = True
+    proof = None
 
     def request_key(self, content):
         return None
