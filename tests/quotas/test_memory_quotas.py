@@ -110,3 +110,20 @@ def test_waiting_workers_do_not_keep_another_name_out_of_the_cache(as_name):
         deltas = name.client.session("run", worker="b").step(np.ones(size, np.float32))
         assert (deltas == -0.5).all()  # The first gradient was kept.
         assert read_reply(line).status_code in (200, 429)
+
+
+def test_a_names_checkpoints_take_turns_in_the_temporary_folder(as_name):
+    stored, free = as_name("stored"), as_name("free")
+    file = stored.client.create(np.ones(600), id="a", shards=2).checkpoint()
+
+    def upload(name):
+        """With no length, it goes through the disk."""
+        return name.http.put("/v1/sessions/b/checkpoint", content=iter([file]), headers=RAW)
+
+    headers = RAW | stored.headers | {"Expect": "100-continue"}
+    with begun(stored.service, head("PUT", "/v1/sessions/c/checkpoint", 30 * MB, headers)) as line:
+        assert line.recv(100).startswith(b"HTTP/1.1 100")
+        for reply in (upload(stored), stored.http.get("/v1/sessions/a/checkpoint")):
+            assert (reply.status_code, reply.json()["limit"]) == (429, "max_stored_bytes")
+        assert upload(free).status_code == 201
+    wait_until(lambda: upload(stored).status_code == 201, "the first upload has ended")

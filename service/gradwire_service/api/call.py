@@ -62,6 +62,7 @@ class Call:
         """The key and epoch of the session that the bodies count for, if all goes well."""
         self._scope = scope
         self._reservations: list[Reservation] = []
+        self._holds_disk = False
 
     def key(self, id: str) -> SessionKey:
         return SessionKey(self.owner, id if creation.is_id(id) else creation.read_id(id))
@@ -79,6 +80,11 @@ class Call:
         """Count memory against the limit until the reply has gone."""
         reservation.holder = self
         self._reservations.append(reservation)
+
+    def hold_disk(self, nbytes: int) -> None:
+        """Count this much in all of the temporary folder against the caller's name."""
+        self._holds_disk = True
+        self.replica.temporary_files.take(self.caller.name, self, nbytes)
 
     def make_room(self, nbytes: int) -> None:
         """Reserve more if needed, so that the request holds at least `nbytes` in total."""
@@ -100,6 +106,9 @@ class Call:
     def release(self) -> None:
         while self._reservations:
             self._reservations.pop().release()
+        if self._holds_disk:
+            self._holds_disk = False
+            self.replica.temporary_files.release(self.caller.name, self)
 
     @property
     def proof(self) -> Proof | None:

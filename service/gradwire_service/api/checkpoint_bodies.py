@@ -24,9 +24,11 @@ async def read(call: Call, shards: int | None) -> tuple[Checkpoint, RequestKey |
         checkpoint = await offload(64 * header_size(file), Checkpoint, file, limits, shards)
         return checkpoint, await offload(len(file), call.request_key, file)
     limits.check("max_body_bytes", length or 0, "The body")
+    call.hold_disk(length or 0)
     spool, digest, buffer = Spool(), xxh3_64(), buffers.empty(min(_PIECE, length or _PIECE)).data
     while piece := buffer[: await call.body.read(buffer)]:
         limits.check("max_body_bytes", call.body.bytes_read, "The body")
+        call.hold_disk(length or call.body.bytes_read)
         digest.update(piece)
         await offload(len(piece), spool.append, [piece])
     file = safetensors.with_header_checked(call, spool.view())
@@ -35,9 +37,10 @@ async def read(call: Call, shards: int | None) -> tuple[Checkpoint, RequestKey |
     return checkpoint, call.key_with_digest(digest.hexdigest())
 
 
-def reply(file: File, headers: Headers) -> Reply:
+def reply(call: Call, file: File, headers: Headers) -> Reply:
     if not file.spool:
         return Reply(200, media.SAFETENSORS, file.pieces, headers)
+    call.hold_disk(file.nbytes)  # Its reader may be slow.
 
     async def pieces() -> AsyncIterator[memoryview]:
         unread = iter(file.read())

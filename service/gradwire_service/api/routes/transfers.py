@@ -72,7 +72,7 @@ async def get_checkpoint(call: ThisCall, id: SessionId) -> Reply:
     with_history = not _prefers(call, b"history=outline")
     file = await export(call.session(id), with_history, call.reserve, _prefers(call, _SAME))
     saving = b"content-disposition", f'attachment; filename="{id}.safetensors"'.encode()
-    return checkpoint_bodies.reply(file, [saving])
+    return checkpoint_bodies.reply(call, file, [saving])
 
 
 @router.put(

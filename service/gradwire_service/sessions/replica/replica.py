@@ -31,6 +31,7 @@ from gradwire_service.sessions.replica.pages import Page, bytes_of
 from gradwire_service.sessions.replica.payloads import Payload
 from gradwire_service.sessions.replica.quotas.charges import charge_for
 from gradwire_service.sessions.replica.quotas.keeper import QuotaKeeper
+from gradwire_service.sessions.replica.quotas.temporary_files import TemporaryFiles
 from gradwire_service.sessions.replica.room.footprints import (
     Lists,
     Need,
@@ -74,6 +75,7 @@ class Replica:
         self.cache = Cache(limits)
         self.room = Room(journal.accounts)
         self.promises = Promises(self.room, self)
+        self.temporary_files = TemporaryFiles(limits, lambda: self.quotas)
         self.uploads = OpenUploads()
         self.traffic = Tallies(journal)
         self.shards = Shards(self)
