@@ -1,19 +1,30 @@
-"""A short fault run. The checks are in storm.py, which also makes long ones."""
+"""Short fault runs. `python -m tests.faults.storm` makes the long one."""
 
 import pytest
 
-from tests.faults import storm
+from tests.faults.storm.calls import CALLS
+from tests.faults.storm.doors import FAULTS
+from tests.faults.storm.run import run
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("mode", ["sync", "async"])
-def test_each_gradient_counts_once_through_every_kind_of_fault(mode):
-    figures = storm.run(mode, faults=24, seed=1)
-    assert figures["faults"] == 24
-    assert all(figures[kind] for kind in storm.SHARES)
+def test_nothing_is_lost_or_doubled_in_any_scenario_or_call():
+    report = run("redis", 150, seed=1, think_seconds=0.2, outages="killed|paused briefly|filled")
+    assert not report.findings, "\n".join(report.findings)
+    assert {call for call, _ in report.by_call} == set(CALLS)
+    assert report.faults.keys() >= FAULTS.keys()
 
 
-def test_so_it_does_with_shards_on_a_cluster():
-    figures = storm.run("sync", faults=12, seed=1, shards=4, cluster=True)
-    assert all(figures[kind] for kind in storm.SHARES)
+def test_nor_with_shards_on_a_cluster_whose_nodes_stop():
+    names = "caller-shards", "sync-shards", "async-leaving-shards"
+    report = run("cluster", 40, seed=1, names=names, think_seconds=0.1, outages="Redis nodes")
+    assert not report.findings, "\n".join(report.findings)
+    assert report.faults.total() >= 40
+
+
+def test_nor_on_sqlite_when_a_woken_process_serves_old_requests():
+    names = "caller-parts", "sync", "population-int8"
+    report = run("sqlite", 40, seed=1, names=names, think_seconds=0.1, outages="fail over|filled")
+    assert not report.findings, "\n".join(report.findings)
+    assert report.faults.total() >= 40

@@ -1,0 +1,90 @@
+"""Where a fault run takes place: a store, two replicas that share it, and nginx."""
+
+import sys
+from contextlib import suppress
+
+import redis
+
+from tests.faults.disks import SmallDisk
+from tests.faults.storm.crews import ENV
+from tests.faults.storm.names import GRADWIRE_TOKENS
+from tests.support.nginx import Nginx
+from tests.support.redis_servers import DURABLE, Cluster, RedisServer
+from tests.support.service import Service
+
+_ENV = {"GRADWIRE_TOKENS": GRADWIRE_TOKENS, **ENV}
+_LAUNCHER = sys.executable, "-m", "tests.faults.storm.replica"
+_CAP = 192 << 20
+_REDIS = *DURABLE, "--maxmemory", _CAP
+
+
+class Site:
+    nodes = ()
+    """The store's own processes."""
+
+    def _serve(self, stack, inside=(), **store):
+        options = {"launcher": [*inside, *_LAUNCHER], "preload": not inside, "env": _ENV, **store}
+        self.replicas = [Service("--log-level", "warning", **options) for _ in range(2)]
+        for replica in self.replicas:
+            stack.push(replica)
+            replica.start(wait=False)
+        for replica in self.replicas:
+            replica.wait_until_ready()
+        self.nginx = stack.enter_context(Nginx(replica.port for replica in self.replicas))
+
+
+class OnRedis(Site):
+    title = "Redis"
+
+    def __init__(self, stack):
+        self.nodes = [stack.enter_context(RedisServer(*_REDIS))]
+        self._serve(stack, redis=f"{self.nodes[0].url}?socket_timeout=1")
+
+    @property
+    def containers(self):
+        """What can be filled."""
+        return self.nodes
+
+    def fill(self, node):
+        """As another program would. A value made this way takes no room in the append-only file."""
+        with node.client() as client, suppress(redis.OutOfMemoryError):
+            missing = _CAP - client.info("memory")["used_memory"]
+            client.setrange(self._filler(node), max(missing, 0) + (1 << 20), "x")
+
+    def free(self, node):
+        with node.client() as client:
+            client.delete(self._filler(node))
+
+    def _filler(self, node):
+        return "filler"
+
+
+class OnCluster(OnRedis):
+    title = "Redis Cluster"
+
+    def __init__(self, stack):
+        cluster = stack.enter_context(Cluster(*_REDIS))
+        self.nodes = cluster.nodes
+        self._fillers = {cluster.node_of(key := f"filler-{n}"): key for n in range(12)}
+        self._serve(stack, redis=f"{cluster.url}?socket_timeout=1")
+
+    def _filler(self, node):
+        return self._fillers[node]
+
+
+class OnSqlite(Site):
+    title = "SQLite"
+
+    def __init__(self, stack):
+        self.containers = [disk := stack.enter_context(SmallDisk(_CAP))]
+        self._serve(stack, disk.inside, data=disk.mount / "data")
+
+    def fill(self, disk):
+        with suppress(AssertionError):  # The service may give up its reserve at just that moment.
+            disk.fill()
+
+    def free(self, disk):
+        (disk.folder / "filler").unlink()
+
+
+SITES = {"redis": OnRedis, "cluster": OnCluster, "sqlite": OnSqlite}
