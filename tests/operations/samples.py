@@ -16,9 +16,9 @@ SETTINGS = [
 ]
 
 
-def make_checkpoints(http):
+def make_checkpoints(http, all_settings=SETTINGS):
     files = []
-    for settings in SETTINGS:
+    for settings in all_settings:
         created = http.post("/v1/sessions", json={"params": PARAMS, **settings})
         path = f"/v1/sessions/{created.raise_for_status().json()['id']}"
         for step in range(3):
