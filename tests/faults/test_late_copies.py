@@ -8,16 +8,17 @@ from gradwire import Client
 from gradwire.team import Team
 from gradwire.transport.effects import blocking
 from tests.support.proxy import Proxy, relay
+from tests.support.service import Service
 
 TEAM = {"workers": {"mode": "sync", "count": 2}}
 
 
 class Recorder(Proxy):
-    """Keeps each request, so that a test can deliver it again."""
+    """Keeps each request, so that a test can deliver it again to another replica."""
 
-    def __init__(self, service):
+    def __init__(self, service, other):
         super().__init__(service.port)
-        self._url, self.kept = service.url, []
+        self._url, self.kept = other.url, []
         self.choose = lambda _: self._keep
 
     def _keep(self, exchange):
@@ -30,9 +31,15 @@ class Recorder(Proxy):
         return httpx.request(method, self._url + path, **options)
 
 
+@pytest.fixture(scope="module")
+def other(redis):
+    with Service(redis=redis.url) as replica:
+        yield replica
+
+
 @pytest.fixture
-def recorder(service):
-    with Recorder(service) as recorder:
+def recorder(service, other):
+    with Recorder(service, other) as recorder:
         yield recorder
 
 

@@ -175,7 +175,8 @@ def _spell(event: Event) -> Event:
     """To release 0.1.0, a roll action changes nothing, and a worker that joined is still away."""
     if isinstance(event, events.RollActed):
         sections = [_empty_section(_ROLL + encode(event.action).decode())]
-        return events.Changed(event.settings, event.progress, sections=sections, **_place(event))
+        fields = {"key": event.key, "sections": sections, **_place(event)}
+        event = events.Changed(event.settings, event.progress, **fields)
     if kind := event.not_finite:
         sections = [*event.sections, _empty_section(_NOT_FINITE + kind)]
         event = replace(event, not_finite=None, sections=sections)
@@ -189,10 +190,10 @@ def _spell(event: Event) -> Event:
 
 
 def _unspell(event: Event) -> Event:
+    key, digest = event.key, _take_section(event, _DIGEST)
     if isinstance(event, events.Changed) and (spelled := _take_section(event, _ROLL)):
         action = decode(spelled, type=RollAction)
-        return events.RollActed(action, event.settings, event.progress, **_place(event))
-    key, digest = event.key, _take_section(event, _DIGEST)
+        event = events.RollActed(action, event.settings, event.progress, **_place(event))
     event.not_finite = cast(NotFinite | None, _take_section(event, _NOT_FINITE) or None)
     if not key:
         return event
