@@ -1,6 +1,7 @@
 """A session's checkpoint file, opened so that an adapter can read it, change it and put it back."""
 
 import json
+import logging
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,7 +11,7 @@ import numpy as np
 
 from gradwire.client import Client
 from gradwire.protocol import safetensors
-from gradwire.protocol.errors import Conflict, Invalid, NotFound, quoted
+from gradwire.protocol.errors import Conflict, Invalid, NotFound, StoreFull, TooLarge, quoted
 from gradwire.protocol.layout import Array, Layout
 from gradwire.session import Document, Session
 from gradwire.settings import with_shards
@@ -24,6 +25,11 @@ ROUNDING_ERRORS = ("carry/", saved_error.FOLDER)
 """The folders of entries that hold the service's rounding error and the caller's."""
 SEARCH = ("best/", "solver/")
 """The folders of a run that looks for a minimum. They go with the ledger's `descent`."""
+_TOKENS_END = (
+    "The session %s is made again, since its tensors or settings have changed. That ends its %d "
+    "tokens, so give their holders new ones."
+)
+_log = logging.getLogger("gradwire")
 
 
 @dataclass
@@ -109,9 +115,15 @@ class Checkpoint:
         # A temporary session keeps the run safe meanwhile.
         draft = client.restore(file)
         with suppress(NotFound):
-            client.session(id).delete()
-        create()
-        session = restore(file)
+            _delete_to_remake(client.session(id))
+        try:
+            create()
+            session = restore(file)
+        except (TooLarge, StoreFull):
+            # A run that has grown may fit once but not twice, and its id must not be left empty.
+            draft.delete()
+            create()
+            return restore(file)
         draft.delete()
         return session
 
@@ -187,6 +199,11 @@ class Checkpoint:
         return int(self.updates * (self.settings.get("accumulate") or 1) + self.accumulated)
 
     @property
+    def step(self) -> int:
+        """The `step` of the session that it was downloaded from."""
+        return int(_parsed(self.ledger).get("step", 0))
+
+    @property
     def updated_at(self) -> float | None:
         return _parsed(self.ledger).get("updated_at")
 
@@ -209,6 +226,15 @@ def without_search(ledger: str | None) -> str | None:
     if not has_search(ledger):
         return ledger
     return json.dumps({key: value for key, value in _parsed(ledger).items() if key != "descent"})
+
+
+def _delete_to_remake(session: Session) -> None:
+    tokens = []
+    with suppress(NotFound):  # Release 0.1.0 has no such route.
+        tokens = session.tokens()
+    session.delete()
+    if tokens:
+        _log.warning(_TOKENS_END, session.id, len(tokens))
 
 
 def _parsed(ledger: str | None) -> Document:
