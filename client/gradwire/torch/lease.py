@@ -60,6 +60,15 @@ def default_ttl(is_named: bool) -> float:
     return _DAY * (30 if is_named else 3)
 
 
+def extend_if_unnamed(client: Client, id: str | None) -> None:
+    """Give a run that began with no `id` a named one's time to live, so that it can be joined."""
+    if id is not None:
+        with suppress(NotFound, Forbidden):
+            session = client.session(id)
+            if session.settings["ttl_seconds"] == default_ttl(is_named=False):
+                session.patch(ttl_seconds=default_ttl(is_named=True))
+
+
 def delete_dropped(url: str) -> None:
     """Delete the disposable sessions at `url` whose optimizers have been garbage collected.
 
