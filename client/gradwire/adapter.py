@@ -18,7 +18,7 @@ import numpy as np
 from gradwire.checkpoint import Checkpoint, layout_settings
 from gradwire.client import Client
 from gradwire.narrow_floats import check_narrow_floats
-from gradwire.protocol.errors import Conflict, Invalid, NotFound, StepConflict, quoted
+from gradwire.protocol.errors import Conflict, Invalid, LostData, NotFound, StepConflict, quoted
 from gradwire.protocol.layout import Array, Layout
 from gradwire.session import Document, Report, Session
 from gradwire.settings import chosen_name, for_service, with_shards
@@ -68,6 +68,19 @@ _OVERTAKEN = (
 _KEEPS_SHARDS = (
     "The session %s was imported with shards=%d, which it keeps, though this run asks for %s. "
     "To change that, import its checkpoint again."
+)
+_LOST = (
+    "The session {} is at step {}, and this model at step {}: the store has lost steps, or was "
+    "restored from a backup. Load a checkpoint, or start again with resume=True to go on from what "
+    "the store has."
+)
+_REPLACED = (
+    "The session %s was restored or given other weights, so the model takes those and this step is "
+    "skipped. Your loop and schedulers have not been set back."
+)
+_STATE_APART = (
+    "The session %s was restored or changed by another caller since this model's last step, so "
+    "its state may not belong with the model's weights."
 )
 _log = logging.getLogger("gradwire")
 
@@ -193,20 +206,22 @@ class Adapter:
         session.on_metric = self._note_metric
         return session
 
-    def count(self) -> int:
+    def count(self, *, is_binding: bool = False) -> int:
         """How many gradients, or rounds of them, the run has had.
 
         A worker that asks is assumed to advance its schedule to that count, so its options apply
-        from then on.
+        from then on. If the count `is_binding`, the user's loop starts there and cannot follow a
+        later change, so the first step raises `Conflict` if another worker has set the run back.
         """
         if self.phase is Phase.LOADED and self._loaded:
             return self._loaded.count
         if self.phase is Phase.UNDECIDED and self._starts_over:
             return 0
         self.settle()
-        if self._worker:
-            return self._worker.catch_up(self.session)
-        return count_in(self.session.info())
+        session, worker = self.session, self._worker
+        count = worker.catch_up(session, is_binding) if worker else count_in(session.info())
+        self._require_not_lost(session.settings["step"])
+        return count
 
     def may_set_options(self) -> bool:
         """False for a worker that has joined a running team and has not caught up with it."""
@@ -218,7 +233,11 @@ class Adapter:
             return self._loaded
         if self.phase is not Phase.UNDECIDED:
             self.settle()
-            return self._download()
+            theirs = self._download()
+            self._require_not_lost(theirs.step)
+            if self._is_alone_and_settled and theirs.step != self.session.next_step:
+                _log.warning(_STATE_APART, self.session.id)
+            return theirs
         if not (self._starts_over or self.mismatch):
             theirs = self._download()
             if self.resume or self.weights.match(theirs.params):
@@ -381,12 +400,16 @@ class Adapter:
     def step(self, gradient: Gathered, **options: Unpack[StepOptions]) -> StepReply:
         """Send a gradient, and update the model. Call it within a `counts_once` method."""
         session, weights = self.session, self.weights
+        # Otherwise a gradient can be late, or a retry, and be answered with parameters for that.
+        is_in_time = self._worker.is_in_time(session) if self._worker else session.is_settled
         self.has_stepped, self._set_aside, self._early = True, None, None
         self._in_flight = gradient.pieces, map(np.ndarray.copy, gradient.pieces)
         if self._worker:
             self.last = reply = self._worker.advance(session, weights, gradient, options)
         else:
             self.last = reply = session.advance(weights, gradient, **options)
+        if reply.replaced and is_in_time and not (reply.applied or reply.restarted or reply.done):
+            _log.warning(_REPLACED, session.id)
         return reply
 
     def send(
@@ -416,6 +439,11 @@ class Adapter:
         info = self.session.settings
         has_run = info["updates"] or (self.resume and info["accumulated"])
         return self.resume is False or not has_run
+
+    @property
+    def _is_alone_and_settled(self) -> bool:
+        """Whether the session should be exactly where this caller left it."""
+        return self.phase is Phase.FOLLOWING and self.session.is_settled and not self.is_shared
 
     @property
     def _shards(self) -> int:
@@ -490,6 +518,11 @@ class Adapter:
         if self.phase is Phase.UNDECIDED and self._starts_over:
             self._baselines.append(report)
 
+    def _require_not_lost(self, step: int) -> None:
+        """A session's `step` never goes back, unless its store does."""
+        if step < (own := self.session.next_step):
+            raise LostData(_LOST.format(quoted(self.session.id), step, own))
+
     def _download(self) -> Checkpoint:
         file = self.session.checkpoint(history=False)  # The session keeps that through a restore.
         return Checkpoint.read(file).tied_to_params(self.session.layout)
@@ -509,14 +542,18 @@ class Adapter:
     def _send_changes(self) -> None:
         """Upload the changes that something other than a step has made to the model."""
         weights, split = self.weights, self.weights.layout.split
-        is_current = (
-            self.phase is Phase.FOLLOWING and self.session.is_settled and not self.is_shared
-        )
+        is_current, step = self._is_alone_and_settled, self.session.next_step
         self.phase = Phase.CHANGING
         # Other workers, or an interrupted step, may have moved the session on.
-        changed = weights.changes_over(weights.named if is_current else split(self._fetch()))
+        base = weights.named if is_current else split(self._fetch())
+        # The download and the upload each move this caller to the session's step, so that no later
+        # step could tell that the session had gone back.
+        has_gone_back = self.session.next_step < step
+        changed = weights.changes_over(base)
         self.session.set_params(split(changed))
         weights.replace(changed)
+        if has_gone_back or (is_current and self.session.next_step != step + bool(step)):
+            _log.warning(_STATE_APART, self.session.id)
 
     def _upload_unless_overtaken(self, checkpoint: Checkpoint) -> bool:
         """Upload the checkpoint, or return False if another restarted worker uploaded first.

@@ -54,6 +54,10 @@ _NO_WEIGHT = (
     "Another worker gave the session %s other weights than this gradient was computed at, so it "
     "was given no weight."
 )
+_COUNT_IS_OLD = (
+    "Another worker has set the session {} back to {} steps since catch_up returned {} here, so "
+    "this worker's loop is out of step. Start this worker again; the others wait for it."
+)
 _NOT_IN_LOCKSTEP = (
     "These workers do not wait for one another, so a change to the optimizer's state could undo "
     "their updates. To set the whole session to a state, load it with rewind=True."
@@ -82,6 +86,9 @@ class Worker:
         """Whether this worker has joined the run, or replaced it with an upload."""
         self._has_joined = self._has_stepped = self._has_uploaded = self._has_warned = False
         self._may_rewind = self._has_wrong_weights = False
+        self._caught_up_at = 0
+        """The count that `catch_up` gave, until a round has this worker's gradient."""
+        self._is_count_doubted = False
         self.restarted_at_step: int | None = None
         """The step at which the whole team was found to have restarted, in async and ssp modes.
 
@@ -183,7 +190,7 @@ class Worker:
             self._announce(team)
         self._has_entered = True
 
-    def catch_up(self, session: Session) -> int:
+    def catch_up(self, session: Session, is_binding: bool) -> int:
         """The count that this worker's loop goes on from. Its options count from now on."""
         count = count_in(session.info())
         if self._is_behind and self._has_joined and self.team:
@@ -195,7 +202,10 @@ class Worker:
         is_round_over = (
             self._progress_at_start == (session.next_step, count - 1) and not self._has_stepped
         )
-        return count - (is_round_over and _is_lockstep(session))
+        count -= is_round_over and _is_lockstep(session)
+        if is_binding:
+            self._caught_up_at, self._is_count_doubted = 0 if self._has_stepped else count, False
+        return count
 
     def may_set_options(self) -> bool:
         """False, with one warning, for a worker that joined in mid-run and has not caught up."""
@@ -203,6 +213,10 @@ class Worker:
             self._has_warned = True
             _log.warning(_FOLLOWS, self._id)
         return not (self._is_behind and self._has_joined)
+
+    def is_in_time(self, session: Session) -> bool:
+        """Whether the next gradient cannot be late: the round waits for it, and it is no retry."""
+        return self._has_stepped and session.is_settled and _is_lockstep(session)
 
     def has_another_edited(self, session: Session) -> bool:
         """Whether another worker has already uploaded this step's edit of the state.
@@ -222,6 +236,7 @@ class Worker:
 
     def note_upload(self) -> None:
         self._has_uploaded = self._has_entered = True
+        self._caught_up_at = 0
 
     def note_download(self) -> None:
         self._has_wrong_weights = False
@@ -230,6 +245,8 @@ class Worker:
         self, session: Session, weights: Weights, gradient: Gathered, options: StepOptions
     ) -> StepReply:
         """Send a gradient, and again whenever another worker's upload cancels its round."""
+        if self._is_count_doubted:
+            self._require_count_holds(session)
         is_first, workers = not self._has_stepped, session.settings["workers"]
         self._has_stepped, self._may_rewind = True, False
         # Another worker's upload may cancel this round. This worker must then resend, since
@@ -242,6 +259,9 @@ class Worker:
         sent = zero_weight if self._has_wrong_weights else options
         feedback = session.feedback
         reply = session.advance(weights, gradient, **sent)
+        if self._caught_up_at and reply.replaced and not reply.applied and _is_lockstep(session):
+            self._require_count_holds(session)
+        self._caught_up_at = 0
         # A worker that loads its state before its model uploads twice.
         for _ in range(2 * (workers.get("count") or 1)):
             if reply.applied or not reply.replaced or reply.restarted:
@@ -265,6 +285,14 @@ class Worker:
             if any(options.get(key) is not None for key in ("lr", "optimizer", "groups")):
                 self.may_set_options()
         return reply
+
+    def _require_count_holds(self, session: Session) -> None:
+        """A worker with no checkpoint, as with a worker's token, can catch up before a set-back."""
+        count = count_in(session.info())
+        self._is_count_doubted = count < self._caught_up_at
+        if self._is_count_doubted:
+            session.report()
+            raise Conflict(_COUNT_IS_OLD.format(quoted(self._id), count, self._caught_up_at))
 
     def _team_to_ask(self) -> Team | None:
         """The team, or None once this worker has stepped and so knows that the run goes on."""

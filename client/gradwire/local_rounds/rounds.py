@@ -201,7 +201,7 @@ class LocalRounds:
             stream.settle()
         self._start.model.refresh()
         self._adapter.decide()
-        count = self._adapter.count()
+        count = self._adapter.count(is_binding=not self._stream)
         if stream:
             stream.align()
             return stream.rounds_in(count)

@@ -83,6 +83,8 @@ class RemoteCore:
         self.before_first_step: Callable[[], Any] = tuple
         """Called once the session holds this run, which may have replaced an earlier history."""
         lease.delete_dropped(client.url)
+        if "ttl_seconds" not in settings and not self.is_shared and identity.resume is not False:
+            lease.extend_if_unnamed(client, identity.id)
         self._open()
         self.state = LiveState(rule, self.download)
         self.is_state_hidden = False
@@ -155,7 +157,7 @@ class RemoteCore:
         """Apply the rule for resuming now, and return the number of steps so far."""
         self._follow_while_undecided()
         self.adapter.decide()
-        return self.adapter.count()
+        return self.adapter.count(is_binding=True)
 
     def take_early(self) -> None:
         """With `resume=True`, take the session's weights, unless a gradient is under way."""
