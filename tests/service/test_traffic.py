@@ -28,6 +28,12 @@ def test_it_is_the_bodies_of_steps_and_parameters(create, encoding):
     assert traffic(session) == tuple(np.sum(sizes, axis=0))
 
 
+def test_privacy_hides_it_since_a_length_tells_of_a_gradient(create):
+    session = create(GRADS, clip={"each": 1}, privacy={"noise_multiplier": 1, "delta": 1e-5})
+    session.step(GRADS)
+    assert traffic(session) == (None, None)
+
+
 @pytest.mark.parametrize(("wire", "width"), [(None, 4), ("bfloat16", 2)])
 def test_a_step_in_parts_counts_its_parts(service, wire, width):
     with Client(service.url, parts=True) as client:

@@ -122,8 +122,9 @@ export interface SessionInfo extends Settings, Omit<SessionSummary, "optimizer" 
   lr_is_unused: boolean;
   /** The history's latest step. A resume sets it back, while `step` never goes back. */
   history_step: number;
-  bytes_in: number;
-  bytes_out: number;
+  /** Both are null with `privacy`. */
+  bytes_in: number | null;
+  bytes_out: number | null;
   roster: { members: Member[]; waiting_for: string[]; unseen: number } | null;
   /** With `privacy`: what the session has spent so far. */
   privacy_spent?: { epsilon: number | null; delta: number };

@@ -363,8 +363,10 @@ class Session(Settings, Summary, Position):
     caller_lr: float | None = Field(description="The rate that the last step brought with it.")
     takes_lr: bool = Field(description="False if a solver chooses the steps.")
     lr_is_unused: bool = Field(description="Whether every tensor's group has a rate of its own.")
-    bytes_in: int = Field(description="In the bodies of steps, and of writes of the parameters.")
-    bytes_out: int = Field(description="In their replies, and in reads of the parameters.")
+    bytes_in: int | None = Field(
+        description="In the bodies of steps, and of writes of the parameters. Null with `privacy`."
+    )
+    bytes_out: int | None = Field(description="In their replies, and in reads of the parameters.")
     previews: bool = Field(description="Whether the parts of a step are answered with deltas.")
     duplex: Duplex | None = Field(description="What can come down while the parts of a step go up.")
     slices: list[Span] | None = Field(None, description="With `shards`, in order.")

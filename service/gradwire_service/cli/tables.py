@@ -159,7 +159,7 @@ def _shards(shards: int, slices: Sequence[Document]) -> str:
 
 
 def _traffic(session: Document) -> str:
-    if "bytes_in" not in session:  # A 0.1.0 service does not count them.
+    if session.get("bytes_in") is None:  # Privacy hides them, and 0.1.0 does not count them.
         return ""
     return f"{text.size(session['bytes_in'])} in, {text.size(session['bytes_out'])} out"
 

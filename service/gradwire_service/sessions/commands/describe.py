@@ -30,6 +30,8 @@ async def show(session: HotSession) -> Document:
 
 async def with_traffic(session: HotSession, shown: Document) -> Document:
     """The store counts that apart from the journal, since reads and replies commit nothing."""
+    if shown.get("privacy"):  # A body's length tells of its gradient: zeros are short in JSON.
+        return shown | dict.fromkeys(Traffic._fields)
     traffic = Traffic()
     if session.copy:  # A session that was only just made has no copy, and no traffic.
         traffic = await session.replica.traffic.total((session.key, session.state.ledger.epoch))

@@ -44,8 +44,8 @@ function ownFigures(session, latest) {
     spent && figure("Epsilon", format.number(spent.epsilon), `delta ${format.number(spent.delta)}`),
     pace(session),
     figure("Parameters", format.size(session.parameters)),
-    figure("Bytes in", format.bytes(session.bytes_in)),
-    figure("Bytes out", format.bytes(session.bytes_out)),
+    session.bytes_in != null && figure("Bytes in", format.bytes(session.bytes_in)),
+    session.bytes_out != null && figure("Bytes out", format.bytes(session.bytes_out)),
   ];
 }
 
