@@ -66,6 +66,27 @@ def test_a_study_goes_on_from_a_checkpoint_under_a_new_id(client, id):
     assert copy["w"].tobytes() == model["w"].tobytes()
 
 
+@pytest.mark.parametrize("change", ["restore", "set_params"])
+def test_a_study_skips_no_round_after_a_change_to_its_session(client, id, change):
+    def run(rounds, **more):
+        study = Study(client, model := {"w": np.zeros(3)}, "fedadam", **SIZES, **more)
+        scores = study.run(rounds, trainer(model), lambda: model["w"][0])
+        return study.session, model, scores
+
+    session, model, _ = run(2, id=id)
+    saved = session.checkpoint()
+    for _ in range(2):
+        if change == "restore":
+            run(4, id=id)
+            client.restore(saved, id=id, replace=True)
+        else:
+            session.set_params(model)
+    (session, model, scores), (_, expected, expected_scores) = run(5, id=id), run(5)
+    assert model["w"].tobytes() == expected["w"].tobytes()
+    assert scores == expected_scores
+    assert [point["step"] for point in session.history()] == list(range(6))
+
+
 @pytest.mark.parametrize("form", [lambda x: x, lambda x: {"score": x, "one": 1.0}])
 def test_scores_from_before_a_restart_are_complete(client, id, form):
     def run(rounds, values):

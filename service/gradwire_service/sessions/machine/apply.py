@@ -124,6 +124,9 @@ def apply(state: State, event: Event) -> Transition:
     if old is not new and (old.optimizer, old.groups) != (new.optimizer, new.groups):
         ledger.roll.options = []  # The new settings take their place.
     if event.step != ledger.step:
+        is_skip = isinstance(event, (events.Replaced, events.Rewound))
+        if is_skip and setup.policy.history_counts_rounds:
+            ledger.history_lag += event.step - ledger.step
         _move_to(ledger, event.step, event.commit)
     ledger.updated_at = event.time
     after = State(setup, ledger, tensors, event.commit)

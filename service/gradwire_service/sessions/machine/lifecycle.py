@@ -164,6 +164,9 @@ def restored_over(
     """The checkpoint's state, with the identity and workers of `live`; and the step to go on at."""
     state = checkpoint.state(setup)
     step = max(live.ledger.step, state.ledger.step) + 1
+    if setup.policy.history_counts_rounds:
+        lag = step - state.ledger.history_step
+        state = state._replace(ledger=replace(state.ledger, history_lag=lag))
     state, history = checkpoint.resumed(state, step, live.ledger, live_history)
     ledger = replace(state.ledger, spending=joined(live.ledger.spending, state.ledger.spending))
     ledger = _with_fields_of(live.ledger, ledger, _KEPT_BY_RESTORE)

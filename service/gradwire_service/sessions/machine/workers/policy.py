@@ -57,6 +57,8 @@ class Policy(ABC):
     """If not, nobody holds a place, so there is no joining, leaving or roll call."""
     lets_senders_go: ClassVar[bool] = False
     """Whether a step may say `wait: false`."""
+    history_counts_rounds: ClassVar[bool] = False
+    """If so, a step that a restore, new parameters or lost data takes is none of the history's."""
     duplex: ClassVar[Duplex | None] = "deltas"
     """What can come down while a gradient goes up: its deltas, its round's, or the parameters."""
 

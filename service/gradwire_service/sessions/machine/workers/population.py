@@ -20,6 +20,7 @@ class Population(Sync):
     duplex = None
     has_team = False
     lets_senders_go = True
+    history_counts_rounds = True
 
     def roster(self, ledger: Ledger, now: float) -> Roster:
         return _RecentClients(ledger, self.workers, now)
