@@ -127,7 +127,7 @@ def test_jax(guarded, lab):
 def test_the_command_line_makes_lists_and_revokes(gradwire, guarded, lab, monkeypatch):  # noqa: F811
     monkeypatch.setenv("GRADWIRE_URL", guarded.url)
     monkeypatch.setenv("GRADWIRE_TOKEN", OWNER)
-    id = lab.create(np.ones(2)).id
+    id = lab.create(np.ones(2), workers={"mode": "async"}).id
     token = gradwire("token", "create", id, "viewer", "--ttl-seconds", 3600).out.strip()
     gradwire("token", "create", id, "worker", "--worker", "[red]ada")
     assert "[red]ada" in gradwire("token", "list", id).out
@@ -135,7 +135,7 @@ def test_the_command_line_makes_lists_and_revokes(gradwire, guarded, lab, monkey
         assert gradwire(command, id, "--token", token).code == 0
     with Client(guarded.url, token) as client:
         with pytest.raises(Forbidden, match="viewer's token"):
-            client.session(id).step(np.ones(2))
+            client.session(id, worker="a").step(np.ones(2))
         viewer, worker = json.loads(gradwire("token", "list", id, "--json").out)
         assert gradwire("token", "revoke", id, viewer["id"]).code == 0
         with pytest.raises(Unauthorized):

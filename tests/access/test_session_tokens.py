@@ -100,6 +100,11 @@ def test_a_worker_sends_no_options_in_any_encoding(owner, options):
     assert owner.post(f"{path}/step", json=plain, headers=guest).json()["deltas"] == {"w": [-1, 1]}
 
 
+def test_a_session_without_workers_has_no_name_to_bind(owner):
+    reply = owner.post(f"{create(owner)}/tokens", json={"role": "worker", "worker": "a"})
+    assert "has no workers" in problem(reply, 422)["detail"]
+
+
 def test_a_bound_token_has_one_name(owner):
     path = create(owner, **ORDERED, workers={"mode": "sync", "count": 1})
     owner.put(f"{path}/params", json={"params": {"w": [0, 0]}})

@@ -4,7 +4,7 @@ import hashlib
 
 from msgspec.structs import replace
 
-from gradwire.protocol.errors import Conflict, NotFound, TooLarge, Unauthorized, quoted
+from gradwire.protocol.errors import Conflict, Invalid, NotFound, TooLarge, Unauthorized, quoted
 from gradwire_service.sessions.machine.commands import (
     Answer,
     Commit,
@@ -26,6 +26,11 @@ _DIGESTS_KEPT = 32
 
 def grant(state: State, command: GrantToken, now: Now) -> Decision:
     ledger, key, ttl = state.ledger, command.key, command.ttl_seconds
+    if command.worker is not None and not state.setup.mode:
+        raise Invalid(
+            "This session has no workers, so it takes all its callers for one, and a token's "
+            "worker would bind nothing. Create it with workers, or leave worker out."
+        )
     # A resend gets the same id, so that one revocation ends every secret that was given out.
     seed = f"{ledger.epoch} {key.key if key else command.digest}"
     id = hashlib.sha256(seed.encode()).hexdigest()[:16]
