@@ -58,7 +58,7 @@ class Point:
 class Model:
     def __init__(self, settings, params):
         self.settings, self.point = settings, Point(params.astype(float))
-        self.step = self.updates = self.replaced_at = 0
+        self.step = self.updates = self.replaced_at = self.history_lag = 0
         self.progress, self.start = Progress(), None
         self.error = np.zeros(SIZE)
         """What rounding has taken from the deltas so far."""
@@ -135,6 +135,8 @@ class Model:
         self.start_over(self.step + bool(self.step or self.settings["workers"]))
 
     def start_over(self, step):
+        if self.settings["workers"] and self.settings["workers"]["mode"] == "population":
+            self.history_lag += step - self.step
         self.step = self.replaced_at = step
         self.round = {}
 
@@ -203,7 +205,7 @@ class Model:
         self.point.params = np.clip(self.params + deltas, *sides_of(self.settings))
         self.point.prodigy.start = self.point.prodigy.start.clip(*sides_of(self.settings))
         self.updates += 1
-        self.losses[self.step] = np.nan if privacy else loss
+        self.losses[self.step - self.history_lag] = np.nan if privacy else loss
         self.update_steps += [self.step] * (mode in ("async", "ssp"))
         return "updated"
 

@@ -70,3 +70,11 @@ def test_updates_that_the_store_lost_stay_spent():
         journal.run(gradient_step(journal.live, [1.0]))
     assert kept.run(commands.MarkLoss(known.live.ledger, True, limits=LIMITS))
     assert kept.live.ledger.spending.total == 3 * 4
+
+
+def test_rounds_that_the_store_lost_are_not_in_a_populations_count():
+    known, kept = (Journal(created(workers={"mode": "population", "count": 1})) for _ in range(2))
+    for journal in (kept, known, known, known):
+        journal.run(gradient_step(journal.live, [1.0], worker="a"))
+    assert kept.run(commands.MarkLoss(known.live.ledger, True, limits=LIMITS))
+    assert (kept.live.ledger.step, kept.live.ledger.history_step) == (4, 1)
