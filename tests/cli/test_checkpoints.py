@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 from gradwire.protocol import safetensors
 from tests.cli.terminal import COMMAND
+from tests.support.proxy import Proxy, relay
 from tests.support.server import clean_environment
 
 
@@ -52,6 +53,19 @@ def test_export_overwrites_only_when_forced(gradwire, trained):
     assert file.read_text() == "mine"
     assert gradwire("export", trained.id, file, "--force").code == 0
     assert "params/w" in load_file(file)
+
+
+def test_export_spares_a_file_that_appears_during_the_download(gradwire, service, trained):
+    def choose(exchange):
+        if exchange.path.endswith("/checkpoint"):
+            Path("run").write_text("Another export")
+        return relay
+
+    with Proxy(service.port) as proxy:
+        proxy.choose = choose
+        refused = gradwire("export", trained.id, "run", "--url", proxy.url)
+    assert refused.code == 4 and "--force" in refused.err
+    assert [each.read_bytes() for each in Path().iterdir()] == [b"Another export"]
 
 
 def test_export_never_replaces_what_is_not_a_file(gradwire, trained):

@@ -1,13 +1,15 @@
 """The commands that move a whole session to and from a safetensors file."""
 
 import re
+import secrets
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from gradwire_service.cli.drafts import name_if_free
 from gradwire_service.cli.options import (
     AsJson,
     Owner,
@@ -19,6 +21,9 @@ from gradwire_service.cli.options import (
     print_json,
 )
 from gradwire_service.cli.text import printable
+
+if TYPE_CHECKING:
+    from gradwire import Conflict, Session
 
 _PIPE = "-"
 
@@ -53,7 +58,10 @@ def export(
         session = client.session(id)
         path = _destination(Path(file or "."), session.id, force)
         try:
-            session.save(path)
+            if force:
+                session.save(path)
+            else:
+                _save_new(session, path)
         except OSError as error:
             error.filename = path  # Report the user's path, and not the temporary file's.
             raise
@@ -64,15 +72,33 @@ def export(
 
 
 def _destination(path: Path, id: str, force: bool) -> Path:
-    from gradwire import Conflict, Invalid
+    from gradwire import Invalid
 
     if path.is_dir():
         path /= f"{id}.safetensors"
     if path.exists() and not path.is_file():  # Saving would replace a device with a file.
         raise Invalid(f"{path} is not a regular file. Give `-` to write to a pipe.")
     if path.exists() and not force:
-        raise Conflict(f"{path} exists. Give another name, or --force to overwrite it.")
+        raise _exists(path)
     return path
+
+
+def _save_new(session: "Session", path: Path) -> None:
+    """Another export may take the name during the download."""
+    final = path.resolve()
+    draft = final.with_name(f".gradwire-{secrets.token_hex(8)}.part")
+    try:
+        session.save(draft)
+        if not name_if_free(draft, final):
+            raise _exists(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _exists(path: Path) -> "Conflict":
+    from gradwire import Conflict
+
+    return Conflict(f"{path} exists. Give another name, or --force to overwrite it.")
 
 
 def import_(

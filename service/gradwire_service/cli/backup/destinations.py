@@ -14,6 +14,7 @@ from typing import BinaryIO, NamedTuple, cast
 from gradwire.protocol.errors import Conflict, Invalid
 from gradwire_service.cli.backup.archive import PIPE, Writer
 from gradwire_service.cli.backup.manifest import Manifest
+from gradwire_service.cli.drafts import name_if_free
 
 __all__ = ["PIPE", "Destination", "opened"]
 
@@ -59,9 +60,9 @@ class _File(Destination):
         stem, final = final.stem, final.with_name(final.stem + ending)
         if self._target.is_dated:
             numbers = itertools.count(2)
-            while not _name_if_free(self._draft, final):
+            while not name_if_free(self._draft, final):
                 final = final.with_name(f"{stem}_{next(numbers)}{ending}")
-        elif not _name_if_free(self._draft, final.resolve()):
+        elif not name_if_free(self._draft, final.resolve()):
             if not (manifest.missing or self._target.force):
                 raise _exists(final)
             if not (manifest.missing or manifest.sessions):
@@ -107,20 +108,6 @@ def _target(given: str, force: bool) -> _Target:
 
 def _exists(path: Path) -> Conflict:
     return Conflict(f"{path} exists. Give another name or a folder, or --force to replace it.")
-
-
-def _name_if_free(draft: Path, final: Path) -> bool:
-    """Unlike renaming, linking fails if the name is taken."""
-    try:
-        os.link(draft, final)
-    except FileExistsError:
-        return False
-    except OSError:  # FAT and some network file systems have no links.
-        if os.path.lexists(final):
-            return False
-        draft.replace(final)
-    draft.unlink(missing_ok=True)
-    return True
 
 
 def _draft_for(target: _Target, stack: ExitStack) -> Destination:
