@@ -8,7 +8,7 @@ from gradwire_service.sessions import Quota
 
 FILE = """# The lab, all of it
 * max_sessions=10 max_in_flight_bytes=1GiB
-ops:first#secret admin  # On call, this week
+ops:first+secret admin  # On call, this week
 ops : second-secret
 
 vision:third-secret\tMAX-SESSIONS = none max_stored_bytes=1.5 GB, speech:fourth-secret
@@ -50,7 +50,9 @@ def test_a_secret_that_is_easy_to_guess_is_refused(secret):
         read_variable(f"speech:first-secret,vision-team:{secret}")
 
 
-@pytest.mark.parametrize("secret", ["ten:enough", "$9fK{x}%q'Lp2", "q83vEjRWeJq83vEjRWeJ/+A="])
+@pytest.mark.parametrize(
+    "secret", ["ten:enough", "ten#enough;", "$9fK{x}%q'Lp2", "q83vEjRWeJq83vEjRWeJ/+A="]
+)
 def test_other_secrets_are_taken_as_they_are(secret):
     assert read_variable(f"ada:{secret}").holders == {secret: Holder("ada")}
 
@@ -61,7 +63,7 @@ def test_a_file_gives_admins_by_secret_and_quotas_by_name(tmp_path, encoding, ne
     (path := tmp_path / "tokens").write_text(FILE, encoding, newline=newline)
     names = read_file(path)
     assert names.holders == {
-        "first#secret": Holder("ops", is_admin=True),
+        "first+secret": Holder("ops", is_admin=True),
         "second-secret": Holder("ops"),
         "third-secret": Holder("vision"),
         "fourth-secret": Holder("speech"),
@@ -91,6 +93,7 @@ def test_sizes_are_read_as_people_write_them(text, nbytes):
         *("ops:first-secret admin", "ops:hush-secret max_sessions=2", "a: #hush-secret"),
         # As >> leaves a file whose last line had no break, and as other programs' files have it.
         *("a:hush-secretb:hush-other admin", "a:hush-secret;b:hush-other", "a:hush-secret:admin"),
+        *("a:hush-secret#old", "a:hush-secret# old", "a:hush-secret;", "a:hush-secret;admin"),
     ],
 )
 def test_a_doubtful_line_is_refused_by_its_number_without_showing_it(tmp_path, line):

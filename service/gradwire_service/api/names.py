@@ -87,6 +87,11 @@ def parse_file(path: Path, contents: bytes) -> Names:
                 f"{place} has a second ':'. Put each name:secret on a line of its own, and a "
                 "space before admin. A secret in a file cannot have a ':'."
             )
+        if (match := _ENTRY.fullmatch(entry)) and {"#", ";"} & set(match["secret"] or ""):
+            raise Invalid(
+                f"{place} has a '#' or ';' in its secret, which a file does not allow. Put a "
+                "space before a comment's '#', and end an entry with a line break alone."
+            )
     return _read([each for each in entries if each[1]], f"The token file {path}")
 
 
