@@ -1,6 +1,7 @@
 """An admin moves a session, and its callers go on with the same bits."""
 
 import itertools
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,7 @@ import pytest
 from gradwire_service.sessions.commands.reassigning import TRIES
 from tests.admin.team import MAX_SESSIONS, TAPPED
 from tests.service.calls import ADAMW, RAW, SGD, Session, bits, ok, refused, without_traffic
+from tests.support.redis_servers import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -233,3 +235,14 @@ def test_a_late_copy_of_a_move_does_not_undo_the_move_back(team):
     with session.unchanged():
         refused(send("vision", "speech", "there"), 409, "moved back")
     ok(send("vision", "speech", "again"))
+
+
+def test_the_log_says_where_it_went_and_the_old_place_says_that_it_may_have(team):
+    source = create(team)
+    ok(team.admin("vision").post("/v1/sessions/run/reassign", json={"owner": "-", "id": "logged"}))
+    refused(source.request("GET"), 404, "reassigned")
+    wait_until(lambda: "-/logged" in team.replicas[0].log, "the line of the log")
+    lines = [json.loads(line) for line in team.replicas[0].log.splitlines() if "-/logged" in line]
+    assert [(line["caller"], line["owner"], line["moved_to"]) for line in lines] == [
+        ("ops", "vision", "-/logged")
+    ]

@@ -60,6 +60,8 @@ class Call:
         """The time spent in each phase of a step, for the metrics."""
         self.account: tuple[SessionKey, str] | None = None
         """The key and epoch of the session that the bodies count for, if all goes well."""
+        self.moved_to: str | None = None
+        """A reassigned session's new OWNER/ID, for the log."""
         self._scope = scope
         self._reservations: list[Reservation] = []
         self._holds_disk = False

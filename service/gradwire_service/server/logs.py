@@ -11,6 +11,7 @@ _FIELDS = (
     "token",
     "method",
     "path",
+    "moved_to",
     "status",
     "problem",
     "ms",

@@ -137,6 +137,7 @@ def _log(
             "token": call.proof and call.proof.id,
             "method": scope["method"],
             "path": tokens.without_secrets(scope["path"])[:300],
+            "moved_to": call.moved_to,
             "status": status,
             "problem": error and _problem(error).code,
             "ms": round(1000 * seconds, 2),

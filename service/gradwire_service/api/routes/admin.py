@@ -56,6 +56,7 @@ async def reassign_session(call: ThisCall, id: SessionId) -> Reply:
     target = call.replica.session(SessionKey(_stored(asked.owner), asked.id or id))
     key = call.request_key(asked.model_dump())
     shown = await Move(call.session(id), target, asked.created_at, call.reserve, key).run()
+    call.moved_to = f"{asked.owner}/{target.key.id}"
     return await description(call, target, shown)
 
 

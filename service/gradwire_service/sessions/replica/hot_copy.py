@@ -290,7 +290,7 @@ async def read_tail(journal: Journal, key: SessionKey, after: int | None) -> Tai
 def no_session(key: SessionKey) -> NotFound:
     return NotFound(
         f"There is no session {quoted(key.id)}. If there was, it was deleted, it expired, "
-        "or the store lost it."
+        "an admin reassigned it, or the store lost it."
     )
 
 
