@@ -141,6 +141,11 @@ def test_a_session_made_again_while_the_question_waits_is_spared(team, service):
         (["delete", "a", "--owner", "ops", "--token", "secret-of-vision"], 5, "admin"),
         (["reassign", "--all", "--owner", "ops", "--to", "vision", "--as", "b"], 2, "exactly one"),
         (["reassign", "a", "--to", "vison"], 1, "did you mean 'vision'"),
+        (["reassign", "--all", "--owner", "visoin", "--to", "ops"], 0, "did you mean 'vision'"),
+        (["delete", "--all", "--owner", "visoin", "--yes"], 0, "did you mean 'vision'"),
+        (["list", "--owner", "visoin"], 0, "did you mean 'vision'"),
+        (["list", "--owner", "vision"], 0, "vision has no sessions.\n"),
+        (["list", "--owner", "vision", "--token", "secret-of-vision"], 0, "has no sessions.\n"),
         (["list", "--all", "--token", "secret-of-vision"], 5, "admin"),
     ],
 )

@@ -1,6 +1,7 @@
 """The sessions of other names, which only an admin's token reaches."""
 
 import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -43,6 +44,18 @@ def all_sessions(client: "Client", search: str, owner: str | None) -> list[dict[
         summaries += page["sessions"]
         after = page["next"]
     return summaries
+
+
+def has_none(client: "Client", owner: str | None) -> str:
+    """Says that this owner has no sessions, and whether the name may be misspelt."""
+    from gradwire.protocol.errors import Forbidden, NotFound, suggestion
+
+    said = f"The owner {owner} has no sessions."
+    with suppress(Forbidden, NotFound):  # Then the caller is no admin, and the name is its own.
+        names = [*run(client.link.call("GET", "/admin/names"))["names"], "-"]
+        if owner and owner not in names:
+            return f"{said} No token has that name; {suggestion(owner, names)}"
+    return said
 
 
 def check_choice(ids: list[str] | None, every: bool, owner: str | None) -> None:
@@ -106,10 +119,10 @@ def reassign(
             moved.append(id)
             if not as_json:
                 print(f"Moved {id} to {to}" + f" as {now['id']}" * (now["id"] != id))
+        if not (chosen or as_json):
+            print(has_none(client, owner), file=sys.stderr)
     if as_json:
         print_json({"reassigned": moved})
-    elif not chosen:
-        print(f"The owner {owner} has no sessions.", file=sys.stderr)
     if refusals:
         raise type(refusals[0])(f"{len(refusals)} of {len(chosen)} sessions were not moved.")
 

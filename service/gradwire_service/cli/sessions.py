@@ -42,14 +42,16 @@ def list_(
         summaries = (
             owners.all_sessions(client, search, owner) if every_owner else client.sessions(search)
         )
-    if as_json:
-        print_json(summaries)
-    elif summaries:
-        tables.display(tables.sessions(summaries))
-    elif words:
-        print("No session matches.", file=sys.stderr)
-    else:
-        print(f"No sessions yet. Try: gradwire demo --url {client.url}", file=sys.stderr)
+        if as_json:
+            print_json(summaries)
+        elif summaries:
+            tables.display(tables.sessions(summaries))
+        elif words:
+            print("No session matches.", file=sys.stderr)
+        elif owner:
+            print(owners.has_none(client, owner), file=sys.stderr)
+        else:
+            print(f"No sessions yet. Try: gradwire demo --url {client.url}", file=sys.stderr)
 
 
 def show(
@@ -137,7 +139,7 @@ def delete(
             run(deleting.delete(client.link.pinned(id), session_path(id), created_at))
             if not as_json:
                 print(f"Deleted {id}")
+        if not (chosen or as_json):
+            print(owners.has_none(client, owner), file=sys.stderr)
     if as_json:
         print_json({"deleted": list(chosen)})
-    elif not chosen:
-        print(f"The owner {owner} has no sessions.", file=sys.stderr)
