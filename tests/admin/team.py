@@ -4,8 +4,9 @@ from contextlib import contextmanager, nullcontext
 
 import httpx
 
+from gradwire.protocol import media
 from gradwire_service.store.redis import scripts
-from tests.service.calls import ok
+from tests.service.calls import Session, ok
 from tests.support.server import PATIENCE_SECONDS
 
 TOKENS = (
@@ -63,6 +64,18 @@ class Team:
     def admin(self, owner, replica=0):
         """The admin's connection to this owner's sessions."""
         return self.http("ops", f"/owners/{owner}", replica)
+
+    def create(self, owner, id, params, **settings):
+        """The name `gone` has no token, so its sessions come as those of a backup do."""
+        if owner != "gone":
+            Session.create(self.admin(owner), params, id=id, **settings)
+            return
+        passing = Session.create(self.http("ops"), params, **settings)
+        file = ok(passing.request("GET", "/checkpoint")).content
+        ok(passing.request("DELETE"), 204)
+        headers = {"Content-Type": media.SAFETENSORS, "Prefer": "session=same"}
+        path = f"/v1/sessions/{id}/checkpoint"
+        ok(self.admin(owner).put(path, content=file, headers=headers), 201)
 
     def listed(self, **query):
         return ok(self.http("ops").get("/v1/admin/sessions", params=query)).json()["sessions"]

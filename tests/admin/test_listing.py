@@ -14,7 +14,7 @@ ROUTE = "/v1/admin/sessions"
 def test_every_owner_is_listed_in_pages_and_no_slice_is(team):
     names = ["-/a", "-/b", "gone/a", "speech/a", "speech/b", "speech/c", "vision/a"]
     for owner, id in (name.split("/") for name in reversed(names)):
-        Session.create(team.admin(owner), PARAMS, id=id, tags=[f"is-{id}"])
+        team.create(owner, id, PARAMS, tags=[f"is-{id}"])
     Session.create(team.http("vision"), id="wide", shapes={"w": [1 << 17]}, shards=2)
     names.append("vision/wide")
     for limit in (1, 2, 3, 8):

@@ -10,7 +10,7 @@ from tests.admin.team import TOKENS
 from tests.cli.conftest import gradwire  # noqa: F401 (a fixture)
 from tests.cli.terminal import Terminal
 from tests.operations.tools import connect
-from tests.service.calls import SGD, Session, ok, refused
+from tests.service.calls import SGD, ok, refused
 from tests.support.redis_servers import RedisServer
 from tests.support.service import Service
 
@@ -32,7 +32,7 @@ def admin(gradwire, monkeypatch):  # noqa: F811
 
 def create(team, *names):
     for owner, id in (name.split("/") for name in names):
-        Session.create(team.admin(owner), {"w": ONES}, id=id)
+        team.create(owner, id, {"w": ONES})
 
 
 def rows(outcome):
@@ -164,3 +164,16 @@ def test_the_owner_goes_on_each_url_in_place_of_any_other(admin, team):
     assert rows(admin("list", "--all", "--owner", "speech"))[1:] == [["speech", "b"]]
     with Client(f"{first}/owners/vision", "secret-of-ops") as client, pytest.raises(NotFound):
         client.session("b")
+
+
+def test_a_name_without_a_token_gets_no_new_session_but_keeps_its_own(admin, team):
+    create(team, "gone/a")
+    made = team.admin("visoin").post("/v1/sessions", json={"id": "a", "params": {"w": [1]}})
+    refused(made, 422, "did you mean 'vision'")
+    assert admin("export", "a", "--owner", "gone").code == 0
+    for flags in ([], ["--replace"]):
+        outcome = admin("import", "a.safetensors", "--owner", "visoin", *flags)
+        assert (outcome.code, "did you mean 'vision'" in outcome.err) == (1, True), outcome.err
+    assert admin("import", "a.safetensors", "--owner", "gone", "--replace").code == 0
+    ok(team.admin("gone").post("/v1/sessions", json={"id": "a", "params": {"w": [1.0] * 3}}))
+    assert team.names() == ["gone/a"]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Annotated, Any, TypeVar
 from urllib.parse import unquote_to_bytes
@@ -13,7 +14,15 @@ from starlette.types import Scope
 from xxhash import xxh3_64_hexdigest
 
 from gradwire.protocol import buffers, media
-from gradwire.protocol.errors import Invalid, UnsupportedMediaType, quoted
+from gradwire.protocol.errors import (
+    Conflict,
+    Invalid,
+    LostData,
+    NotFound,
+    UnsupportedMediaType,
+    quoted,
+    suggestion,
+)
 from gradwire_service.api import json_text, openapi
 from gradwire_service.api.body import BODY, RequestBody
 from gradwire_service.api.caller import ANONYMOUS
@@ -27,6 +36,7 @@ from gradwire_service.sessions import (
     Reservation,
     SessionKey,
     creation,
+    current,
     offload,
     parse,
 )
@@ -71,6 +81,19 @@ class Call:
 
     def session(self, id: str) -> HotSession:
         return self.replica.session(self.key(id))
+
+    async def check_owner(self, session: HotSession) -> None:
+        """Refuse to make a session for a name that has no token, which is most likely misspelt."""
+        if not self.caller.is_admin or self.owner in ("", *(names := self.replica.quotas.by_name)):
+            return
+        try:
+            with suppress(Conflict, LostData):  # One that cannot be read can be restored over.
+                await current(session)
+        except NotFound:
+            raise Invalid(
+                f"No token has the name {quoted(self.owner)}, so it could not use the session; "
+                f"{suggestion(self.owner, names)}"
+            ) from None
 
     def reserve(self, nbytes: int) -> Reservation:
         own = nbytes + self._held

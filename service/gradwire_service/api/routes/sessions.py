@@ -65,6 +65,7 @@ async def create_session(call: ThisCall) -> Reply:
     call.caller.check_creation(session.key.id)
     if call.proof:
         return await description(call, session, await lifecycle.join(session, setup))
+    await call.check_owner(session)
     shown, is_new = await lifecycle.create(session, setup, params, request)
     return await description(call, session, shown, 201 if is_new else 200)
 

@@ -91,6 +91,8 @@ async def put_checkpoint(call: ThisCall, id: SessionId) -> Reply:
         await lifecycle.shards_for_restore(session, asked.shards) if asked.replace else asked.shards
     )
     checkpoint, key = await checkpoint_bodies.read(call, shards)
+    if not _prefers(call, _SAME):  # A backup may have the sessions of a name that was removed.
+        await call.check_owner(session)
     shown, is_new = await lifecycle.restore(
         session, checkpoint, asked.replace, key, _prefers(call, _SAME), aim.created_at(call)
     )
