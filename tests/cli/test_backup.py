@@ -239,6 +239,14 @@ def test_an_existing_session_is_replaced_only_when_asked(on, gradwire):
     assert "vision/c: failed" in replaced.err and "delete it" in replaced.err
 
 
+def test_nobody_is_told_to_delete_a_session_that_has_spent_privacy(on, gradwire):
+    make(on.source, "vision/a")
+    make(on.target, "vision/a", clip={"each": 1}, privacy={"noise_multiplier": 2, "delta": 1e-5})
+    replaced = copy(gradwire, on.source, on.target, "--replace")
+    assert (replaced.code, "delete it" in replaced.err) == (1, False)
+    assert "record of privacy spent" in replaced.err
+
+
 def test_an_interrupted_restore_finishes_and_keeps_what_has_trained_since(on, gradwire):
     make(on.source, "vision/a", "vision/b", "vision/c", "vision/d")
     with Proxy(on.target.port) as proxy:

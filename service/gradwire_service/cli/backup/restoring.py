@@ -1,6 +1,7 @@
 """Restores a backup. Each session is made whole or not at all, so a second run finishes it."""
 
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 
 import msgspec
@@ -66,7 +67,7 @@ def _restore_one(
         try:
             upload(None)
         except Conflict as error:
-            raise Conflict(f"{error.detail} To replace it, delete it and run this again.") from None
+            raise Conflict(f"{error.detail} {_way_to_replace(remote, place)}") from None
         return "replaced", step
     live = remote.describe(place)
     if not live or msgspec.convert(live, Position) != saved.position:
@@ -83,6 +84,16 @@ def _restore_one(
     if not remote.is_readable(place):
         raise Conflict("It exists, but cannot be read. Delete it, and run this again.")
     return "already there", live["step"]
+
+
+def _way_to_replace(remote: Remote, place: Place) -> str:
+    with suppress(Conflict, LostData):  # It cannot be read.
+        if (remote.describe(place) or {}).get("privacy"):
+            return (
+                "Deleting it would discard its record of privacy spent, which the backup's "
+                "session would not show. Fork it first, to keep that record."
+            )
+    return "To replace it, delete it and run this again."
 
 
 def _exists(remote: Remote, place: Place) -> bool:
