@@ -6,7 +6,8 @@ import re
 import numpy as np
 import pytest
 
-from gradwire import __version__
+from gradwire import Invalid, __version__
+from gradwire.protocol.errors import PROBLEM_TYPE
 from tests.javascript.runtimes import HERE, PACKAGE, TOKEN, cases_in, in_page, run
 from tests.support import proxy as faults
 from tests.support.ports import free_port
@@ -86,6 +87,24 @@ def test_it_moves_on_from_a_url_that_fails(call, python, own_service, proxy):
         ended = call("runs.train", url=urls, patienceSeconds=0, **TRAINING)
     assert ended == trained_in_python(python)
     assert (first.count("POST /v1/sessions/"), first.count("DELETE")) == (2, 0)
+
+
+@pytest.mark.parametrize("is_made_again", [False, True])
+def test_a_replica_of_the_first_release_deletes_only_the_session_meant(
+    call, python, proxy, site, is_made_again
+):
+    def refuse_the_query(exchange):
+        if is_made_again:
+            python.session(id := exchange.path.partition("?")[0].rpartition("/")[2]).delete()
+            python.create(np.zeros(1), id=id)
+        problem = Invalid("This route takes no query string.").to_problem()
+        headers = {"Content-Type": PROBLEM_TYPE, "Access-Control-Allow-Origin": site}
+        exchange.reply(422, headers, json.dumps(problem).encode())
+
+    before = len(python.sessions())
+    proxy.once(refuse_the_query, "DELETE ")
+    call("runs.train", url=proxy.url, **TRAINING)
+    assert len(python.sessions()) == before + is_made_again
 
 
 def test_an_error_names_every_url(call):

@@ -1,8 +1,10 @@
 // Deleting one session, and never a later one that has taken its id.
 
-/** @import { Link } from "./link.js" */
+/** @import { Link, Request } from "./link.js" */
+/** @import { Reply } from "./replies.js" */
 
-import { Conflict, NotFound } from "./errors.js";
+import { Conflict, Invalid, NotFound } from "./errors.js";
+import { documentOf } from "./replies.js";
 
 /**
  * Deletes the session that was made at `createdAt`, unless it is gone already.
@@ -18,7 +20,7 @@ import { Conflict, NotFound } from "./errors.js";
  */
 export async function remove(link, path, createdAt, stamp, signal) {
   try {
-    await link.send({ method: "DELETE", path: `${path}?created_at=${createdAt}` }, signal);
+    await link.resend((attempt) => removeOnce(attempt, path, createdAt), signal);
   } catch (error) {
     if (!(error instanceof NotFound)) throw error;
     if (!stamp || !("created_at" in error.facts)) return;
@@ -27,4 +29,25 @@ export async function remove(link, path, createdAt, stamp, signal) {
     });
     if (later?.stamp === stamp) await remove(link, path, later.created_at, null, signal);
   }
+}
+
+/**
+ * @param {(request: Request) => Promise<Reply>} attempt
+ * @param {string} path
+ * @param {number} createdAt
+ */
+async function removeOnce(attempt, path, createdAt) {
+  try {
+    await attempt({ method: "DELETE", path: `${path}?created_at=${createdAt}` });
+    return;
+  } catch (error) {
+    if (!(error instanceof Invalid)) throw error;
+  }
+  // Release 0.1.0 refuses the query string, so look first.
+  try {
+    if (documentOf(await attempt({ method: "GET", path })).created_at !== createdAt) return;
+  } catch (error) {
+    if (!(error instanceof Conflict)) throw error; // Delete an unreadable session too.
+  }
+  await attempt({ method: "DELETE", path });
 }
