@@ -228,6 +228,7 @@ def test_an_existing_session_is_replaced_only_when_asked(on, gradwire):
     restored = copy(gradwire, on.source, on.target, "--json")
     assert restored.code == 4
     assert [row["result"] for row in json.loads(restored.out)] == ["restored", "exists", "exists"]
+    assert "at the backup's step, 1, but is another run" in restored.out + restored.err
     assert contents(on.target, "vision/b") == before
 
     for _ in range(2):  # The second is no resend of the first.

@@ -78,6 +78,8 @@ def _restore_one(
             if not (live := remote.describe(place)):
                 raise
             steps = f"It is at step {live['step']}, and the backup at {step}."
+            if live["step"] == step:
+                steps = f"It is at the backup's step, {step}, but is another run or has changed."
             raise _Exists(f"{steps} To put it back, add --replace.") from None
     if not live:
         return "restored", step
