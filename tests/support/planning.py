@@ -21,6 +21,7 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(tryfirst=True)  # Or xdist would answer first.
 def pytest_xdist_auto_num_workers(config):
     # Slow tests often wait, for a failover or an expiry. One more worker uses that time.
     return min((os.cpu_count() or 1) + (not config.option.quick), _MOST_WORKERS)
