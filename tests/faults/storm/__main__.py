@@ -4,6 +4,7 @@ import argparse
 import os
 import signal
 import sys
+import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, as_completed
 
@@ -44,6 +45,9 @@ def main():
             for site in options.sites
         }
         for done in as_completed(runs):
+            if error := done.exception():  # The other sites' figures still hold.
+                traceback.print_exception(error)
+                continue
             reports[runs[done]] = report = done.result()
             print(
                 f"{runs[done]}: {report.faults.total():,} faults",
@@ -51,14 +55,14 @@ def main():
                 sep="\n",
                 flush=True,
             )
-    reports = {site: reports[site] for site in options.sites}
+    reports = {site: reports[site] for site in options.sites if site in reports}
     print(*table(reports), sep="\n")
     by_call = sum((report.by_call for report in reports.values()), Counter())
     print("\n| Call | Faults | Kinds of fault |\n|---|--:|--:|")
     for call in CALLS:
         counts = [count for (kind, _), count in by_call.items() if kind == call]
         print(f"| {call} | {sum(counts):,} | {len(counts)} |")
-    return any(report.findings for report in reports.values())
+    return len(reports) < len(runs) or any(report.findings for report in reports.values())
 
 
 if __name__ == "__main__":

@@ -4,12 +4,14 @@ import sys
 from contextlib import suppress
 
 import redis
+from redis.exceptions import ClusterDownError
 
 from tests.faults.disks import SmallDisk
 from tests.faults.storm.crews import ENV
 from tests.faults.storm.names import GRADWIRE_TOKENS
 from tests.support.nginx import Nginx
-from tests.support.redis_servers import DURABLE, Cluster, RedisServer
+from tests.support.redis_servers import DURABLE, Cluster, RedisServer, wait_until
+from tests.support.server import PATIENCE_SECONDS
 from tests.support.service import Service
 
 _ENV = {"GRADWIRE_TOKENS": GRADWIRE_TOKENS, **ENV}
@@ -47,13 +49,18 @@ class OnRedis(Site):
 
     def fill(self, node):
         """As another program would. A value made this way takes no room in the append-only file."""
-        with node.client() as client, suppress(redis.OutOfMemoryError):
-            missing = _CAP - client.info("memory")["used_memory"]
-            client.setrange(self._filler(node), max(missing, 0) + (1 << 20), "x")
+        with node.client() as client, suppress(redis.OutOfMemoryError, ClusterDownError):
+            key, missing = self._filler(node), _CAP - client.info("memory")["used_memory"]
+            if missing > 0:
+                client.setrange(key, client.strlen(key) + missing + (1 << 20), "x")
 
     def free(self, node):
+        def is_freed():
+            with suppress(ClusterDownError):  # For a few seconds after a node's start.
+                return client.delete(self._filler(node)) >= 0
+
         with node.client() as client:
-            client.delete(self._filler(node))
+            wait_until(is_freed, "the node has room", PATIENCE_SECONDS)
 
     def _filler(self, node):
         return "filler"
@@ -84,7 +91,7 @@ class OnSqlite(Site):
             disk.fill()
 
     def free(self, disk):
-        (disk.folder / "filler").unlink()
+        (disk.folder / "filler").unlink(missing_ok=True)
 
 
 SITES = {"redis": OnRedis, "cluster": OnCluster, "sqlite": OnSqlite}
