@@ -10,14 +10,18 @@ from tests.faults.disks import SmallDisk
 from tests.faults.storm.crews import ENV
 from tests.faults.storm.names import GRADWIRE_TOKENS
 from tests.support.nginx import Nginx
-from tests.support.redis_servers import DURABLE, Cluster, RedisServer, wait_until
+from tests.support.redis_servers import DURABLE, HOST, Cluster, RedisServer, wait_until
 from tests.support.server import PATIENCE_SECONDS
 from tests.support.service import Service
 
 _ENV = {"GRADWIRE_TOKENS": GRADWIRE_TOKENS, **ENV}
 _LAUNCHER = sys.executable, "-m", "tests.faults.storm.replica"
-_CAP = 192 << 20
+_CAP, _DISK_BYTES = 64 << 20, 192 << 20
 _REDIS = *DURABLE, "--maxmemory", _CAP
+
+
+def _patient_client(node):
+    return redis.Redis(HOST, node.port, socket_timeout=PATIENCE_SECONDS, protocol=2)
 
 
 class Site:
@@ -49,7 +53,7 @@ class OnRedis(Site):
 
     def fill(self, node):
         """As another program would. A value made this way takes no room in the append-only file."""
-        with node.client() as client, suppress(redis.OutOfMemoryError, ClusterDownError):
+        with _patient_client(node) as client, suppress(redis.OutOfMemoryError, ClusterDownError):
             key, missing = self._filler(node), _CAP - client.info("memory")["used_memory"]
             if missing > 0:
                 client.setrange(key, client.strlen(key) + missing + (1 << 20), "x")
@@ -59,7 +63,7 @@ class OnRedis(Site):
             with suppress(ClusterDownError):  # For a few seconds after a node's start.
                 return client.delete(self._filler(node)) >= 0
 
-        with node.client() as client:
+        with _patient_client(node) as client:
             wait_until(is_freed, "the node has room", PATIENCE_SECONDS)
 
     def _filler(self, node):
@@ -83,7 +87,7 @@ class OnSqlite(Site):
     title = "SQLite"
 
     def __init__(self, stack):
-        self.containers = [disk := stack.enter_context(SmallDisk(_CAP))]
+        self.containers = [disk := stack.enter_context(SmallDisk(_DISK_BYTES))]
         self._serve(stack, disk.inside, data=disk.mount / "data")
 
     def fill(self, disk):
