@@ -30,8 +30,10 @@ def audit(url, token, team, logbooks):
         if "digest" in answer:
             expected = digests.setdefault(answer["step"], answer["digest"])
             assert answer["digest"] == expected, f"A worker was left on other bits: {answer}"
-    steps = [point["step"] for point in history]
-    assert len(steps) == len(set(steps)) == info["updates"], "The history lacks a point, or has two"
+    # In a full store, old points are folded into stretches.
+    points = sum(point.get("stretch", {"count": 1})["count"] for point in history)
+    assert points == info["updates"], f"The history has {points} of {info['updates']} updates"
+    assert len({point["step"] for point in history}) == len(history), "The history has a step twice"
     if team.mode not in (None, "population"):  # A population forgets its clients.
         counted = sum(member["gradients"] for member in info["roster"]["members"])
         assert counted == tally.sum(), f"The roster has {counted} gradients, not {tally.sum()}"

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 import tempfile
 import time
 from collections import Counter
@@ -22,6 +23,8 @@ from tests.faults.storm.scenarios import SCENARIOS, Team
 from tests.faults.storm.sites import SITES
 from tests.support.server import PATIENCE_SECONDS
 
+_GAVE_UP_STARTING = re.compile(r"in lifespan.*errors\.Unavailable")
+"""A replica does so if its store is down."""
 _BURSTS_BETWEEN_CHECKS = 3
 _FOR_EACH_OUTAGE = 19
 """So many faults strike requests and replies."""
@@ -114,7 +117,11 @@ class _Storm:
             ids = [session["id"] for session in client.sessions()]
         logs = [replica.log for replica in self._site.replicas]
         findings = [f"{name}: {why}" for name, why in self._findings.items()] + self._doors.errors
-        findings += [log[log.index("Traceback") :][:3000] for log in logs if "Traceback" in log]
+        findings += [
+            line[-1500:]
+            for line in "".join(logs).splitlines()
+            if "Traceback" in line and not _GAVE_UP_STARTING.search(line)
+        ]
         faults = self._outages.struck.copy()
         for (_, name), count in self._doors.struck.items():
             faults[name] += count
