@@ -40,6 +40,8 @@ TABLES = {
     "solver_steps": Table("features:by_solver_size"),
     "calls": Table("features:other_calls"),
     "history": Table("history:by_length", page="history.md"),
+    "tokens": Table("team:by_token"),
+    "backups": Table("team:backups"),
     "budgets": Table("budgets:budgets"),
     "plumbing": Table("plumbing:plumbing"),
     "cutest": Table("minima:against_scipy", draw="minima:draw_profile", page="solver-results.md"),
