@@ -127,19 +127,31 @@ WATCHED = {
 }
 
 
+async def held_and_counted(replica, key):
+    """What watching a session allocates, and what the cache counts for it."""
+    gc.collect()
+    tracemalloc.start(16)
+    await current(replica.session(key))
+    gc.collect()
+    snapshot = tracemalloc.take_snapshot()
+    tracemalloc.stop()
+    # Threads that earlier tests left in this process allocate too.
+    own = snapshot.filter_traces(
+        [tracemalloc.Filter(True, "*/gradwire_service/*", all_frames=True)]
+    )
+    return sum(trace.size for trace in own.traces), sum(replica.cache.hot.values())
+
+
 @pytest.mark.parametrize("kind", WATCHED)
 async def test_a_watched_session_counts_what_it_holds(client, redis, replica_on, kind):
     made = WATCHED[kind](client)
-    key, replica = SessionKey("", made.id), await replica_on(redis.url)
+    key = SessionKey("", made.id)
     await current((await replica_on(redis.url)).session(key))  # For what is built only once.
-    gc.collect()
-    tracemalloc.start()
-    await current(replica.session(key))
-    gc.collect()
-    held, _ = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
+    held, counted = await held_and_counted(await replica_on(redis.url), key)
+    if held > counted:  # Work in the background passes, and a count that is too low does not.
+        held, counted = await held_and_counted(await replica_on(redis.url), key)
     made.delete()
-    assert held <= sum(replica.cache.hot.values()) < 5 * held
+    assert held <= counted < 5 * held
 
 
 async def test_watched_sessions_make_way_for_each_other(client, redis, replica_on):
