@@ -21,11 +21,11 @@ from gradwire.protocol.errors import (
     NotFound,
     UnsupportedMediaType,
     quoted,
-    suggestion,
 )
 from gradwire_service.api import json_text, openapi
 from gradwire_service.api.body import BODY, RequestBody
 from gradwire_service.api.caller import ANONYMOUS
+from gradwire_service.api.names import unknown_name
 from gradwire_service.api.negotiation import choose_encoding
 from gradwire_service.sessions import (
     SMALL_BYTES,
@@ -90,10 +90,7 @@ class Call:
             with suppress(Conflict, LostData):  # One that cannot be read can be restored over.
                 await current(session)
         except NotFound:
-            raise Invalid(
-                f"No token has the name {quoted(self.owner)}, so it could not use the session; "
-                f"{suggestion(self.owner, names)}"
-            ) from None
+            raise unknown_name(self.owner, names) from None
 
     def reserve(self, nbytes: int) -> Reservation:
         own = nbytes + self._held

@@ -1,14 +1,14 @@
 """The names that may call a service, with their secrets and quotas, and how they are written."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from pydantic import ByteSize, TypeAdapter
 
-from gradwire.protocol.errors import Invalid
+from gradwire.protocol.errors import Invalid, quoted, suggestion
 from gradwire_service.sessions import Quota, Quotas
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
@@ -53,6 +53,14 @@ class Names:
     def __str__(self) -> str:
         admins = {holder.name for holder in self.holders.values() if holder.is_admin}
         return ", ".join(name + " (admin)" * (name in admins) for name in self.quotas.by_name)
+
+
+def unknown_name(name: str, known: Collection[str]) -> Invalid:
+    """The refusal to give a session to a name that has no token."""
+    return Invalid(
+        f"No token has the name {quoted(name)}, so it could not use the session; "
+        f"{suggestion(name, known)}"
+    )
 
 
 def read_variable(text: str) -> Names:

@@ -2,10 +2,10 @@
 
 from fastapi import APIRouter
 
-from gradwire.protocol.errors import Forbidden, Invalid, quoted, suggestion
+from gradwire.protocol.errors import Forbidden
 from gradwire_service.api import openapi, schemas
 from gradwire_service.api.call import Call, SessionId, ThisCall
-from gradwire_service.api.names import NO_NAME
+from gradwire_service.api.names import NO_NAME, unknown_name
 from gradwire_service.api.replies import Reply, description, document
 from gradwire_service.sessions import Move, SessionKey, listing, parse
 
@@ -49,10 +49,7 @@ async def reassign_session(call: ThisCall, id: SessionId) -> Reply:
     _require_admin(call, "reassign a session")
     asked = parse(schemas.Reassignment, await call.json())
     if asked.owner not in (names := [*call.replica.quotas.by_name, NO_NAME]):
-        raise Invalid(
-            f"No token has the name {quoted(asked.owner)}, so it could not use the session; "
-            f"{suggestion(asked.owner, names)}"
-        )
+        raise unknown_name(asked.owner, names)
     target = call.replica.session(SessionKey(_stored(asked.owner), asked.id or id))
     key = call.request_key(asked.model_dump())
     shown = await Move(call.session(id), target, asked.created_at, call.reserve, key).run()
